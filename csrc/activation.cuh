@@ -1,0 +1,61 @@
+// What happens to the float32 sums of a product before they are stored.
+#pragma once
+
+#include "pair.cuh"
+
+enum class Activation { none, relu2, silu, gelu, gelu_tanh, swiglu_clamp, swiglu_oai };
+
+constexpr Activation kActivation = Activation::TM_ACTIVATION;
+constexpr bool kGated = kActivation != Activation::none && kActivation != Activation::relu2;
+
+// Unlike fminf and fmaxf, these keep a NaN, as torch.clamp does.
+TM_DEVICE float at_most(float value, float limit) { return value > limit ? limit : value; }
+TM_DEVICE float at_least(float value, float limit) { return value < limit ? limit : value; }
+
+TM_DEVICE float times_sigmoid(float value, float argument) {
+  float decay, share;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(decay) : "f"(argument * -1.44269504f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(share) : "f"(1.0f + decay));
+  return value * share;
+}
+
+struct Output {
+  u16* data;  // contiguous rows of `width`
+  int width;
+  float alpha, limit;
+
+  TM_DEVICE float gate(float gate, float up) const {
+    if (kActivation == Activation::swiglu_clamp || kActivation == Activation::swiglu_oai) {
+      gate = at_most(gate, limit);
+      up = at_least(at_most(up, limit), -limit);
+    }
+    switch (kActivation) {
+      case Activation::gelu: return 0.5f * gate * (1.0f + erff(gate * 0.70710678f)) * up;
+      case Activation::gelu_tanh: return times_sigmoid(gate, gate * (1.59576912f + 0.07135481f * gate * gate)) * up;
+      case Activation::swiglu_oai: return times_sigmoid(gate, alpha * gate) * (up + 1.0f);
+      default: return times_sigmoid(gate, gate) * up;
+    }
+  }
+
+  TM_DEVICE static float ungated(float value) {
+    return kActivation == Activation::relu2 ? at_least(value, 0.0f) * at_least(value, 0.0f) : value;
+  }
+
+  // Where the results of weight row `row` and its neighbours go, in output row 0.
+  TM_DEVICE u16* column(int row) const { return data + (kGated ? row / 2 : row); }
+
+  TM_DEVICE void store_2(u16* target, float a, float b) const {
+    if (kGated) *target = to_pair(gate(a, b), 0.0f);
+    else *reinterpret_cast<Pair*>(target) = to_pair(ungated(a), ungated(b));
+  }
+
+  TM_DEVICE void store_4(u16* target, const float (&v)[4], bool live) const {
+    if (kGated) {
+      const Pair result = to_pair(gate(v[0], v[1]), gate(v[2], v[3]));
+      if (live) *reinterpret_cast<Pair*>(target) = result;
+    } else {
+      const uint2 result = {to_pair(ungated(v[0]), ungated(v[1])), to_pair(ungated(v[2]), ungated(v[3]))};
+      if (live) *reinterpret_cast<uint2*>(target) = result;
+    }
+  }
+};

@@ -1,0 +1,296 @@
+// Quantized products for a handful of tokens, with no sorting and no atomics.
+//
+// A block computes kTiles tiles of 16 weight rows. Its warps split K (threadIdx.y) and, in the down
+// projection, the token's slots (threadIdx.z). Each warp streams its share through a ring of its
+// own, so nothing waits on another warp until the partial sums meet, in a fixed order, at the end.
+//
+//   up     grid (tiles, routes). The first route of an expert takes the next ones along, so the
+//          expert is read once. Writes a row for each route.
+//   down   grid (tokens, tiles). Sums a token's slots times their routing weights. Tokens that
+//          share an expert run side by side, and meet its weights in L2.
+//   dense  grid (token blocks, tiles). One matrix, no routing.
+#include "activation.cuh"
+#include "routing.cuh"
+#include "weights.cuh"
+
+enum class Role { up, down, dense };
+
+constexpr Role kRole = Role::TM_ROLE;
+constexpr int kMaxTokens = TM_MAX_TOKENS;
+constexpr int kTiles = TM_TILES;
+constexpr int kStages = TM_STAGES;
+
+constexpr int kTokenBlocks = ceil_div(kMaxTokens, 8);
+constexpr int kTokenPasses = ceil_div(kMaxTokens, 4);  // a warp copies four tokens at once
+constexpr int kTokenBytes = 2 * kTileK + 16;           // padded against bank conflicts
+
+struct Params {
+  Weights weights;
+  Routing routing;
+  Output output;
+  const u16* x;
+  i64 x_stride;
+  int tokens;
+  int warp_k_tiles;  // holds whole groups
+  int row_per_route;       // up: 2^16 / (routes that share a row of x), rounded up
+};
+static_assert(sizeof(Params) == TM_PARAMS_BYTES, "the launcher packs this struct");
+
+// A stage: the tiles' codes, their scales and zeros, then kMaxTokens rows of x.
+constexpr int kCodeBytes = kTiles * kTileCodeBytes;
+constexpr int kScaleChunks = kTiles * kTileScaleBytes / 16;
+constexpr int kZeroChunks = kTiles * kTileZeroBytes / 16;
+constexpr int kWeightBytes = kCodeBytes + 16 * (kScaleChunks + kZeroChunks);
+constexpr int kStageBytes = kWeightBytes + kMaxTokens * kTokenBytes;
+constexpr int kRingBytes = kStages * kStageBytes;
+static_assert(kStages % kSpanTiles == 0, "a ring holds whole groups");
+static_assert(kScaleChunks + kZeroChunks <= 64, "a warp copies them in two passes");
+
+// Which expert a warp multiplies, and by which tokens.
+struct Job {
+  int expert;  // -1: nothing to do
+  int count;
+  int first;
+  u64 routes;  // up: a bit for each route
+
+  // The route (or, if dense, the token) in a column of the product.
+  TM_DEVICE int member(int column) const {
+    if (kRole != Role::up || kMaxTokens == 1) return first + column;
+    u64 rest = routes;
+#pragma unroll
+    for (int i = 1; i < kMaxTokens; ++i) {
+      if (i <= column) rest &= rest - 1;
+    }
+    return __ffsll(rest) - 1;
+  }
+};
+
+TM_DEVICE Job find_job(const Params& p) {
+  if (kRole == Role::dense) {
+    const int first = blockIdx.x * kMaxTokens;
+    return {0, min(kMaxTokens, p.tokens - first), first, 0};
+  }
+  if (kRole == Role::down) {
+    const int route = blockIdx.x * p.routing.top_k + threadIdx.z;
+    return {p.routing.expert_of(route), 1, route, 0};
+  }
+  const int route = blockIdx.y;
+  if (kMaxTokens == 1) return {p.routing.expert_of(route), 1, route, 0};
+  const uint2 low_id = p.routing.load_id(int(threadIdx.x)), high_id = p.routing.load_id(32 + int(threadIdx.x));
+  const int low = p.routing.local_expert(low_id), high = p.routing.local_expert(high_id);
+  const int expert = __shfl_sync(kAllLanes, route < 32 ? low : high, route);
+  const u64 same = __ballot_sync(kAllLanes, low == expert) | u64(__ballot_sync(kAllLanes, high == expert)) << 32;
+  const u64 later = same >> route << route;
+  const bool leads = __popcll(same ^ later) % u32(kMaxTokens) == 0;
+  return {leads ? expert : -1, min(kMaxTokens, __popcll(later)), route, later};
+}
+
+// A lane's part in filling a warp's ring. It points at the k tile that goes to stage 0, so the
+// other stages' addresses are constants away.
+struct Copier {
+  u8* ring;
+  const u8* codes;
+  const u8* side[2];  // scales and zeros
+  const u16* x[kTokenPasses];
+  int columns_left;  // of x, from this lane's chunk on
+  int count;
+
+  TM_DEVICE static u32 span_bytes(int pass) {
+    return kSlabTiles * (!kHasZeros || 32 * pass + threadIdx.x < kScaleChunks ? kTileScaleBytes : kTileZeroBytes);
+  }
+
+  TM_DEVICE Copier(const Params& p, const Job& job, u32 tile, u32 k_tile, u8* ring) : ring(ring), count(job.count) {
+    const u32 lane = threadIdx.x, slab = tile / kSlabTiles, place = tile % kSlabTiles;
+    const u32 in_slab = k_tile * kSlabTiles + place, in_side = k_tile / kSpanTiles * kSlabTiles + place;
+    codes = p.weights.codes(job.expert, slab) + (in_slab * kTileCodeBytes + 16 * lane);
+#pragma unroll
+    for (int pass = 0; pass < 2; ++pass) {
+      const u32 chunk = 32 * pass + lane;
+      side[pass] = !kHasZeros || chunk < kScaleChunks
+                       ? p.weights.scales(job.expert, slab) + (in_side * kTileScaleBytes + 16 * chunk)
+                       : p.weights.zeros(job.expert, slab) + (in_side * kTileZeroBytes + 16 * (chunk - kScaleChunks));
+    }
+    const u32 k = k_tile * kTileK + 8 * (lane % 8);
+#pragma unroll
+    for (int pass = 0; pass < kTokenPasses; ++pass) {
+      u32 row = job.member(kMaxTokens == 1 ? 0 : 4 * pass + lane / 8);
+      if (kRole == Role::up) row = row * p.row_per_route >> 16;
+      x[pass] = p.x + (u64(row) * u32(p.x_stride) + k);
+    }
+    columns_left = p.weights.columns - k;
+  }
+
+  TM_DEVICE void next_round() {
+    codes += kStages * kSlabTiles * kTileCodeBytes;
+    side[0] += kStages / kSpanTiles * span_bytes(0);
+    side[1] += kStages / kSpanTiles * span_bytes(1);
+#pragma unroll
+    for (int pass = 0; pass < kTokenPasses; ++pass) x[pass] += kStages * kTileK;
+    columns_left -= kStages * kTileK;
+  }
+
+  TM_DEVICE void copy_weights(int stage) const {
+    u8* target = ring + stage * kStageBytes + 16 * threadIdx.x;
+#pragma unroll
+    for (int offset = 0; offset < kCodeBytes; offset += 512) {
+      copy_16(target + offset, codes + stage * kSlabTiles * kTileCodeBytes + offset);
+    }
+#pragma unroll
+    for (int pass = 0; 32 * pass < kScaleChunks + kZeroChunks; ++pass) {
+      if (stage % kSpanTiles == 0 && 32 * pass + threadIdx.x < kScaleChunks + kZeroChunks) {
+        copy_16(target + kCodeBytes + 512 * pass, side[pass] + stage / kSpanTiles * span_bytes(pass));
+      }
+    }
+  }
+
+  TM_DEVICE void copy_tokens(int stage) const {
+    u8* target = ring + stage * kStageBytes + kWeightBytes + threadIdx.x / 8 * kTokenBytes + 16 * (threadIdx.x % 8);
+#pragma unroll
+    for (int pass = 0; pass < kTokenPasses; ++pass) {
+      if (4 * pass + threadIdx.x / 8 < count) {
+        copy_16_or_zero(target + 4 * pass * kTokenBytes, x[pass] + stage * kTileK, stage * kTileK < columns_left);
+      }
+    }
+  }
+};
+
+using Sums = float[kTiles][kTokenBlocks][4];
+
+// A group's scales come with its first stage, and stay in `weights`.
+TM_DEVICE void multiply(Sums& sums, LaneWeights (&weights)[kTiles], const u8* stage, bool starts_group, int count) {
+  const int lane = threadIdx.x;
+  u32 tokens[kTokenBlocks][2][4];
+#pragma unroll
+  for (int block = 0; block < kTokenBlocks; ++block) {
+    const u8* row = stage + kWeightBytes + min(8 * block + lane % 8, count - 1) * kTokenBytes + 16 * (lane / 8);
+    load_matrices(tokens[block][0], row);
+    load_matrices(tokens[block][1], row + 64);
+  }
+#pragma unroll
+  for (int tile = 0; tile < kTiles; ++tile) {
+    weights[tile].load_codes(stage + tile * kTileCodeBytes);
+    if (starts_group) {
+      const u8* side = stage + kCodeBytes;
+      weights[tile].load_scales(side + tile * kTileScaleBytes, side + 16 * kScaleChunks + tile * kTileZeroBytes);
+    }
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      Pair fragment[4];
+      weights[tile].decode(fragment, step);
+#pragma unroll
+      for (int block = 0; block < kTokenBlocks; ++block) {
+        const u32* pairs = tokens[block][step / 2] + step % 2 * 2;
+        mma(sums[tile][block], fragment, pairs[0], pairs[1]);
+      }
+    }
+  }
+}
+
+// The row that half 0 of a lane's quad holds in a tile.
+TM_DEVICE int first_row(u32 tile, u32 quad) { return tile / 2 * 32 + 4 * quad + tile % 2 * 2; }
+
+// Multiplies this warp's share of K. Leaves float2 [tile][token][quad] at the start of its ring.
+TM_DEVICE void run_warp(const Params& p, const Job& job, int tile, u8* ring) {
+  const int lane = threadIdx.x, begin = warp_uniform(threadIdx.y) * p.warp_k_tiles;
+  int left = min(p.warp_k_tiles, p.weights.k_tiles - begin);
+  Copier copier(p, job, tile, begin, ring);
+  // The down projection always follows a kernel of ours, and fetches weights while that one runs.
+  const bool early = kRole == Role::down;
+#pragma unroll
+  for (int stage = 0; stage < kStages; ++stage) {
+    if (stage < left) copier.copy_weights(stage);
+    if (stage < left && !early) copier.copy_tokens(stage);
+    if (!early) commit_copies();
+  }
+  float2 scales[kTiles];
+  float biases[kTiles][2] = {};
+#pragma unroll
+  for (int i = 0; i < kTiles; ++i) {
+    const int row = first_row(tile + i, lane / 4);
+    scales[i] = __ldcg(reinterpret_cast<const float2*>(p.weights.row_scales(job.expert) + row));
+    if (threadIdx.y == 0 && row < p.weights.rows) p.weights.load_bias(biases[i], job.expert, row, kGated);
+  }
+  const float gain = kRole == Role::down ? p.routing.gain_of(job.first) : 1.0f;
+  if (early) {
+    follow_previous_kernel();
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      if (stage < left) copier.copy_tokens(stage);
+      commit_copies();
+    }
+  }
+
+  Sums sums = {};
+  LaneWeights weights[kTiles];
+  for (; left > 0; left -= kStages) {
+    copier.next_round();
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      if (stage >= left) break;
+      wait_for_copies<kStages - 1>();
+      __syncwarp();  // the other lanes' copies have landed too
+      multiply(sums, weights, ring + stage * kStageBytes, stage % kSpanTiles == 0, job.count);
+      __syncwarp();  // every lane has read the stage
+      if (stage + kStages < left) {
+        copier.copy_weights(stage);
+        copier.copy_tokens(stage);
+      }
+      commit_copies();
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < kTiles; ++i) {
+#pragma unroll
+    for (int j = 0; j < 2 * kTokenBlocks; ++j) {
+      const int token = j / 2 * 8 + 2 * (lane % 4) + j % 2;
+      const float* sum = sums[i][j / 2] + j % 2;
+      if (token < job.count) {
+        reinterpret_cast<float2*>(ring)[(token * kTiles + i) * 8 + lane / 4] = {
+            (sum[0] * sum_factor(scales[i].x) + biases[i][0]) * gain,
+            (sum[2] * sum_factor(scales[i].y) + biases[i][1]) * gain};
+      }
+    }
+  }
+}
+
+// Asks L2 for the start of this warp's weights. Unlike a copy, this is safe while an earlier kernel may write them.
+TM_DEVICE void prefetch_dense(const Params& p, int tile) {
+  constexpr int kLines = kCodeBytes / 128, kAhead = 2 * kStages;
+  const u8* codes = p.weights.codes(0, tile / kSlabTiles) + tile % kSlabTiles * kTileCodeBytes;
+  for (int line = int(threadIdx.x); line < min(kAhead, p.warp_k_tiles) * kLines; line += 32) {
+    const int k_tile = threadIdx.y * p.warp_k_tiles + line / kLines;
+    if (k_tile < p.weights.k_tiles) prefetch_line(codes + i64(k_tile) * (kSlabTiles * kTileCodeBytes) + line % kLines * 128);
+  }
+}
+
+extern "C" __global__ void __maxnreg__(TM_REGISTERS) few_tokens(const __grid_constant__ Params p) {
+  extern __shared__ __align__(16) u8 rings[];
+  const int tile = kTiles * (kRole == Role::up ? blockIdx.x : blockIdx.y);
+  const int warp = threadIdx.z * blockDim.y + threadIdx.y, warps = blockDim.y * blockDim.z;
+  u8* ring = rings + warp * kRingBytes;
+
+  if (kRole == Role::dense) prefetch_dense(p, tile);
+  if (kRole != Role::down) follow_previous_kernel();
+  const Job job = find_job(p);
+  if (warp_uniform(job.expert) >= 0) {
+    run_warp(p, job, tile, ring);
+  } else {
+    if (kRole == Role::up) return;
+    follow_previous_kernel();
+    if (int(threadIdx.x) < 8 * kTiles) reinterpret_cast<float2*>(ring)[int(threadIdx.x)] = {};
+  }
+  __syncthreads();  // every warp's partial sums are in its ring
+
+  for (u32 index = 32 * warp + threadIdx.x; index < job.count * kTiles * 8; index += 32 * warps) {
+    float2 total = {};
+#pragma unroll 4
+    for (int other = 0; other < warps; ++other) {
+      const float2 part = reinterpret_cast<const float2*>(rings + other * kRingBytes)[index];
+      total = {total.x + part.x, total.y + part.y};
+    }
+    const int row = first_row(tile + index / 8 % kTiles, index % 8);
+    const int target = kRole == Role::down ? blockIdx.x : job.member(index / (8 * kTiles));
+    if (row < p.weights.rows) p.output.store_2(p.output.column(row) + i64(target) * p.output.width, total.x, total.y);
+  }
+}

@@ -1,0 +1,90 @@
+// The grouped product's configuration, parameters and shared memory. See grouped_gemm.cu.
+#pragma once
+
+#include "activation.cuh"
+#include "tiles.cuh"
+#include "weights.cuh"
+
+constexpr int kTeams = TM_TEAMS;
+constexpr int kSlabs = TM_SLABS;  // of a team: one for each consumer warpgroup
+constexpr int kMaxTokens = TM_MAX_TOKENS;
+constexpr int kTokenStep = TM_TOKEN_STEP;
+constexpr int kDepth = TM_DEPTH;  // k tiles in a stage
+
+constexpr int kProducerWarps = 4 / kTeams;  // of a team
+constexpr int kProducers = 32 * kProducerWarps;
+constexpr int kThreads = 128 * (1 + kTeams * kSlabs);
+constexpr int kStageSpans = ceil_div(kDepth, kSpanTiles);
+static_assert(kDepth % kSpanTiles == 0 || kSpanTiles % kDepth == 0, "a stage holds whole groups, or lies in one");
+static_assert(kMaxTokens % kTokenStep == 0 && kTokenStep % 8 == 0, "tensor cores take eight tokens at a time");
+
+struct Params {
+  Weights weights;
+  Output output;
+  const u16* x;
+  i64 x_stride;
+  const TokenTile* tiles;  // null: one dense matrix times `dense_tokens` rows
+  const int* tile_count;
+  // By position in the sorted order. Null stands for the position itself, and for a gain of 1.
+  const int* sources;  // the row of x
+  const int* targets;  // the row of the output, or -1
+  const float* gains;
+  int tile_capacity;
+  int dense_tokens;
+  int row_blocks;
+  int tiles_are_settled;  // the previous kernel did not write them
+};
+static_assert(sizeof(Params) == TM_PARAMS_BYTES, "the launcher packs this struct");
+
+// One token tile times one block of kSlabs slabs, over all of K.
+struct alignas(16) Item {
+  int expert;
+  int slab;
+  int first;
+  int count;  // -1 tells the consumers that the work is done
+};
+
+struct Column {
+  int target;
+  float gain;
+};
+
+// Beside a stage's tokens. An item's first stage fills in `item`, and its last one the rest.
+struct alignas(16) StageWeights {
+  u8 codes[kSlabs][kDepth][kSlabTiles][kTileCodeBytes];
+  float row_scales[kSlabs * kSlabRows];
+  Column columns[kMaxTokens];
+  Item item;
+  u8 side[kSlabs * kStageSpans * kSlabTiles * (kTileScaleBytes + kTileZeroBytes) + 16];
+
+  TM_DEVICE u8* scales(int slab) { return side + slab * kStageSpans * kSlabTiles * kTileScaleBytes; }
+  TM_DEVICE u8* zeros(int slab) { return scales(kSlabs) + slab * kStageSpans * kSlabTiles * kTileZeroBytes; }
+};
+
+// 64 columns of each token. Chunk c of token t lies at c ^ (t % 8), as wgmma's 128-byte swizzle wants.
+struct alignas(1024) StageTokens {
+  uint4 chunks[kDepth][kMaxTokens][8];
+};
+
+constexpr int kStages = TM_SHARED_BYTES / kTeams / 1024 * 1024 / (sizeof(StageTokens) + sizeof(StageWeights) + 16);
+static_assert(kStages >= 2, "this tile does not fit the device's shared memory");
+
+struct Ring {
+  StageTokens tokens[kStages];
+  StageWeights weights[kStages];
+  Barrier full[kStages];
+  Barrier empty[kStages];
+};
+static_assert(kTeams * sizeof(Ring) <= TM_SHARED_BYTES, "the launcher provides this much");
+
+struct Cursor {
+  int stage = 0;
+  u32 parity = 0;
+
+  TM_DEVICE void advance() {
+    if (++stage == kStages) {
+      stage = 0;
+      parity ^= 1;
+    }
+  }
+};

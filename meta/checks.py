@@ -1,0 +1,64 @@
+"""Argument checks that several ops share."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._weights.layout import Layout, parse_layout
+
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
+ID_DTYPES = (torch.int32, torch.int64)
+MAX_EXPERTS = 4096  # the sorting kernels count in shared memory
+MAX_REORDERED_COLUMNS = 49152  # reorder_columns holds a row in shared memory
+
+
+def check_tensor(
+    name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], shape: Sequence[int | str], device: torch.device
+) -> None:
+    """A name in `shape` stands for any size."""
+    if tensor.device != device:
+        raise ValueError(f"{name}: must be on {device} like the other tensors, got {tensor.device}")
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{name}: dtype must be {' or '.join(map(str, dtypes))} on {device}, got {tensor.dtype}")
+    sizes = tensor.shape
+    if len(sizes) == len(shape):
+        for size, wanted in zip(sizes, shape, strict=True):
+            if not isinstance(wanted, str) and size != wanted:
+                break
+        else:
+            return
+    raise ValueError(f"{name}: shape must be [{', '.join(map(str, shape))}], got {list(sizes)}")
+
+
+def activation_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
+    return HALF_DTYPES if device.type == "cuda" else FLOAT_DTYPES
+
+
+def check_weight(name: str, packed: Tensor, layout_text: str, experts: int | str, device: torch.device) -> Layout:
+    layout = parse_layout(layout_text)
+    check_tensor(name, packed, (torch.uint8,), (experts, layout.expert_bytes), device)
+    if not packed.is_contiguous():
+        raise ValueError(f"{name}: must be contiguous, got strides {packed.stride()}")
+    if layout.orders and layout.columns > MAX_REORDERED_COLUMNS:
+        raise ValueError(f"{name}: activation order takes at most {MAX_REORDERED_COLUMNS} columns, got {layout.columns}")
+    return layout
+
+
+def check_gating(name: str, layout: Layout, gated: bool) -> None:
+    if layout.gated != gated:
+        raise ValueError(
+            f"{name}: must be packed with gated={gated} here, got gated={layout.gated}; "
+            f"convert it once with .with_gating({gated})"
+        )
+
+
+def check_expert_count(name: str, experts: int) -> None:
+    if not 0 <= experts <= MAX_EXPERTS:
+        raise ValueError(f"{name}: the number of experts must lie in 0..{MAX_EXPERTS}, got {experts}")
+
+
+def check_expert_map(expert_map: Tensor | None, device: torch.device) -> None:
+    if expert_map is not None:
+        check_tensor("expert_map", expert_map, ID_DTYPES, ("global experts",), device)

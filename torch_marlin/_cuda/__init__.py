@@ -1,0 +1,1 @@
+"""The ops on CUDA devices: compiling, choosing and launching the kernels of `csrc`."""

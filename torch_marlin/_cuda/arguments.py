@@ -1,0 +1,52 @@
+"""Tensors as the kernels' parameter structs take them."""
+
+import torch
+from torch import Tensor
+
+FLOAT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # FloatType in csrc/numbers.cuh
+NO_ROUTING = (0,) * 9
+
+
+def pointer(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def float_type(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else FLOAT_TYPES[tensor.dtype]
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def aligned_rows(x: Tensor) -> Tensor:
+    """`x` itself if each of its 16-bit rows is contiguous and starts at a multiple of 16 bytes, else a copy."""
+    row_stride, stride = x.stride()
+    if stride == 1 and row_stride % 8 == 0 and row_stride < 1 << 30 and x.data_ptr() % 16 == 0:
+        return x
+    return x.new_empty(x.shape).copy_(x)
+
+
+class Routing:
+    """`Routing` of csrc/routing.cuh. It keeps alive the tensors that it points to."""
+
+    def __init__(self, ids: Tensor, weights: Tensor | None, expert_map: Tensor | None, experts: int) -> None:
+        self.tokens, self.top_k = ids.shape
+        self.routes = self.tokens * self.top_k
+        self.experts = self.global_experts = experts
+        if expert_map is not None:
+            self.global_experts = len(expert_map)
+            expert_map = (expert_map.clamp(-1, experts).int() if expert_map.itemsize == 8 else expert_map).contiguous()
+        ids, weights = ids.contiguous(), contiguous(weights)
+        self._tensors = ids, weights, expert_map
+        self.params = (
+            ids.data_ptr(),
+            pointer(weights),
+            pointer(expert_map),
+            ids.itemsize == 8,
+            float_type(weights),
+            self.global_experts,
+            experts,
+            self.top_k,
+            self.routes,
+        )

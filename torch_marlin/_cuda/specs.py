@@ -1,0 +1,56 @@
+"""Every kernel's parameter struct and compile-time settings. None depends on a token count or a width."""
+
+import struct
+
+import torch
+
+from .._weights.formats import PER_CHANNEL
+from .._weights.layout import TILE_K, Layout
+from .compiler import Spec
+from .target import Target
+from .tuning import FewTile, GroupedTile
+
+_WEIGHTS = "P4qP4i"
+_ROUTING = "3P6i"
+_OUTPUT = "Pi2f0P"
+
+
+def make_spec(name: str, params: str, dynamic_shared: bool = False, **defines: int | str) -> Spec:
+    defines["params_bytes"] = struct.calcsize(params + "0P")  # the kernel asserts that its struct agrees
+    return Spec(name, params, tuple((key.upper(), value) for key, value in defines.items()), dynamic_shared)
+
+
+SORT_ROUTES = make_spec("sort_routes", _ROUTING + "5Pi")
+MOE_ALIGN_BLOCK_SIZE = make_spec("moe_align_block_size", _ROUTING + "3P2i")
+ADOPT_TABLES = make_spec("adopt_tables", "10P7i")
+REORDER_COLUMNS = make_spec("reorder_columns", _ROUTING + "PqPqPP3i", True)
+TOPK_ROUTE = make_spec("topk_route", "4P9if", True)
+
+
+def sum_routes(dtype: torch.dtype) -> Spec:
+    return make_spec("sum_routes", "3P2i", bf16=int(dtype == torch.bfloat16))
+
+
+def _product(name: str, params: str, layout: Layout, dtype: torch.dtype, activation: str, **tile: int | str) -> Spec:
+    per_channel = layout.group_size == PER_CHANNEL
+    return make_spec(
+        name,
+        params,
+        True,
+        bf16=int(dtype == torch.bfloat16),
+        code=layout.format.code,
+        scale="none" if per_channel else layout.scale_type,
+        group=TILE_K if per_channel else layout.group_size,
+        zeros=int(layout.has_zeros),
+        activation=activation,
+        **tile,
+    )
+
+
+def few_tokens(layout: Layout, dtype: torch.dtype, activation: str, tile: FewTile) -> Spec:
+    return _product("few_tokens", _WEIGHTS + _ROUTING + _OUTPUT + "Pq3i", layout, dtype, activation, **vars(tile))
+
+
+def grouped_gemm(layout: Layout, dtype: torch.dtype, activation: str, tile: GroupedTile, target: Target) -> Spec:
+    settings = vars(tile.fitted_to(layout)) | {"shared_bytes": target.shared_bytes}
+    return _product("grouped_gemm", _WEIGHTS + _OUTPUT + "Pq5P4i", layout, dtype, activation, **settings)

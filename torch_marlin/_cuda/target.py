@@ -1,0 +1,53 @@
+"""What the choice of kernels needs to know about a GPU."""
+
+import functools
+import os
+import re
+from dataclasses import dataclass
+
+import torch
+
+from .compiler import find_compiler
+
+SETTING = "TORCH_MARLIN_ARCH"
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: str  # "sm_86" for native code, "compute_80" for PTX that the driver finishes
+    sm_count: int
+    shared_bytes: int  # the most that a block may take
+
+    @functools.cached_property
+    def capability(self) -> int:
+        return int(re.sub(r"\D", "", self.arch))
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.arch == "sm_90a"
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        return self.capability >= 90
+
+
+def choose_arch(name: str, major: int, minor: int) -> str:
+    capability = 10 * major + minor
+    if capability < 80:
+        raise RuntimeError(f"device: torch_marlin needs compute capability 8.0 or later, got {major}.{minor} ({name})")
+    if forced := os.environ.get(SETTING):
+        match = re.fullmatch(r"(?:sm|compute)_(\d+)a?", forced)
+        if not match or not 80 <= int(match[1]) <= capability:
+            raise ValueError(f"{SETTING}: must be like sm_90 or compute_80, from 80 to {capability}, got {forced!r}")
+        return forced
+    compiler = find_compiler()
+    if compiler and capability not in compiler.architectures():
+        return "compute_80"
+    return "sm_90a" if capability == 90 else f"sm_{capability}"
+
+
+@functools.cache
+def target_of(device_index: int) -> Target:
+    device = torch.cuda.get_device_properties(device_index)
+    arch = choose_arch(device.name, device.major, device.minor)
+    return Target(arch, device.multi_processor_count, device.shared_memory_per_block_optin)

@@ -1,0 +1,43 @@
+"""`warm_up`."""
+
+from collections import defaultdict
+
+import torch
+
+from ._cuda import driver, specs
+from ._cuda.compiler import Spec
+from ._cuda.products import ExpertsPlan, dense_projection
+from ._cuda.target import Target, target_of
+from .meta.checks import HALF_DTYPES
+from .nn import Experts, Linear, Router
+
+
+def kernels_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target) -> list[Spec]:
+    """The kernels that one module can need, not counting its children."""
+    if isinstance(layer, Experts):
+        return ExpertsPlan(target, dtype, layer.gate_up.layout, layer.down.layout, layer.activation, (0, 0)).specs
+    if isinstance(layer, Linear):
+        return dense_projection(target, dtype, layer.weight.layout).specs
+    return [specs.TOPK_ROUTE] if isinstance(layer, Router) else []
+
+
+def warm_up(module: torch.nn.Module, dtype: torch.dtype | None = None, progress: bool = True) -> None:
+    """Compiles, in parallel, and loads every kernel that the module's layers on CUDA devices can need.
+
+    Afterwards nothing is compiled at any token count, and the module can be captured in a CUDA graph.
+    dtype: that of the activations. By default it is the 16-bit dtype of the module's parameters,
+        or both if they do not tell.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"module: must be a torch.nn.Module, got {type(module).__name__}")
+    if dtype is not None and dtype not in HALF_DTYPES:
+        raise ValueError(f"dtype: the kernels take torch.bfloat16 or torch.float16, got {dtype}")
+    dtypes = {dtype} if dtype else {p.dtype for p in module.parameters()} & {*HALF_DTYPES} or {*HALF_DTYPES}
+    by_device: dict[int, list[Spec]] = defaultdict(list)
+    for layer in module.modules():
+        if isinstance(layer, Experts | Linear | Router):
+            device = (layer.down if isinstance(layer, Experts) else layer.weight).device
+            for each in dtypes if device.type == "cuda" else ():
+                by_device[device.index] += kernels_of(layer, each, target_of(device.index))
+    for index, needed in by_device.items():
+        driver.load(needed, index, progress)

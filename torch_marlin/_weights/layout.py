@@ -1,0 +1,110 @@
+"""What a packed weight holds, and where. The picture is at the top of csrc/weights.cuh."""
+
+import functools
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from .formats import FORMATS, PER_CHANNEL, SCALE_DTYPES, Format, ceil_div
+
+TILE_ROWS = 16
+TILE_K = 64
+SLAB_ROWS = 128
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Describes one expert's bytes. Ops take it as text, beside a uint8 [experts, bytes] tensor."""
+
+    format: Format
+    rows: int
+    columns: int
+    group_size: int
+    scale_type: str
+    has_zeros: bool
+    gated: bool  # the two halves of the rows are interleaved
+    orders: int  # activation order: 1 if the columns are reordered, 2 if each half of the rows has its own order
+
+    def __post_init__(self) -> None:
+        if self.columns <= 0 or self.columns % 16:
+            raise ValueError(f"weight: columns must be a positive multiple of 16, got {self.columns}")
+        if self.rows <= 0 or self.rows % 8:
+            raise ValueError(f"weight: rows must be a positive multiple of 8, got {self.rows}")
+        self.format.group_size_for(self.group_size, self.columns)
+
+    def __str__(self) -> str:
+        flags = f"z{self.has_zeros:d} a{self.gated:d} o{self.orders}"
+        return f"{self.format.name} {self.rows}x{self.columns} g{self.group_size} {self.scale_type} {flags}"
+
+    @cached_property
+    def stored_columns(self) -> int:
+        """With two orders the input is laid out twice, and each half of the rows is zero over the other's copy."""
+        return self.columns * max(1, self.orders)
+
+    @cached_property
+    def span(self) -> int:
+        return max(self.group_size, TILE_K)
+
+    @cached_property
+    def padded_columns(self) -> int:
+        return ceil_div(self.stored_columns, self.span) * self.span
+
+    @cached_property
+    def padded_rows(self) -> int:
+        return ceil_div(self.rows, SLAB_ROWS) * SLAB_ROWS
+
+    @cached_property
+    def k_tiles(self) -> int:
+        return self.padded_columns // TILE_K
+
+    @cached_property
+    def padded_groups(self) -> int:
+        return 1 if self.group_size == PER_CHANNEL else self.padded_columns // self.group_size
+
+    @cached_property
+    def scale_bytes(self) -> int:
+        """Of one group scale. A per-channel weight has only its row scales."""
+        return 0 if self.group_size == PER_CHANNEL else SCALE_DTYPES[self.scale_type].itemsize
+
+    @cached_property
+    def tile_groups(self) -> int:
+        return 1 if self.group_size == PER_CHANNEL else self.span // self.group_size
+
+    @cached_property
+    def tile_bytes(self) -> int:
+        """Codes, scales and zeros that one tile needs."""
+        return TILE_ROWS * (TILE_K * self.format.bits // 8 + self.tile_groups * (self.scale_bytes + self.has_zeros))
+
+    @cached_property
+    def sections(self) -> dict[str, slice]:
+        side = self.padded_rows * self.padded_columns // self.span * self.tile_groups
+        sizes = {
+            "codes": self.padded_rows * self.padded_columns * self.format.bits // 8,
+            "scales": side * self.scale_bytes,
+            "zeros": side * self.has_zeros,
+            "row_scales": 4 * self.padded_rows,
+            "order": 4 * self.columns * self.orders,
+        }
+        sections, start = {}, 0
+        for name, size in sizes.items():
+            sections[name] = slice(start, start + size)
+            start += size
+        return sections
+
+    @cached_property
+    def expert_bytes(self) -> int:
+        return ceil_div(int(self.sections["order"].stop), 128) * 128
+
+
+_TEXT = re.compile(r"(\w+) (\d+)x(\d+) g(-?\d+) (\w+) z([01]) a([01]) o([012])")
+
+
+@functools.cache
+def parse_layout(text: str) -> Layout:
+    match = _TEXT.fullmatch(text)
+    if not match or match[1] not in FORMATS or match[5] not in SCALE_DTYPES:
+        raise ValueError(f"layout: must be the `layout` of a QuantizedWeight, got {text!r}")
+    name, rows, columns, group_size, scale_type, zeros, gated, orders = match.groups()
+    return Layout(
+        FORMATS[name], int(rows), int(columns), int(group_size), scale_type, zeros == "1", gated == "1", int(orders)
+    )

@@ -1,0 +1,188 @@
+"""Quantized weights as plain tensors: the form between checkpoints, quantizers and tiles."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .formats import (
+    FP8_BLOCK,
+    PER_CHANNEL,
+    SCALE_DTYPES,
+    SCALE_TYPES,
+    Format,
+    ceil_div,
+    code_values,
+    group_count,
+    scale_values,
+)
+from .layout import Layout
+
+TENSOR_FIELDS = ("codes", "scales", "zeros", "g_idx", "global_scale")
+
+
+@dataclass(frozen=True)
+class Plain:
+    """A stack of matrices, in the caller's row and column order."""
+
+    format: Format
+    group_size: int
+    codes: Tensor  # uint8 [E, N, K]
+    scales: Tensor  # [E, N, groups]
+    zeros: Tensor | None = None  # uint8 [E, N, groups]
+    g_idx: Tensor | None = None  # int32 [E, 1, K], or [E, 2, K] for the two halves of the rows
+    global_scale: Tensor | None = None  # float32 [E, N]
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for name in TENSOR_FIELDS if (tensor := getattr(self, name)) is not None}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Plain":
+        return replace(self, **{name: change(tensor) for name, tensor in self.tensors().items()})  # type: ignore[arg-type]
+
+    def layout(self, gated: bool) -> Layout:
+        _, rows, columns = self.codes.shape
+        orders = 0 if self.g_idx is None else self.g_idx.shape[1]
+        scale_type = SCALE_TYPES[self.scales.dtype]
+        return Layout(self.format, rows, columns, self.group_size, scale_type, self.zeros is not None, gated, orders)
+
+    def dequantize(self) -> Tensor:
+        """float32 [E, N, K]."""
+        values = code_values(self.codes, self.format)
+        experts, rows, columns = values.shape
+        scales = scale_values(self.scales)
+        if self.global_scale is not None:
+            scales = scales * self.global_scale[..., None]
+        groups = scales.shape[-1]
+        width = columns if self.group_size == PER_CHANNEL else self.group_size
+        whole_groups = self.g_idx is None and groups * width == columns
+        target = values.view(experts, rows, groups, width) if whole_groups else values
+
+        def spread(by_group: Tensor) -> Tensor:
+            if whole_groups:
+                return by_group[..., None]
+            if self.g_idx is None:
+                return by_group.repeat_interleave(width, -1)[..., :columns]
+            halves = by_group.unflatten(1, (self.g_idx.shape[1], -1))
+            return halves.take_along_dim(self.g_idx[:, :, None].long(), -1).flatten(1, 2)
+
+        if self.format.is_integer:
+            target -= 2 ** (self.format.bits - 1) if self.zeros is None else spread(self.zeros.float())
+        target *= spread(scales)
+        return values
+
+
+def join_nibbles(codes: Tensor) -> Tensor:
+    """Two neighbouring 4-bit codes to a byte, the even one low."""
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def split_nibbles(pairs: Tensor) -> Tensor:
+    return torch.stack((pairs & 15, pairs >> 4), -1).flatten(-2)
+
+
+def checked_plain(
+    codes: Tensor,
+    scales: Tensor,
+    format: Format,
+    group_size: int | None,
+    zeros: Tensor | None,
+    g_idx: Tensor | None,
+    global_scale: Tensor | None,
+) -> Plain:
+    """The arguments of `pack`, checked and brought to the shapes of `Plain`."""
+    given = zip(TENSOR_FIELDS, (codes, scales, zeros, g_idx, global_scale), strict=True)
+    for name, tensor in given:
+        if not isinstance(tensor, Tensor) and (tensor is not None or name in ("codes", "scales")):
+            raise TypeError(f"{name}: must be a tensor, got {type(tensor).__name__}")
+        if tensor is not None and tensor.device != codes.device:
+            raise ValueError(f"{name}: must be on the codes' device {codes.device}, got {tensor.device}")
+    if codes.dtype == torch.float8_e4m3fn and format.code == "e4m3":
+        codes = codes.view(torch.uint8)
+    if codes.dtype != torch.uint8 or codes.dim() < 2:
+        raise ValueError(f"codes: must be uint8 [..., N, K], got {codes.dtype} {list(codes.shape)}")
+    *lead, rows, columns = codes.shape
+    experts = codes.shape[:-2].numel()
+    group_size = format.group_size_for(group_size, columns)
+    if format.bits == 4:
+        _check_range("codes", codes, 15)
+    elif format.code == "e4m3" and codes.numel() and (codes.view(torch.int8).max() == 0x7F or codes.max() == 0xFF):
+        raise ValueError("codes: must be finite, got an E4M3 NaN (0x7F or 0xFF)")
+
+    shape = (*lead, rows, group_count(columns, group_size))
+    scales = _checked_scales(scales.detach(), format, group_size, shape).reshape(experts, *shape[-2:])
+    if zeros is not None:
+        if not format.is_integer:
+            raise ValueError(f"zeros: only integer formats have zero points, got format {format.name!r}")
+        if zeros.shape != shape or zeros.is_floating_point():
+            raise ValueError(f"zeros: must be integers of shape {list(shape)}, got {zeros.dtype} {list(zeros.shape)}")
+        _check_range("zeros", zeros, 2**format.bits - 1)
+        zeros = zeros.to(torch.uint8).reshape(scales.shape)
+    if g_idx is not None:
+        g_idx = _checked_g_idx(g_idx, codes.shape, group_size)
+    if format.name == "nvfp4":
+        global_scale = _checked_global_scale(global_scale, codes)
+    elif global_scale is not None:
+        raise ValueError(f"global_scale: only nvfp4 has one, got format {format.name!r}")
+    return Plain(format, group_size, codes.reshape(experts, rows, columns), scales, zeros, g_idx, global_scale)
+
+
+def _check_range(name: str, values: Tensor, largest: int) -> None:
+    for value in map(int, values.aminmax() if values.numel() else ()):
+        if not 0 <= value <= largest:
+            raise ValueError(f"{name}: values must lie in 0..{largest}, got {value}")
+
+
+def _checked_scales(scales: Tensor, format: Format, group_size: int, shape: tuple[int, ...]) -> Tensor:
+    if format.scale_type == "e8m0" and scales.dtype == torch.float8_e8m0fnu:
+        scales = scales.view(torch.uint8)
+    if format.scale_type == "e4m3" and scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e4m3fn)
+    types = (format.scale_type,) if format.scale_type else ("float16", "bfloat16", "float32")
+    if scales.dtype not in [SCALE_DTYPES[name] for name in types]:
+        raise ValueError(f"scales: {format.name} takes {' or '.join(types)} scales, got {scales.dtype}")
+    *lead, rows, groups = shape
+    block_rows = rows if group_size == PER_CHANNEL else FP8_BLOCK
+    if format.name == "fp8" and scales.shape == (*lead, ceil_div(rows, block_rows), groups):
+        scales = scales.repeat_interleave(block_rows, -2)[..., :rows, :]
+    if scales.shape != shape:
+        raise ValueError(f"scales: must have shape {list(shape)} at group_size {group_size}, got {list(scales.shape)}")
+    if format.scale_type == "e8m0":
+        _check_range("scales", scales, 253)  # 255 is NaN, and at 254 most codes overflow float32
+    return scales
+
+
+def _checked_g_idx(g_idx: Tensor, codes_shape: torch.Size, group_size: int) -> Tensor | None:
+    *lead, _, columns = codes_shape
+    if g_idx.is_floating_point() or g_idx.shape not in ((columns,), (*lead, columns), (*lead, 2, columns)):
+        raise ValueError(
+            f"g_idx: must be integers of shape {[*lead, columns]} or {[*lead, 2, columns]}, "
+            f"got {g_idx.dtype} {list(g_idx.shape)}"
+        )
+    halves = 2 if g_idx.dim() == len(codes_shape) else 1
+    g_idx = g_idx if halves == 2 else g_idx.expand(*lead, columns)
+    g_idx = g_idx.reshape(codes_shape[:-2].numel(), halves, columns)
+    width = columns if group_size == PER_CHANNEL else group_size
+    natural = torch.arange(columns, device=g_idx.device) // width
+    if (g_idx == natural).all():
+        return None
+    if columns % width or not (g_idx.sort().values == natural).all():
+        raise ValueError(
+            f"g_idx: must name each of the groups 0..{columns // width - 1} exactly {width} times, "
+            f"got values from {int(g_idx.min())} to {int(g_idx.max())} in other numbers"
+        )
+    return (g_idx[:, :1] if torch.equal(g_idx[:, 0], g_idx[:, -1]) else g_idx).int()
+
+
+def _checked_global_scale(scale: Tensor | None, codes: Tensor) -> Tensor:
+    *lead, rows, _ = codes.shape
+    scale = torch.ones((), device=codes.device) if scale is None else scale.detach().float()
+    if scale.numel() == 1:
+        scale = scale.reshape(()).expand(*lead, 1)
+    elif scale.shape == tuple(lead):
+        scale = scale[..., None]
+    if scale.shape not in ((*lead, 1), (*lead, 2), (*lead, rows)):
+        raise ValueError(
+            f"global_scale: must have shape {lead}, {[*lead, 2]} or {[*lead, rows]}, got {list(scale.shape)}"
+        )
+    return scale.repeat_interleave(rows // scale.shape[-1], -1).reshape(codes.shape[:-2].numel(), rows)

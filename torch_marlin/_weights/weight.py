@@ -1,0 +1,197 @@
+"""`QuantizedWeight`, and the two ways to make one."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import saved
+from .formats import SCALE_TYPES, find_format
+from .layout import Layout, parse_layout
+from .plain import Plain, checked_plain
+from .rounding import round_to_nearest, scale_dtype
+from .tiling import chunks, tile, untile
+
+
+class QuantizedWeight(torch.nn.Module):
+    """A packed matrix [N, K], or a stack of them [..., N, K]. Make one with `quantize` or `pack`.
+
+    It is a module, so it moves with `.to(device)`; a change of dtype leaves it alone. `packed` and
+    `layout` are what `torch.ops.marlin.*` take, and their contents are private to a release.
+    `state_dict` and pickles hold a plain, versioned form instead.
+    """
+
+    packed: Tensor
+
+    def __init__(self, packed: Tensor, layout: str, shape: torch.Size) -> None:
+        super().__init__()
+        self.register_buffer("packed", packed, persistent=False)
+        self.layout = layout
+        self.shape = shape
+
+    @property
+    def _layout(self) -> Layout:
+        return parse_layout(self.layout)
+
+    @property
+    def format(self) -> str:
+        return self._layout.format.name
+
+    @property
+    def group_size(self) -> int:
+        return self._layout.group_size
+
+    @property
+    def gated(self) -> bool:
+        """Whether it is arranged as a gate and an up projection, for a gated activation."""
+        return self._layout.gated
+
+    @property
+    def device(self) -> torch.device:
+        return self.packed.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.packed.nbytes
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """[..., N, K], in the caller's row and column order."""
+        layout = self._layout
+        out = self.packed.new_empty(len(self.packed), layout.rows, layout.columns, dtype=dtype)
+        for part in chunks(len(out), layout.rows * layout.columns, self.device):
+            out[part] = self._plain(part).dequantize()
+        return out.view(self.shape)
+
+    def with_gating(self, gated: bool) -> "QuantizedWeight":
+        """The same values, arranged for a gated activation or for a plain product. Itself if it already is."""
+        if gated == self.gated:
+            return self
+        return _build(self._plain, replace(self._layout, gated=gated), self.shape, self.device)
+
+    def _plain(self, part: slice = slice(None)) -> Plain:
+        return untile(self.packed[part], self._layout)
+
+    def extra_repr(self) -> str:
+        layout = self._layout
+        extras = ", zero points" * layout.has_zeros + ", activation order" * bool(layout.orders)
+        return f"{list(self.shape)}, format={self.format}, group_size={self.group_size}{extras}"
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for key, tensor in saved.to_saved(self.packed, self._layout).items():
+            destination[prefix + key] = tensor
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        unexpected_keys += [prefix + key for key in own if key not in saved.KEYS]
+        if missing := [prefix + key for key in saved.REQUIRED_KEYS if key not in own]:
+            missing_keys += missing
+            return
+        try:
+            self._load(own, assign=local_metadata.get("assign_to_params_buffers", False))
+        except ValueError as error:
+            error_msgs.append(f"{prefix}{error}")
+
+    def _load(self, state: dict[str, Tensor], assign: bool) -> None:
+        """In place, so that a captured graph sees the new values; nothing changes unless all is well."""
+        plain = saved.from_saved(state, state["codes"].device if self.packed.is_meta else self.device)
+        layout = plain.layout(self.gated)
+        if layout != self._layout or len(plain.codes) != len(self.packed):
+            raise ValueError(
+                f"codes: must be {len(self.packed)} matrices of layout '{self.layout}', "
+                f"got {len(plain.codes)} of '{layout}'"
+            )
+        packed = from_plain(plain, self.shape, self.gated).packed
+        if assign:
+            self.packed = packed
+        else:
+            self.packed.copy_(packed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The empty tensor carries the device, and lets torch.load's map_location change it.
+        state = saved.to_saved(self.packed, self._layout)
+        return restore_weight, (state, tuple(self.shape), self.gated, self.packed.new_empty(0))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeight":
+        return QuantizedWeight(self.packed.clone(), self.layout, self.shape).train(self.training)
+
+
+def restore_weight(state: dict[str, Tensor], shape: tuple[int, ...], gated: bool, place: Tensor) -> QuantizedWeight:
+    """Pickles name this function, so its module, name and arguments must stay."""
+    return from_plain(saved.from_saved(state, place.device), torch.Size(shape), gated)
+
+
+def _build(source: Callable[[slice], Plain], layout: Layout, shape: torch.Size, device: torch.device) -> QuantizedWeight:
+    # An inference tensor could not be overwritten by a later load_state_dict.
+    with torch.inference_mode(False), torch.no_grad():
+        return QuantizedWeight(tile(source, layout, shape[:-2].numel(), device), str(layout), shape)
+
+
+def from_plain(plain: Plain, shape: torch.Size, gated: bool) -> QuantizedWeight:
+    return _build(lambda part: plain.map(lambda tensor: tensor[part]), plain.layout(gated), shape, plain.codes.device)
+
+
+def pack(
+    codes: Tensor,
+    scales: Tensor,
+    format: str,
+    group_size: int | None = None,
+    zeros: Tensor | None = None,
+    g_idx: Tensor | None = None,
+    global_scale: Tensor | None = None,
+    *,
+    gated: bool = False,
+) -> QuantizedWeight:
+    """Packs weights that are already quantized. Nothing is rounded.
+
+    codes: uint8 [..., N, K], one unsigned code for each weight. K is a multiple of 16 and N of 8.
+    scales: [..., N, groups]: floats, E4M3 for nvfp4, E8M0 bytes for mxfp4 and mxfp8. fp8 also takes
+        one for each 128 x 128 block, or one for each matrix ([..., 1, 1] with group_size -1).
+    group_size: None for the format's usual one, -1 for one scale a row.
+    zeros: integers shaped as the scales. A weight is (code - zero) * scale; the default is 2^(bits-1).
+    g_idx: the group of each column, [..., K]; or [..., 2, K] if the two halves of the rows differ.
+    global_scale: nvfp4's second factor, for each matrix [...], half [..., 2] or row [..., N].
+    gated: the rows are a gate projection and then an up projection, for `ops.fused_moe`.
+    """
+    plain = checked_plain(codes, scales, find_format(format), group_size, zeros, g_idx, global_scale)
+    return from_plain(plain, codes.shape, gated)
+
+
+def quantize(
+    weight: Tensor, format: str = "int4", group_size: int | None = None, symmetric: bool = True, *, gated: bool = False
+) -> QuantizedWeight:
+    """Rounds floats [..., N, K] to the nearest values of a format, on their own device.
+
+    group_size: None for the format's usual one, -1 for one scale a row.
+    symmetric: False gives the integer formats zero points.
+    gated: the rows are a gate projection and then an up projection, for `ops.fused_moe`.
+    """
+    if not isinstance(weight, Tensor):
+        raise TypeError(f"weight: must be a tensor of floats, got {type(weight).__name__}")
+    if not weight.is_floating_point() or weight.itemsize == 1 or weight.dim() < 2:
+        raise ValueError(f"weight: must be unquantized floats [..., N, K], got {weight.dtype} {list(weight.shape)}")
+    if weight.is_meta:
+        raise ValueError("weight: must hold values, got a tensor on the meta device")
+    chosen = find_format(format)
+    if not symmetric and not chosen.is_integer:
+        raise ValueError(f"symmetric: only integer formats have zero points, got False with format {format!r}")
+    rows, columns = weight.shape[-2:]
+    group = chosen.group_size_for(group_size, columns)
+    scale_type = SCALE_TYPES[scale_dtype(chosen, weight.dtype)]
+    layout = Layout(chosen, rows, columns, group, scale_type, not symmetric, gated, 0)
+    stack = weight.detach().reshape(-1, rows, columns)
+
+    def source(part: slice) -> Plain:
+        return round_to_nearest(stack[part], chosen, group, symmetric, gated)
+
+    return _build(source, layout, weight.shape, weight.device)

@@ -1,0 +1,121 @@
+"""`Experts`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _activations, ops
+from .._weights.weight import QuantizedWeight, quantize
+from ..meta.products import check_experts
+from ._shared import check_quantized, own_copy
+
+
+class Experts(torch.nn.Module):
+    """The experts of one MoE layer. The arguments are those of `ops.fused_moe`.
+
+    gate_up: [E, 2I, H] with the gate's rows first; [E, I, H] for "relu2". It is rearranged here if
+        it was not made with `gated=True`.
+    down: [E, H, I].
+    """
+
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    expert_map: Tensor | None
+
+    def __init__(
+        self,
+        gate_up: QuantizedWeight,
+        down: QuantizedWeight,
+        activation: str = "silu",
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        expert_map: Tensor | None = None,
+        activation_format: str | None = None,
+        batch_invariant: bool = False,
+        *,
+        alpha: float | None = None,
+        limit: float | None = None,
+    ) -> None:
+        super().__init__()
+        check_quantized("gate_up", gate_up, ("experts", "rows", "hidden"))
+        check_quantized("down", down, ("experts", "hidden", "intermediate"))
+        _activations.resolve(activation, alpha, limit)
+        if activation_format is not None:
+            raise ValueError(f"activation_format: must be None, got {activation_format!r}")
+        self.gate_up = gate_up.with_gating(activation in _activations.GATED)
+        self.down = down.with_gating(False)
+        self.activation, self.alpha, self.limit = activation, alpha, limit
+        self.activation_format = activation_format
+        self.batch_invariant = batch_invariant
+        self.register_buffer("gate_up_bias", own_copy("gate_up_bias", gate_up_bias))
+        self.register_buffer("down_bias", own_copy("down_bias", down_bias))
+        self.register_buffer("expert_map", own_copy("expert_map", expert_map))
+        weights = (self.gate_up.packed, self.gate_up.layout, self.down.packed, self.down.layout)
+        check_experts(*weights, gate_up_bias, down_bias, expert_map, activation, gate_up.device)
+        if self.expert_map is not None:
+            self.expert_map = own_copy("expert_map", self.expert_map.clamp(-1, self.num_experts).int())
+
+    @classmethod
+    def from_float(
+        cls,
+        gate_up: Tensor,
+        down: Tensor,
+        format: str = "int4",
+        group_size: int | None = None,
+        symmetric: bool = True,
+        **options: Any,
+    ) -> "Experts":
+        """Quantizes both projections by rounding to nearest. `options` go to the constructor."""
+        gated = options.get("activation", "silu") in _activations.GATED
+        first = quantize(gate_up, format, group_size, symmetric, gated=gated)
+        return cls(first, quantize(down, format, group_size, symmetric), **options)
+
+    @property
+    def num_experts(self) -> int:
+        """The experts held here."""
+        return self.down.shape[0]
+
+    @property
+    def hidden_size(self) -> int:
+        return self.down.shape[1]
+
+    @property
+    def intermediate_size(self) -> int:
+        return self.down.shape[2]
+
+    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        """x: [tokens, hidden]; topk_ids and topk_weights: [tokens, top_k]. Returns [tokens, hidden]."""
+        return ops.fused_moe(
+            x,
+            topk_ids,
+            topk_weights,
+            self.gate_up,
+            self.down,
+            activation=self.activation,
+            alpha=self.alpha,
+            limit=self.limit,
+            gate_up_bias=self.gate_up_bias,
+            down_bias=self.down_bias,
+            expert_map=self.expert_map,
+            batch_invariant=self.batch_invariant,
+        )
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
+        """gate_up [E, 2I, H] with the gate's rows first, and down [E, H, I]."""
+        return self.gate_up.dequantize(dtype), self.down.dequantize(dtype)
+
+    def extra_repr(self) -> str:
+        settings = {
+            "experts": self.num_experts,
+            "hidden": self.hidden_size,
+            "intermediate": self.intermediate_size,
+            "activation": self.activation,
+            "alpha": self.alpha,
+            "limit": self.limit,
+            "bias": self.gate_up_bias is not None or self.down_bias is not None or None,
+            "global_experts": None if self.expert_map is None else len(self.expert_map),
+            "activation_format": self.activation_format,
+            "batch_invariant": self.batch_invariant or None,
+        }
+        return ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)

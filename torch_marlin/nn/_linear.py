@@ -1,0 +1,43 @@
+"""`Linear`."""
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from .._weights.weight import QuantizedWeight, quantize
+from ..meta.checks import FLOAT_DTYPES, check_tensor
+from ._shared import check_quantized, own_copy
+
+
+class Linear(torch.nn.Module):
+    """`torch.nn.Linear` on a quantized weight [out_features, in_features]."""
+
+    bias: Tensor | None
+
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None, batch_invariant: bool = False) -> None:
+        super().__init__()
+        check_quantized("weight", weight, ("out_features", "in_features"))
+        self.out_features, self.in_features = weight.shape
+        self.weight = weight.with_gating(False)
+        self.batch_invariant = batch_invariant
+        self.register_buffer("bias", own_copy("bias", bias))
+        if bias is not None:
+            check_tensor("bias", bias, FLOAT_DTYPES, (self.out_features,), weight.device)
+
+    @classmethod
+    def from_float(
+        cls,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        format: str = "int4",
+        group_size: int | None = None,
+        symmetric: bool = True,
+        batch_invariant: bool = False,
+    ) -> "Linear":
+        return cls(quantize(weight, format, group_size, symmetric), bias, batch_invariant)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.marlin_gemm(x, self.weight, self.bias, batch_invariant=self.batch_invariant)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

@@ -1,0 +1,23 @@
+"""What the modules have in common."""
+
+import torch
+from torch import Tensor
+
+from .._weights.weight import QuantizedWeight
+
+
+def own_copy(name: str, tensor: Tensor | None) -> Tensor | None:
+    """A buffer that `load_state_dict` may overwrite without touching the caller's tensor."""
+    if tensor is None:
+        return None
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name}: must be a tensor or None, got {type(tensor).__name__}")
+    with torch.inference_mode(False):
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def check_quantized(name: str, weight: QuantizedWeight, dims: tuple[str, ...]) -> None:
+    if not isinstance(weight, QuantizedWeight):
+        raise TypeError(f"{name}: must be a QuantizedWeight (from_float takes floats), got {type(weight).__name__}")
+    if len(weight.shape) != len(dims):
+        raise ValueError(f"{name}: shape must be [{', '.join(dims)}], got {list(weight.shape)}")

@@ -1,0 +1,142 @@
+"""Typed functions over `torch.ops.marlin.*`.
+
+Activations are float16 or bfloat16 on CUDA devices; the CPU also takes float32. Sums are float32.
+Every op returns fresh tensors, never waits for the device, and gives the same bits for the same call.
+"""
+
+import torch
+from torch import Tensor
+
+from . import _library  # noqa: F401  (registers the ops)
+from ._weights.weight import QuantizedWeight
+
+__all__ = ["fused_moe", "marlin_gemm", "moe_align_block_size", "moe_wna16_marlin_gemm", "topk_route"]
+
+
+def _parts(name: str, weight: QuantizedWeight) -> tuple[Tensor, str]:
+    if not isinstance(weight, QuantizedWeight):
+        raise TypeError(f"{name}: must be a QuantizedWeight from quantize or pack, got {type(weight).__name__}")
+    return weight.packed, weight.layout
+
+
+def fused_moe(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    gate_up: QuantizedWeight,
+    down: QuantizedWeight,
+    *,
+    activation: str = "silu",
+    alpha: float | None = None,
+    limit: float | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """A whole expert layer: the sum over a token's slots of weight * down(activation(gate_up(x))).
+
+    x: [tokens, H]. The result has its shape and dtype.
+    topk_ids: int32 or int64 [tokens, top_k]. An id outside the experts, or mapped to -1, adds nothing.
+    topk_weights: floats [tokens, top_k].
+    gate_up: [E, 2I, H] with the gate's rows first, made with `gated=True`; [E, I, H] for "relu2".
+    down: [E, H, I].
+    activation: "silu", "gelu", "gelu_tanh", "relu2", "swiglu_clamp" (needs `limit`), or gpt-oss's
+        "swiglu_oai" (`alpha` 1.702 and `limit` 7 unless given).
+    gate_up_bias, down_bias: [E, 2I] and [E, H]. The down bias is added before the routing weight.
+    expert_map: integers [global experts]: the local index of each id, or -1.
+    batch_invariant: a token gets the same bits alone and in any batch; a few tokens run slower.
+    """
+    return torch.ops.marlin.fused_moe.default(
+        x,
+        topk_ids,
+        topk_weights,
+        *_parts("gate_up", gate_up),
+        *_parts("down", down),
+        gate_up_bias,
+        down_bias,
+        expert_map,
+        activation,
+        alpha,
+        limit,
+        batch_invariant,
+    )
+
+
+def topk_route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    renormalize: bool = True,
+    correction_bias: Tensor | None = None,
+    groups: int = 1,
+    kept_groups: int | None = None,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Router logits [tokens, E] to (topk_ids int32, topk_weights float32), both [tokens, top_k], best first.
+
+    scoring: "softmax" over all experts, or "sigmoid" of each.
+    renormalize: divide the chosen scores by their sum. With "softmax" that is a softmax over the top k.
+    correction_bias: [E], added to sigmoid scores for the choice but not for the weights.
+    groups, kept_groups: rate `groups` runs of experts by their two best scores, and choose only
+        within the best `kept_groups`.
+    scale: multiplies the weights.
+
+    Ties go to the lower id. A token's ids are distinct and in range even if its logits are not finite.
+    """
+    return torch.ops.marlin.topk_route.default(
+        logits, top_k, scoring, renormalize, correction_bias, groups, kept_groups, scale
+    )
+
+
+def moe_align_block_size(
+    topk_ids: Tensor, block_size: int, experts: int, expert_map: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Sorts routes (token * top_k + slot) by expert, in the tables that vLLM and SGLang use. All are int32.
+
+    sorted_token_ids: each expert's routes in rising order, padded to whole blocks with the number of routes.
+    expert_ids: the expert of each block, and -1 after the last.
+    num_tokens_post_padded: [1], the entries of sorted_token_ids that are in use.
+
+    `experts` counts the local experts. Routes whose id is outside them, or mapped to -1, are left out.
+    """
+    return torch.ops.marlin.moe_align_block_size.default(topk_ids, block_size, experts, expert_map)
+
+
+def moe_wna16_marlin_gemm(
+    x: Tensor,
+    weight: QuantizedWeight,
+    sorted_token_ids: Tensor,
+    expert_ids: Tensor,
+    num_tokens_post_padded: Tensor,
+    block_size: int,
+    *,
+    top_k: int = 1,
+    bias: Tensor | None = None,
+    topk_weights: Tensor | None = None,
+) -> Tensor:
+    """One projection of every route: out[r] = (weight[e] @ x[r // top_k] + bias[e]) * topk_weights[r].
+
+    x: [tokens, K] with the routing's `top_k`, or [routes, K] with `top_k=1`.
+    weight: [E, N, K]. bias: [E, N]. topk_weights: one for each route, in any shape.
+    The tables and `block_size` are those of `moe_align_block_size`.
+
+    Returns [routes, N]; the row of a route that the tables leave out is zero.
+    """
+    return torch.ops.marlin.moe_wna16_marlin_gemm.default(
+        x,
+        *_parts("weight", weight),
+        sorted_token_ids,
+        expert_ids,
+        num_tokens_post_padded,
+        block_size,
+        top_k,
+        bias,
+        topk_weights,
+    )
+
+
+def marlin_gemm(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, *, batch_invariant: bool = False) -> Tensor:
+    """x [..., K] times the transpose of weight [N, K], plus bias [N]."""
+    return torch.ops.marlin.marlin_gemm.default(x, *_parts("weight", weight), bias, batch_invariant)
