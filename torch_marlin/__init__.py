@@ -4,8 +4,11 @@ Importing registers `torch.ops.marlin.*`. It compiles nothing and touches no GPU
 """
 
 from . import nn, ops
+from ._hf.load import from_pretrained
+from ._hf.quantize import quantize_model
+from ._hf.save import save_pretrained
 from ._warm_up import warm_up
 from ._weights.weight import QuantizedWeight, pack, quantize
 
 __version__ = "0.1.0"
-__all__ = ["QuantizedWeight", "nn", "ops", "pack", "quantize", "warm_up"]
+__all__ = ["QuantizedWeight", "from_pretrained", "nn", "ops", "pack", "quantize", "quantize_model", "save_pretrained", "warm_up"]

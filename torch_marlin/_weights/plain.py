@@ -40,6 +40,9 @@ class Plain:
     def map(self, change: Callable[[Tensor], Tensor]) -> "Plain":
         return replace(self, **{name: change(tensor) for name, tensor in self.tensors().items()})  # type: ignore[arg-type]
 
+    def select(self, part: slice) -> "Plain":
+        return self.map(lambda tensor: tensor[part])
+
     def layout(self, gated: bool) -> Layout:
         _, rows, columns = self.codes.shape
         orders = 0 if self.g_idx is None else self.g_idx.shape[1]
@@ -90,7 +93,7 @@ def checked_plain(
     g_idx: Tensor | None,
     global_scale: Tensor | None,
 ) -> Plain:
-    """The arguments of `pack`, checked and brought to the shapes of `Plain`."""
+    """The arguments of `pack`, brought to the shapes of `Plain`. All is checked but the codes' values."""
     given = zip(TENSOR_FIELDS, (codes, scales, zeros, g_idx, global_scale), strict=True)
     for name, tensor in given:
         if not isinstance(tensor, Tensor) and (tensor is not None or name in ("codes", "scales")):
@@ -104,11 +107,6 @@ def checked_plain(
     *lead, rows, columns = codes.shape
     experts = codes.shape[:-2].numel()
     group_size = format.group_size_for(group_size, columns)
-    if format.bits == 4:
-        _check_range("codes", codes, 15)
-    elif format.code == "e4m3" and codes.numel() and (codes.view(torch.int8).max() == 0x7F or codes.max() == 0xFF):
-        raise ValueError("codes: must be finite, got an E4M3 NaN (0x7F or 0xFF)")
-
     shape = (*lead, rows, group_count(columns, group_size))
     scales = _checked_scales(scales.detach(), format, group_size, shape).reshape(experts, *shape[-2:])
     if zeros is not None:
@@ -125,6 +123,13 @@ def checked_plain(
     elif global_scale is not None:
         raise ValueError(f"global_scale: only nvfp4 has one, got format {format.name!r}")
     return Plain(format, group_size, codes.reshape(experts, rows, columns), scales, zeros, g_idx, global_scale)
+
+
+def check_codes(codes: Tensor, format: Format) -> None:
+    if format.bits == 4:
+        _check_range("codes", codes, 15)
+    elif format.code == "e4m3" and codes.numel() and (codes.view(torch.int8).max() == 0x7F or codes.max() == 0xFF):
+        raise ValueError("codes: must be finite, got an E4M3 NaN (0x7F or 0xFF)")
 
 
 def _check_range(name: str, values: Tensor, largest: int) -> None:

@@ -38,7 +38,8 @@ def round_to_nearest(weight: Tensor, format: Format, group_size: int, symmetric:
     global_scale = None
     if format.name == "nvfp4":
         low, high = matrices.flatten(1).aminmax(dim=1)
-        global_scale = torch.maximum(-low, high).float().clamp(min=2.0**-100) / (E2M1_MAGNITUDES[-1] * E4M3_MAX)
+        # As a reciprocal it survives compressed-tensors, which stores its reciprocal, bit for bit.
+        global_scale = (E2M1_MAGNITUDES[-1] * E4M3_MAX / torch.maximum(-low, high).float().clamp(min=2.0**-100)).reciprocal()
 
     for blocks in chunks(ceil_div(height, FP8_BLOCK), max(1, count) * FP8_BLOCK * columns, weight.device):
         part = slice(blocks.start * FP8_BLOCK, blocks.stop * FP8_BLOCK)

@@ -10,7 +10,7 @@ from torch import Tensor
 from . import saved
 from .formats import SCALE_TYPES, find_format
 from .layout import Layout, parse_layout
-from .plain import Plain, checked_plain
+from .plain import Plain, check_codes, checked_plain
 from .rounding import round_to_nearest, scale_dtype
 from .tiling import chunks, tile, untile
 
@@ -68,7 +68,7 @@ class QuantizedWeight(torch.nn.Module):
         """The same values, arranged for a gated activation or for a plain product. Itself if it already is."""
         if gated == self.gated:
             return self
-        return _build(self._plain, replace(self._layout, gated=gated), self.shape, self.device)
+        return build(self._plain, replace(self._layout, gated=gated), self.shape, self.device)
 
     def _plain(self, part: slice = slice(None)) -> Plain:
         return untile(self.packed[part], self._layout)
@@ -131,14 +131,15 @@ def restore_weight(state: dict[str, Tensor], shape: tuple[int, ...], gated: bool
     return from_plain(saved.from_saved(state, place.device), torch.Size(shape), gated)
 
 
-def _build(source: Callable[[slice], Plain], layout: Layout, shape: torch.Size, device: torch.device) -> QuantizedWeight:
+def build(source: Callable[[slice], Plain], layout: Layout, shape: torch.Size, device: torch.device) -> QuantizedWeight:
     # An inference tensor could not be overwritten by a later load_state_dict.
     with torch.inference_mode(False), torch.no_grad():
         return QuantizedWeight(tile(source, layout, shape[:-2].numel(), device), str(layout), shape)
 
 
 def from_plain(plain: Plain, shape: torch.Size, gated: bool) -> QuantizedWeight:
-    return _build(lambda part: plain.map(lambda tensor: tensor[part]), plain.layout(gated), shape, plain.codes.device)
+    check_codes(plain.codes, plain.format)
+    return build(plain.select, plain.layout(gated), shape, plain.codes.device)
 
 
 def pack(
@@ -167,15 +168,8 @@ def pack(
     return from_plain(plain, codes.shape, gated)
 
 
-def quantize(
-    weight: Tensor, format: str = "int4", group_size: int | None = None, symmetric: bool = True, *, gated: bool = False
-) -> QuantizedWeight:
-    """Rounds floats [..., N, K] to the nearest values of a format, on their own device.
-
-    group_size: None for the format's usual one, -1 for one scale a row.
-    symmetric: False gives the integer formats zero points.
-    gated: the rows are a gate projection and then an up projection, for `ops.fused_moe`.
-    """
+def layout_for(weight: Tensor, format: str, group_size: int | None, symmetric: bool, gated: bool) -> Layout:
+    """Checks the arguments of `quantize`."""
     if not isinstance(weight, Tensor):
         raise TypeError(f"weight: must be a tensor of floats, got {type(weight).__name__}")
     if not weight.is_floating_point() or weight.itemsize == 1 or weight.dim() < 2:
@@ -188,10 +182,22 @@ def quantize(
     rows, columns = weight.shape[-2:]
     group = chosen.group_size_for(group_size, columns)
     scale_type = SCALE_TYPES[scale_dtype(chosen, weight.dtype)]
-    layout = Layout(chosen, rows, columns, group, scale_type, not symmetric, gated, 0)
-    stack = weight.detach().reshape(-1, rows, columns)
+    return Layout(chosen, rows, columns, group, scale_type, not symmetric, gated, 0)
+
+
+def quantize(
+    weight: Tensor, format: str = "int4", group_size: int | None = None, symmetric: bool = True, *, gated: bool = False
+) -> QuantizedWeight:
+    """Rounds floats [..., N, K] to the nearest values of a format, on their own device.
+
+    group_size: None for the format's usual one, -1 for one scale a row.
+    symmetric: False gives the integer formats zero points.
+    gated: the rows are a gate projection and then an up projection, for `ops.fused_moe`.
+    """
+    layout = layout_for(weight, format, group_size, symmetric, gated)
+    stack = weight.detach().reshape(-1, layout.rows, layout.columns)
 
     def source(part: slice) -> Plain:
-        return round_to_nearest(stack[part], chosen, group, symmetric, gated)
+        return round_to_nearest(stack[part], layout.format, layout.group_size, symmetric, gated)
 
-    return _build(source, layout, weight.shape, weight.device)
+    return build(source, layout, weight.shape, weight.device)

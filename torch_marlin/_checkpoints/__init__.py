@@ -1,0 +1,1 @@
+"""Checkpoint files and their quantization formats. Nothing here knows a model or a tile."""

@@ -1,0 +1,106 @@
+"""Reads the compressed-tensors format."""
+
+import re
+from functools import partial
+
+from .._weights.formats import FORMATS, FP8_BLOCK, PER_CHANNEL, ceil_div, group_count
+from .files import FLOATS, Tensors
+from .floats import SCALAR_SHAPES, block_rows_of, has_fp8_weight, read_fp4, read_fp8, read_mxfp8
+from .matrix import Matrix, Reader, split_words, usual_group_size
+from .settings import Settings
+
+_FORMATS = (
+    "pack-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+)
+_STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
+
+
+def compressed_tensors_reader(tensors: Tensors, settings: Settings) -> Reader:
+    if transforms := settings.section("transform_config").values:
+        raise ValueError(f"{settings.where}.transform_config: rotations are not supported, got {list(transforms)}")
+    settings.section("sparsity_config").choice("format", ("dense",), None)
+    groups = settings.section("config_groups")
+    schemes: dict[str, tuple[str, Settings]] = {}
+    for key in groups.values:
+        group = groups.section(key)
+        if "weights" in group.values:
+            format = group.choice("format", _FORMATS, None) or settings.choice("format", _FORMATS)
+            schemes |= {str(target): (format, group.section("weights")) for target in group.get("targets", list)}
+    try:
+        patterns = {target: re.compile(target[3:]) for target in schemes if target.startswith("re:")}
+    except re.error as error:
+        raise ValueError(f"{groups.where}: targets must be valid expressions, got {error.pattern!r} ({error})") from None
+    return partial(_read, tensors, schemes, patterns)
+
+
+def _read(
+    tensors: Tensors,
+    schemes: dict[str, tuple[str, Settings]],
+    patterns: dict[str, re.Pattern[str]],
+    name: str,
+    rows: int,
+    columns: int,
+) -> Matrix | None:
+    if f"{name}.weight_packed" not in tensors and not has_fp8_weight(tensors, name):
+        return None
+    targets = [name, *(target for target, pattern in patterns.items() if pattern.match(name)), "Linear"]
+    if len(schemes) == 1:  # writers name a module as their model did, which need not be its name in the file
+        targets += schemes
+    target = next((target for target in targets if target in schemes), None)
+    if target is None:
+        raise ValueError(f"{name}: is stored quantized, but no entry of config_groups targets it")
+    format, weights = schemes[target]
+    weights.choice("type", ("int",) if format == "pack-quantized" else ("float",), None)
+    if format == "pack-quantized":
+        return _read_integers(tensors, weights, name, rows, columns)
+    weights.choice("symmetric", (True,), None)
+    if format == "nvfp4-pack-quantized":
+        scale = tensors.claim(f"{name}.weight_global_scale", FLOATS, *SCALAR_SHAPES)
+        return read_fp4(tensors, name, rows, columns, "weight_packed", lambda: scale.read().float().reciprocal())
+    if format == "mxfp4-pack-quantized":
+        return read_fp4(tensors, name, rows, columns, "weight_packed", None)
+    if format == "mxfp8-quantized":
+        return read_mxfp8(tensors, name, rows, columns, "weight_scale")
+    block_rows = block_rows_of(weights, "block_structure")
+    if weights.choice("strategy", _STRATEGIES, None) == "group":
+        weights.choice("group_size", (FP8_BLOCK,))
+        block_rows = 1
+    return read_fp8(tensors, name, rows, columns, "weight_scale", block_rows)
+
+
+def _read_integers(tensors: Tensors, weights: Settings, name: str, rows: int, columns: int) -> Matrix:
+    bits = weights.choice("num_bits", (4, 8), 8)
+    format = FORMATS[f"int{bits}"]
+    strategy = weights.choice("strategy", _STRATEGIES[:3], "group" if "group_size" in weights.values else "channel")
+    group_size = weights.get("group_size", int) if strategy == "group" else PER_CHANNEL
+    group_size = usual_group_size(group_size, columns, format)
+    if group_size not in format.group_sizes:
+        raise ValueError(f"{weights.where}.group_size: must be one of {sorted(format.group_sizes)}, got {group_size}")
+    groups = group_count(columns, group_size)
+
+    words = tensors.claim(f"{name}.weight_packed", ("I32",), (rows, ceil_div(columns * bits, 32)))
+    scales = tensors.claim(f"{name}.weight_scale", FLOATS, *(SCALAR_SHAPES if strategy == "tensor" else [(rows, groups)]))
+    g_idx = tensors.claim_if_present(f"{name}.weight_g_idx", ("I32", "I64"), (columns,))
+    if g_idx is None and str(weights.values.get("actorder")).lower() in ("group", "dynamic", "true"):
+        tensors.claim(f"{name}.weight_g_idx", ("I32", "I64"), (columns,))  # raises
+    zeros = None
+    if not weights.get("symmetric", bool, f"{name}.weight_zero_point" not in tensors):
+        zeros = tensors.claim(f"{name}.weight_zero_point", ("I32",), (ceil_div(rows * bits, 32), groups))
+    shape = tensors.claim_if_present(f"{name}.weight_shape", ("I64", "I32"), (2,))
+    if shape and shape.read().tolist() != [rows, columns]:
+        raise ValueError(f"{shape.name}: must be {[rows, columns]}, got {shape.read().tolist()}")
+    return Matrix(
+        name,
+        format,
+        group_size,
+        (rows, columns),
+        codes=lambda device: split_words(words.read(device), bits)[:, :columns],
+        scales=lambda: scales.read().expand(rows, groups),
+        zeros=(lambda: split_words(zeros.read().T, bits)[:, :rows].T) if zeros else None,
+        g_idx=g_idx.read if g_idx else None,
+    )

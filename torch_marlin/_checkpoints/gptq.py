@@ -1,0 +1,93 @@
+"""GPTQ, AWQ and AutoRound: integers in `qweight`, `qzeros` and `scales`.
+
+Bit width and group size can differ by module, and are read off the shapes.
+"""
+
+from functools import partial
+
+from torch import Tensor
+
+from .._weights.formats import FORMATS, ceil_div
+from .files import FLOATS, Entry, Tensors
+from .matrix import Matrix, Reader, split_words, usual_group_size
+from .settings import Settings
+
+_AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # the field that holds each of eight neighbouring columns
+
+
+def gptq_reader(tensors: Tensors, settings: Settings) -> Reader:
+    settings.choice("bits", (4, 8), None)
+    settings.choice("pack_dtype", ("int32", "torch.int32"), None)
+    settings.choice("is_marlin_format", (False,), None)
+    versions = ("gptq", "gptq_v2")
+    version = settings.choice("checkpoint_format", versions, None) or settings.choice("format", versions, "gptq")
+    return partial(_read_gptq, tensors, version == "gptq")
+
+
+def awq_reader(tensors: Tensors, settings: Settings) -> Reader:
+    for key, supported in (("bits", 4), ("w_bit", 4), ("version", "gemm"), ("format", "gemm"), ("zero_point", True)):
+        settings.choice(key, (supported,), None)
+    return partial(_read_awq, tensors)
+
+
+def autoround_reader(tensors: Tensors, settings: Settings) -> Reader:
+    settings.choice("data_type", ("int", "int_sym", "int_asym"), None)
+    readers: dict[str, Reader] = {
+        "auto_round:auto_gptq": partial(_read_gptq, tensors, True),
+        "auto_round": partial(_read_gptq, tensors, False),
+        "auto_round:gptqmodel": partial(_read_gptq, tensors, False),
+        "auto_round:auto_awq": partial(_read_awq, tensors),
+    }
+    key = "packing_format" if "packing_format" in settings.values else "backend"  # its name in older exports
+    return readers[settings.choice(key, list(readers), "auto_round:auto_gptq")]
+
+
+def _claim_groups(tensors: Tensors, name: str, rows: int, columns: int, bits: int) -> tuple[int, Entry, Entry]:
+    shape = tensors[f"{name}.scales"].shape
+    groups = shape[0] if shape else 0
+    if not groups or columns % groups:
+        raise ValueError(f"{name}.scales: its groups must divide the {columns} columns, got shape {list(shape)}")
+    scales = tensors.claim(f"{name}.scales", FLOATS, (groups, rows))
+    zeros = tensors.claim(f"{name}.qzeros", ("I32",), (groups, ceil_div(rows * bits, 32)))
+    return usual_group_size(columns // groups, columns, FORMATS[f"int{bits}"]), scales, zeros
+
+
+def _read_gptq(tensors: Tensors, zeros_less_one: bool, name: str, rows: int, columns: int) -> Matrix | None:
+    words = tensors.claim_if_present(f"{name}.qweight", ("I32",), (columns // 8, rows), (columns // 4, rows))
+    if words is None:
+        return None
+    bits = 32 * words.shape[0] // columns
+    group_size, scales, zeros = _claim_groups(tensors, name, rows, columns, bits)
+    g_idx = tensors.claim_if_present(f"{name}.g_idx", ("I32", "I64"), (columns,))
+    # Version 1 subtracts from the whole word, so a zero point of 0 has borrowed from its neighbour.
+    ones = (0x11111111 if bits == 4 else 0x01010101) * zeros_less_one
+    return Matrix(
+        name,
+        FORMATS[f"int{bits}"],
+        group_size,
+        (rows, columns),
+        codes=lambda device: split_words(words.read(device).T, bits),
+        scales=lambda: scales.read().T,
+        zeros=lambda: split_words((zeros.read().long() + ones).int(), bits)[:, :rows].T,
+        g_idx=g_idx.read if g_idx else None,
+    )
+
+
+def _split_awq(words: Tensor) -> Tensor:
+    return split_words(words, 4).unflatten(-1, (-1, 8))[..., _AWQ_FIELDS].flatten(-2).T
+
+
+def _read_awq(tensors: Tensors, name: str, rows: int, columns: int) -> Matrix | None:
+    words = tensors.claim_if_present(f"{name}.qweight", ("I32",), (columns, ceil_div(rows, 8)))
+    if words is None:
+        return None
+    group_size, scales, zeros = _claim_groups(tensors, name, rows, columns, 4)
+    return Matrix(
+        name,
+        FORMATS["int4"],
+        group_size,
+        (rows, columns),
+        codes=lambda device: _split_awq(words.read(device))[:rows],
+        scales=lambda: scales.read().T,
+        zeros=lambda: _split_awq(zeros.read())[:rows],
+    )

@@ -1,0 +1,1 @@
+"""Whole models from transformers, which is imported only when one of these functions runs."""
