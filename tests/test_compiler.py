@@ -1,0 +1,147 @@
+"""Compiling needs no GPU, so every kernel family is built here for every architecture."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from reference import SCHEMES, Layer, Scheme, random_weight
+
+import torch_marlin as tm
+from torch_marlin._cuda import cache, compiler, specs, target
+from torch_marlin._cuda.target import Target
+from torch_marlin._warm_up import kernels_of
+
+pytestmark = pytest.mark.compiler
+
+TARGETS = [
+    Target("sm_80", 108, 166912),
+    Target("sm_89", 128, 101376),
+    Target("sm_90a", 132, 232448),
+    Target("sm_100", 148, 232448),
+    Target("sm_120", 170, 101376),
+]
+SMALL = specs.sum_routes(torch.float16)
+
+
+def assert_compiles_cleanly(needed, arch):
+    for spec in dict.fromkeys(needed):
+        binary, log = compiler.find_compiler().compile(spec.name, arch, [*compiler.options(spec), "--ptxas-options=-v"])
+        assert binary.startswith(b"\x7fELF")
+        assert re.findall(r"(\d+) bytes spill stores", log) == ["0"], f"{spec}\n{log}"
+        assert "Performance Loss" not in log and "warning" not in log, f"{spec}\n{log}"
+
+
+def layer_kernels(scheme, dtype, chosen, **options):
+    modules = Layer("cpu", 1, scheme=scheme, **options).module, tm.nn.Linear(random_weight((8, 256), scheme)[0])
+    return [spec for module in modules for spec in kernels_of(module, dtype, chosen)]
+
+
+@pytest.mark.parametrize("chosen", TARGETS, ids=lambda chosen: chosen.arch)
+def test_every_family_on_every_architecture(chosen):
+    small = [spec for spec in vars(specs).values() if isinstance(spec, compiler.Spec)]
+    assert_compiles_cleanly(small + layer_kernels(Scheme("int4", 128), torch.bfloat16, chosen), chosen.arch)
+
+
+@pytest.mark.parametrize(("index", "scheme"), list(enumerate(SCHEMES)), ids=str)
+def test_every_format(index, scheme):
+    """On Hopper, where the tiles press hardest on the registers; dtypes and activations take turns."""
+    activation = ("silu", "gelu", "relu2", "swiglu_oai", "gelu_tanh")[index % 5]
+    dtype = (torch.bfloat16, torch.float16)[index % 2]
+    assert_compiles_cleanly(layer_kernels(scheme, dtype, TARGETS[2], activation=activation), "sm_90a")
+
+
+def test_nvcc_builds_the_same_sources():
+    try:
+        nvcc = compiler.Nvcc()
+    except FileNotFoundError:
+        pytest.skip("needs nvcc")
+    spec = layer_kernels(Scheme(), torch.float16, TARGETS[2])[2]
+    assert 90 in nvcc.architectures()
+    assert nvcc.compile(spec.name, "sm_90a", compiler.options(spec))[0].startswith(b"\x7fELF")
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv(cache.SETTING, str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def build(spec=SMALL, arch="sm_86"):
+    return compiler.build([spec], arch)[spec]
+
+
+def test_racing_processes(folder):
+    code = (
+        "import torch; from torch_marlin._cuda import compiler, specs\n"
+        "print(flush=True); input()\n"
+        "spec = specs.sum_routes(torch.float16); print(compiler.build([spec], 'sm_86')[spec].hex())"
+    )
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[1]}
+    processes = [subprocess.Popen([sys.executable, "-c", code], **options) for _ in range(8)]
+    for process in processes:
+        process.stdout.readline()
+    for process in processes:
+        print(file=process.stdin, flush=True)
+    assert {process.communicate()[0].strip() for process in processes} == {build().hex()}
+    assert len(list(folder.iterdir())) == 1
+
+
+def test_killed_build_and_damaged_entry(folder):
+    binary = build()
+    (entry,) = folder.iterdir()
+    whole = entry.read_bytes()
+    (folder / "left-by-a-killed-build.tmp").write_bytes(whole[:100])
+    for damaged in (whole[: len(whole) // 2], b"", whole[:-1] + b"x"):
+        entry.write_bytes(damaged)
+        assert build() == binary and entry.read_bytes() == whole
+
+
+def test_everything_that_shapes_a_binary_is_in_its_key(folder, monkeypatch):
+    build()
+    build(arch="sm_89")
+    build(specs.sum_routes(torch.bfloat16))
+    monkeypatch.setattr(compiler.find_compiler(), "version", "another")
+    build()
+    original = compiler._sources()
+    monkeypatch.setattr(compiler, "_sources", lambda: original | {"ptx.cuh": original["ptx.cuh"] + b"\n"})
+    monkeypatch.setattr(compiler, "_source_text", compiler._source_text.__wrapped__)
+    build()
+    assert len(list(folder.iterdir())) == 5
+
+
+def test_warm_cache_needs_no_compiler(folder, monkeypatch):
+    binary = build()
+    monkeypatch.setattr(compiler, "find_compiler", lambda: None)
+    assert build() == binary
+    with pytest.raises(RuntimeError, match="neither NVRTC nor nvcc.*pip install"):
+        build(arch="sm_89")
+
+
+def test_nowhere_to_write(tmp_path, monkeypatch):
+    (tmp_path / "home").write_text("a file stops even root")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in (cache.SETTING, "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.warns(UserWarning, match=cache.SETTING):
+        assert build().startswith(b"\x7fELF")
+
+
+def test_import_writes_and_loads_nothing(tmp_path):
+    code = "import sys, torch, torch_marlin; assert not torch.cuda.is_initialized() and 'transformers' not in sys.modules"
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), cache.SETTING: str(tmp_path / "cache")}
+    subprocess.run([sys.executable, "-c", code], env=environment, cwd=Path(__file__).parents[1], check=True)
+    assert not list(tmp_path.iterdir())
+
+
+def test_choice_of_architecture(monkeypatch):
+    monkeypatch.delenv(target.SETTING, raising=False)
+    assert [target.choose_arch("GPU", *cc) for cc in ((8, 6), (9, 0), (99, 0))] == ["sm_86", "sm_90a", "compute_80"]
+    with pytest.raises(RuntimeError, match=r"needs compute capability 8.0 or later, got 7.5 \(T4\)"):
+        target.choose_arch("T4", 7, 5)
+    monkeypatch.setenv(target.SETTING, "sm_100")
+    with pytest.raises(ValueError, match=target.SETTING):
+        target.choose_arch("H100", 9, 0)

@@ -1,0 +1,103 @@
+"""Schemas and error messages, pinned so that a change shows in review. EXPECTTEST_ACCEPT=1 rewrites them."""
+
+import pytest
+import torch
+from reference import Layer
+
+import torch_marlin as tm
+
+assert_expected_inline = pytest.importorskip("expecttest").assert_expected_inline
+
+
+def messages(*calls):
+    lines = []
+    for call in calls:
+        with pytest.raises((ValueError, TypeError)) as caught:
+            call()
+        lines.append(str(caught.value))
+    return "\n".join(lines)
+
+
+def test_schemas():
+    assert_expected_inline("\n".join(str(getattr(torch.ops.marlin, name).default._schema) for name in tm.ops.__all__), """\
+marlin::fused_moe(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, str gate_up_layout, Tensor down, str down_layout, Tensor? gate_up_bias=None, Tensor? down_bias=None, Tensor? expert_map=None, str activation="silu", float? alpha=None, float? limit=None, bool batch_invariant=False) -> Tensor
+marlin::marlin_gemm(Tensor x, Tensor weight, str layout, Tensor? bias=None, bool batch_invariant=False) -> Tensor
+marlin::moe_align_block_size(Tensor topk_ids, int block_size, int experts, Tensor? expert_map=None) -> (Tensor, Tensor, Tensor)
+marlin::moe_wna16_marlin_gemm(Tensor x, Tensor weight, str layout, Tensor sorted_token_ids, Tensor expert_ids, Tensor num_tokens_post_padded, int block_size, int top_k=1, Tensor? bias=None, Tensor? topk_weights=None) -> Tensor
+marlin::topk_route(Tensor logits, int top_k, str scoring="softmax", bool renormalize=True, Tensor? correction_bias=None, int groups=1, int? kept_groups=None, float scale=1.) -> (Tensor, Tensor)""")
+
+
+def test_layer_errors():
+    layer = Layer("cpu")
+    experts, (x, ids, weights) = layer.module, layer.inputs(3)
+    gate_up, down = experts.gate_up, experts.down
+    text = messages(
+        lambda: experts(x[:, :200], ids, weights),
+        lambda: experts(x[None], ids, weights),
+        lambda: experts(x.double(), ids, weights),
+        lambda: experts(x, ids[:2], weights),
+        lambda: experts(x, ids.float(), weights),
+        lambda: experts(x, ids, weights[:, :1]),
+        lambda: tm.ops.fused_moe(x, ids, weights, gate_up.with_gating(False), down),
+        lambda: tm.ops.fused_moe(x, ids, weights, layer.gate_up, down),
+        lambda: tm.nn.Experts(layer.gate_up, down),
+        lambda: tm.nn.Experts(down, down),
+        lambda: tm.nn.Experts(gate_up, down, "mish"),
+        lambda: tm.nn.Experts(gate_up, down, "swiglu_clamp"),
+        lambda: tm.nn.Experts(gate_up, down, limit=7.0),
+        lambda: tm.nn.Experts(gate_up, down, down_bias=torch.ones(0)),
+        lambda: tm.nn.Experts(gate_up, down, expert_map=torch.ones(4)),
+        lambda: tm.nn.MoE(tm.nn.Router(torch.ones(5, 256), 2), experts),
+        lambda: tm.ops.marlin_gemm(x, down),
+    )
+    assert_expected_inline(text, """\
+x: shape must be [tokens, 256], got [3, 200]
+x: shape must be [tokens, 256], got [1, 3, 256]
+x: dtype must be torch.bfloat16 or torch.float16 or torch.float32 on cpu, got torch.float64
+topk_ids: shape must be [3, top_k], got [2, 2]
+topk_ids: dtype must be torch.int32 or torch.int64 on cpu, got torch.float32
+topk_weights: shape must be [3, 2], got [3, 1]
+gate_up: must be packed with gated=True here, got gated=False; convert it once with .with_gating(True)
+gate_up: must be a QuantizedWeight from quantize or pack, got Tensor
+gate_up: must be a QuantizedWeight (from_float takes floats), got Tensor
+down: matrices must be [256, 128] to follow gate_up's [256, 256] and 'silu', got [256, 256]
+activation: must be one of ['silu', 'gelu', 'gelu_tanh', 'swiglu_clamp', 'swiglu_oai', 'relu2'], got 'mish'
+limit: 'swiglu_clamp' needs a positive one, got None
+limit: only 'swiglu_clamp' and 'swiglu_oai' take one, got 7.0 with 'silu'
+down_bias: shape must be [4, 256], got [0]
+expert_map: dtype must be torch.int32 or torch.int64 on cpu, got torch.float32
+router: its weight must be [4, 256] for these experts, got [5, 256]
+weight: shape must be [1, 37888], got [4, 37888]""")
+
+
+def test_routing_errors():
+    logits, ids = torch.zeros(3, 8), torch.zeros(3, 2, dtype=torch.int32)
+    text = messages(
+        lambda: tm.ops.topk_route(logits, 9),
+        lambda: tm.ops.topk_route(logits, 2, scoring="tanh"),
+        lambda: tm.ops.topk_route(logits, 2, groups=2),
+        lambda: tm.ops.topk_route(logits, 2, scoring="sigmoid", groups=3),
+        lambda: tm.ops.topk_route(logits, 3, scoring="sigmoid", groups=4, kept_groups=1),
+        lambda: tm.ops.moe_align_block_size(ids, 0, 8),
+        lambda: tm.ops.moe_align_block_size(ids, 16, 5000),
+    )
+    assert_expected_inline(text, """\
+top_k: must lie in 1..8, got 9
+scoring: must be 'softmax' or 'sigmoid', got 'tanh'
+scoring: correction_bias and groups need 'sigmoid', got 'softmax'
+groups: must divide the 8 experts, got 3
+top_k: must lie in 1..2, got 3
+block_size: must lie in 1..256, got 0
+experts: the number of experts must lie in 0..4096, got 5000""")
+
+
+def test_repr():
+    assert_expected_inline(repr(tm.nn.MoE(tm.nn.Router(torch.ones(4, 256), 2), Layer("cpu").module)), """\
+MoE(
+  (router): Router(experts=4, hidden=256, top_k=2, scoring=softmax, renormalize=True, scale=1.0)
+  (experts): Experts(
+    experts=4, hidden=256, intermediate=256, activation=silu
+    (gate_up): QuantizedWeight([4, 512, 256], format=int4, group_size=32)
+    (down): QuantizedWeight([4, 256, 256], format=int4, group_size=32)
+  )
+)""")

@@ -1,0 +1,120 @@
+import copy
+import io
+
+import pytest
+import torch
+from reference import Layer, Scheme, assert_right, poison
+from safetensors.torch import load, save
+
+import torch_marlin as tm
+from torch_marlin._cuda import compiler, driver, products
+
+
+def make_moe(device, **options):
+    layer = Layer(device, bias=torch.bfloat16, **options)
+    router = tm.nn.Router(torch.randn(4, 256, device=device) / 16, 2, torch.randn(4, device=device))
+    shared = tm.nn.Linear.from_float(torch.randn(256, 256, device=device) / 16)
+    return tm.nn.MoE(router, layer.module, shared), layer
+
+
+def tokens(device, count=6):
+    return torch.randn(count, 256, device=device, dtype=torch.bfloat16)
+
+
+def test_moe(device):
+    moe, layer = make_moe(device)
+    x = tokens(device)
+    best, ids = (x.float() @ moe.router.weight.T + moe.router.bias).topk(2)
+    want = layer.want(x, ids, best.softmax(-1)) + x.float() @ moe.shared_expert.weight.dequantize().T
+    for module in (moe, torch.compile(moe, fullgraph=True, backend="aot_eager")):
+        assert_right(module(x.view(2, 3, 256)), want.view(2, 3, 256))
+
+
+def test_to_leaves_exact_values_alone(device):
+    moe, layer = make_moe("cpu")
+    bias = torch.rand(4)
+    moe.router = tm.nn.Router(moe.router.weight, 2, scoring="sigmoid", correction_bias=bias)
+    moe.to(device, torch.float16)
+    assert torch.equal(moe.experts.dequantize()[1].cpu(), layer.down)
+    assert torch.equal(moe.router.correction_bias.cpu(), bias)
+    assert moe(tokens(device).half()).dtype == moe.router.weight.dtype == torch.float16
+
+
+@pytest.mark.parametrize("scheme", [Scheme(), Scheme(zeros=True, orders=2), Scheme("nvfp4", 16)], ids=str)
+def test_state_dict_through_safetensors(scheme):
+    with torch.inference_mode():
+        first, second = (make_moe("cpu", scheme=scheme)[0] for _ in range(2))
+    addresses = [buffer.data_ptr() for buffer in second.buffers()]
+    second.load_state_dict(load(save(first.state_dict())))
+    assert addresses == [buffer.data_ptr() for buffer in second.buffers()]
+    assert torch.equal(second(x := tokens("cpu")), first(x))
+
+
+def test_state_dict_into_a_meta_module():
+    moe, _ = make_moe("cpu")
+    empty = copy.deepcopy(moe).to("meta")
+    empty.load_state_dict(moe.state_dict(), assign=True)
+    assert torch.equal(empty(x := tokens("cpu")), moe(x))
+
+
+def test_wrong_state_is_refused_and_changes_nothing():
+    layer = Layer("cpu")
+    with pytest.raises(RuntimeError, match="down.codes: must be 4 matrices of layout 'int4 256x256 g32"):
+        layer.module.load_state_dict(Layer("cpu", scheme=Scheme("int4", 64)).module.state_dict())
+    with pytest.raises(RuntimeError, match="Missing key.*gate_up.codes"):
+        layer.module.load_state_dict({"gate_up": layer.gate_up, "down": layer.down})
+    with pytest.raises(RuntimeError, match="down.codes: must be uint8"):
+        layer.module.load_state_dict(layer.module.state_dict() | {"down.codes": layer.down})
+    layer.check(*layer.inputs(3))
+
+
+def test_copies_are_equal_and_independent(device):
+    (moe, _), x = make_moe(device), tokens(device)
+    torch.save(moe, file := io.BytesIO())
+    copies, want = (copy.deepcopy(moe), torch.load(io.BytesIO(file.getvalue()), weights_only=False)), moe(x)
+    moe.load_state_dict(make_moe(device)[0].state_dict())
+    assert not torch.equal(moe(x), want)
+    assert all(torch.equal(other(x), want) for other in copies)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 100])
+def test_new_weights_under_a_captured_graph(count):
+    (moe, _), (other, _), x = make_moe("cuda"), make_moe("cuda"), tokens("cuda", count)
+    moe(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = moe(x)
+    moe.load_state_dict(other.state_dict())
+    poison("cuda")
+    graph.replay()
+    assert torch.equal(y, other(x))
+
+
+@pytest.fixture
+def nothing_loaded(monkeypatch):
+    monkeypatch.setattr(driver, "_loaded", {})
+    for cached in (driver.kernel, products._experts_plan, products._loaded_projection):
+        cached.cache_clear()
+
+
+@pytest.mark.gpu
+def test_first_call_inside_a_capture(nothing_loaded):
+    layer = Layer("cuda")
+    inputs = layer.inputs(1)
+    with pytest.raises(RuntimeError, match="warm_up"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        layer.module(*inputs)
+    tm.warm_up(layer.module, torch.bfloat16, progress=False)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = layer.module(*inputs)
+    graph.replay()
+    assert_right(y, layer.want(*inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("by_calling", [False, True])
+def test_nothing_compiles_after_warm_up(nothing_loaded, monkeypatch, by_calling):
+    moe, _ = make_moe("cuda")
+    moe(tokens("cuda", 1)) if by_calling else tm.warm_up(moe, torch.bfloat16, progress=False)
+    monkeypatch.delattr(compiler, "build")
+    for count in (*range(1, 70), 128, 300, 1000, 4096):
+        assert moe(tokens("cuda", count)).isfinite().all()

@@ -1,0 +1,46 @@
+"""The wheel, installed away from the checkout, and the examples."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*args, path, cwd):
+    result = subprocess.run(
+        [sys.executable, *map(str, args)], env=os.environ | {"PYTHONPATH": str(path)}, cwd=cwd, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_wheel_runs_the_main_job(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "data"))
+    python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source, path="", cwd=tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(site)
+    shutil.rmtree(source)
+
+    assert wheel.stat().st_size < 1_000_000
+    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["torch_marlin"]
+    assert {path.name for path in (site / "torch_marlin/csrc").iterdir()} == {path.name for path in ROOT.glob("csrc/*.cu*")}
+    assert str(site) in python("-c", "import torch_marlin; print(torch_marlin.__file__)", path=site, cwd=tmp_path)
+    assert "32 tokens in" in python(ROOT / "examples/generate.py", "--tiny", path=site, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("name", ["ops", "compiled_model"])
+def test_example_agrees_with_itself(name, tmp_path):
+    output = python(ROOT / f"examples/{name}.py", path=ROOT, cwd=tmp_path)
+    assert float(output.rpartition("relative difference:")[2]) < 0.03  # bfloat16 rounded at other places
+
+
+def test_layer_example(tmp_path):
+    assert "[2, 5, 512]" in python(ROOT / "examples/layer.py", path=ROOT, cwd=tmp_path)

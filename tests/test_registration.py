@@ -1,0 +1,121 @@
+"""What every op promises: opcheck, one compiled graph, graph replay, and no silently lost gradient."""
+
+import pytest
+import torch
+from reference import Layer, poison
+from samples import SAMPLES
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torch_marlin as tm
+
+each_op = pytest.mark.parametrize("name", SAMPLES)
+
+
+def assert_identical(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=0, check_stride=True)
+
+
+class Recorder(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "marlin":
+            self.call = op, args, kwargs
+        return op(*args, **kwargs or {})
+
+
+@each_op
+@pytest.mark.parametrize("tokens", [0, 1, 5])
+def test_opcheck(device, name, tokens):
+    call, inputs = SAMPLES[name](device)
+    arguments = inputs(tokens)
+    with Recorder() as recorder:
+        call(*arguments)
+    torch.library.opcheck(*recorder.call)
+
+
+@each_op
+def test_one_graph_for_all_token_counts(device, name):
+    call, inputs = SAMPLES[name](device)
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(call, backend=counter, fullgraph=True)
+    for tokens in (2, 7, 64, 65, 4097):
+        arguments = inputs(tokens)
+        for tensor in arguments:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        assert_identical(compiled(*arguments), call(*arguments))
+    assert counter.frame_count == 1
+
+
+@each_op
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 3, 100])
+def test_graph_replay_with_new_inputs(name, tokens):
+    call, inputs = SAMPLES[name]("cuda")
+    static = inputs(tokens)
+    call(*static)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = call(*static)
+    for _ in range(3):
+        fresh = inputs(tokens)
+        torch._foreach_copy_(static, fresh)
+        poison("cuda")
+        graph.replay()
+        assert_identical(out, call(*fresh))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_gradient_is_refused_not_lost(compiled):
+    layer = Layer("cpu")
+    x, ids, weights = layer.inputs(3)
+    module = torch.compile(layer.module, backend="aot_eager", fullgraph=True) if compiled else layer.module
+    y = module(x.requires_grad_(), ids, weights)
+    with pytest.raises(RuntimeError, match="fused_moe has no gradient"):
+        y.sum().backward()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_two_streams_and_two_graphs(tokens):
+    layer = Layer("cuda", hidden=4096)
+    inputs = [layer.inputs(tokens) for _ in range(2)]
+    serial = [layer.module(*one) for one in inputs]
+    changed = torch.zeros(2, dtype=torch.bool, device="cuda")
+    streams, graphs = [torch.cuda.Stream() for _ in range(2)], [torch.cuda.CUDAGraph() for _ in range(2)]
+
+    def calls(which):
+        outputs = torch.stack([layer.module(*inputs[which]) for _ in range(100)])
+        changed[which] |= (outputs != serial[which]).any()
+
+    for which in range(2):
+        with torch.cuda.graph(graphs[which]):
+            calls(which)
+    torch.cuda.synchronize()
+    for turn in range(100):
+        for which in range(2):
+            with torch.cuda.stream(streams[which]):
+                graphs[which].replay() if turn % 10 else calls(which)
+    torch.cuda.synchronize()
+    assert not changed.any()
+
+
+@pytest.mark.gpu
+def test_mixed_devices_are_refused():
+    layer = Layer("cpu")
+    with pytest.raises(ValueError, match="gate_up: must be on cuda:0 like the other tensors, got cpu"):
+        layer.module(*(tensor.cuda() for tensor in layer.inputs(1)))
+    with pytest.raises(ValueError, match="x: dtype must be torch.bfloat16 or torch.float16 on cuda:0, got torch.float32"):
+        layer.module.cuda()(*(tensor.cuda() for tensor in layer.inputs(1, dtype=torch.float32)))
+
+
+@pytest.mark.gpu
+def test_runs_on_the_tensors_device():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    layer = Layer("cuda:1")
+    layer.check(*layer.inputs(7))
+    assert torch.cuda.current_device() == 0
+
+
+def test_every_op_has_a_function():
+    registered = {name.removeprefix("marlin::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("marlin::")}
+    assert {name for name in registered if not name.startswith("_")} == set(tm.ops.__all__)
