@@ -41,5 +41,13 @@ def _marlin_gemm(device):
     return lambda x: tm.ops.marlin_gemm(x, weight, bias), lambda n: (torch.randn(n, 96, device=device).bfloat16(),)
 
 
+def _per_token_group_quant(device):
+    def call(x):
+        codes, scales = tm.ops.per_token_group_quant(x, scale_layout="col", ue8m0=True)
+        return codes.view(torch.uint8), scales
+
+    return call, lambda n: (torch.randn(n, 640, device=device).bfloat16(),)
+
+
 # name -> device -> (function of the inputs, the inputs for a token count)
 SAMPLES = {name: globals()[f"_{name}"] for name in tm.ops.__all__}

@@ -43,6 +43,8 @@ def layer_kernels(scheme, dtype, chosen, **options):
 @pytest.mark.parametrize("chosen", TARGETS, ids=lambda chosen: chosen.arch)
 def test_every_family_on_every_architecture(chosen):
     small = [spec for spec in vars(specs).values() if isinstance(spec, compiler.Spec)]
+    code_dtype = torch.float8_e4m3fn if chosen.capability >= 89 else torch.int8
+    small.append(specs.per_token_group_quant(torch.bfloat16, 128, code_dtype, True, chosen))
     assert_compiles_cleanly(small + layer_kernels(Scheme("int4", 128), torch.bfloat16, chosen), chosen.arch)
 
 
@@ -139,7 +141,7 @@ def test_import_writes_and_loads_nothing(tmp_path):
 
 def test_choice_of_architecture(monkeypatch):
     monkeypatch.delenv(target.SETTING, raising=False)
-    assert [target.choose_arch("GPU", *cc) for cc in ((8, 6), (9, 0), (99, 0))] == ["sm_86", "sm_90a", "compute_80"]
+    assert [target.choose_arch("GPU", *cc) for cc in ((8, 6), (9, 0), (99, 0))] == ["sm_86", "sm_90a", "compute_89"]
     with pytest.raises(RuntimeError, match=r"needs compute capability 8.0 or later, got 7.5 \(T4\)"):
         target.choose_arch("T4", 7, 5)
     monkeypatch.setenv(target.SETTING, "sm_100")

@@ -30,7 +30,8 @@ def test_opcheck(device, name, tokens):
     arguments = inputs(tokens)
     with Recorder() as recorder:
         call(*arguments)
-    torch.library.opcheck(*recorder.call)
+    op, args, kwargs = recorder.call
+    torch.library.opcheck(op, args, kwargs)
 
 
 @each_op

@@ -1,16 +1,12 @@
 """Registers `torch.ops.marlin.*`: for each op its schema, fake, CPU and CUDA implementation."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._cpu import products as cpu_products
-from ._cpu import routing as cpu_routing
-from ._cuda import products as cuda_products
-from ._cuda import routing as cuda_routing
-from .meta import products, routing
 
 # `Library` costs a call about a third of what `torch.library.custom_op` does.
 _library = torch.library.Library("marlin", "DEF")
@@ -47,7 +43,9 @@ def _register_no_gradient(name: str) -> None:
     torch.library.register_autograd(f"marlin::{name}", backward, setup_context=setup_context, lib=_library)
 
 
-for _meta, _cpu, _cuda in ((products, cpu_products, cuda_products), (routing, cpu_routing, cuda_routing)):
+# An op has the same name, in a module of the same name, in each of the three packages.
+for _family in ("products", "routing", "quantization"):
+    _meta, _cpu, _cuda = (importlib.import_module(f"{__package__}.{part}.{_family}") for part in ("meta", "_cpu", "_cuda"))
     for _schema in _meta.SCHEMAS:
         _name = _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))
         _allocate = getattr(_meta, _name)

@@ -1,6 +1,7 @@
 """`warm_up`."""
 
 from collections import defaultdict
+from itertools import chain
 
 import torch
 
@@ -9,7 +10,7 @@ from ._cuda.compiler import Spec
 from ._cuda.products import ExpertsPlan, dense_projection
 from ._cuda.target import Target, target_of
 from .meta.checks import HALF_DTYPES
-from .nn import Experts, Linear, Router
+from .nn import Experts, GroupQuant, Linear, Router
 
 
 def kernels_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target) -> list[Spec]:
@@ -18,6 +19,8 @@ def kernels_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target) -> li
         return ExpertsPlan(target, dtype, layer.gate_up.layout, layer.down.layout, layer.activation, (0, 0)).specs
     if isinstance(layer, Linear):
         return dense_projection(target, dtype, layer.weight.layout).specs
+    if isinstance(layer, GroupQuant):
+        return [specs.per_token_group_quant(dtype, layer.group_size, layer.code_dtype, layer.silu_mul, target)]
     return [specs.TOPK_ROUTE] if isinstance(layer, Router) else []
 
 
@@ -35,9 +38,11 @@ def warm_up(module: torch.nn.Module, dtype: torch.dtype | None = None, progress:
     dtypes = {dtype} if dtype else {p.dtype for p in module.parameters()} & {*HALF_DTYPES} or {*HALF_DTYPES}
     by_device: dict[int, list[Spec]] = defaultdict(list)
     for layer in module.modules():
-        if isinstance(layer, Experts | Linear | Router):
-            device = (layer.down if isinstance(layer, Experts) else layer.weight).device
-            for each in dtypes if device.type == "cuda" else ():
-                by_device[device.index] += kernels_of(layer, each, target_of(device.index))
+        if isinstance(layer, Experts | Linear | Router | GroupQuant):
+            # A layer without tensors runs where the rest of the module is, or else on the current device.
+            held = next(chain(layer.buffers(), layer.parameters(), module.buffers(), module.parameters()), None)
+            if torch.cuda.is_available() if held is None else held.is_cuda:
+                index = torch.cuda.current_device() if held is None else held.get_device()
+                by_device[index] += [spec for each in dtypes for spec in kernels_of(layer, each, target_of(index))]
     for index, needed in by_device.items():
         driver.load(needed, index, progress)

@@ -20,9 +20,9 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
 
 
 def aligned_rows(x: Tensor) -> Tensor:
-    """`x` itself if each of its 16-bit rows is contiguous and starts at a multiple of 16 bytes, else a copy."""
-    row_stride, stride = x.stride()
-    if stride == 1 and row_stride % 8 == 0 and row_stride < 1 << 30 and x.data_ptr() % 16 == 0:
+    """`x` itself if each of its rows is contiguous and starts at a multiple of 16 bytes, else a copy."""
+    strides = x.stride()
+    if strides[-1] == 1 and strides[-2] < 1 << 30 and not ((strides[0] | strides[-2]) * x.itemsize | x.data_ptr()) % 16:
         return x
     return x.new_empty(x.shape).copy_(x)
 

@@ -6,6 +6,7 @@ import torch
 
 from .._weights.formats import PER_CHANNEL
 from .._weights.layout import TILE_K, Layout
+from .arguments import FLOAT_TYPES
 from .compiler import Spec
 from .target import Target
 from .tuning import FewTile, GroupedTile
@@ -54,3 +55,12 @@ def few_tokens(layout: Layout, dtype: torch.dtype, activation: str, tile: FewTil
 def grouped_gemm(layout: Layout, dtype: torch.dtype, activation: str, tile: GroupedTile, target: Target) -> Spec:
     settings = vars(tile.fitted_to(layout)) | {"shared_bytes": target.shared_bytes}
     return _product("grouped_gemm", _WEIGHTS + _OUTPUT + "Pq5P4i", layout, dtype, activation, **settings)
+
+
+def per_token_group_quant(
+    input_dtype: torch.dtype, group_size: int, dtype: torch.dtype, silu_mul: bool, target: Target
+) -> Spec:
+    if dtype != torch.int8:
+        target.require_fp8("dtype")
+    settings = {"input": FLOAT_TYPES[input_dtype], "int8": int(dtype == torch.int8), "silu_mul": int(silu_mul)}
+    return make_spec("per_token_group_quant", "P2q3P3q5I3if", False, group=group_size, **settings)

@@ -30,6 +30,10 @@ class Target:
     def has_dependent_launch(self) -> bool:
         return self.capability >= 90
 
+    def require_fp8(self, argument: str) -> None:
+        if self.capability < 89:
+            raise RuntimeError(f"{argument}: FP8 needs compute capability 8.9 or later, got {self.arch}")
+
 
 def choose_arch(name: str, major: int, minor: int) -> str:
     capability = 10 * major + minor
@@ -42,7 +46,7 @@ def choose_arch(name: str, major: int, minor: int) -> str:
         return forced
     compiler = find_compiler()
     if compiler and capability not in compiler.architectures():
-        return "compute_80"
+        return "compute_89" if capability >= 89 else "compute_80"
     return "sm_90a" if capability == 90 else f"sm_{capability}"
 
 
