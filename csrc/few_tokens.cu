@@ -11,7 +11,10 @@
 //   dense  grid (token blocks, tiles). One matrix, no routing.
 #include "activation.cuh"
 #include "routing.cuh"
-#include "weights.cuh"
+#include "tokens.cuh"
+#if TM_FP8
+#include "weights_fp8.cuh"
+#endif
 
 enum class Role { up, down, dense };
 
@@ -20,16 +23,18 @@ constexpr int kMaxTokens = TM_MAX_TOKENS;
 constexpr int kTiles = TM_TILES;
 constexpr int kStages = TM_STAGES;
 
+// These always follow a kernel of ours that writes only x, and fetch weights while it runs.
+constexpr bool kEarly = kRole == Role::down || kFp8;
 constexpr int kTokenBlocks = ceil_div(kMaxTokens, 8);
-constexpr int kTokenPasses = ceil_div(kMaxTokens, 4);  // a warp copies four tokens at once
-constexpr int kTokenBytes = 2 * kTileK + 16;           // padded against bank conflicts
+constexpr int kTokenPasses = ceil_div(kMaxTokens, 4);  // eight lanes copy a token
+constexpr int kLineBytes = kTileK * kElementBytes;
+constexpr int kTokenBytes = kLineBytes + 16;  // padded against bank conflicts; an FP8 token's scale lies there
 
 struct Params {
   Weights weights;
   Routing routing;
   Output output;
-  const u16* x;
-  i64 x_stride;
+  Tokens x;
   int tokens;
   int warp_k_tiles;  // holds whole groups
   int row_per_route;       // up: 2^16 / (routes that share a row of x), rounded up
@@ -43,7 +48,7 @@ constexpr int kZeroChunks = kTiles * kTileZeroBytes / 16;
 constexpr int kWeightBytes = kCodeBytes + 16 * (kScaleChunks + kZeroChunks);
 constexpr int kStageBytes = kWeightBytes + kMaxTokens * kTokenBytes;
 constexpr int kRingBytes = kStages * kStageBytes;
-static_assert(kStages % kSpanTiles == 0, "a ring holds whole groups");
+static_assert(kStages % 2 == 0, "a ring holds whole groups");
 static_assert(kScaleChunks + kZeroChunks <= 64, "a warp copies them in two passes");
 
 // Which expert a warp multiplies, and by which tokens.
@@ -91,9 +96,11 @@ struct Copier {
   u8* ring;
   const u8* codes;
   const u8* side[2];  // scales and zeros
-  const u16* x[kTokenPasses];
-  int columns_left;  // of x, from this lane's chunk on
+  const u8* x[kTokenPasses];  // FP8: the lane after a token's chunks points at its scale
+  int bytes_left;  // of x, from this lane's chunk on
   int count;
+
+  TM_DEVICE static bool copies_scale() { return kFp8 && threadIdx.x % 8 == 4; }
 
   TM_DEVICE static u32 span_bytes(int pass) {
     return kSlabTiles * (!kHasZeros || 32 * pass + threadIdx.x < kScaleChunks ? kTileScaleBytes : kTileZeroBytes);
@@ -110,14 +117,15 @@ struct Copier {
                        ? p.weights.scales(job.expert, slab) + (in_side * kTileScaleBytes + 16 * chunk)
                        : p.weights.zeros(job.expert, slab) + (in_side * kTileZeroBytes + 16 * (chunk - kScaleChunks));
     }
-    const u32 k = k_tile * kTileK + 8 * (lane % 8);
+    const u32 offset = k_tile * kLineBytes + 16 * (lane % 8);
 #pragma unroll
     for (int pass = 0; pass < kTokenPasses; ++pass) {
       u32 row = job.member(kMaxTokens == 1 ? 0 : 4 * pass + lane / 8);
       if (kRole == Role::up) row = row * p.row_per_route >> 16;
-      x[pass] = p.x + (u64(row) * u32(p.x_stride) + k);
+      x[pass] = p.x.data + (u64(row) * p.x.row_bytes + offset);
+      if (copies_scale()) x[pass] = reinterpret_cast<const u8*>(p.x.scales_of(row) + k_tile / 2);
     }
-    columns_left = p.weights.columns - k;
+    bytes_left = p.x.valid_bytes - offset;
   }
 
   TM_DEVICE void next_round() {
@@ -125,8 +133,8 @@ struct Copier {
     side[0] += kStages / kSpanTiles * span_bytes(0);
     side[1] += kStages / kSpanTiles * span_bytes(1);
 #pragma unroll
-    for (int pass = 0; pass < kTokenPasses; ++pass) x[pass] += kStages * kTileK;
-    columns_left -= kStages * kTileK;
+    for (int pass = 0; pass < kTokenPasses; ++pass) x[pass] += copies_scale() ? kStages / 2 * 4 : kStages * kLineBytes;
+    bytes_left -= kStages * kLineBytes;
   }
 
   TM_DEVICE void copy_weights(int stage) const {
@@ -148,7 +156,9 @@ struct Copier {
 #pragma unroll
     for (int pass = 0; pass < kTokenPasses; ++pass) {
       if (4 * pass + threadIdx.x / 8 < count) {
-        copy_16_or_zero(target + 4 * pass * kTokenBytes, x[pass] + stage * kTileK, stage * kTileK < columns_left);
+        u8* chunk = target + 4 * pass * kTokenBytes;
+        if (16 * (threadIdx.x % 8) < kLineBytes) copy_16_or_zero(chunk, x[pass] + stage * kLineBytes, stage * kLineBytes < bytes_left);
+        if (copies_scale()) copy_4(chunk, x[pass] + stage / 2 * 4);
       }
     }
   }
@@ -156,33 +166,58 @@ struct Copier {
 
 using Sums = float[kTiles][kTokenBlocks][4];
 
+#if TM_FP8
+using Lane = LaneWeightsFp8;
+
+TM_DEVICE void multiply_tile(float (&sums)[kTokenBlocks][4], const Lane& weights, const u32 (&tokens)[kTokenBlocks][1][4], const u8* x, int count) {
+  static_assert(kTokenBlocks == 1, "the routed roles take at most eight tokens");
+  const auto scale_of = [&](int token) { return *reinterpret_cast<const float*>(x + min(token, count - 1) * kTokenBytes + kLineBytes); };
+  const float2 token_scales = {scale_of(2 * (threadIdx.x % 4)), scale_of(2 * (threadIdx.x % 4) + 1)};
+#pragma unroll
+  for (int group = 0; group < kTileGroups; ++group) {
+    float products[4] = {};
+#pragma unroll
+    for (int step = group; step < group + 2 / kTileGroups; ++step) {
+      u32 fragment[4];
+      weights.decode(fragment, step);
+      mma_fp8(products, fragment, tokens[0][0][2 * step], tokens[0][0][2 * step + 1]);
+    }
+    add_group(sums[0], products, weights.scales[group], token_scales);
+  }
+}
+#else
+using Lane = LaneWeights;
+
+TM_DEVICE void multiply_tile(float (&sums)[kTokenBlocks][4], const Lane& weights, const u32 (&tokens)[kTokenBlocks][2][4], const u8*, int) {
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    Pair fragment[4];
+    weights.decode(fragment, step);
+#pragma unroll
+    for (int block = 0; block < kTokenBlocks; ++block) {
+      const u32* pairs = tokens[block][step / 2] + step % 2 * 2;
+      mma(sums[block], fragment, pairs[0], pairs[1]);
+    }
+  }
+}
+#endif
+
 // A group's scales come with its first stage, and stay in `weights`.
-TM_DEVICE void multiply(Sums& sums, LaneWeights (&weights)[kTiles], const u8* stage, bool starts_group, int count) {
+TM_DEVICE void multiply(Sums& sums, Lane (&weights)[kTiles], const u8* stage, bool starts_group, int count) {
   const int lane = threadIdx.x;
-  u32 tokens[kTokenBlocks][2][4];
+  const u8 *side = stage + kCodeBytes, *x = stage + kWeightBytes;
+  u32 tokens[kTokenBlocks][kElementBytes][4];
 #pragma unroll
   for (int block = 0; block < kTokenBlocks; ++block) {
-    const u8* row = stage + kWeightBytes + min(8 * block + lane % 8, count - 1) * kTokenBytes + 16 * (lane / 8);
-    load_matrices(tokens[block][0], row);
-    load_matrices(tokens[block][1], row + 64);
+    const u8* row = x + min(8 * block + lane % 8, count - 1) * kTokenBytes + 16 * (lane / 8);
+#pragma unroll
+    for (int i = 0; i < kElementBytes; ++i) load_matrices(tokens[block][i], row + 64 * i);
   }
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
     weights[tile].load_codes(stage + tile * kTileCodeBytes);
-    if (starts_group) {
-      const u8* side = stage + kCodeBytes;
-      weights[tile].load_scales(side + tile * kTileScaleBytes, side + 16 * kScaleChunks + tile * kTileZeroBytes);
-    }
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      Pair fragment[4];
-      weights[tile].decode(fragment, step);
-#pragma unroll
-      for (int block = 0; block < kTokenBlocks; ++block) {
-        const u32* pairs = tokens[block][step / 2] + step % 2 * 2;
-        mma(sums[tile][block], fragment, pairs[0], pairs[1]);
-      }
-    }
+    if (starts_group) weights[tile].load_scales(side + tile * kTileScaleBytes, side + 16 * kScaleChunks + tile * kTileZeroBytes);
+    multiply_tile(sums[tile], weights[tile], tokens, x, count);
   }
 }
 
@@ -194,13 +229,11 @@ TM_DEVICE void run_warp(const Params& p, const Job& job, int tile, u8* ring) {
   const int lane = threadIdx.x, begin = warp_uniform(threadIdx.y) * p.warp_k_tiles;
   int left = min(p.warp_k_tiles, p.weights.k_tiles - begin);
   Copier copier(p, job, tile, begin, ring);
-  // The down projection always follows a kernel of ours, and fetches weights while that one runs.
-  const bool early = kRole == Role::down;
 #pragma unroll
   for (int stage = 0; stage < kStages; ++stage) {
     if (stage < left) copier.copy_weights(stage);
-    if (stage < left && !early) copier.copy_tokens(stage);
-    if (!early) commit_copies();
+    if (stage < left && !kEarly) copier.copy_tokens(stage);
+    if (!kEarly) commit_copies();
   }
   float2 scales[kTiles];
   float biases[kTiles][2] = {};
@@ -211,7 +244,7 @@ TM_DEVICE void run_warp(const Params& p, const Job& job, int tile, u8* ring) {
     if (threadIdx.y == 0 && row < p.weights.rows) p.weights.load_bias(biases[i], job.expert, row, kGated);
   }
   const float gain = kRole == Role::down ? p.routing.gain_of(job.first) : 1.0f;
-  if (early) {
+  if (kEarly) {
     follow_previous_kernel();
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
@@ -221,7 +254,7 @@ TM_DEVICE void run_warp(const Params& p, const Job& job, int tile, u8* ring) {
   }
 
   Sums sums = {};
-  LaneWeights weights[kTiles];
+  Lane weights[kTiles];
   for (; left > 0; left -= kStages) {
     copier.next_round();
 #pragma unroll
@@ -271,13 +304,13 @@ extern "C" __global__ void __maxnreg__(TM_REGISTERS) few_tokens(const __grid_con
   u8* ring = rings + warp * kRingBytes;
 
   if (kRole == Role::dense) prefetch_dense(p, tile);
-  if (kRole != Role::down) follow_previous_kernel();
+  if (!kEarly) follow_previous_kernel();
   const Job job = find_job(p);
   if (warp_uniform(job.expert) >= 0) {
     run_warp(p, job, tile, ring);
   } else {
-    if (kRole == Role::up) return;
     follow_previous_kernel();
+    if (kRole == Role::up) return;
     if (int(threadIdx.x) < 8 * kTiles) reinterpret_cast<float2*>(ring)[int(threadIdx.x)] = {};
   }
   __syncthreads();  // every warp's partial sums are in its ring

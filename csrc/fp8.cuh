@@ -32,3 +32,12 @@ TM_DEVICE u32 to_e4m3(float a, float b, float c, float d) {
 #endif
   return codes;
 }
+
+// FP8 activations inside the expert layer: groups of 128, each run of 16 in the order of weights_fp8.cuh.
+constexpr int kTokenGroup = 128;
+
+TM_DEVICE float token_scale(float largest) { return group_scale(largest, 1e-10f, kE4m3Max, false); }
+
+__host__ __device__ constexpr int fragment_place(int column) {
+  return (column & ~15) | (column & 7) << 1 | (column >> 3 & 1);
+}

@@ -11,8 +11,48 @@
 //
 // sm_90a multiplies with wgmma and copies weights in bulk. Other GPUs use mma.sync, and before
 // sm_90 16-byte copies, on the same weights and the same ring.
-#include "grouped_consumer.cuh"
+#if TM_FP8
+#include "grouped_multiply_fp8.cuh"
+#else
+#include "grouped_multiply.cuh"
+#endif
 #include "grouped_producer.cuh"
+#include "grouped_store.cuh"
+
+constexpr bool kQuantizesOutput = kFp8 && kActivation != Activation::none;
+
+// Takes the narrowest product that holds the item's tokens: 8, then multiples of kTokenStep.
+template <int kTokens = 8>
+TM_DEVICE void compute_item(Consumer& consumer) {
+  if constexpr (kTokens < kMaxTokens) {
+    if (consumer.item.count > kTokens) return compute_item<kTokens / kTokenStep * kTokenStep + kTokenStep>(consumer);
+  }
+  Sums<kTokens> sums = {};
+#if TM_FP8
+  float products[kTokens / 2] = {};
+  consumer.for_each_stage([&] { multiply_stage<kTokens>(consumer, sums, products); });
+  if constexpr (kQuantizesOutput) return store_quantized<kTokens>(consumer, sums);
+#else
+  consumer.for_each_stage([&] { multiply_stage<kTokens>(consumer, sums); });
+#endif
+  store_floats<kTokens>(consumer, sums);
+}
+
+TM_DEVICE void consume(Consumer consumer) {
+  consumer.ring.full[0].wait(0);
+#if TM_STAGGER
+  if (consumer.slab) __nanosleep(TM_STAGGER);
+#endif
+  for (Item& item = consumer.item;; consumer.next_stage()) {
+    item = consumer.stage().item;
+    item.count = warp_uniform(item.count);
+    item.slab = warp_uniform(item.slab);
+    if (item.count < 0) return;
+    // The last block of rows may have no slab for this warpgroup.
+    if (kSlabs == 1 || kQuantizesOutput || (item.slab + consumer.slab) * kSlabRows < consumer.p.weights.rows) compute_item(consumer);
+    else consumer.for_each_stage([] {});
+  }
+}
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constant__ Params p) {
   extern __shared__ Ring rings[];
@@ -40,6 +80,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __g
     grow_registers<kConsumerRegisters>();
 #endif
     const int group = warp / 4 - 1;
-    Consumer{p, rings[group / kSlabs], group % kSlabs, warp % 4}.run();
+    consume({p, rings[group / kSlabs], group / kSlabs, group % kSlabs, warp % 4});
   }
 }

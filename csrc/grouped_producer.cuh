@@ -111,9 +111,8 @@ struct Producer {
       if (p.gains && token < item.count) columns[pass].gain = __ldcg(p.gains + position);
     }
 
-    const u32 row_bytes = 2 * p.x_stride;
     for (int k_tile = 0; k_tile < p.weights.k_tiles; k_tile += kDepth) {
-      const bool last = k_tile + kDepth == p.weights.k_tiles;
+      const bool last = k_tile + kDepth >= p.weights.k_tiles;
       ring.empty[cursor.stage].wait(cursor.parity ^ 1);
       StageWeights& stage = ring.weights[cursor.stage];
       if (k_tile == 0 && thread == 0) stage.item = item;
@@ -123,17 +122,18 @@ struct Producer {
           if (thread + pass * kProducers < kMaxTokens) stage.columns[thread + pass * kProducers] = columns[pass];
         }
       }
-      const int k = k_tile * kTileK + 8 * chunk;
-      const u8* x = reinterpret_cast<const u8*>(p.x + k);
+      const int offset = k_tile * kTileK * kElementBytes + 16 * chunk;
+      const u8* x = p.x.data + offset;
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
         const int token = first_token + pass * kPassTokens;
         if (token < item.count) {
 #pragma unroll
-          for (int depth = 0; depth < kDepth; ++depth) {
-            copy_16_or_zero(&ring.tokens[cursor.stage].chunks[depth][token][chunk ^ token % 8],
-                            x + u64(rows[pass]) * row_bytes + 2 * kTileK * depth, k + kTileK * depth < p.weights.columns);
+          for (int line = 0; line < kLines; ++line) {
+            copy_16_or_zero(&ring.tokens[cursor.stage].chunks[line][token][chunk ^ token % 8],
+                            x + u64(rows[pass]) * p.x.row_bytes + 128 * line, offset + 128 * line < p.x.valid_bytes);
           }
+          if (kFp8 && chunk == 0) copy_4(stage.token_scales + token, p.x.scales_of(rows[pass]) + k_tile / kDepth);
         }
       }
       finish_stage(item, slabs, k_tile, last, policy);

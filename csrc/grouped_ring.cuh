@@ -3,7 +3,10 @@
 
 #include "activation.cuh"
 #include "tiles.cuh"
-#include "weights.cuh"
+#include "tokens.cuh"
+#if TM_WGMMA_STEPS
+#include "wgmma.cuh"
+#endif
 
 constexpr int kTeams = TM_TEAMS;
 constexpr int kSlabs = TM_SLABS;  // of a team: one for each consumer warpgroup
@@ -14,6 +17,7 @@ constexpr int kDepth = TM_DEPTH;  // k tiles in a stage
 constexpr int kProducerWarps = 4 / kTeams;  // of a team
 constexpr int kProducers = 32 * kProducerWarps;
 constexpr int kThreads = 128 * (1 + kTeams * kSlabs);
+constexpr int kLines = kDepth * kTileK * kElementBytes / 128;  // of 128 bytes, for each token in a stage
 constexpr int kStageSpans = ceil_div(kDepth, kSpanTiles);
 static_assert(kDepth % kSpanTiles == 0 || kSpanTiles % kDepth == 0, "a stage holds whole groups, or lies in one");
 static_assert(kMaxTokens % kTokenStep == 0 && kTokenStep % 8 == 0, "tensor cores take eight tokens at a time");
@@ -21,8 +25,8 @@ static_assert(kMaxTokens % kTokenStep == 0 && kTokenStep % 8 == 0, "tensor cores
 struct Params {
   Weights weights;
   Output output;
-  const u16* x;
-  i64 x_stride;
+  float* output_scales;  // if the output is FP8
+  Tokens x;
   const TokenTile* tiles;  // null: one dense matrix times `dense_tokens` rows
   const int* tile_count;
   // By position in the sorted order. Null stands for the position itself, and for a gain of 1.
@@ -54,6 +58,7 @@ struct alignas(16) StageWeights {
   u8 codes[kSlabs][kDepth][kSlabTiles][kTileCodeBytes];
   float row_scales[kSlabs * kSlabRows];
   Column columns[kMaxTokens];
+  float token_scales[kFp8 ? kMaxTokens : 4];
   Item item;
   u8 side[kSlabs * kStageSpans * kSlabTiles * (kTileScaleBytes + kTileZeroBytes) + 16];
 
@@ -61,17 +66,24 @@ struct alignas(16) StageWeights {
   TM_DEVICE u8* zeros(int slab) { return scales(kSlabs) + slab * kStageSpans * kSlabTiles * kTileZeroBytes; }
 };
 
-// 64 columns of each token. Chunk c of token t lies at c ^ (t % 8), as wgmma's 128-byte swizzle wants.
+// Chunk c of token t lies at c ^ (t % 8), as wgmma's 128-byte swizzle wants.
 struct alignas(1024) StageTokens {
-  uint4 chunks[kDepth][kMaxTokens][8];
+  uint4 chunks[kLines][kMaxTokens][8];
 };
 
-constexpr int kStages = TM_SHARED_BYTES / kTeams / 1024 * 1024 / (sizeof(StageTokens) + sizeof(StageWeights) + 16);
+// Where a team's warps agree on the scales of an FP8 output.
+struct Exchange {
+  alignas(16) u16 largest[8][kFp8 ? kMaxTokens : 2];
+  float inverses[2][kFp8 ? kMaxTokens : 2];
+};
+
+constexpr int kStages = (TM_SHARED_BYTES / kTeams / 1024 * 1024 - sizeof(Exchange)) / (sizeof(StageTokens) + sizeof(StageWeights) + 16);
 static_assert(kStages >= 2, "this tile does not fit the device's shared memory");
 
 struct Ring {
   StageTokens tokens[kStages];
   StageWeights weights[kStages];
+  Exchange exchange;
   Barrier full[kStages];
   Barrier empty[kStages];
 };

@@ -26,8 +26,9 @@ TM_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0);
 
 TM_DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
-// Programmatic dependent launch. Every kernel waits before it releases, so a kernel that has
-// started knows that all but its direct predecessor have finished. What an earlier kernel wrote is
+// Programmatic dependent launch. Every kernel waits before it writes or exits. One that reads
+// early relies on its predecessor having waited before it released: all older kernels are done.
+// What an earlier kernel wrote is
 // read through L2 (__ldcg, cp.async.cg): this SM's L1 may hold an older use of the same scratch.
 
 TM_DEVICE void wait_for_previous_kernel() {
@@ -59,6 +60,10 @@ TM_DEVICE void copy_16_or_zero(void* shared, const void* global, bool read) {
                : "memory");
 }
 
+TM_DEVICE void copy_4(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+}
+
 TM_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>
@@ -67,6 +72,11 @@ TM_DEVICE void wait_for_copies() {
 }
 
 TM_DEVICE void prefetch_line(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// A barrier for some of the block's warps. Number 0 is __syncthreads.
+TM_DEVICE void sync_threads(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
 
 // A phase barrier in shared memory.
 struct Barrier {
@@ -78,12 +88,6 @@ struct Barrier {
 
   TM_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-
-  TM_DEVICE void arrive_if(bool condition) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(shared_address(this)),
-                 "r"(int(condition))
-                 : "memory");
   }
 
   // Counts as one arrival once this thread's earlier 16-byte copies have landed.

@@ -27,7 +27,7 @@ struct Routing {
   TM_DEVICE int local_expert(uint2 id) const {
     u32 expert = id.y == 0 && id.x < global_experts ? id.x : ~0u;
     if (expert_map && expert != ~0u) expert = __ldcg(expert_map + expert);
-    return expert < experts ? expert : -1;
+    return expert < experts ? int(expert) : -1;
   }
 
   TM_DEVICE int expert_of(int route) const { return local_expert(load_id(route)); }

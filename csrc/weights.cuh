@@ -27,6 +27,7 @@ constexpr Code kCode = Code::TM_CODE;
 constexpr Scale kScale = Scale::TM_SCALE;
 constexpr int kGroup = TM_GROUP;  // 64 if there is one group a row
 constexpr bool kHasZeros = TM_ZEROS;
+constexpr bool kFp8 = TM_FP8;  // the tokens are FP8: see weights_fp8.cuh
 
 constexpr int kTileRows = 16;
 constexpr int kTileK = 64;
@@ -52,15 +53,17 @@ struct Weights {
   i64 scales_offset, zeros_offset, row_scales_offset;
   const void* bias;  // [experts, rows] in the caller's row order, or null
   int bias_type;
-  int rows, columns;
-  int k_tiles;
+  int rows;
+  int k_tiles;  // an odd number is stored with one more, of zeros
 
   TM_DEVICE const u8* base(u32 expert) const { return data + expert * u64(expert_bytes); }
 
-  TM_DEVICE u64 first_span(u32 slab) const { return slab * (u32(k_tiles) / kSpanTiles); }
+  TM_DEVICE u32 stored_tiles() const { return k_tiles + 1 & ~1; }
+
+  TM_DEVICE u64 first_span(u32 slab) const { return slab * (stored_tiles() / kSpanTiles); }
 
   TM_DEVICE const u8* codes(int expert, int slab) const {
-    return base(expert) + u64(u32(slab * k_tiles)) * (kSlabTiles * kTileCodeBytes);
+    return base(expert) + u64(slab * stored_tiles()) * (kSlabTiles * kTileCodeBytes);
   }
 
   TM_DEVICE const u8* scales(int expert, int slab) const {
@@ -90,6 +93,7 @@ constexpr int kCodeExponent = kIsInteger            ? kExponentBias - 1 + kManti
 
 // What a sum of decoded weights must be multiplied by.
 TM_DEVICE float sum_factor(float row_scale) {
+  if (kFp8) return row_scale * (0x1p-14f * (kCode == Code::int4 ? -0x1p9f : kCode == Code::e2m1 ? 0x1p6f : 1.0f));
   return row_scale * __int_as_float((127 + kCodeExponent - kScaleExponent) << 23);
 }
 
@@ -145,35 +149,39 @@ TM_DEVICE Pair decode_scales(const Bytes<kBytes>& stored, int group) {
   }
 }
 
+TM_DEVICE void load_lane_codes(Bytes<16> (&codes)[kPlanes], const u8* tile_codes) {
+#pragma unroll
+  for (int plane = 0; plane < kPlanes; ++plane) codes[plane] = reinterpret_cast<const Bytes<16>*>(tile_codes)[32 * plane + lane_id()];
+}
+
+// A lane's scales and zeros as they are stored, by group and then by half.
+struct LaneSide {
+  Bytes<2 * kTileGroups*(kScaleBytes ? kScaleBytes : 1)> scales = {};
+  Bytes<2 * kTileGroups> zeros = {};
+
+  TM_DEVICE LaneSide(const u8* tile_scales, const u8* tile_zeros) {
+    if (kScaleBytes) scales = reinterpret_cast<const decltype(scales)*>(tile_scales)[lane_id() / 4];
+    if (kHasZeros) zeros = reinterpret_cast<const decltype(zeros)*>(tile_zeros)[lane_id() / 4];
+  }
+};
+
 // One lane's share of a tile.
 struct LaneWeights {
   Bytes<16> codes[kPlanes];
   Pair scales[kTileGroups];
   Pair offsets[kTileGroups];  // integers: minus the zero point, times the scale if symmetric
 
-  TM_DEVICE void load_codes(const u8* tile_codes) {
-#pragma unroll
-    for (int plane = 0; plane < kPlanes; ++plane) {
-      codes[plane] = reinterpret_cast<const Bytes<16>*>(tile_codes)[32 * plane + lane_id()];
-    }
-  }
+  TM_DEVICE void load_codes(const u8* tile_codes) { load_lane_codes(codes, tile_codes); }
 
   TM_DEVICE void load_scales(const u8* tile_scales, const u8* tile_zeros) {
-    const int lane = lane_id();
-    using StoredScales = Bytes<2 * kTileGroups * (kScaleBytes ? kScaleBytes : 1)>;
-    using StoredZeros = Bytes<2 * kTileGroups>;
-    StoredScales stored_scales = {};
-    StoredZeros stored_zeros = {};
-    if (kScaleBytes) stored_scales = reinterpret_cast<const StoredScales*>(tile_scales)[lane / 4];
-    if (kHasZeros) stored_zeros = reinterpret_cast<const StoredZeros*>(tile_zeros)[lane / 4];
-
+    const LaneSide side(tile_scales, tile_zeros);
     constexpr int kNibble = kCode == Code::int4 ? 4 : 0;  // half 1's nibbles are decoded where they lie
 #pragma unroll
     for (int group = 0; group < kTileGroups; ++group) {
-      const Pair scale = decode_scales(stored_scales, group);
+      const Pair scale = decode_scales(side.scales, group);
       scales[group] = kNibble ? pair_mul(scale, powers_of_two(0, -kNibble)) : scale;
       if (kHasZeros) {
-        offsets[group] = pair_mul(byte_pair(stored_zeros, group), powers_of_two(0, kNibble) | kSignBits);
+        offsets[group] = pair_mul(byte_pair(side.zeros, group), powers_of_two(0, kNibble) | kSignBits);
       } else if (kIsInteger) {
         // The zero point is a power of two, so this is exact and a weight is rounded once.
         offsets[group] = pair_mul(scale, (kNibble ? 0x00080008u : 0x00800080u) | kSignBits);

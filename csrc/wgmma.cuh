@@ -13,7 +13,11 @@ TM_DEVICE void wgmma_wait() {
 }
 
 // Keeps the compiler from reading a sum ahead of the wait that completes it.
-TM_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+template <int kCount>
+TM_DEVICE void pin(float (&sums)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
 
 // Keeps the compiler from decoding a fragment after the fence that must follow it.
 TM_DEVICE void pin(Pair (&fragment)[4]) {
@@ -35,9 +39,17 @@ TM_DEVICE u64 describe_tokens(const void* rows) {
   return (u64(1) << 62 | u64(1024 / 16) << 32 | u64(1) << 16) + shared_address(rows) / 16;
 }
 
-// sums[64 rows, kTokens] += weights[64 rows, 16] * tokens[kTokens, 16]^T
+// sums[64 rows, kTokens] = (accumulate ? sums : 0) + weights[64 rows, 32 bytes] * tokens[kTokens, 32 bytes]^T
 template <int kTokens>
-TM_DEVICE void wgmma(float* sums, const Pair (&weights)[4], u64 tokens);
+TM_DEVICE void wgmma(float* sums, const Pair (&weights)[4], u64 tokens, int accumulate);
+
+#if TM_FP8
+#define TM_WGMMA_TYPES "k32.f32.e4m3.e4m3"
+#define TM_WGMMA_FLAGS ", 1, 1"
+#else
+#define TM_WGMMA_TYPES "k16.f32." TM_TYPE "." TM_TYPE
+#define TM_WGMMA_FLAGS ", 1, 1, 0"
+#endif
 
 // The instruction names each register, so every width has its own operand list.
 #define TM_SUMS_8(next)
@@ -67,36 +79,37 @@ TM_DEVICE void wgmma(float* sums, const Pair (&weights)[4], u64 tokens);
 
 #define TM_NAMES(a, b, c, d) ", %" #a ", %" #b ", %" #c ", %" #d
 #define TM_OPERANDS(a, b, c, d) , "+f"(sums[a]), "+f"(sums[b]), "+f"(sums[c]), "+f"(sums[d])
-#define TM_WGMMA(n, a, b, c, d, descriptor)                                                                           \
+#define TM_WGMMA(n, a, b, c, d, descriptor, flag)                                                                     \
   template <>                                                                                                         \
-  TM_DEVICE void wgmma<n>(float* sums, const Pair(&weights)[4], u64 tokens) {                                         \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." TM_TYPE "." TM_TYPE " {%0, %1, %2, %3"             \
-                 TM_SUMS_##n(TM_NAMES) "}, {%" #a ", %" #b ", %" #c ", %" #d "}, %" #descriptor ", 1, 1, 1, 0;"       \
+  TM_DEVICE void wgmma<n>(float* sums, const Pair(&weights)[4], u64 tokens, int accumulate) {                         \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #flag ", 0;\n"                                                    \
+                 "wgmma.mma_async.sync.aligned.m64n" #n TM_WGMMA_TYPES " {%0, %1, %2, %3"                             \
+                 TM_SUMS_##n(TM_NAMES) "}, {%" #a ", %" #b ", %" #c ", %" #d "}, %" #descriptor ", p" TM_WGMMA_FLAGS "; }"\
                  : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) TM_SUMS_##n(TM_OPERANDS)                \
-                 : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(tokens));                  \
+                 : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(tokens), "r"(accumulate)); \
   }
 
-TM_WGMMA(8, 4, 5, 6, 7, 8)
-TM_WGMMA(16, 8, 9, 10, 11, 12)
-TM_WGMMA(24, 12, 13, 14, 15, 16)
-TM_WGMMA(32, 16, 17, 18, 19, 20)
-TM_WGMMA(40, 20, 21, 22, 23, 24)
-TM_WGMMA(48, 24, 25, 26, 27, 28)
-TM_WGMMA(56, 28, 29, 30, 31, 32)
-TM_WGMMA(64, 32, 33, 34, 35, 36)
-TM_WGMMA(72, 36, 37, 38, 39, 40)
-TM_WGMMA(80, 40, 41, 42, 43, 44)
-TM_WGMMA(88, 44, 45, 46, 47, 48)
-TM_WGMMA(96, 48, 49, 50, 51, 52)
-TM_WGMMA(104, 52, 53, 54, 55, 56)
-TM_WGMMA(112, 56, 57, 58, 59, 60)
-TM_WGMMA(120, 60, 61, 62, 63, 64)
-TM_WGMMA(128, 64, 65, 66, 67, 68)
-TM_WGMMA(136, 68, 69, 70, 71, 72)
-TM_WGMMA(144, 72, 73, 74, 75, 76)
-TM_WGMMA(152, 76, 77, 78, 79, 80)
-TM_WGMMA(160, 80, 81, 82, 83, 84)
-TM_WGMMA(168, 84, 85, 86, 87, 88)
-TM_WGMMA(176, 88, 89, 90, 91, 92)
-TM_WGMMA(184, 92, 93, 94, 95, 96)
-TM_WGMMA(192, 96, 97, 98, 99, 100)
+TM_WGMMA(8, 4, 5, 6, 7, 8, 9)
+TM_WGMMA(16, 8, 9, 10, 11, 12, 13)
+TM_WGMMA(24, 12, 13, 14, 15, 16, 17)
+TM_WGMMA(32, 16, 17, 18, 19, 20, 21)
+TM_WGMMA(40, 20, 21, 22, 23, 24, 25)
+TM_WGMMA(48, 24, 25, 26, 27, 28, 29)
+TM_WGMMA(56, 28, 29, 30, 31, 32, 33)
+TM_WGMMA(64, 32, 33, 34, 35, 36, 37)
+TM_WGMMA(72, 36, 37, 38, 39, 40, 41)
+TM_WGMMA(80, 40, 41, 42, 43, 44, 45)
+TM_WGMMA(88, 44, 45, 46, 47, 48, 49)
+TM_WGMMA(96, 48, 49, 50, 51, 52, 53)
+TM_WGMMA(104, 52, 53, 54, 55, 56, 57)
+TM_WGMMA(112, 56, 57, 58, 59, 60, 61)
+TM_WGMMA(120, 60, 61, 62, 63, 64, 65)
+TM_WGMMA(128, 64, 65, 66, 67, 68, 69)
+TM_WGMMA(136, 68, 69, 70, 71, 72, 73)
+TM_WGMMA(144, 72, 73, 74, 75, 76, 77)
+TM_WGMMA(152, 76, 77, 78, 79, 80, 81)
+TM_WGMMA(160, 80, 81, 82, 83, 84, 85)
+TM_WGMMA(168, 84, 85, 86, 87, 88, 89)
+TM_WGMMA(176, 88, 89, 90, 91, 92, 93)
+TM_WGMMA(184, 92, 93, 94, 95, 96, 97)
+TM_WGMMA(192, 96, 97, 98, 99, 100, 101)

@@ -98,13 +98,25 @@ def activate(values, activation="silu", alpha=1.702, limit=7.0):
     return gate * gate.sigmoid() * up
 
 
-def moe(x, ids, weights, gate_up, down, gate_up_bias=None, down_bias=None, expert_map=None, **activation):
+def through_fp8(values):
+    groups = []
+    for group in values.float().split(128, -1):
+        largest = group.abs().amax(-1, keepdim=True).clamp(min=1e-10)
+        scale = largest / torch.full_like(largest, 448)
+        groups.append((group * (1 / scale)).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale)
+    return torch.cat(groups, -1)
+
+
+def moe(x, ids, weights, gate_up, down, gate_up_bias=None, down_bias=None, expert_map=None, activation_format=None, **activation):
+    def rounded(values):
+        return through_fp8(values.to(x.dtype)) if activation_format else values.float()
+
     out = torch.zeros(x.shape, device=x.device)
     for global_id, expert in enumerate(range(len(down)) if expert_map is None else expert_map.tolist()):
         if 0 <= expert < len(down):
             tokens, slots = torch.where(ids == global_id)
-            inner = x[tokens].float() @ gate_up[expert].T + (0 if gate_up_bias is None else gate_up_bias[expert])
-            y = activate(inner, **activation) @ down[expert].T + (0 if down_bias is None else down_bias[expert])
+            inner = rounded(x[tokens]) @ gate_up[expert].T + (0 if gate_up_bias is None else gate_up_bias[expert])
+            y = rounded(activate(inner, **activation)) @ down[expert].T + (0 if down_bias is None else down_bias[expert])
             out.index_add_(0, tokens, y * weights[tokens, slots, None])
     return out
 

@@ -56,6 +56,13 @@ def test_every_format(index, scheme):
     assert_compiles_cleanly(layer_kernels(scheme, dtype, TARGETS[2], activation=activation), "sm_90a")
 
 
+@pytest.mark.parametrize("chosen", TARGETS[1:], ids=lambda chosen: chosen.arch)
+@pytest.mark.parametrize("scheme", [Scheme("fp8", 128, scale_dtype=torch.float32), Scheme("int4", 128), Scheme("mxfp4")], ids=str)
+def test_fp8_activations(chosen, scheme):
+    module = Layer("cpu", 1, scheme=scheme, activation_format="fp8").module
+    assert_compiles_cleanly(kernels_of(module, torch.bfloat16, chosen), chosen.arch)
+
+
 def test_nvcc_builds_the_same_sources():
     try:
         nvcc = compiler.Nvcc()

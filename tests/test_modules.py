@@ -7,7 +7,7 @@ from reference import Layer, Scheme, assert_right, poison
 from safetensors.torch import load, save
 
 import torch_marlin as tm
-from torch_marlin._cuda import compiler, driver, products
+from torch_marlin._cuda import compiler, driver, experts, products
 
 
 def make_moe(device, **options):
@@ -93,7 +93,7 @@ def test_new_weights_under_a_captured_graph(count):
 @pytest.fixture
 def nothing_loaded(monkeypatch):
     monkeypatch.setattr(driver, "_loaded", {})
-    for cached in (driver.kernel, products._experts_plan, products._loaded_projection):
+    for cached in (driver.kernel, experts._plan, products._loaded_projection):
         cached.cache_clear()
 
 

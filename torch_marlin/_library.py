@@ -44,7 +44,7 @@ def _register_no_gradient(name: str) -> None:
 
 
 # An op has the same name, in a module of the same name, in each of the three packages.
-for _family in ("products", "routing", "quantization"):
+for _family in ("experts", "products", "routing", "quantization"):
     _meta, _cpu, _cuda = (importlib.import_module(f"{__package__}.{part}.{_family}") for part in ("meta", "_cpu", "_cuda"))
     for _schema in _meta.SCHEMAS:
         _name = _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))

@@ -7,7 +7,8 @@ import torch
 
 from ._cuda import driver, specs
 from ._cuda.compiler import Spec
-from ._cuda.products import ExpertsPlan, dense_projection
+from ._cuda.experts import ExpertsPlan
+from ._cuda.products import dense_projection
 from ._cuda.target import Target, target_of
 from .meta.checks import HALF_DTYPES
 from .nn import Experts, GroupQuant, Linear, Router
@@ -16,7 +17,7 @@ from .nn import Experts, GroupQuant, Linear, Router
 def kernels_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target) -> list[Spec]:
     """The kernels that one module can need, not counting its children."""
     if isinstance(layer, Experts):
-        return ExpertsPlan(target, dtype, layer.gate_up.layout, layer.down.layout, layer.activation, (0, 0)).specs
+        return ExpertsPlan(target, dtype, layer.gate_up.layout, layer.down.layout, layer.activation, fp8=layer.activation_format == "fp8").specs
     if isinstance(layer, Linear):
         return dense_projection(target, dtype, layer.weight.layout).specs
     if isinstance(layer, GroupQuant):

@@ -33,6 +33,9 @@ def fused_moe(
     down_bias: Tensor | None = None,
     expert_map: Tensor | None = None,
     batch_invariant: bool = False,
+    activation_format: str | None = None,
+    x_scales: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """A whole expert layer: the sum over a token's slots of weight * down(activation(gate_up(x))).
 
@@ -46,6 +49,10 @@ def fused_moe(
     gate_up_bias, down_bias: [E, 2I] and [E, H]. The down bias is added before the routing weight.
     expert_map: integers [global experts]: the local index of each id, or -1.
     batch_invariant: a token gets the same bits alone and in any batch; a few tokens run slower.
+    activation_format: "fp8" quantizes both projections' inputs per token and group of 128, and
+        multiplies on the FP8 tensor cores (sm_89 and later; fp8, mxfp8, int4 and mxfp4 weights).
+    x_scales: with "fp8", x may be float8_e4m3fn codes with these scales, in any layout of
+        `per_token_group_quant` at group size 128. The result is then `out_dtype`, by default bfloat16.
     """
     return torch.ops.marlin.fused_moe.default(
         x,
@@ -60,6 +67,9 @@ def fused_moe(
         alpha,
         limit,
         batch_invariant,
+        activation_format,
+        x_scales,
+        out_dtype,
     )
 
 

@@ -11,7 +11,7 @@ from .._weights.tiling import untile
 from .routing import local_experts
 
 
-def _project(x: Tensor, packed: Tensor, layout: str, bias: Tensor | None, expert: int, row_by_row: bool = False) -> Tensor:
+def project(x: Tensor, packed: Tensor, layout: str, bias: Tensor | None, expert: int, row_by_row: bool = False) -> Tensor:
     weight = untile(packed[expert : expert + 1], parse_layout(layout)).dequantize()[0]
     with torch.autocast("cpu", enabled=False):
         # A matrix product's order of summation depends on its number of rows.
@@ -19,39 +19,10 @@ def _project(x: Tensor, packed: Tensor, layout: str, bias: Tensor | None, expert
     return y if bias is None else y + bias[expert].float()
 
 
-def _by_expert(owners: Tensor) -> Iterator[tuple[int, Tensor]]:
+def by_expert(owners: Tensor) -> Iterator[tuple[int, Tensor]]:
     for expert in owners.unique().tolist():
         if expert >= 0:
             yield expert, (owners == expert).nonzero()[:, 0]
-
-
-def fused_moe(
-    out: Tensor,
-    x: Tensor,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    gate_up: Tensor,
-    gate_up_layout: str,
-    down: Tensor,
-    down_layout: str,
-    gate_up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-    expert_map: Tensor | None = None,
-    activation: str = "silu",
-    alpha: float | None = None,
-    limit: float | None = None,
-    batch_invariant: bool = False,
-) -> None:
-    settings = _activations.resolve(activation, alpha, limit)
-    total = torch.zeros_like(out, dtype=torch.float32)
-    for expert, routes in _by_expert(local_experts(topk_ids, len(gate_up), expert_map)):
-        tokens = routes // topk_ids.shape[1]
-        inner = _project(x[tokens], gate_up, gate_up_layout, gate_up_bias, expert, batch_invariant)
-        rows = inner.split(1) if batch_invariant else (inner,)
-        inner = torch.cat([_activations.apply(row, activation, *settings) for row in rows])
-        y = _project(inner, down, down_layout, down_bias, expert, batch_invariant)
-        total.index_add_(0, tokens, y * topk_weights.flatten()[routes, None].float())
-    out.copy_(total)
 
 
 def moe_wna16_marlin_gemm(
@@ -71,9 +42,9 @@ def moe_wna16_marlin_gemm(
     used = max(0, min(int(num_tokens_post_padded), len(sorted_token_ids), len(expert_ids) * block_size))
     entries = sorted_token_ids[:used].long()
     owners = local_experts(expert_ids.repeat_interleave(block_size)[:used], len(weight), None)
-    for expert, positions in _by_expert(torch.where((entries >= 0) & (entries < len(out)), owners, -1)):
+    for expert, positions in by_expert(torch.where((entries >= 0) & (entries < len(out)), owners, -1)):
         routes = entries[positions]
-        y = _project(x[routes // top_k], weight, layout, bias, expert)
+        y = project(x[routes // top_k], weight, layout, bias, expert)
         out[routes] = (y if topk_weights is None else y * topk_weights.flatten()[routes, None].float()).to(out.dtype)
 
 
@@ -82,4 +53,4 @@ def marlin_gemm(
 ) -> None:
     if out.numel():
         rows = x.reshape(-1, x.shape[-1])
-        out.copy_(_project(rows, weight, layout, None if bias is None else bias[None], 0, batch_invariant).view_as(out))
+        out.copy_(project(rows, weight, layout, None if bias is None else bias[None], 0, batch_invariant).view_as(out))

@@ -1,7 +1,11 @@
 """Tensors as the kernels' parameter structs take them."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+
+from .._weights.formats import FP8_BLOCK, ceil_div
 
 FLOAT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # FloatType in csrc/numbers.cuh
 NO_ROUTING = (0,) * 9
@@ -25,6 +29,23 @@ def aligned_rows(x: Tensor) -> Tensor:
     if strides[-1] == 1 and strides[-2] < 1 << 30 and not ((strides[0] | strides[-2]) * x.itemsize | x.data_ptr()) % 16:
         return x
     return x.new_empty(x.shape).copy_(x)
+
+
+class Tokens(NamedTuple):
+    """`Tokens` of csrc/tokens.cuh."""
+
+    values: Tensor
+    scales: Tensor | None = None
+
+    @staticmethod
+    def empty_fp8(rows: int, columns: int, device: torch.device) -> "Tokens":
+        groups = ceil_div(columns, FP8_BLOCK)
+        codes = torch.empty(rows, groups * FP8_BLOCK, dtype=torch.uint8, device=device)
+        return Tokens(codes, torch.empty(rows, groups, dtype=torch.float32, device=device))
+
+    def params(self) -> tuple[int, int, int, int]:
+        values, size = self.values, self.values.itemsize
+        return values.data_ptr(), pointer(self.scales), values.stride(0) * size, values.shape[1] * size
 
 
 class Routing:

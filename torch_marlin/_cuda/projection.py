@@ -8,7 +8,7 @@ from torch import Tensor
 from .._weights.formats import ceil_div
 from .._weights.layout import SLAB_ROWS, Layout
 from . import specs, tuning
-from .arguments import NO_ROUTING, Routing, float_type, pointer
+from .arguments import NO_ROUTING, Routing, Tokens, float_type, pointer
 from .compiler import Spec
 from .driver import Kernel
 from .target import Target
@@ -26,17 +26,18 @@ class Projection:
         few_tiles: Sequence[FewTile],
         activation: str = "none",
         settings: tuple[float, float] = (0.0, 0.0),
+        fp8: bool = False,
     ) -> None:
         self.layout = layout
         self.target = target
         self.width = layout.rows // (1 + layout.gated)
         self.few_tiles = few_tiles
-        self.grouped_tiles = tuning.grouped_tiles(target)
+        self.grouped_tiles = tuning.grouped_tiles(target, fp8)
         self._settings = settings
         self._offsets = (layout.expert_bytes, *(layout.sections[name].start for name in ("scales", "zeros", "row_scales")))
-        self._sizes = (layout.rows, layout.stored_columns, layout.k_tiles)
-        self._few_specs = [specs.few_tokens(layout, dtype, activation, tile) for tile in few_tiles]
-        self._grouped_specs = [specs.grouped_gemm(layout, dtype, activation, tile, target) for tile in self.grouped_tiles]
+        self._sizes = (layout.rows, layout.k_tiles)
+        self._few_specs = [specs.few_tokens(layout, dtype, activation, fp8, tile) for tile in few_tiles]
+        self._grouped_specs = [specs.grouped_gemm(layout, dtype, activation, fp8, tile, target) for tile in self.grouped_tiles]
         self._few_launches: dict[tuple[int, int, int], FewLaunch] = {}
         # The slowest to compile come first.
         self.specs = [*reversed(self._grouped_specs), *self._few_specs, *[specs.REORDER_COLUMNS] * bool(layout.orders)]
@@ -52,19 +53,19 @@ class Projection:
             raise ValueError(f"weight: packed data must start at a multiple of 16 bytes, got address {address:#x}")
         return (address, *self._offsets, pointer(bias), float_type(bias), *self._sizes)
 
-    def reorder(self, x: Tensor, packed: Tensor, routing: tuple[int, ...], rows: int, per_row: int, positions: int = 0) -> Tensor:
+    def reorder(self, x: Tokens, packed: Tensor, routing: tuple[int, ...], rows: int, per_row: int, positions: int = 0) -> Tokens:
         """`rows` rows of `x` with their columns in activation order. See csrc/reorder_columns.cu."""
         layout = self.layout
-        out = x.new_empty(rows, layout.stored_columns)
+        out = x.values.new_empty(rows, layout.stored_columns)
         orders = self._weights(packed, None)[0] + layout.sections["order"].start
         self._kernels[specs.REORDER_COLUMNS].launch(
             (rows, 1, 1),
             (min(256, 32 * ceil_div(layout.columns, 256)), 1, 1),
             2 * layout.columns,
-            *(*routing, x.data_ptr(), x.stride(0), orders, layout.expert_bytes, positions, out.data_ptr()),
+            *(*routing, x.values.data_ptr(), x.values.stride(0), orders, layout.expert_bytes, positions, out.data_ptr()),
             *(per_row, layout.columns, layout.stored_columns),
         )
-        return out
+        return Tokens(out)
 
     def _plan_few(self, which: int, tokens: int, top_k: int) -> FewLaunch:
         tile = self.few_tiles[which]
@@ -79,7 +80,7 @@ class Projection:
     def few(
         self,
         out: Tensor,
-        x: Tensor,
+        x: Tokens,
         packed: Tensor,
         bias: Tensor | None,
         routing: Routing | None,
@@ -87,7 +88,7 @@ class Projection:
         which: int = 0,
     ) -> None:
         """See csrc/few_tokens.cu."""
-        key = (which, routing.tokens, routing.top_k) if routing else (which, len(x), 1)
+        key = (which, routing.tokens, routing.top_k) if routing else (which, len(x.values), 1)
         if key not in self._few_launches:
             self._few_launches[key] = self._plan_few(*key)
         grid, block, shared_bytes, share = self._few_launches[key]
@@ -98,14 +99,14 @@ class Projection:
             *self._weights(packed, bias),
             *(routing.params if routing else NO_ROUTING),
             *(out.data_ptr(), self.width, *self._settings),
-            *(x.data_ptr(), x.stride(0), key[1], share, ceil_div(1 << 16, per_row)),
+            *(*x.params(), key[1], share, ceil_div(1 << 16, per_row)),
         )
 
     def grouped(
         self,
         which: int,
-        out: Tensor,
-        x: Tensor,
+        out: Tokens,
+        x: Tokens,
         packed: Tensor,
         bias: Tensor | None,
         capacity: int,
@@ -123,6 +124,6 @@ class Projection:
             (128 * (1 + tile.teams * tile.slabs), 1, 1),
             self.target.shared_bytes,
             *self._weights(packed, bias),
-            *(out.data_ptr(), self.width, *self._settings),
-            *(x.data_ptr(), x.stride(0), *tiles, sources, targets, gains, capacity, len(x), row_blocks, settled),
+            *(out.values.data_ptr(), out.values.shape[-1], *self._settings, pointer(out.scales)),
+            *(*x.params(), *tiles, sources, targets, gains, capacity, len(x.values), row_blocks, settled),
         )

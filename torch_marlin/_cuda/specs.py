@@ -11,7 +11,8 @@ from .compiler import Spec
 from .target import Target
 from .tuning import FewTile, GroupedTile
 
-_WEIGHTS = "P4qP4i"
+_WEIGHTS = "P4qP3i0P"
+_TOKENS = "PPIi"
 _ROUTING = "3P6i"
 _OUTPUT = "Pi2f0P"
 
@@ -32,7 +33,11 @@ def sum_routes(dtype: torch.dtype) -> Spec:
     return make_spec("sum_routes", "3P2i", bf16=int(dtype == torch.bfloat16))
 
 
-def _product(name: str, params: str, layout: Layout, dtype: torch.dtype, activation: str, **tile: int | str) -> Spec:
+def quantize_tokens(dtype: torch.dtype) -> Spec:
+    return make_spec("quantize_tokens", "PqP2q2Pi3Ii", bf16=int(dtype == torch.bfloat16))
+
+
+def _product(name: str, params: str, layout: Layout, dtype: torch.dtype, activation: str, fp8: bool, **tile: int | str) -> Spec:
     per_channel = layout.group_size == PER_CHANNEL
     return make_spec(
         name,
@@ -44,17 +49,18 @@ def _product(name: str, params: str, layout: Layout, dtype: torch.dtype, activat
         group=TILE_K if per_channel else layout.group_size,
         zeros=int(layout.has_zeros),
         activation=activation,
+        fp8=int(fp8),
         **tile,
     )
 
 
-def few_tokens(layout: Layout, dtype: torch.dtype, activation: str, tile: FewTile) -> Spec:
-    return _product("few_tokens", _WEIGHTS + _ROUTING + _OUTPUT + "Pq3i", layout, dtype, activation, **vars(tile))
+def few_tokens(layout: Layout, dtype: torch.dtype, activation: str, fp8: bool, tile: FewTile) -> Spec:
+    return _product("few_tokens", _WEIGHTS + _ROUTING + _OUTPUT + _TOKENS + "3i", layout, dtype, activation, fp8, **vars(tile))
 
 
-def grouped_gemm(layout: Layout, dtype: torch.dtype, activation: str, tile: GroupedTile, target: Target) -> Spec:
-    settings = vars(tile.fitted_to(layout)) | {"shared_bytes": target.shared_bytes}
-    return _product("grouped_gemm", _WEIGHTS + _OUTPUT + "Pq5P4i", layout, dtype, activation, **settings)
+def grouped_gemm(layout: Layout, dtype: torch.dtype, activation: str, fp8: bool, tile: GroupedTile, target: Target) -> Spec:
+    settings = vars(tile if fp8 else tile.fitted_to(layout)) | {"shared_bytes": target.shared_bytes}
+    return _product("grouped_gemm", _WEIGHTS + _OUTPUT + "P" + _TOKENS + "5P4i", layout, dtype, activation, fp8, **settings)
 
 
 def per_token_group_quant(

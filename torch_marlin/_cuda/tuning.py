@@ -21,7 +21,7 @@ class FewTile:
     tiles: int = 1
     stages: int = 4
     max_warps: int = 8
-    registers: int = 56
+    registers: int = 64
 
     def warp_bytes(self, layout: Layout) -> int:
         return self.stages * (self.tiles * layout.tile_bytes + 144 * self.max_tokens)
@@ -40,7 +40,6 @@ class GroupedTile:
     token_step: int = 16
     depth: int = 1
     wgmma_steps: int = 0
-    drain: int = 1
     stagger: int = 0
     producer_registers: int = 56
 
@@ -54,15 +53,19 @@ FEW_DOWN = FewTile("down", 1, max_warps=32)
 FEW_DENSE = (FewTile("dense", 4), FewTile("dense", 16, tiles=4, stages=4, registers=168))
 
 
-def grouped_tiles(target: Target) -> tuple[GroupedTile, ...]:
+def grouped_tiles(target: Target, fp8: bool = False) -> tuple[GroupedTile, ...]:
     """From the fewest tokens to the most."""
+    if fp8 and target.has_wgmma:
+        return GroupedTile(2, 2, 16, depth=2, wgmma_steps=1), GroupedTile(1, 2, 96, depth=2, wgmma_steps=1, producer_registers=64)
+    if fp8:
+        return GroupedTile(1, 2, 16, depth=2), GroupedTile(1, 2, 32, depth=2)
     if target.has_wgmma:
         return (
             GroupedTile(4, 1, 16, wgmma_steps=1),
             GroupedTile(2, 2, 48, wgmma_steps=1),
             GroupedTile(1, 2, 160, wgmma_steps=1),
         )
-    return GroupedTile(3, 1, 16), GroupedTile(1, 2, 64)
+    return GroupedTile(3, 1, 16), GroupedTile(1, 2, 48)
 
 
 def pick_grouped(tiles: tuple[GroupedTile, ...], routes: int, experts: int) -> int:

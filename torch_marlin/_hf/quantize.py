@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 
 from .._weights.formats import find_format
 from .._weights.weight import layout_for, quantize
+from ..meta.experts import check_activation_format
 from ..nn import Experts, Linear
 from .experts import FloatExperts, has_experts, is_experts, put_in_place
 from .save import route_saving
@@ -48,7 +49,7 @@ def quantize_model(
         if is_experts(module):
             experts = FloatExperts(name, module)
             for projection in experts.projections:
-                _check(f"{name}.{projection}", experts.matrices(projection), scheme)
+                _check(f"{name}.{projection}", experts.matrices(projection), scheme, options.get("activation_format"))
             jobs[name] = partial(_convert_experts, scheme=scheme, device=device, options=experts.options() | options)
         elif linears and _is_decoder_linear(name, module):
             _check(name, module.weight, scheme)
@@ -75,9 +76,9 @@ def _is_decoder_linear(name: str, module: torch.nn.Module) -> bool:
     return type(module) is torch.nn.Linear and in_layer and not any(part in _ROUTER_NAMES for part in parts)
 
 
-def _check(name: str, weight: Any, scheme: tuple[str, int | None, bool]) -> None:
+def _check(name: str, weight: Any, scheme: tuple[str, int | None, bool], activation_format: str | None = None) -> None:
     try:
-        layout_for(weight, *scheme, gated=False)
+        check_activation_format(activation_format, layout_for(weight, *scheme, gated=False))
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
 

@@ -47,7 +47,7 @@ class Layout:
 
     @cached_property
     def padded_columns(self) -> int:
-        return ceil_div(self.stored_columns, self.span) * self.span
+        return ceil_div(self.stored_columns, 2 * TILE_K) * 2 * TILE_K
 
     @cached_property
     def padded_rows(self) -> int:
@@ -55,7 +55,8 @@ class Layout:
 
     @cached_property
     def k_tiles(self) -> int:
-        return self.padded_columns // TILE_K
+        """Those that the kernels must multiply; padding may add one."""
+        return ceil_div(self.stored_columns, self.span) * self.span // TILE_K
 
     @cached_property
     def padded_groups(self) -> int:

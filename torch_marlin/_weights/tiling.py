@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .formats import PER_CHANNEL, SCALE_DTYPES, group_count, scale_values
-from .layout import SLAB_ROWS, Layout
+from .layout import SLAB_ROWS, TILE_K, Layout
 from .plain import Plain
 
 # Rows split as (slab, warp, quad, tile of the warp, half); columns as (k tile, step, register pair,
@@ -156,7 +156,7 @@ def _unpermute(values: Tensor, shape: tuple[int, ...], order: tuple[int, ...]) -
 
 
 def _tile_codes(slabs: Tensor, layout: Layout) -> Tensor:
-    lead = (*slabs.shape[:2], *_ROW_AXES, layout.k_tiles)
+    lead = (*slabs.shape[:2], *_ROW_AXES, layout.padded_columns // TILE_K)
     if layout.format.bits == 8:
         return slabs.reshape(*lead, 2, 2, 2, 4, 2).permute(_BYTE_ORDER).flatten(2)
     low, high = slabs.reshape(*lead, 4, 2, 4, 2).unbind(5)
@@ -168,10 +168,10 @@ def _untile_codes(codes: Tensor, layout: Layout) -> Tensor:
     lead = (len(codes), layout.padded_rows // SLAB_ROWS, *_ROW_AXES)
     shape = (len(codes), layout.padded_rows, layout.padded_columns)
     if layout.format.bits == 8:
-        return _unpermute(codes, (*lead, layout.k_tiles, 2, 2, 2, 4, 2), _BYTE_ORDER).reshape(shape)
+        return _unpermute(codes, (*lead, layout.padded_columns // TILE_K, 2, 2, 2, 4, 2), _BYTE_ORDER).reshape(shape)
     if layout.format.code == "e2m1":
         codes = _shuffle_e2m1(codes, inverse=True)
-    pairs = _unpermute(codes, (*lead[:-1], layout.k_tiles, 4, 2, 4, 2), _NIBBLE_ORDER)
+    pairs = _unpermute(codes, (*lead[:-1], layout.padded_columns // TILE_K, 4, 2, 4, 2), _NIBBLE_ORDER)
     pairs = pairs.reshape(len(codes), layout.padded_rows // 2, layout.padded_columns)
     return torch.stack((pairs & 15, pairs >> 4), 2).view(shape)
 

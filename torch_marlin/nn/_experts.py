@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _activations, ops
 from .._weights.weight import QuantizedWeight, quantize
-from ..meta.products import check_experts
+from ..meta.experts import check_experts
 from ._shared import check_quantized, own_copy
 
 
@@ -41,8 +41,6 @@ class Experts(torch.nn.Module):
         check_quantized("gate_up", gate_up, ("experts", "rows", "hidden"))
         check_quantized("down", down, ("experts", "hidden", "intermediate"))
         _activations.resolve(activation, alpha, limit)
-        if activation_format is not None:
-            raise ValueError(f"activation_format: must be None, got {activation_format!r}")
         self.gate_up = gate_up.with_gating(activation in _activations.GATED)
         self.down = down.with_gating(False)
         self.activation, self.alpha, self.limit = activation, alpha, limit
@@ -52,7 +50,7 @@ class Experts(torch.nn.Module):
         self.register_buffer("down_bias", own_copy("down_bias", down_bias))
         self.register_buffer("expert_map", own_copy("expert_map", expert_map))
         weights = (self.gate_up.packed, self.gate_up.layout, self.down.packed, self.down.layout)
-        check_experts(*weights, gate_up_bias, down_bias, expert_map, activation, gate_up.device)
+        check_experts(*weights, gate_up_bias, down_bias, expert_map, activation, activation_format, gate_up.device)
         if self.expert_map is not None:
             self.expert_map = own_copy("expert_map", self.expert_map.clamp(-1, self.num_experts).int())
 
@@ -84,8 +82,11 @@ class Experts(torch.nn.Module):
     def intermediate_size(self) -> int:
         return self.down.shape[2]
 
-    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        """x: [tokens, hidden]; topk_ids and topk_weights: [tokens, top_k]. Returns [tokens, hidden]."""
+    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, x_scales: Tensor | None = None, out_dtype: torch.dtype | None = None) -> Tensor:
+        """x: [tokens, hidden]; topk_ids and topk_weights: [tokens, top_k]. Returns [tokens, hidden].
+
+        x_scales, out_dtype: for an x that is already FP8.
+        """
         return ops.fused_moe(
             x,
             topk_ids,
@@ -99,6 +100,9 @@ class Experts(torch.nn.Module):
             down_bias=self.down_bias,
             expert_map=self.expert_map,
             batch_invariant=self.batch_invariant,
+            activation_format=self.activation_format,
+            x_scales=x_scales,
+            out_dtype=out_dtype,
         )
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
