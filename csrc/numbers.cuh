@@ -13,6 +13,18 @@ TM_DEVICE float from_fp16(u16 bits) {
 
 TM_DEVICE float from_bf16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
 
+TM_DEVICE u16 to_fp16(float value) {
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+TM_DEVICE u16 to_bf16(float value) {
+  u16 bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
 // out[i] = values[index(i)], all loads in flight together; zeros if `values` is null.
 template <int kCount, typename Index>
 TM_DEVICE void load_floats(float (&out)[kCount], const void* values, int type, Index index) {

@@ -45,11 +45,7 @@ struct Piece {
 };
 
 TM_DEVICE float round_to_input(float value) {
-  u16 bits;
-  if (kInput == kFloat32) return value;
-  if (kInput == kFloat16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  else asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-  return kInput == kFloat16 ? from_fp16(bits) : from_bf16(bits);
+  return kInput == kFloat32 ? value : kInput == kFloat16 ? from_fp16(to_fp16(value)) : from_bf16(to_bf16(value));
 }
 
 TM_DEVICE u32 to_codes(const float* values, float inverse) {

@@ -18,6 +18,19 @@ _FAMILIES = {
 FAMILIES = list(_FAMILIES)
 
 
+DRAFTERS = {
+    "dflash": {"architectures": ["DFlashDraftModel"]},
+    "dflash2": {"architectures": ["DFlash2DraftModel"], "dflash_config": {"selector_rank": 8, "selector_top_k": 4}},
+    "dspark": {"architectures": ["Qwen3DSparkModel"], "markov_rank": 32},
+}
+
+
+def drafter_config(kind, **overrides):
+    settings = {"hidden_size": 192, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    settings |= {"vocab_size": 128, "num_hidden_layers": 2, "block_size": 4, "mask_token_id": 127}
+    return settings | {"target_layer_ids": [-1, 0, 2]} | DRAFTERS[kind] | overrides
+
+
 def tiny_model(family, **overrides):
     settings = {"vocab_size": 128, "hidden_size": 192, "intermediate_size": 160, "num_hidden_layers": 3}
     settings |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_experts_per_tok": 3, "initializer_range": 0.05}

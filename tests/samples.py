@@ -49,5 +49,56 @@ def _per_token_group_quant(device):
     return call, lambda n: (torch.randn(n, 640, device=device).bfloat16(),)
 
 
+def _draws(requests, slots, device):
+    with torch.device(device):
+        return torch.rand(requests, slots), torch.rand(requests) + 0.5, torch.rand(requests) < 0.5
+
+
+def _selector_walk(device):
+    def inputs(n):
+        return torch.randint(99, (n, 3, 5), device=device), torch.randn(n, 3, 5, 5, device=device), *_draws(n, 3, device)
+
+    return tm.ops.selector_walk, inputs
+
+
+def _topk_lse(device):
+    return lambda logits: tm.ops.topk_lse(logits, 5, 90), lambda n: (torch.randn(n, 3, 99, device=device),)
+
+
+def _markov_walk(device):
+    w1, w2 = torch.randn(2, 99, 32, device=device, dtype=torch.bfloat16)
+
+    def inputs(n):
+        return torch.randn(n, 3, 99, device=device), torch.randint(99, (n,), device=device), *_draws(n, 3, device)
+
+    return lambda logits, anchors, *draws: tm.ops.markov_walk(logits, anchors, w1, w2, *draws), inputs
+
+
+def _schedule_verify_lens(device):
+    return lambda confidence: tm.ops.schedule_verify_lens(confidence, 9), lambda n: (torch.rand(n, 3, device=device),)
+
+
+def _verify_greedy(device):
+    return tm.ops.verify_greedy, lambda n: (torch.randint(2, (n, 3), device=device), torch.randn(n, 4, 2, device=device))
+
+
+def _verify_sampling(device):
+    def inputs(n):
+        with torch.device(device):
+            return torch.randint(5, (n, 3)), torch.rand(n, 4, 5), torch.rand(n, 3), torch.rand(n), torch.rand(n, 3, 5)
+
+    return tm.ops.verify_sampling, inputs
+
+
+def _capture_hidden(device):
+    buffer = torch.zeros(5000, 24, device=device)
+
+    def call(hidden, residual):
+        tm.ops.capture_hidden(buffer, 1, hidden, residual)
+        return buffer[: hidden.shape[0]].clone()
+
+    return call, lambda n: (torch.randn(n, 8, device=device), torch.randn(n, 8, device=device))
+
+
 # name -> device -> (function of the inputs, the inputs for a token count)
 SAMPLES = {name: globals()[f"_{name}"] for name in tm.ops.__all__}

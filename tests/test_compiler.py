@@ -44,6 +44,7 @@ def layer_kernels(scheme, dtype, chosen, **options):
 def test_every_family_on_every_architecture(chosen):
     small = [spec for spec in vars(specs).values() if isinstance(spec, compiler.Spec)]
     code_dtype = torch.float8_e4m3fn if chosen.capability >= 89 else torch.int8
+    small += [specs.markov_scores(None), specs.markov_scores(torch.float16)]
     small.append(specs.per_token_group_quant(torch.bfloat16, 128, code_dtype, True, chosen))
     assert_compiles_cleanly(small + layer_kernels(Scheme("int4", 128), torch.bfloat16, chosen), chosen.arch)
 

@@ -4,6 +4,8 @@ Importing registers `torch.ops.marlin.*`. It compiles nothing and touches no GPU
 """
 
 from . import nn, ops
+from ._generation.drafter import Drafter
+from ._generation.generate import GenerationStats, generate
 from ._hf.load import from_pretrained
 from ._hf.quantize import quantize_model
 from ._hf.save import save_pretrained
@@ -11,4 +13,6 @@ from ._warm_up import warm_up
 from ._weights.weight import QuantizedWeight, pack, quantize
 
 __version__ = "0.1.0"
-__all__ = ["QuantizedWeight", "from_pretrained", "nn", "ops", "pack", "quantize", "quantize_model", "save_pretrained", "warm_up"]
+__all__ = ["Drafter", "GenerationStats", "QuantizedWeight", "from_pretrained", "generate", "nn", "ops", "pack", "quantize", "quantize_model", "save_pretrained", "warm_up"]
+
+Drafter.__module__ = __name__  # pickles then name the public place, which stays

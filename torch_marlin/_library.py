@@ -44,7 +44,7 @@ def _register_no_gradient(name: str) -> None:
 
 
 # An op has the same name, in a module of the same name, in each of the three packages.
-for _family in ("experts", "products", "routing", "quantization"):
+for _family in ("experts", "products", "routing", "quantization", "speculative"):
     _meta, _cpu, _cuda = (importlib.import_module(f"{__package__}.{part}.{_family}") for part in ("meta", "_cpu", "_cuda"))
     for _schema in _meta.SCHEMAS:
         _name = _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -52,4 +52,5 @@ for _family in ("experts", "products", "routing", "quantization"):
         torch.library.register_fake(f"marlin::{_name}", _allocate, lib=_library)
         _library.impl(_name, _checked(_allocate, getattr(_cpu, _name)), "CPU")
         _library.impl(_name, _checked(_allocate, getattr(_cuda, _name)), "CUDA")
-        _register_no_gradient(_name)
+        if "!" not in _schema:  # autograd takes no formula for an op that changes an argument
+            _register_no_gradient(_name)

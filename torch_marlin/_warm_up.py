@@ -9,9 +9,10 @@ from ._cuda import driver, specs
 from ._cuda.compiler import Spec
 from ._cuda.experts import ExpertsPlan
 from ._cuda.products import dense_projection
+from ._cuda.speculative import markov_spec
 from ._cuda.target import Target, target_of
 from .meta.checks import HALF_DTYPES
-from .nn import Experts, GroupQuant, Linear, Router
+from .nn import AuxHiddenCapture, CandidateSelector, Experts, GroupQuant, Linear, MarkovHead, Router
 
 
 def kernels_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target) -> list[Spec]:
@@ -22,6 +23,12 @@ def kernels_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target) -> li
         return dense_projection(target, dtype, layer.weight.layout).specs
     if isinstance(layer, GroupQuant):
         return [specs.per_token_group_quant(dtype, layer.group_size, layer.code_dtype, layer.silu_mul, target)]
+    if isinstance(layer, CandidateSelector):
+        return [specs.SUMMARIZE_ROWS, specs.TOPK_LSE, specs.SELECTOR_WALK]
+    if isinstance(layer, MarkovHead):
+        return [markov_spec(layer.markov_w1.weight, layer.markov_w2.weight), specs.SUMMARIZE_ROWS, specs.DRAW_TOKENS]
+    if isinstance(layer, AuxHiddenCapture):
+        return [specs.CAPTURE_HIDDEN]
     return [specs.TOPK_ROUTE] if isinstance(layer, Router) else []
 
 
@@ -39,7 +46,7 @@ def warm_up(module: torch.nn.Module, dtype: torch.dtype | None = None, progress:
     dtypes = {dtype} if dtype else {p.dtype for p in module.parameters()} & {*HALF_DTYPES} or {*HALF_DTYPES}
     by_device: dict[int, list[Spec]] = defaultdict(list)
     for layer in module.modules():
-        if isinstance(layer, Experts | Linear | Router | GroupQuant):
+        if isinstance(layer, Experts | Linear | Router | GroupQuant | CandidateSelector | MarkovHead | AuxHiddenCapture):
             # A layer without tensors runs where the rest of the module is, or else on the current device.
             held = next(chain(layer.buffers(), layer.parameters(), module.buffers(), module.parameters()), None)
             if torch.cuda.is_available() if held is None else held.is_cuda:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -10,10 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..meta.checks import MAX_EXPERTS
+
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 FLOATS = ("BF16", "F16", "F32")
 CPU = torch.device("cpu")
+_MAX_WIDTH = 1 << 24
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -24,6 +27,17 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ValueError(f"{path}: must hold a JSON object, got a {type(content).__name__}")
     return content
+
+
+def check_sizes(raw: dict[str, Any], path: Path, tensor_count: int) -> None:
+    """Even on the meta device a model takes memory for each layer, so refuse absurd sizes first."""
+    limits = {"layers": tensor_count, "experts": MAX_EXPERTS} | dict.fromkeys(("size", "dim", "heads", "rank"), _MAX_WIDTH)
+    for key, value in raw.items():
+        if isinstance(value, dict):
+            check_sizes(value, path, tensor_count)
+        limit = _MAX_WIDTH if key == "max_window_layers" else limits.get(key.rpartition("_")[2])
+        if limit is not None and isinstance(value, int | float) and not -1 <= value <= limit:
+            raise ValueError(f"{path}: {key} must be at most {limit} and not negative, got {value}")
 
 
 def _weight_map(folder: Path) -> dict[str, str] | None:
@@ -93,7 +107,7 @@ class Tensors:
         for name, shard in (weight_map or {}).items():
             if name not in self._entries:
                 raise ValueError(f"{name}: {INDEX_FILE} places it in {folder / shard}, which does not hold it")
-        self.unclaimed = set(self._entries)
+        self._unclaimed = set(self._entries)
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -113,8 +127,13 @@ class Tensors:
                 f"{name}: must be {' or '.join(dtypes)} of shape {' or '.join(str(list(shape)) for shape in shapes)}, "
                 f"got {entry.dtype} {list(entry.shape)}"
             )
-        self.unclaimed.discard(name)
+        self._unclaimed.discard(name)
         return entry
 
     def claim_if_present(self, name: str, dtypes: Sequence[str], *shapes: Sequence[int]) -> Entry | None:
         return self.claim(name, dtypes, *shapes) if name in self else None
+
+    def check_all_used(self, is_spare: Callable[[str], bool]) -> None:
+        if unused := sorted(name for name in self._unclaimed if not is_spare(name)):
+            more = f" (nor {len(unused) - 5} more)" if len(unused) > 5 else ""
+            raise ValueError(f"{', '.join(unused[:5])}: {self.folder} holds this, but the model does not use it{more}")

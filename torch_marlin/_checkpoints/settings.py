@@ -24,6 +24,8 @@ class Settings:
             raise ValueError(f"{self.where}.{key}: is missing")
         if kind is int and isinstance(value, float) and value.is_integer():
             return int(value)
+        if kind is float and isinstance(value, int):
+            return float(value)
         if value is not default and not isinstance(value, kind):
             raise ValueError(f"{self.where}.{key}: must be of type {kind.__name__}, got {value!r}")
         return value

@@ -1,5 +1,6 @@
 """Every kernel's parameter struct and compile-time settings. None depends on a token count or a width."""
 
+import functools
 import struct
 
 import torch
@@ -70,3 +71,21 @@ def per_token_group_quant(
         target.require_fp8("dtype")
     settings = {"input": FLOAT_TYPES[input_dtype], "int8": int(dtype == torch.int8), "silu_mul": int(silu_mul)}
     return make_spec("per_token_group_quant", "P2q3P3q5I3if", False, group=group_size, **settings)
+
+
+_ROWS = "P3q2i"
+_VERDICT = "5Pi0P"
+SUMMARIZE_ROWS = make_spec("summarize_rows", _ROWS + "2P3i")
+TOPK_LSE = make_spec("topk_lse", _ROWS + "5P5i")
+SELECTOR_WALK = make_spec("selector_walk", "7P4i", True)
+DRAW_TOKENS = make_spec("draw_tokens", "Pq6P5i")
+SCHEDULE_VERIFY_LENS = make_spec("schedule_verify_lens", _ROWS + "2P3if")
+VERIFY_GREEDY = make_spec("verify_greedy", _VERDICT + "Pi")
+VERIFY_SAMPLING = make_spec("verify_sampling", _VERDICT + 2 * _ROWS + "4P5i")
+CAPTURE_HIDDEN = make_spec("capture_hidden", 3 * _ROWS + "i")
+
+
+@functools.cache
+def markov_scores(tensor_core_dtype: torch.dtype | None) -> Spec:
+    settings = {"bf16": int(tensor_core_dtype == torch.bfloat16), "tensor_cores": int(tensor_core_dtype is not None)}
+    return make_spec("markov_scores", 3 * _ROWS + "PqPq5i", False, **settings)

@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from .._checkpoints.files import Tensors, find_folder, read_json
+from .._checkpoints.files import Tensors, check_sizes, find_folder, read_json
 from .._checkpoints.readers import choose_reader
 from .._checkpoints.settings import take_settings
-from ..meta.checks import MAX_EXPERTS, activation_dtypes
+from ..meta.checks import activation_dtypes
 from .experts import require_transformers
 from .plan import Planner
 from .save import route_saving
 
 # Activation and KV-cache scales, and a buffer that older exports stored.
 _UNNEEDED = re.compile(r".*\.(input_scale|input_global_scale|input_zero_point|[kv]_scale|rotary_emb\.inv_freq)")
-_MAX_WIDTH = 1 << 24
 
 
 def from_pretrained(
@@ -73,7 +72,7 @@ def from_pretrained(
 
 def _config(raw: dict[str, Any], folder: Path, tensor_count: int) -> Any:
     path, known = folder / "config.json", require_transformers().CONFIG_MAPPING
-    _check_sizes(raw, path, tensor_count)
+    check_sizes(raw, path, tensor_count)
     model_type = str(raw.get("model_type")).strip().lower()
     model_type = {"kimi_k2": "deepseek_v3"}.get(model_type, model_type)  # the same architecture
     if model_type not in known:
@@ -93,25 +92,11 @@ def _config(raw: dict[str, Any], folder: Path, tensor_count: int) -> Any:
         raise ValueError(f"{path}: {error}") from error
 
 
-def _check_sizes(raw: dict[str, Any], path: Path, tensor_count: int) -> None:
-    """Even on the meta device a model takes memory for each layer, so refuse absurd sizes first."""
-    limits = {"layers": tensor_count, "experts": MAX_EXPERTS} | dict.fromkeys(("size", "dim", "heads", "rank"), _MAX_WIDTH)
-    for key, value in raw.items():
-        if isinstance(value, dict):
-            _check_sizes(value, path, tensor_count)
-        limit = _MAX_WIDTH if key == "max_window_layers" else limits.get(key.rpartition("_")[2])
-        if limit is not None and isinstance(value, int | float) and not -1 <= value <= limit:
-            raise ValueError(f"{path}: {key} must be at most {limit} and not negative, got {value}")
-
-
 def _check_all_used(tensors: Tensors, config: Any) -> None:
     layers = config.num_hidden_layers
     extra = max(getattr(config, key, 0) or 0 for key in ("num_nextn_predict_layers", "num_mtp_layers"))
     predictors = ("mtp.", *(f"model.layers.{layer}." for layer in range(layers, layers + extra)))
-    unused = sorted(name for name in tensors.unclaimed if not _UNNEEDED.fullmatch(name) and not name.startswith(predictors))
-    if unused:
-        more = f" (nor {len(unused) - 5} more)" if len(unused) > 5 else ""
-        raise ValueError(f"{', '.join(unused[:5])}: {tensors.folder} holds this, but the model does not use it{more}")
+    tensors.check_all_used(lambda name: name.startswith(predictors) or _UNNEEDED.fullmatch(name) is not None)
 
 
 def _finish(model: Any, device: torch.device) -> None:

@@ -1,0 +1,115 @@
+// Choosing from a row of scores: its best entry, or a draw. docs/speculative.md defines both.
+#pragma once
+
+#include "numbers.cuh"
+
+constexpr int kThreads = 256;  // of a block that uses the block_ functions
+constexpr int kBatch = 16;     // loads that a thread keeps in flight
+
+TM_DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
+
+// Rows [outer, inner, columns] of floats, with any strides.
+struct Rows {
+  const void* data;
+  i64 outer_stride, inner_stride, column_stride;
+  int inner;
+  int type;
+
+  TM_DEVICE i64 start(u32 row) const { return row / inner * outer_stride + row % inner * inner_stride; }
+
+  TM_DEVICE float at(u32 row, i64 column) const { return load_float(data, start(row) + column * column_stride, type); }
+
+  // out[i] is column first + i * step. Columns from `end` on read as the last one.
+  template <int kCount>
+  TM_DEVICE void load(float (&out)[kCount], u32 row, int first, int step, int end) const {
+    const i64 base = start(row);
+    load_floats(out, data, type, [&](int i) { return base + min(first + i * step, end - 1) * column_stride; });
+  }
+};
+
+// The larger of two entries is the better value, or at equal values the lower column. 0 is no entry.
+TM_DEVICE u64 make_entry(float value, u32 column) { return u64(sort_key(value)) << 32 | ~column; }
+TM_DEVICE float value_of(u64 entry) { return from_sort_key(entry >> 32); }
+TM_DEVICE int column_of(u64 entry) { return ~u32(entry); }
+
+TM_DEVICE bool is_finite(float value) { return fabsf(value) < infinity(); }
+
+TM_DEVICE bool may_sample(float temperature, bool greedy) { return !greedy && temperature >= 0x1p-126f && is_finite(temperature); }
+
+TM_DEVICE float weight_of(float score, float best, float inverse_temperature) { return __expf((score - best) * inverse_temperature); }
+
+TM_DEVICE float pick_target(float uniform, float total) { return uniform > 0.0f ? uniform * total : 0.0f; }
+
+TM_DEVICE u64 warp_max(u64 entry) {
+  const u32 high = __reduce_max_sync(kAllLanes, u32(entry >> 32));
+  return u64(high) << 32 | __reduce_max_sync(kAllLanes, entry >> 32 == high ? u32(entry) : 0);
+}
+
+// Gives every thread the warps' values, one in each of the first lanes and zero in the others.
+template <typename T>
+TM_DEVICE T across_warps(T value) {
+  __shared__ T values[kThreads / 32];
+  __syncthreads();  // an earlier call's readers are done
+  if (lane_id() == 0) values[threadIdx.x / 32] = value;
+  __syncthreads();
+  return lane_id() < kThreads / 32 ? values[lane_id()] : T(0);
+}
+
+TM_DEVICE u64 block_max(u64 entry) { return warp_max(across_warps(warp_max(entry))); }
+TM_DEVICE float block_sum(float value) { return warp_sum(across_warps(warp_sum(value))); }
+
+struct Pick {
+  int index;  // 0 if no weight is positive
+  float rest;  // of the target, after the weights before the index
+};
+
+// The first i with a positive weight whose running sum passes `target`, or else the last positive one.
+template <typename Weight>
+TM_DEVICE Pick block_pick(Weight weight, int count, float target) {
+  const int run = ceil_div(count, kThreads), begin = min(int(threadIdx.x) * run, count), end = min(begin + run, count);
+  float own = 0.0f;
+#pragma unroll 8
+  for (int i = begin; i < end; ++i) own += weight(i);
+  float through = own;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const float other = __shfl_up_sync(kAllLanes, through, distance);
+    if (lane_id() >= distance) through += other;
+  }
+  const float before_lane = __shfl_up_sync(kAllLanes, through, 1), warps = across_warps(__shfl_sync(kAllLanes, through, 31));
+  float sum = warp_sum(lane_id() < threadIdx.x / 32 ? warps : 0.0f) + (lane_id() ? before_lane : 0.0f);
+
+  // In the high word, every passing index outranks the others and ranks by lowness.
+  u64 choice = 0;
+#pragma unroll 8
+  for (int i = begin; i < end; ++i) {
+    const float w = weight(i);
+    if (w > 0.0f) choice = max(choice, u64(sum + w > target ? ~u32(i) : u32(i) + 1) << 32 | __float_as_uint(target - sum));
+    sum += w;
+  }
+  choice = block_max(choice);
+  const u32 rank = choice >> 32;
+  return {int(rank >> 31 ? ~rank : rank ? rank - 1 : 0), rank >> 31 ? __uint_as_float(u32(choice)) : infinity()};
+}
+
+// A long row is cut into at most kThreads chunks, and summarize_rows.cu gives each of them this.
+struct Summary {
+  u64 best;
+  float mass;  // the sum of the weights, relative to the chunk's own best
+  float unused;
+};
+
+struct RowSummary {
+  u64 best;
+  float total;       // of the weights, if the best is finite
+  float chunk_mass;  // of this thread's chunk
+
+  TM_DEVICE RowSummary(const Summary* chunks, int count, float inverse_temperature) {
+    const bool mine = threadIdx.x < count;
+    const u64 own = mine ? __ldcg(&chunks[threadIdx.x].best) : 0;
+    const float mass = mine ? __ldcg(&chunks[threadIdx.x].mass) : 0.0f;
+    best = block_max(own);
+    chunk_mass = mine && is_finite(value_of(own)) ? mass * weight_of(value_of(own), value_of(best), inverse_temperature) : 0.0f;
+    total = block_sum(chunk_mass);
+  }
+};

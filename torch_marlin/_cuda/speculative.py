@@ -1,0 +1,161 @@
+"""Launches the kernels that draft and verify."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._weights.formats import ceil_div
+from . import specs
+from .arguments import FLOAT_TYPES, contiguous, pointer
+from .compiler import Spec
+from .driver import kernel
+
+Verdict = tuple[Tensor, Tensor, Tensor]
+_THREADS = 256  # kThreads of csrc/choosing.cuh
+_CHUNK_COLUMNS = 4096
+
+
+def _launch(spec: Spec, like: Tensor, grid: tuple[int, int], *params: float) -> None:
+    """Loads the kernel even if there is nothing to do, so that any call warms the op up."""
+    loaded = kernel(spec, like.get_device())
+    if grid[0] and grid[1]:
+        loaded.launch((*grid, 1), (_THREADS, 1, 1), 0, *params)
+
+
+def _rows(tensor: Tensor | None) -> tuple[int, ...]:
+    """`Rows` of csrc/choosing.cuh, for two or three dimensions."""
+    if tensor is None:
+        return (0, 0, 0, 0, 1, 0)
+    inner, inner_stride = (tensor.shape[1], tensor.stride(1)) if tensor.dim() == 3 else (1, 0)
+    return tensor.data_ptr(), tensor.stride(0), inner_stride, tensor.stride(-1), inner, FLOAT_TYPES[tensor.dtype]
+
+
+class _Chunks(NamedTuple):
+    columns: int
+    size: int
+    number: int
+
+    @staticmethod
+    def of(columns: int) -> "_Chunks":
+        size = _CHUNK_COLUMNS * ceil_div(columns, _CHUNK_COLUMNS * _THREADS)
+        return _Chunks(columns, size, ceil_div(columns, size))
+
+
+def _summarize(scores: Tensor, chunks: _Chunks, with_mass: bool, temperatures: Tensor | None = None) -> Tensor:
+    rows = scores.shape[:-1].numel()
+    summaries = scores.new_empty(rows, chunks.number, 2, dtype=torch.int64)
+    params = (*_rows(scores), pointer(temperatures), summaries.data_ptr(), chunks.columns, chunks.size, with_mass)
+    _launch(specs.SUMMARIZE_ROWS, scores, (rows, chunks.number), *params)
+    return summaries
+
+
+def selector_walk(
+    out: tuple[Tensor, Tensor], candidate_ids: Tensor, scores: Tensor, uniforms: Tensor, temperatures: Tensor, greedy_mask: Tensor
+) -> None:
+    walker = kernel(specs.SELECTOR_WALK, scores.get_device())
+    requests, slots, k = candidate_ids.shape
+    if not (requests and slots):
+        return
+    inputs = [tensor.contiguous() for tensor in (candidate_ids, scores, uniforms, temperatures, greedy_mask)]
+    slot_bytes = 4 * k * ((k | 1) + 2)
+    pass_slots = min(slots, 1024 // k, (96 << 10) // slot_bytes)
+    width = 1 << (k - 1).bit_length()
+    threads = min(1024, 32 * ceil_div(pass_slots * k * max(1, width // 8), 32))
+    block = (width, ceil_div(threads, width), 1)
+    params = (*map(pointer, (*inputs, *out)), FLOAT_TYPES[scores.dtype], slots, k, pass_slots)
+    walker.launch((requests, 1, 1), block, pass_slots * slot_bytes, *params)
+
+
+def topk_lse(out: tuple[Tensor, Tensor, Tensor], logits: Tensor, k: int, valid_vocab: int | None = None) -> None:
+    logits = logits if logits.dim() == 3 else logits.reshape(-1, logits.shape[-1])
+    chunks = _Chunks.of(valid_vocab or logits.shape[-1])
+    summaries = _summarize(logits, chunks, with_mass=True)
+    kept = summaries.new_empty(len(summaries), chunks.number, k)
+    params = (*_rows(logits), *map(pointer, (summaries, kept, *out)), *chunks, k)
+    _launch(specs.TOPK_LSE, logits, (len(kept), chunks.number), *params, False)
+    _launch(specs.TOPK_LSE, logits, (len(kept), 1), *params, True)
+
+
+def markov_spec(w1: Tensor, w2: Tensor) -> Spec:
+    aligned = all(table.stride(1) == 1 and table.stride(0) % 8 == table.data_ptr() % 16 == 0 for table in (w1, w2))
+    fits = aligned and w1.dtype == w2.dtype != torch.float32 and w1.shape[1] % 32 == 0
+    return specs.markov_scores(w1.dtype if fits else None)
+
+
+def markov_walk(
+    out: tuple[Tensor, Tensor],
+    base_logits: Tensor,
+    anchor_ids: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    uniforms: Tensor,
+    temperatures: Tensor,
+    greedy_mask: Tensor,
+    valid_vocab: int | None = None,
+    return_q: bool = True,
+) -> None:
+    tokens, q = out
+    requests, slots, columns = base_logits.shape
+    chunks, scoring = _Chunks.of(valid_vocab or columns), markov_spec(w1, w2)
+    uniforms, temperatures, greedy_mask = (tensor.contiguous() for tensor in (uniforms, temperatures, greedy_mask))
+    scores, previous = uniforms.new_empty(requests, chunks.columns), anchor_ids
+    for slot in range(slots):
+        _launch(
+            scoring,
+            scores,
+            (ceil_div(requests, 32), ceil_div(chunks.columns, 128)),
+            *(*_rows(base_logits[:, slot]), *_rows(w1), *_rows(w2), previous.data_ptr(), previous.stride(0)),
+            *(scores.data_ptr(), chunks.columns, requests, chunks.columns, w1.shape[1], len(w1), slot % 2),
+        )
+        summaries, previous = _summarize(scores, chunks, True, temperatures), tokens[:, slot]
+        _launch(
+            specs.DRAW_TOKENS,
+            scores,
+            (requests, chunks.number if return_q else 1),
+            *(scores.data_ptr(), chunks.columns),
+            *map(pointer, (summaries, uniforms[:, slot], temperatures, greedy_mask, previous, q[:, slot] if return_q else None)),
+            *(slots, *chunks, columns),
+        )
+
+
+def schedule_verify_lens(out: Tensor, confidence: Tensor, budget: Tensor, survival_eps: float = 1e-6) -> None:
+    params = (*_rows(confidence), budget.data_ptr(), out.data_ptr(), budget.itemsize == 8, *confidence.shape, survival_eps)
+    _launch(specs.SCHEDULE_VERIFY_LENS, out, (len(out), 1), *params)
+
+
+def verify_greedy(
+    out: Verdict, draft_tokens: Tensor, target_logits: Tensor, verify_lens: Tensor | None = None, valid_vocab: int | None = None
+) -> None:
+    inputs, (requests, slots) = (draft_tokens.contiguous(), contiguous(verify_lens)), draft_tokens.shape
+    chunks = _Chunks.of(valid_vocab or target_logits.shape[2])
+    summaries = _summarize(target_logits, chunks, with_mass=False)
+    params = (*map(pointer, (*inputs, *out)), slots, summaries.data_ptr(), chunks.number)
+    _launch(specs.VERIFY_GREEDY, summaries, (requests, 1), *params)
+
+
+def verify_sampling(
+    out: Verdict,
+    draft_tokens: Tensor,
+    target_probs: Tensor,
+    uniforms: Tensor,
+    bonus_uniforms: Tensor,
+    draft_probs: Tensor | None = None,
+    draft_ids: Tensor | None = None,
+    verify_lens: Tensor | None = None,
+) -> None:
+    inputs, (requests, slots) = (draft_tokens.contiguous(), contiguous(verify_lens)), draft_tokens.shape
+    others = [contiguous(tensor) for tensor in (draft_ids, uniforms, bonus_uniforms)]
+    chunks = _Chunks.of(target_probs.shape[2])
+    masses = uniforms.new_empty(requests, chunks.number, 2)
+    params = (*map(pointer, (*inputs, *out)), slots, *_rows(target_probs), *_rows(draft_probs))
+    params += (*map(pointer, (*others, masses)), *chunks, 0 if draft_ids is None else draft_ids.shape[2])
+    _launch(specs.VERIFY_SAMPLING, masses, (requests, chunks.number), *params, False)
+    _launch(specs.VERIFY_SAMPLING, masses, (requests, 1), *params, True)
+
+
+def capture_hidden(out: None, buffer: Tensor, slot: int, hidden: Tensor, residual: Tensor | None = None) -> None:
+    tokens, width = hidden.shape
+    params = (*_rows(hidden), *_rows(residual), *_rows(buffer[:, slot * width :]), width)
+    _launch(specs.CAPTURE_HIDDEN, buffer, (tokens, ceil_div(width, 4 * _THREADS)), *params)
+    torch.autograd.graph.increment_version(buffer)

@@ -1,0 +1,1 @@
+"""Generation with a static cache, and the block drafter."""

@@ -1,0 +1,142 @@
+"""`Drafter`."""
+
+import os
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from .._checkpoints.files import FLOATS, Tensors, check_sizes, find_folder, read_json
+from .._hf.experts import require_transformers
+from ..nn import CandidateSelector, ConfidenceHead, MarkovHead
+from .attention import PositionCache
+from .drafter_config import DrafterConfig
+from .drafter_layers import DrafterLayer, Rotation
+
+_TARGET_COPIES = ("embed_tokens.weight", "lm_head.weight")
+
+
+class Sampling(NamedTuple):
+    uniforms: Tensor  # [B, slots]
+    temperatures: Tensor
+    greedy_mask: Tensor
+    valid_vocab: int
+    with_laws: bool
+
+
+class Draft(NamedTuple):
+    """As `ops.verify_sampling` takes them."""
+
+    tokens: Tensor
+    probs: Tensor | None = None
+    ids: Tensor | None = None
+
+
+class Drafter(torch.nn.Module):
+    """A DFlash, DFlash2 or DSpark block drafter for `generate`. It uses its target's embedding table and LM head.
+
+    config: the contents of its `config.json`. The weights are random; `from_pretrained` loads them.
+    """
+
+    frequency_bits: Tensor
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__()
+        self._source, self._config = dict(config), DrafterConfig.parse(config)
+        own, hidden = self._config, self._config.hidden_size
+        self.slots, self.target_layer_ids = own.slots, own.target_layer_ids
+        self.fc = torch.nn.Linear(len(own.target_layer_ids) * hidden, hidden, bias=False)
+        self.hidden_norm = torch.nn.RMSNorm(hidden, own.rms_norm_eps)
+        self.layers = torch.nn.ModuleList(DrafterLayer(own, index) for index in range(len(own.windows)))
+        self.norm = torch.nn.RMSNorm(hidden, own.rms_norm_eps)
+        self.candidate_selector = CandidateSelector(hidden, own.vocab_size, **own.selector) if own.selector else None
+        self.markov_head = MarkovHead(own.vocab_size, own.markov_rank) if own.markov_rank else None
+        self.confidence_head = None if own.confidence_rank is None else ConfidenceHead(hidden, own.confidence_rank)
+
+        transformers = require_transformers()
+        with torch.device("cpu"):
+            rope = transformers.models.qwen3.modeling_qwen3.Qwen3RotaryEmbedding(transformers.Qwen3Config(head_dim=own.head_dim, **own.rope))
+        self._rope_scale = float(rope.attention_scaling)
+        # Held as integers, so that a change of dtype cannot round them.
+        self.register_buffer("frequency_bits", rope.inv_freq.float().view(torch.int32), persistent=False)
+        if not self.fc.weight.is_meta:
+            self.to(self.fc.weight.device)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        revision: str | None = None,
+    ) -> "Drafter":
+        """Loads a folder, or a name on the Hugging Face Hub. `dtype` is the checkpoint's unless given."""
+        folder = find_folder(name_or_folder, revision=revision)
+        config, tensors = read_json(folder / "config.json"), Tensors(folder)
+        check_sizes({key: value for key, value in config.items() if key != "num_target_layers"}, folder / "config.json", len(tensors))
+        with torch.device("meta"):
+            drafter = cls(config)
+        entries = {}
+        for key, empty in drafter.state_dict().items():
+            names = [f"{prefix}{key}{suffix}" for prefix in ("", "model.") for suffix in ("", ".weight")]
+            entries[key] = tensors.claim(next((name for name in names if name in tensors), key), FLOATS, empty.shape)
+        tensors.check_all_used(lambda name: name.removeprefix("model.") in _TARGET_COPIES)
+        device = torch.empty(0, device=device).device
+        dtype = dtype or entries["fc.weight"].read().dtype
+        drafter.load_state_dict({key: entry.read().to(device, dtype, copy=True) for key, entry in entries.items()}, assign=True)
+        return drafter.to(device).eval()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._source,), self.state_dict()
+
+    def __setstate__(self, state: dict[str, Tensor]) -> None:
+        self.load_state_dict(state, assign=True)
+        self.to(self.fc.weight.device)
+
+    def _check_fits(self, target: Any, layers: int, valid_vocab: int) -> None:
+        own, table, weight = self._config, target.get_input_embeddings().weight, self.fc.weight
+        rules = {
+            f"hidden_size must be the target's {table.shape[1]}, got {own.hidden_size}": own.hidden_size == table.shape[1],
+            f"num_target_layers must be the target's {layers}, got {own.target_layers}": own.target_layers in (None, layers),
+            f"target_layer_ids must be below the target's {layers} layers, got {list(own.target_layer_ids)}": max(own.target_layer_ids, default=0) < layers,
+            f"mask_token_id must be one of the embedding table's {len(table)} rows, got {own.mask_token_id}": 0 <= own.mask_token_id < len(table),
+            f"vocab_size must cover the target's {valid_vocab} tokens, got {own.vocab_size}": own.vocab_size >= valid_vocab,
+            f"must be {table.dtype} on {table.device} like the target, got {weight.dtype} on {weight.device}": (weight.dtype, weight.device) == (table.dtype, table.device),
+        }  # fmt: skip
+        for rule, holds in rules.items():
+            if not holds:
+                raise ValueError(f"drafter: {rule}")
+
+    def _rotation(self, positions: Tensor) -> Rotation:
+        angles = (positions[:, None, :, None] * self.frequency_bits.view(torch.float32)).repeat(1, 1, 1, 2)
+        return angles.cos() * self._rope_scale, angles.sin() * self._rope_scale
+
+    def _append(self, cache: PositionCache, taps: Tensor, positions: Tensor, rows: Tensor) -> None:
+        """Adds the context of the target's taps [B, tokens, taps * hidden]."""
+        context, rotation, cache.rows = self.hidden_norm(self.fc(taps)), self._rotation(positions), rows
+        for layer in self.layers:
+            layer.self_attn.store(context, rotation, cache)  # type: ignore[union-attr, operator]
+
+    def _block(self, cache: PositionCache, table: Tensor, anchor_ids: Tensor, anchor_positions: Tensor) -> Tensor:
+        """The final hidden states of the rows that draft. The block's keys lie past the context, which overwrites them."""
+        own = self._config
+        offsets = torch.arange(own.slots + own.skips_anchor_row, device=table.device)
+        x = table[torch.where(offsets == 0, anchor_ids[:, None], own.mask_token_id)] * own.input_embedding_scale
+        cache.rows = positions = anchor_positions[:, None] + offsets
+        rotation = self._rotation(positions)
+        for layer, window in zip(self.layers, own.windows, strict=True):
+            causal = window is not None if own.is_causal is None else own.is_causal
+            x = layer(x, rotation, cache, cache.mask(positions, positions if causal else positions[:, -1:], window, x.dtype))
+        return self.norm(x)[:, int(own.skips_anchor_row) :]
+
+    def _propose(self, target: Any, cache: PositionCache, anchor_ids: Tensor, positions: Tensor, sampling: Sampling) -> Draft:
+        hidden = self._block(cache, target.get_input_embeddings().weight, anchor_ids, positions)
+        multiplier = getattr(target.config.get_text_config(), "logits_mup_width_multiplier", None) or 1
+        logits = target.get_output_embeddings()(hidden / multiplier)
+        if self.candidate_selector is not None:
+            return Draft(*self.candidate_selector(hidden, logits, anchor_ids, *sampling[:4]))
+        if self.markov_head is not None:
+            return Draft(*self.markov_head(logits, anchor_ids, *sampling))
+        return Draft(ops.topk_lse(logits, 1, sampling.valid_vocab)[1][..., 0])

@@ -1,0 +1,110 @@
+"""The heads that turn a drafter's hidden states into drafts. docs/speculative.md gives their formulas."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..meta.speculative import MAX_CANDIDATES
+
+
+def _look_up(table: Tensor, ids: Tensor) -> Tensor:
+    return table[ids.clamp(0, len(table) - 1)].float()
+
+
+class CandidateSelector(torch.nn.Module):
+    """DFlash2's lattice: scores each pair of candidates in neighbouring slots, and walks through them."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        vocab_size: int,
+        rank: int,
+        top_k: int,
+        *,
+        output_multiplier: float = 1.0,
+        final_logit_softcapping: float | None = None,
+    ) -> None:
+        super().__init__()
+        if not 1 <= top_k <= min(MAX_CANDIDATES, vocab_size):
+            raise ValueError(f"top_k: must lie in 1..{min(MAX_CANDIDATES, vocab_size)}, got {top_k}")
+        self.top_k = top_k
+        self.output_multiplier, self.final_logit_softcapping = output_multiplier, final_logit_softcapping
+        self.predecessor_codebook = torch.nn.Parameter(torch.randn(vocab_size, rank) / rank**0.5)
+        self.successor_codebook = torch.nn.Parameter(torch.randn(vocab_size, rank) / rank**0.5)
+        self.hidden_projection = torch.nn.Linear(hidden_size, rank, bias=False)
+
+    def scores(self, hidden: Tensor, anchor_ids: Tensor, values: Tensor, candidate_ids: Tensor) -> Tensor:
+        """hidden: [B, S, H]; values, candidate_ids: [B, S, K] from `topk_lse`. Returns float32 [B, S, K, K]."""
+        unary = values.float() * self.output_multiplier
+        if cap := self.final_logit_softcapping:
+            unary = cap * torch.tanh(unary / cap)
+        anchors = anchor_ids[:, None, None].expand(-1, 1, candidate_ids.shape[2])
+        previous = _look_up(self.predecessor_codebook, torch.cat((anchors, candidate_ids), 1)[:, :-1])
+        previous = previous * self.hidden_projection(hidden).float()[:, :, None]
+        return unary[:, :, None] + previous @ _look_up(self.successor_codebook, candidate_ids).mT
+
+    def forward(
+        self,
+        hidden: Tensor,
+        logits: Tensor,
+        anchor_ids: Tensor,
+        uniforms: Tensor,
+        temperatures: Tensor,
+        greedy_mask: Tensor,
+        valid_vocab: int | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """logits: [B, S, V]. Returns tokens [B, S], and their laws and candidates, both [B, S, K]."""
+        values, ids, _ = ops.topk_lse(logits, self.top_k, valid_vocab)
+        return *ops.selector_walk(ids, self.scores(hidden, anchor_ids, values, ids), uniforms, temperatures, greedy_mask), ids
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for key in (f"{prefix}predecessor_codebook", f"{prefix}successor_codebook"):
+            if f"{key}.weight" in state_dict and key not in state_dict:
+                state_dict[key] = state_dict.pop(f"{key}.weight")
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def extra_repr(self) -> str:
+        return "vocab_size={}, rank={}, top_k={}".format(*self.successor_codebook.shape, self.top_k)
+
+
+class MarkovHead(torch.nn.Module):
+    """DSpark's low-rank correction of each slot's logits by the token before it. See `ops.markov_walk`."""
+
+    def __init__(self, vocab_size: int, rank: int) -> None:
+        super().__init__()
+        self.markov_w1 = torch.nn.Embedding(vocab_size, rank)
+        self.markov_w2 = torch.nn.Linear(rank, vocab_size, bias=False)
+
+    def embed(self, anchor_ids: Tensor, tokens: Tensor) -> Tensor:
+        """[B, S, rank]: the row of the token before each slot, which `ConfidenceHead` reads."""
+        return _look_up(self.markov_w1.weight, torch.cat((anchor_ids[:, None], tokens), 1)[:, :-1])
+
+    def forward(
+        self,
+        base_logits: Tensor,
+        anchor_ids: Tensor,
+        uniforms: Tensor,
+        temperatures: Tensor,
+        greedy_mask: Tensor,
+        valid_vocab: int | None = None,
+        return_q: bool = True,
+    ) -> tuple[Tensor, Tensor]:
+        tables = self.markov_w1.weight, self.markov_w2.weight
+        return ops.markov_walk(base_logits, anchor_ids, *tables, uniforms, temperatures, greedy_mask, valid_vocab, return_q)
+
+
+class ConfidenceHead(torch.nn.Module):
+    """DSpark's estimate that a slot is accepted if all before it were. With rank 0 it reads only the hidden states."""
+
+    def __init__(self, hidden_size: int, rank: int) -> None:
+        super().__init__()
+        self.proj = torch.nn.Linear(hidden_size + rank, 1)
+
+    def forward(self, hidden: Tensor, previous: Tensor | None = None, tau: Tensor | float = 1.0) -> Tensor:
+        """hidden: [B, S, H]; previous: from `MarkovHead.embed`; tau: a calibration [S]. Returns float32 [B, S]."""
+        features = hidden.float() if previous is None else torch.cat((hidden.float(), previous.float()), -1)
+        if features.shape[-1] != self.proj.in_features:
+            raise ValueError(f"hidden and previous: must have {self.proj.in_features} features, got {features.shape[-1]}")
+        return torch.sigmoid(((features * self.proj.weight.float()).sum(-1) + self.proj.bias.float()) / tau)
