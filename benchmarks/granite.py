@@ -49,9 +49,13 @@ def check_layer(args: argparse.Namespace) -> None:
         every = torch.einsum("tek,enk->ten", gate * gate.sigmoid() * up, down)
         want = (every.take_along_dim(ids[..., None], 1) * weights[..., None]).sum(1)
         for batch in (1, 4, 16, 64, 1024):
-            got = torch.cat([experts(*part) for part in zip(*(t.split(batch) for t in (x.to(dtype), ids, weights)), strict=True)])
+            got = torch.cat(
+                [experts(*part) for part in zip(*(t.split(batch) for t in (x.to(dtype), ids, weights)), strict=True)]
+            )
             worst = ((got - want).norm(dim=1) / want.norm(dim=1)).max()
-            print(f"{dtype} in batches of {batch}: error {(got - want).norm() / want.norm():.5f}, worst token {worst:.5f}")
+            print(
+                f"{dtype} in batches of {batch}: error {(got - want).norm() / want.norm():.5f}, worst token {worst:.5f}"
+            )
 
 
 def main() -> None:

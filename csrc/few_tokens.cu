@@ -157,7 +157,7 @@ struct Copier {
     for (int pass = 0; pass < kTokenPasses; ++pass) {
       if (4 * pass + threadIdx.x / 8 < count) {
         u8* chunk = target + 4 * pass * kTokenBytes;
-        if (16 * (threadIdx.x % 8) < kLineBytes) copy_16_or_zero(chunk, x[pass] + stage * kLineBytes, stage * kLineBytes < bytes_left);
+        if (16 * (threadIdx.x % 8) < kLineBytes) copy_16_cached(chunk, x[pass] + stage * kLineBytes, stage * kLineBytes >= bytes_left);
         if (copies_scale()) copy_4(chunk, x[pass] + stage / 2 * 4);
       }
     }
@@ -240,7 +240,7 @@ TM_DEVICE void run_warp(const Params& p, const Job& job, int tile, u8* ring) {
 #pragma unroll
   for (int i = 0; i < kTiles; ++i) {
     const int row = first_row(tile + i, lane / 4);
-    scales[i] = __ldcg(reinterpret_cast<const float2*>(p.weights.row_scales(job.expert) + row));
+    scales[i] = __ldca(reinterpret_cast<const float2*>(p.weights.row_scales(job.expert) + row));
     if (threadIdx.y == 0 && row < p.weights.rows) p.weights.load_bias(biases[i], job.expert, row, kGated);
   }
   const float gain = kRole == Role::down ? p.routing.gain_of(job.first) : 1.0f;

@@ -40,9 +40,6 @@ TM_DEVICE void compute_item(Consumer& consumer) {
 
 TM_DEVICE void consume(Consumer consumer) {
   consumer.ring.full[0].wait(0);
-#if TM_STAGGER
-  if (consumer.slab) __nanosleep(TM_STAGGER);
-#endif
   for (Item& item = consumer.item;; consumer.next_stage()) {
     item = consumer.stage().item;
     item.count = warp_uniform(item.count);

@@ -24,6 +24,109 @@ TM_DEVICE Item find_item(const Params& p, int item_index, const TokenTile& tile)
   return {tile.expert, int(in_band / tiles) * kSlabs, tile.band_first + begin, min(end, tile.band_count) - begin};
 }
 
+// A producer warp has a whole stage's time for a few dozen instructions, each of which waits for the
+// one before. So an item's addresses are worked out once, and only advanced from stage to stage.
+
+// One warp's copies of one slab.
+struct SlabCopier {
+  const u8 *codes, *scales, *zeros;
+  const float* row_scales;
+  u64 policy;
+  int slab;
+  bool exists;
+
+  TM_DEVICE SlabCopier(const Weights& w, const Item& item, int slab, bool read_once)
+      : codes(w.codes(item.expert, item.slab + slab)),
+        scales(w.scales(item.expert, item.slab + slab)),
+        zeros(w.zeros(item.expert, item.slab + slab)),
+        row_scales(w.row_scales(item.expert) + (item.slab + slab) * kSlabRows),
+        policy(cache_policy(read_once)),
+        slab(slab),
+        exists(slab < kSlabs && (item.slab + slab) * kSlabRows < w.rows) {}
+
+  // One lane calls this where there are bulk copies; elsewhere the whole warp does.
+  template <int kBytes>
+  TM_DEVICE void copy_run(void* shared, const void* global, Barrier& full) const {
+    if (kHasBulkCopy) {
+      if (kBytes) copy_bulk(shared, global, kBytes, full, policy);
+    } else {
+#pragma unroll
+      for (int offset = 0; offset < kBytes; offset += 512) {
+        const int mine = offset + 16 * lane_id();
+        if (mine < kBytes) copy_16(static_cast<u8*>(shared) + mine, static_cast<const u8*>(global) + mine);
+      }
+    }
+  }
+
+  // Returns the bytes on their way.
+  TM_DEVICE u32 copy(StageWeights& stage, Barrier& full, bool last) const {
+    if (!exists) return 0;
+    copy_run<kSlabCodeBytes>(stage.codes[slab], codes, full);
+    copy_run<kSlabScaleBytes>(stage.scales(slab), scales, full);
+    copy_run<kSlabZeroBytes>(stage.zeros(slab), zeros, full);
+    if (last) copy_run<4 * kSlabRows>(stage.row_scales + slab * kSlabRows, row_scales, full);
+    return kSlabCodeBytes + kSlabScaleBytes + kSlabZeroBytes + (last ? 4 * kSlabRows : 0);
+  }
+
+  TM_DEVICE void advance_to(int k_tile) {
+    codes += kSlabCodeBytes;
+    if (kDepth >= kSpanTiles || k_tile % kSpanTiles == 0) scales += kSlabScaleBytes, zeros += kSlabZeroBytes;
+  }
+};
+
+// One thread's copies of an item's tokens: the same 16-byte chunk of every kPassTokens-th one.
+struct TokenCopier {
+  static constexpr int kPassTokens = kProducers / 8;
+  static constexpr int kPasses = kMaxTokens / kPassTokens;
+  static_assert(kMaxTokens % kPassTokens == 0, "every pass is whole");
+  static constexpr int kColumnPasses = ceil_div(kMaxTokens, kProducers);
+
+  const u8* sources[kPasses];
+  const float* scales[kColumnPasses];
+  Column columns[kColumnPasses];
+  u32 place;  // of the first chunk in a stage
+  int tokens_left, bytes_left;
+
+  TM_DEVICE TokenCopier(const Params& p, const Item& item, int thread) {
+    const int chunk = thread % 8, first = thread / 8;
+    const auto row_of = [&](int token) -> u32 {
+      return p.sources && token < item.count ? __ldcg(p.sources + item.first + token) : item.first + token;
+    };
+    u32 rows[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) rows[pass] = row_of(first + pass * kPassTokens);
+#pragma unroll
+    for (int pass = 0; pass < kColumnPasses; ++pass) {
+      const int token = thread + pass * kProducers, position = item.first + token;
+      columns[pass] = {token < item.count ? position : -1, 1.0f};
+      if (p.targets && token < item.count) columns[pass].target = __ldcg(p.targets + position);
+      if (p.gains && token < item.count) columns[pass].gain = __ldcg(p.gains + position);
+      if (kFp8) scales[pass] = p.x.scales_of(row_of(token));
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) sources[pass] = p.x.data + 16 * chunk + u64(rows[pass]) * p.x.row_bytes;
+    place = 128 * first + 16 * (chunk ^ first % 8);
+    tokens_left = item.count - first;
+    bytes_left = p.x.valid_bytes - 16 * chunk;
+  }
+
+  // Tokens past the item's are zeroed, which reads nothing and needs no branch.
+  TM_DEVICE void copy(StageTokens& stage) const {
+#pragma unroll
+    for (int i = 0; i < kPasses * kLines; ++i) {
+      const int token = i / kLines * kPassTokens, line = i % kLines;
+      copy_16_or_zero(reinterpret_cast<u8*>(stage.chunks[line][token]) + (place ^ 16 * (token % 8)),
+                      sources[i / kLines] + 128 * line, token >= tokens_left || 128 * line >= bytes_left);
+    }
+  }
+
+  TM_DEVICE void advance() {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) sources[pass] += 128 * kLines;
+    bytes_left -= 128 * kLines;
+  }
+};
+
 struct Producer {
   const Params& p;
   Ring& ring;
@@ -31,119 +134,54 @@ struct Producer {
   const int warp;
   Cursor cursor;
 
-  static constexpr int kPassTokens = kProducers / 8;
-  static constexpr int kPasses = ceil_div(kMaxTokens, kPassTokens);
-  static constexpr int kColumnPasses = ceil_div(kMaxTokens, kProducers);
-
-  TM_DEVICE int slabs_of(const Item& item) const {
-    return min(kSlabs, ceil_div(p.weights.rows, kSlabRows) - item.slab);
-  }
-
-  // One thread calls this where there are bulk copies; elsewhere every producer does.
-  TM_DEVICE void copy_run(void* shared, const void* global, int bytes, u64 policy) {
-    if (kHasBulkCopy) {
-      if (bytes) copy_bulk(shared, global, bytes, ring.full[cursor.stage], policy);
-    } else {
-#pragma unroll
-      for (int offset = 0; offset < bytes; offset += 16 * kProducers) {
-        const int mine = offset + 16 * thread;
-        if (mine < bytes) copy_16(static_cast<u8*>(shared) + mine, static_cast<const u8*>(global) + mine);
-      }
-    }
-  }
-
-  // Returns the bytes on their way.
-  TM_DEVICE u32 copy_slab(const Item& item, int slab, u32 k_tile, bool last, u64 policy) {
-    StageWeights& stage = ring.weights[cursor.stage];
-    const Weights& w = p.weights;
-    const int source = item.slab + slab;
-    const u64 span = k_tile / kSpanTiles * kSlabTiles;
-    copy_run(stage.codes[slab], w.codes(item.expert, source) + u64(k_tile) * (kSlabTiles * kTileCodeBytes),
-             kSlabCodeBytes, policy);
-    copy_run(stage.scales(slab), w.scales(item.expert, source) + span * kTileScaleBytes, kSlabScaleBytes, policy);
-    copy_run(stage.zeros(slab), w.zeros(item.expert, source) + span * kTileZeroBytes, kSlabZeroBytes, policy);
-    if (last) {
-      copy_run(stage.row_scales + slab * kSlabRows, w.row_scales(item.expert) + source * kSlabRows, 4 * kSlabRows, policy);
-    }
-    return kSlabCodeBytes + kSlabScaleBytes + kSlabZeroBytes + (last ? 4 * kSlabRows : 0);
-  }
-
-  // Starts the weights' copies and hands the stage over. Each thread arrives for its own copies,
-  // and one lane of each warp for the warp's plain stores and bulk copies.
-  TM_DEVICE void finish_stage(const Item& item, int slabs, int k_tile, bool last, u64 policy) {
+  // Each thread arrives for its own copies, and one lane of each warp for the warp's plain stores and bulk copies.
+  template <typename CopyWeights>
+  TM_DEVICE void hand_over(CopyWeights copy_weights) {
     Barrier& full = ring.full[cursor.stage];
-    if (!kHasBulkCopy) {
-      for (int slab = 0; slab < slabs; ++slab) copy_slab(item, slab, k_tile, last, policy);
-    }
+    if (!kHasBulkCopy) copy_weights(full);
     full.arrive_after_copies();
     __syncwarp();
     if (elect_one()) {
-      if (kHasBulkCopy) {
-        u32 bytes = 0;
-#pragma unroll
-        for (int i = 0; i < kSlabs; i += kProducerWarps) {
-          if (i + warp < slabs) bytes += copy_slab(item, i + warp, k_tile, last, policy);
-        }
-        full.arrive_expecting(bytes);
-      } else {
-        full.arrive();
-      }
+      if (kHasBulkCopy) full.arrive_expecting(copy_weights(full));
+      else full.arrive();
     }
     cursor.advance();
   }
 
-  TM_DEVICE void produce(const Item& item, bool read_once) {
-    const u64 policy = cache_policy(read_once);
-    const int slabs = slabs_of(item), chunk = thread % 8, first_token = thread / 8;
-    u32 rows[kPasses];
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int token = first_token + pass * kPassTokens;
-      rows[pass] = item.first + token;
-      if (p.sources && token < item.count) rows[pass] = __ldcg(p.sources + rows[pass]);
-    }
-    Column columns[kColumnPasses];
-#pragma unroll
-    for (int pass = 0; pass < kColumnPasses; ++pass) {
-      const int token = thread + pass * kProducers, position = item.first + token;
-      columns[pass] = {token < item.count ? position : -1, 1.0f};
-      if (p.targets && token < item.count) columns[pass].target = __ldcg(p.targets + position);
-      if (p.gains && token < item.count) columns[pass].gain = __ldcg(p.gains + position);
-    }
+  TM_DEVICE StageWeights& claim_stage() {
+    ring.empty[cursor.stage].wait(cursor.parity ^ 1);
+    return ring.weights[cursor.stage];
+  }
 
-    for (int k_tile = 0; k_tile < p.weights.k_tiles; k_tile += kDepth) {
-      const bool last = k_tile + kDepth >= p.weights.k_tiles;
-      ring.empty[cursor.stage].wait(cursor.parity ^ 1);
-      StageWeights& stage = ring.weights[cursor.stage];
-      if (k_tile == 0 && thread == 0) stage.item = item;
-      if (last) {
+  TM_DEVICE void produce(const Item& item, bool read_once) {
+    TokenCopier tokens(p, item, thread);
+    SlabCopier weights(p.weights, item, warp, read_once);
+    const auto fill = [&](StageWeights& stage, bool last) {
+      tokens.copy(ring.tokens[cursor.stage]);
 #pragma unroll
-        for (int pass = 0; pass < kColumnPasses; ++pass) {
-          if (thread + pass * kProducers < kMaxTokens) stage.columns[thread + pass * kProducers] = columns[pass];
-        }
+      for (int pass = 0; pass < TokenCopier::kColumnPasses; ++pass) {
+        const int token = thread + pass * kProducers;
+        if (kFp8 && token < item.count) copy_4(stage.token_scales + token, tokens.scales[pass]++);
+        if (last && token < kMaxTokens) stage.columns[token] = tokens.columns[pass];
       }
-      const int offset = k_tile * kTileK * kElementBytes + 16 * chunk;
-      const u8* x = p.x.data + offset;
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const int token = first_token + pass * kPassTokens;
-        if (token < item.count) {
-#pragma unroll
-          for (int line = 0; line < kLines; ++line) {
-            copy_16_or_zero(&ring.tokens[cursor.stage].chunks[line][token][chunk ^ token % 8],
-                            x + u64(rows[pass]) * p.x.row_bytes + 128 * line, offset + 128 * line < p.x.valid_bytes);
-          }
-          if (kFp8 && chunk == 0) copy_4(stage.token_scales + token, p.x.scales_of(rows[pass]) + k_tile / kDepth);
-        }
-      }
-      finish_stage(item, slabs, k_tile, last, policy);
+      hand_over([&](Barrier& full) { return weights.copy(stage, full, last); });
+    };
+    StageWeights* stage = &claim_stage();
+    if (thread == 0) stage->item = item;
+#pragma unroll 1
+    for (int k_tile = kDepth; k_tile < p.weights.k_tiles; k_tile += kDepth) {
+      fill(*stage, false);
+      stage = &claim_stage();
+      tokens.advance();
+      weights.advance_to(k_tile);
     }
+    fill(*stage, true);
   }
 
   // While the previous kernel drains, its idle bandwidth brings this team's first weights into L2.
   TM_DEVICE void prefetch(const Item& item) const {
     const int k_tiles = min(p.weights.k_tiles, kStages * kDepth);
-    if (item.count > 0 && thread < slabs_of(item)) {
+    if (item.count > 0 && thread < kSlabs && (item.slab + thread) * kSlabRows < p.weights.rows) {
       prefetch_bulk(p.weights.codes(item.expert, item.slab + thread), k_tiles * kSlabTiles * kTileCodeBytes);
     }
   }
@@ -152,7 +190,7 @@ struct Producer {
     if (!p.tiles_are_settled) follow_previous_kernel();
     int index = team * gridDim.x + blockIdx.x;
     TokenTile tile = load_tile(p, index);
-    const u32 items = (p.tiles ? __ldcg(p.tile_count) : p.tile_capacity) * p.row_blocks;
+    const u32 items = (p.tiles ? __ldca(p.tile_count) : p.tile_capacity) * p.row_blocks;
     // Only as many teams work as fill every round: they share the bandwidth and end together.
     const u32 rounds = max(1u, (items + kTeams * gridDim.x - 1) / (kTeams * gridDim.x));
     const int working = (items + rounds - 1) / rounds;
@@ -167,10 +205,9 @@ struct Producer {
       tile = load_tile(p, index + working);
       if (item.count > 0) produce(item, read_once);
     }
-    const Item done = {0, 0, 0, -1};
-    ring.empty[cursor.stage].wait(cursor.parity ^ 1);
-    if (thread == 0) ring.weights[cursor.stage].item = done;
-    finish_stage(done, 0, 0, false, 0);
+    StageWeights& stage = claim_stage();
+    if (thread == 0) stage.item.count = -1;
+    hand_over([](Barrier&) { return 0u; });
     commit_copies();
     wait_for_copies<0>();
   }

@@ -19,6 +19,7 @@ constexpr int kProducers = 32 * kProducerWarps;
 constexpr int kThreads = 128 * (1 + kTeams * kSlabs);
 constexpr int kLines = kDepth * kTileK * kElementBytes / 128;  // of 128 bytes, for each token in a stage
 constexpr int kStageSpans = ceil_div(kDepth, kSpanTiles);
+static_assert(kProducerWarps >= kSlabs, "a warp copies one slab");
 static_assert(kDepth % kSpanTiles == 0 || kSpanTiles % kDepth == 0, "a stage holds whole groups, or lies in one");
 static_assert(kMaxTokens % kTokenStep == 0 && kTokenStep % 8 == 0, "tensor cores take eight tokens at a time");
 

@@ -20,7 +20,7 @@ struct Params {
 static_assert(sizeof(Params) == TM_PARAMS_BYTES, "the launcher packs this struct");
 
 TM_DEVICE u32 w1_row(const Params& p, int request) {
-  return max(0ll, min(__ldcg(p.previous + min(request, p.requests - 1) * p.previous_stride), i64(p.w1_rows - 1)));
+  return max(0ll, min(__ldca(p.previous + min(request, p.requests - 1) * p.previous_stride), i64(p.w1_rows - 1)));
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) markov_scores(const __grid_constant__ Params p) {

@@ -33,11 +33,11 @@ TM_DEVICE void load_floats(float (&out)[kCount], const void* values, int type, I
     for (int i = 0; i < kCount; ++i) out[i] = 0.0f;
   } else if (type == kFloat32) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) out[i] = __ldcg(static_cast<const float*>(values) + index(i));
+    for (int i = 0; i < kCount; ++i) out[i] = __ldca(static_cast<const float*>(values) + index(i));
   } else {
     u16 bits[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) bits[i] = __ldcg(static_cast<const u16*>(values) + index(i));
+    for (int i = 0; i < kCount; ++i) bits[i] = __ldca(static_cast<const u16*>(values) + index(i));
 #pragma unroll
     for (int i = 0; i < kCount; ++i) out[i] = type == kFloat16 ? from_fp16(bits[i]) : from_bf16(bits[i]);
   }

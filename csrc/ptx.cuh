@@ -26,10 +26,9 @@ TM_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0);
 
 TM_DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
-// Programmatic dependent launch. Every kernel waits before it writes or exits. One that reads
-// early relies on its predecessor having waited before it released: all older kernels are done.
-// What an earlier kernel wrote is
-// read through L2 (__ldcg, cp.async.cg): this SM's L1 may hold an older use of the same scratch.
+// Programmatic dependent launch. Every kernel waits before it writes or exits. One that reads before
+// its wait relies on its predecessor having waited before it released: all older kernels are done.
+// No load is marked read-only (__ldg, __restrict__), which would let the compiler lift it above a wait.
 
 TM_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -54,9 +53,16 @@ TM_DEVICE void copy_16(void* shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
 
-TM_DEVICE void copy_16_or_zero(void* shared, const void* global, bool read) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
-               "r"(read ? 16 : 0)
+// Through L1, for what many warps of an SM read: L2 serves one line to them all too slowly.
+TM_DEVICE void copy_16_cached(void* shared, const void* global, bool or_zero) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(or_zero ? 0 : 16)
+               : "memory");
+}
+
+TM_DEVICE void copy_16_or_zero(void* shared, const void* global, bool or_zero) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(shared_address(shared)),
+               "l"(global), "r"(int(or_zero))
                : "memory");
 }
 

@@ -18,15 +18,15 @@ struct Routing {
   TM_DEVICE uint2 load_id(int route) const {
     const u32* words = static_cast<const u32*>(ids) + (u32(route) << ids_are_64_bit);
     uint2 id = {~0u, 0};
-    if (route < routes) id.x = __ldcg(words);
-    if (route < routes && ids_are_64_bit) id.y = __ldcg(words + 1);
+    if (route < routes) id.x = __ldca(words);
+    if (route < routes && ids_are_64_bit) id.y = __ldca(words + 1);
     return id;
   }
 
   // The local expert, or -1 if the route is skipped. Safe for any id and any map entry.
   TM_DEVICE int local_expert(uint2 id) const {
     u32 expert = id.y == 0 && id.x < global_experts ? id.x : ~0u;
-    if (expert_map && expert != ~0u) expert = __ldcg(expert_map + expert);
+    if (expert_map && expert != ~0u) expert = __ldca(expert_map + expert);
     return expert < experts ? int(expert) : -1;
   }
 

@@ -7,7 +7,12 @@ import torch_marlin as tm
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 config = Qwen3MoeConfig(
-    vocab_size=1000, hidden_size=256, num_hidden_layers=2, num_attention_heads=4, num_experts=16, moe_intermediate_size=128
+    vocab_size=1000,
+    hidden_size=256,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_experts=16,
+    moe_intermediate_size=128,
 )
 # With a trained model: AutoModelForCausalLM.from_pretrained(name), or tm.from_pretrained(name) if it is quantized.
 model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()

@@ -38,7 +38,9 @@ def main() -> None:
         streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
         if tokenizer.chat_template:
             chat = [{"role": "user", "content": args.prompt}]
-            input_ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+            input_ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")[
+                "input_ids"
+            ]
         else:
             input_ids = tokenizer(args.prompt, return_tensors="pt")["input_ids"]
 
@@ -52,7 +54,9 @@ def main() -> None:
     start = time.perf_counter()
     input_ids = input_ids.to(device)
     options = {"max_new_tokens": args.tokens, "do_sample": False, "streamer": streamer}
-    new = model.generate(input_ids, attention_mask=torch.ones_like(input_ids), **options)[0, input_ids.shape[1] :].tolist()
+    new = model.generate(input_ids, attention_mask=torch.ones_like(input_ids), **options)[
+        0, input_ids.shape[1] :
+    ].tolist()
     if args.tiny:
         print(bytes(new))
     print(f"{len(new)} tokens in {time.perf_counter() - start:.1f} s on {device}")

@@ -42,7 +42,9 @@ def check_weight(name: str, packed: Tensor, layout_text: str, experts: int | str
     if not packed.is_contiguous():
         raise ValueError(f"{name}: must be contiguous, got strides {packed.stride()}")
     if layout.orders and layout.columns > MAX_REORDERED_COLUMNS:
-        raise ValueError(f"{name}: activation order takes at most {MAX_REORDERED_COLUMNS} columns, got {layout.columns}")
+        raise ValueError(
+            f"{name}: activation order takes at most {MAX_REORDERED_COLUMNS} columns, got {layout.columns}"
+        )
     return layout
 
 

@@ -6,7 +6,16 @@ from torch import Tensor
 from .. import _activations
 from .._weights.formats import FP8_BLOCK, ceil_div
 from .._weights.layout import Layout
-from .checks import FLOAT_DTYPES, ID_DTYPES, activation_dtypes, check_expert_count, check_expert_map, check_gating, check_tensor, check_weight
+from .checks import (
+    FLOAT_DTYPES,
+    ID_DTYPES,
+    activation_dtypes,
+    check_expert_count,
+    check_expert_map,
+    check_gating,
+    check_tensor,
+    check_weight,
+)
 
 SCHEMAS = (
     "fused_moe(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, str gate_up_layout, Tensor down, "
@@ -86,7 +95,16 @@ def fused_moe(
     device = x.device
     _activations.resolve(activation, alpha, limit)
     first = check_experts(
-        gate_up, gate_up_layout, down, down_layout, gate_up_bias, down_bias, expert_map, activation, activation_format, device
+        gate_up,
+        gate_up_layout,
+        down,
+        down_layout,
+        gate_up_bias,
+        down_bias,
+        expert_map,
+        activation,
+        activation_format,
+        device,
     )
     dtypes = activation_dtypes(device)
     check_tensor("x", x, dtypes if x_scales is None else (torch.float8_e4m3fn,), ("tokens", first.columns), device)

@@ -3,14 +3,9 @@
 import torch
 from torch import Tensor
 
-from .. import _activations
-from .._weights.layout import Layout
 from .checks import (
     FLOAT_DTYPES,
-    ID_DTYPES,
     activation_dtypes,
-    check_expert_count,
-    check_expert_map,
     check_gating,
     check_tensor,
     check_weight,
@@ -19,7 +14,8 @@ from .routing import check_block_size
 
 SCHEMAS = (
     "moe_wna16_marlin_gemm(Tensor x, Tensor weight, str layout, Tensor sorted_token_ids, Tensor expert_ids, "
-    "Tensor num_tokens_post_padded, int block_size, int top_k=1, Tensor? bias=None, Tensor? topk_weights=None) -> Tensor",
+    "Tensor num_tokens_post_padded, int block_size, int top_k=1, Tensor? bias=None, Tensor? topk_weights=None) "
+    "-> Tensor",
     "marlin_gemm(Tensor x, Tensor weight, str layout, Tensor? bias=None, bool batch_invariant=False) -> Tensor",
 )
 
@@ -56,7 +52,9 @@ def moe_wna16_marlin_gemm(
     return x.new_empty(routes, shape.rows)
 
 
-def marlin_gemm(x: Tensor, weight: Tensor, layout: str, bias: Tensor | None = None, batch_invariant: bool = False) -> Tensor:
+def marlin_gemm(
+    x: Tensor, weight: Tensor, layout: str, bias: Tensor | None = None, batch_invariant: bool = False
+) -> Tensor:
     device = x.device
     shape = check_weight("weight", weight, layout, 1, device)
     check_gating("weight", shape, False)

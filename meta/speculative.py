@@ -90,7 +90,9 @@ def schedule_verify_lens(confidence: Tensor, budget: Tensor, survival_eps: float
     return confidence.new_empty(confidence.shape[0], dtype=torch.int32)
 
 
-def _verdict(draft_tokens: Tensor, name: str, target: Tensor, verify_lens: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def _verdict(
+    draft_tokens: Tensor, name: str, target: Tensor, verify_lens: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
     check_tensor("draft_tokens", draft_tokens, _IDS, ("requests", "slots"), target.device)
     requests, slots = draft_tokens.shape
     check_tensor(name, target, FLOAT_DTYPES, (requests, slots + 1, "vocabulary"), target.device)
@@ -125,7 +127,9 @@ def verify_sampling(
         check_tensor("draft_ids", draft_ids, _IDS, (*draft_tokens.shape, "candidates"), device)
         columns = draft_ids.shape[2]
         if draft_probs is None or not columns:
-            raise ValueError(f"draft_ids: needs draft_probs and at least one candidate, got shape {list(draft_ids.shape)}")
+            raise ValueError(
+                f"draft_ids: needs draft_probs and at least one candidate, got shape {list(draft_ids.shape)}"
+            )
     if draft_probs is not None:
         check_tensor("draft_probs", draft_probs, FLOAT_DTYPES, (*draft_tokens.shape, columns), device)
     return out

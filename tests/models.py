@@ -3,7 +3,13 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-_ROUTED = {"n_routed_experts": 12, "moe_intermediate_size": 160, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+_ROUTED = {
+    "n_routed_experts": 12,
+    "moe_intermediate_size": 160,
+    "n_group": 4,
+    "topk_group": 2,
+    "first_k_dense_replace": 1,
+}
 _FAMILIES = {
     "qwen3_moe": {"num_experts": 12, "moe_intermediate_size": 160, "head_dim": 48, "norm_topk_prob": True},
     "qwen2_moe": {"num_experts": 12, "moe_intermediate_size": 160, "shared_expert_intermediate_size": 64},
@@ -33,7 +39,12 @@ def drafter_config(kind, **overrides):
 
 def tiny_model(family, **overrides):
     settings = {"vocab_size": 128, "hidden_size": 192, "intermediate_size": 160, "num_hidden_layers": 3}
-    settings |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_experts_per_tok": 3, "initializer_range": 0.05}
+    settings |= {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+        "num_experts_per_tok": 3,
+        "initializer_range": 0.05,
+    }
     settings |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
     config = AutoConfig.for_model(family, **settings | _FAMILIES[family] | overrides)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()

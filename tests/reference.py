@@ -107,7 +107,18 @@ def through_fp8(values):
     return torch.cat(groups, -1)
 
 
-def moe(x, ids, weights, gate_up, down, gate_up_bias=None, down_bias=None, expert_map=None, activation_format=None, **activation):
+def moe(
+    x,
+    ids,
+    weights,
+    gate_up,
+    down,
+    gate_up_bias=None,
+    down_bias=None,
+    expert_map=None,
+    activation_format=None,
+    **activation,
+):
     def rounded(values):
         return through_fp8(values.to(x.dtype)) if activation_format else values.float()
 
@@ -116,7 +127,9 @@ def moe(x, ids, weights, gate_up, down, gate_up_bias=None, down_bias=None, exper
         if 0 <= expert < len(down):
             tokens, slots = torch.where(ids == global_id)
             inner = rounded(x[tokens]) @ gate_up[expert].T + (0 if gate_up_bias is None else gate_up_bias[expert])
-            y = rounded(activate(inner, **activation)) @ down[expert].T + (0 if down_bias is None else down_bias[expert])
+            y = rounded(activate(inner, **activation)) @ down[expert].T + (
+                0 if down_bias is None else down_bias[expert]
+            )
             out.index_add_(0, tokens, y * weights[tokens, slots, None])
     return out
 

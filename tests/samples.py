@@ -56,7 +56,11 @@ def _draws(requests, slots, device):
 
 def _selector_walk(device):
     def inputs(n):
-        return torch.randint(99, (n, 3, 5), device=device), torch.randn(n, 3, 5, 5, device=device), *_draws(n, 3, device)
+        return (
+            torch.randint(99, (n, 3, 5), device=device),
+            torch.randn(n, 3, 5, 5, device=device),
+            *_draws(n, 3, device),
+        )
 
     return tm.ops.selector_walk, inputs
 
@@ -79,7 +83,10 @@ def _schedule_verify_lens(device):
 
 
 def _verify_greedy(device):
-    return tm.ops.verify_greedy, lambda n: (torch.randint(2, (n, 3), device=device), torch.randn(n, 4, 2, device=device))
+    return tm.ops.verify_greedy, lambda n: (
+        torch.randint(2, (n, 3), device=device),
+        torch.randn(n, 4, 2, device=device),
+    )
 
 
 def _verify_sampling(device):

@@ -121,7 +121,9 @@ def test_saved_models_in_shards(family, format, group_size, symmetric, tmp_path)
     assert torch.equal(logits(again), logits(model))
 
     # The compressed-tensors library must read the same weights out of the files.
-    config = QuantizationConfig.model_validate(json.loads((tmp_path / "config.json").read_text())["quantization_config"])
+    config = QuantizationConfig.model_validate(
+        json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    )
     (scheme,) = config.config_groups.values()
     stored = {key: tensor for file in tmp_path.glob("*.safetensors") for key, tensor in load_file(file).items()}
     experts = next(module for module in model.model.layers[2].modules() if isinstance(module, tm.nn.Experts))
@@ -139,7 +141,9 @@ def test_transformers_reads_what_was_saved(tmp_path):
     model = tm.quantize_model(tiny_model("qwen3_moe").bfloat16(), "int4", 32, linears=True, progress=False)
     tm.save_pretrained(model, tmp_path, progress=False)
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
-    assert error(theirs.model.layers[2].mlp.experts.down_proj, model.model.layers[2].mlp.experts.down.dequantize()) < 0.003
+    assert (
+        error(theirs.model.layers[2].mlp.experts.down_proj, model.model.layers[2].mlp.experts.down.dequantize()) < 0.003
+    )
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gpt_oss", "granitemoe"])
@@ -196,7 +200,9 @@ def test_known_spare_tensors(copy):
 def test_any_missing_tensor_is_named(copy, name):
     checkpoint = copy(name)
     optional = ("input_scale", "weight_shape", ".g_idx")
-    for key in [key for key in checkpoint.tensors if not key.endswith(optional)][:: 7 if len(checkpoint.tensors) > 30 else 1]:
+    for key in [key for key in checkpoint.tensors if not key.endswith(optional)][
+        :: 7 if len(checkpoint.tensors) > 30 else 1
+    ]:
         tensor = checkpoint.tensors.pop(key)
         with pytest.raises(ValueError, match=key.rpartition(".")[0].rpartition(".")[2]):
             load(checkpoint.write())
@@ -207,7 +213,11 @@ def test_any_missing_tensor_is_named(copy, name):
     ("key", "tensor", "message"),
     [
         ("model.layers.1.mlp.gate.weight", torch.ones(1), "layers.1.mlp.gate.weight: .* does not use it"),
-        (f"{EXPERT}.up_proj.scales", torch.ones(2, 127), r"1.up_proj.scales: must be .* \[2, 128\], got F32 \[2, 127\]"),
+        (
+            f"{EXPERT}.up_proj.scales",
+            torch.ones(2, 127),
+            r"1.up_proj.scales: must be .* \[2, 128\], got F32 \[2, 127\]",
+        ),
         (f"{EXPERT}.up_proj.qweight", torch.ones(32, 128), "1.up_proj.qweight: must be I32"),
         (f"{EXPERT}.up_proj.g_idx", torch.full((256,), 9).int(), "1.up_proj: g_idx: must name each"),
         (f"{EXPERT}.up_proj.scales", torch.full((2, 128), torch.nan).half(), "1.up_proj: scales: must be finite"),
@@ -275,7 +285,9 @@ def test_missing_folder(tmp_path):
 
 def test_hub_name_fetches_only_what_is_used(copy, monkeypatch):
     folder, asked = copy().write(shards=2), []
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, allow_patterns, **_: asked.append(allow_patterns) or folder)
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda name, allow_patterns, **_: asked.append(allow_patterns) or folder
+    )
     assert_expected(load("someone/model"), "qwen3moe-gptq-int4")
     assert asked[-1] == ["part0.safetensors", "part1.safetensors"]
 
@@ -293,5 +305,10 @@ def test_saving_is_atomic_and_keeps_other_files(tmp_path, monkeypatch):
 
     tm.save_pretrained(other, folder, progress=False)
     assert [path.name for path in tmp_path.iterdir()] == ["saved"]
-    assert {path.name for path in folder.iterdir()} == {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json"}
+    assert {path.name for path in folder.iterdir()} == {
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "tokenizer.json",
+    }
     assert_same_bits(other, load(folder))

@@ -58,7 +58,9 @@ def test_every_format(index, scheme):
 
 
 @pytest.mark.parametrize("chosen", TARGETS[1:], ids=lambda chosen: chosen.arch)
-@pytest.mark.parametrize("scheme", [Scheme("fp8", 128, scale_dtype=torch.float32), Scheme("int4", 128), Scheme("mxfp4")], ids=str)
+@pytest.mark.parametrize(
+    "scheme", [Scheme("fp8", 128, scale_dtype=torch.float32), Scheme("int4", 128), Scheme("mxfp4")], ids=str
+)
 def test_fp8_activations(chosen, scheme):
     module = Layer("cpu", 1, scheme=scheme, activation_format="fp8").module
     assert_compiles_cleanly(kernels_of(module, torch.bfloat16, chosen), chosen.arch)
@@ -141,7 +143,9 @@ def test_nowhere_to_write(tmp_path, monkeypatch):
 
 
 def test_import_writes_and_loads_nothing(tmp_path):
-    code = "import sys, torch, torch_marlin; assert not torch.cuda.is_initialized() and 'transformers' not in sys.modules"
+    code = (
+        "import sys, torch, torch_marlin; assert not torch.cuda.is_initialized() and 'transformers' not in sys.modules"
+    )
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), cache.SETTING: str(tmp_path / "cache")}
     subprocess.run([sys.executable, "-c", code], env=environment, cwd=Path(__file__).parents[1], check=True)
     assert not list(tmp_path.iterdir())

@@ -55,8 +55,15 @@ def test_which_rows_draft():
 
 @pytest.mark.parametrize(("options", "sees_later_rows"), [({}, False), ({"is_causal": False}, True)])
 def test_sliding_window(options, sees_later_rows):
-    config = drafter_config("dspark", num_hidden_layers=1, layer_types=["sliding_attention"], sliding_window=3, **options)
-    drafter, taps, table, anchors = tm.Drafter(config), torch.randn(1, 6, 3 * 192), torch.randn(128, 192), torch.tensor([7])
+    config = drafter_config(
+        "dspark", num_hidden_layers=1, layer_types=["sliding_attention"], sliding_window=3, **options
+    )
+    drafter, taps, table, anchors = (
+        tm.Drafter(config),
+        torch.randn(1, 6, 3 * 192),
+        torch.randn(128, 192),
+        torch.tensor([7]),
+    )
     before = block(drafter, taps, table, anchors)
     for position, changed_rows in ((3, []), (4, [0]), (5, [0, 1])):
         other = taps.clone()
@@ -74,7 +81,9 @@ def test_convolution():
 
     def convolve(rows, e):
         def value(i, c):
-            return sum((conv.base_kernel[e, j, c] + changes[i, e, j, c // 4]) * rows[i - j, c] for j in range(min(i, 2) + 1))
+            return sum(
+                (conv.base_kernel[e, j, c] + changes[i, e, j, c // 4]) * rows[i - j, c] for j in range(min(i, 2) + 1)
+            )
 
         return torch.tensor([[value(i, c) for c in range(8)] for i in range(4)])
 

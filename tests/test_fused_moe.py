@@ -142,7 +142,9 @@ def test_any_strides_and_types(device, tokens):
     views = x.T.contiguous().T, x.repeat(1, 2)[:, :256], torch.cat((x[:, :1], x), 1)[:, 1:]
     for view in (*views, torch.cat((x[0, :3], x.flatten()))[3:].view_as(x)):
         before = view.clone()
-        assert torch.equal(layer.module(view, ids.long().repeat(1, 2)[:, :2], weights.bfloat16().T.contiguous().T), want)
+        assert torch.equal(
+            layer.module(view, ids.long().repeat(1, 2)[:, :2], weights.bfloat16().T.contiguous().T), want
+        )
         assert torch.equal(view, before)
 
 
@@ -171,4 +173,6 @@ def test_batch_invariant(device):
     inputs = layer.inputs(257)
     whole = layer.check(*inputs)
     for start, count in ((0, 1), (200, 1), (3, 4), (100, 64)):
-        assert torch.equal(layer.module(*(tensor[start : start + count] for tensor in inputs)), whole[start : start + count])
+        assert torch.equal(
+            layer.module(*(tensor[start : start + count] for tensor in inputs)), whole[start : start + count]
+        )

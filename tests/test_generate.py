@@ -7,7 +7,10 @@ from models import DRAFTERS, FAMILIES, drafter_config, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import torch_marlin as tm
+from torch_marlin._generation.attention import PositionCache
 from torch_marlin._generation.drafter import Draft
+from torch_marlin._generation.loop import Loop
+from torch_marlin._generation.target import run_target
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [3], [20, 21, 22]]
 
@@ -34,7 +37,10 @@ def theirs(model, prompts, count, **options):
 def ours(model, prompts, count, *args, **options):
     width = max(map(len, prompts))
     tokens = tm.generate(model, prompts, count, *args, **{"compile": False, "pad_token_id": -7} | options).tolist()
-    return [[token for token in row[width - len(prompt) :] if token != -7] for row, prompt in zip(tokens, prompts, strict=True)]
+    return [
+        [token for token in row[width - len(prompt) :] if token != -7]
+        for row, prompt in zip(tokens, prompts, strict=True)
+    ]
 
 
 def target(family, device, **overrides):
@@ -97,10 +103,18 @@ def test_long_prompts_go_in_chunks(monkeypatch):
 @torch.no_grad()
 @pytest.mark.parametrize("kind", [None, *DRAFTERS])
 def test_sampling_follows_the_target(device, kind):
-    sizes = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
+    sizes = {
+        "vocab_size": 8,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+    }
     config = AutoConfig.for_model("llama", num_hidden_layers=1, initializer_range=0.3, eos_token_id=None, **sizes)
     model = AutoModelForCausalLM.from_config(config).to(device)
-    drafter = kind and tm.Drafter(drafter_config(kind, mask_token_id=7, target_layer_ids=[0], block_size=2, **sizes)).to(device)
+    drafter = kind and tm.Drafter(
+        drafter_config(kind, mask_token_id=7, target_layer_ids=[0], block_size=2, **sizes)
+    ).to(device)
 
     def law(prefix):
         best, ids = (model(torch.tensor([prefix], device=device)).logits[0, -1, :6].cpu() / 1.5).topk(4)
@@ -110,7 +124,9 @@ def test_sampling_follows_the_target(device, kind):
     pairs = torch.stack([chance * law([1, a]) for a, chance in enumerate(law([1]))])
     want = torch.stack([pairs[a, b] * law([1, a, b]) for a in range(6) for b in range(6)]).flatten()
     options = {"temperature": 1.5, "top_k": 4, "top_p": 0.85, "valid_vocab": 6, "compile": False}
-    tokens, other, again = (tm.generate(model, [[1]] * 4000, 3, drafter, seed=seed, **options).cpu() for seed in (0, 1, 0))
+    tokens, other, again = (
+        tm.generate(model, [[1]] * 4000, 3, drafter, seed=seed, **options).cpu() for seed in (0, 1, 0)
+    )
     assert torch.equal(tokens, again) and not torch.equal(tokens, other) and tokens.max() < 6
     got = (torch.cat((tokens, other))[:, 1:] @ torch.tensor([36, 6, 1])).bincount(minlength=216) / 8000
     assert ((got - want).abs() <= 5 * (want * (1 - want) / 8000).sqrt() + (want > 0) / 8000).all()
@@ -120,13 +136,13 @@ def test_sampling_follows_the_target(device, kind):
 def test_taps_on_graph_replay(device):
     model = target("qwen3_moe", device)
     capture = tm.nn.AuxHiddenCapture([-1, 1], 192, 16, torch.float32, device)
-    from torch_marlin._generation.attention import PositionCache
-    from torch_marlin._generation.target import run_target
-
     replays = {}
     with capture.attached(model.model.layers):
         for count in (12, 1):  # a prefill and a decoding step
-            ids, positions = torch.ones(1, count, dtype=torch.int64, device=device), torch.arange(count, device=device)[None]
+            ids, positions = (
+                torch.ones(1, count, dtype=torch.int64, device=device),
+                torch.arange(count, device=device)[None],
+            )
             arguments = (model, PositionCache(16), ids, positions, positions, 1)
             run_target(*arguments)
             if device == "cuda":
@@ -138,7 +154,9 @@ def test_taps_on_graph_replay(device):
             states = model(arguments[2].random_(128), output_hidden_states=True).hidden_states
             capture.buffer.fill_(torch.nan)
             graph.replay() if graph else run_target(*arguments)
-            torch.testing.assert_close(capture.read(count), torch.cat((states[0], states[2]), -1)[0], atol=1e-4, rtol=1e-4)
+            torch.testing.assert_close(
+                capture.read(count), torch.cat((states[0], states[2]), -1)[0], atol=1e-4, rtol=1e-4
+            )
 
 
 @pytest.mark.parametrize("kind", [None, "dflash2", "dspark"])
@@ -150,8 +168,6 @@ def test_step_compiles_as_one_graph(device, kind):
     want = ours(model, PROMPTS, 8, drafter, stop_tokens=[1], **options)
     with pytest.MonkeyPatch.context() as patch:
         if device == "cpu":  # where generate does not compile by itself
-            from torch_marlin._generation.loop import Loop
-
             patch.setattr(Loop, "step", torch.compile(Loop.step, fullgraph=True, backend="aot_eager"))
         assert ours(model, PROMPTS, 8, drafter, stop_tokens=[1], compile=True, **options) == want
 
@@ -182,11 +198,15 @@ def test_a_changed_model_is_noticed_and_a_dropped_one_freed(device):
 )
 def test_refusal(arguments, message):
     with pytest.raises(ValueError, match=message):
-        tm.generate(tiny_model("mixtral", max_position_embeddings=64), **{"input_ids": [[1]], "max_new_tokens": 5} | arguments)
+        tm.generate(
+            tiny_model("mixtral", max_position_embeddings=64), **{"input_ids": [[1]], "max_new_tokens": 5} | arguments
+        )
 
 
 def test_cache_that_cannot_be_rolled_back():
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("mamba", hidden_size=16, num_hidden_layers=1, vocab_size=16))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model("mamba", hidden_size=16, num_hidden_layers=1, vocab_size=16)
+    )
     with pytest.raises(ValueError, match="cache that can be rolled back"):
         tm.generate(model, [[1]], 5)
 

@@ -67,7 +67,9 @@ def test_layouts(device, tokens):
             assert scales.stride()[-2:] == strides[layout]
             assert layout.endswith("row") or not with_padding(scales)[:, tokens:].any()
         checks = ("test_faketensor", "test_aot_dispatch_dynamic")
-        torch.library.opcheck(torch.ops.marlin.per_token_group_quant, (x, 128, torch.float8_e4m3fn, layout), test_utils=checks)
+        torch.library.opcheck(
+            torch.ops.marlin.per_token_group_quant, (x, 128, torch.float8_e4m3fn, layout), test_utils=checks
+        )
 
 
 @pytest.mark.parametrize("group_size", [16, 256])
@@ -113,7 +115,12 @@ def test_padded_layouts_compile_at_most_twice(device):
 
 def test_any_input_layout(device):
     base = torch.randn(3, 5, 520, device=device).bfloat16()
-    for view in (base[0, :, :256], base[:, :, 3:259], base.mT.contiguous().mT[..., :256], base.transpose(0, 1)[None, ..., :256]):
+    for view in (
+        base[0, :, :256],
+        base[:, :, 3:259],
+        base.mT.contiguous().mT[..., :256],
+        base.transpose(0, 1)[None, ..., :256],
+    ):
         assert same(quant(view, scale_layout="packed"), quant(view.contiguous().cpu(), scale_layout="packed"))
 
 
@@ -124,7 +131,9 @@ def test_silu_mul(device, input_dtype):
     codes, scales = tm.nn.GroupQuant(silu_mul=True)(x)
     want_codes, want_scales = quant(torch.nn.functional.silu(x[..., :512]) * x[..., 512:])
     # exp may differ in its last bit, which moves a rare value by one step.
-    assert (bits(codes).int() - bits(want_codes)).abs().max() <= 1 and (bits(codes) != bits(want_codes)).float().mean() < 0.002
+    assert (bits(codes).int() - bits(want_codes)).abs().max() <= 1 and (
+        bits(codes) != bits(want_codes)
+    ).float().mean() < 0.002
     torch.testing.assert_close(scales, want_scales, rtol=2 * torch.finfo(input_dtype).eps, atol=0, equal_nan=True)
     assert scales.isnan().nonzero().tolist() == [[0, 0, 0]]
 

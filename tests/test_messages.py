@@ -19,12 +19,23 @@ def messages(*calls):
 
 
 def test_schemas():
-    assert_expected_inline("\n".join(str(getattr(torch.ops.marlin, name).default._schema) for name in tm.ops.__all__), """\
-marlin::fused_moe(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, str gate_up_layout, Tensor down, str down_layout, Tensor? gate_up_bias=None, Tensor? down_bias=None, Tensor? expert_map=None, str activation="silu", float? alpha=None, float? limit=None, bool batch_invariant=False) -> Tensor
+    assert_expected_inline(
+        "\n".join(str(getattr(torch.ops.marlin, name).default._schema) for name in tm.ops.__all__),
+        """\
+marlin::capture_hidden(Tensor(a!) buffer, int slot, Tensor hidden, Tensor? residual=None) -> ()
+marlin::fused_moe(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, str gate_up_layout, Tensor down, str down_layout, Tensor? gate_up_bias=None, Tensor? down_bias=None, Tensor? expert_map=None, str activation="silu", float? alpha=None, float? limit=None, bool batch_invariant=False, str? activation_format=None, Tensor? x_scales=None, ScalarType? out_dtype=None) -> Tensor
+marlin::markov_walk(Tensor base_logits, Tensor anchor_ids, Tensor w1, Tensor w2, Tensor uniforms, Tensor temperatures, Tensor greedy_mask, int? valid_vocab=None, bool return_q=True) -> (Tensor, Tensor)
 marlin::marlin_gemm(Tensor x, Tensor weight, str layout, Tensor? bias=None, bool batch_invariant=False) -> Tensor
 marlin::moe_align_block_size(Tensor topk_ids, int block_size, int experts, Tensor? expert_map=None) -> (Tensor, Tensor, Tensor)
 marlin::moe_wna16_marlin_gemm(Tensor x, Tensor weight, str layout, Tensor sorted_token_ids, Tensor expert_ids, Tensor num_tokens_post_padded, int block_size, int top_k=1, Tensor? bias=None, Tensor? topk_weights=None) -> Tensor
-marlin::topk_route(Tensor logits, int top_k, str scoring="softmax", bool renormalize=True, Tensor? correction_bias=None, int groups=1, int? kept_groups=None, float scale=1.) -> (Tensor, Tensor)""")
+marlin::per_token_group_quant(Tensor x, int group_size=128, ScalarType? dtype=None, str scale_layout="row", bool ue8m0=False, float eps=1e-10, bool silu_mul=False, Tensor? masked_m=None) -> (Tensor, Tensor)
+marlin::schedule_verify_lens(Tensor confidence, Tensor budget, float survival_eps=9.9999999999999995e-07) -> Tensor
+marlin::selector_walk(Tensor candidate_ids, Tensor scores, Tensor uniforms, Tensor temperatures, Tensor greedy_mask) -> (Tensor, Tensor)
+marlin::topk_lse(Tensor logits, int k, int? valid_vocab=None) -> (Tensor, Tensor, Tensor)
+marlin::topk_route(Tensor logits, int top_k, str scoring="softmax", bool renormalize=True, Tensor? correction_bias=None, int groups=1, int? kept_groups=None, float scale=1.) -> (Tensor, Tensor)
+marlin::verify_greedy(Tensor draft_tokens, Tensor target_logits, Tensor? verify_lens=None, int? valid_vocab=None) -> (Tensor, Tensor, Tensor)
+marlin::verify_sampling(Tensor draft_tokens, Tensor target_probs, Tensor uniforms, Tensor bonus_uniforms, Tensor? draft_probs=None, Tensor? draft_ids=None, Tensor? verify_lens=None) -> (Tensor, Tensor, Tensor)""",
+    )
 
 
 def test_layer_errors():
@@ -50,7 +61,9 @@ def test_layer_errors():
         lambda: tm.nn.MoE(tm.nn.Router(torch.ones(5, 256), 2), experts),
         lambda: tm.ops.marlin_gemm(x, down),
     )
-    assert_expected_inline(text, """\
+    assert_expected_inline(
+        text,
+        """\
 x: shape must be [tokens, 256], got [3, 200]
 x: shape must be [tokens, 256], got [1, 3, 256]
 x: dtype must be torch.bfloat16 or torch.float16 or torch.float32 on cpu, got torch.float64
@@ -67,7 +80,8 @@ limit: only 'swiglu_clamp' and 'swiglu_oai' take one, got 7.0 with 'silu'
 down_bias: shape must be [4, 256], got [0]
 expert_map: dtype must be torch.int32 or torch.int64 on cpu, got torch.float32
 router: its weight must be [4, 256] for these experts, got [5, 256]
-weight: shape must be [1, 37888], got [4, 37888]""")
+weight: shape must be [1, 37888], got [4, 37888]""",
+    )
 
 
 def test_routing_errors():
@@ -81,18 +95,23 @@ def test_routing_errors():
         lambda: tm.ops.moe_align_block_size(ids, 0, 8),
         lambda: tm.ops.moe_align_block_size(ids, 16, 5000),
     )
-    assert_expected_inline(text, """\
+    assert_expected_inline(
+        text,
+        """\
 top_k: must lie in 1..8, got 9
 scoring: must be 'softmax' or 'sigmoid', got 'tanh'
 scoring: correction_bias and groups need 'sigmoid', got 'softmax'
 groups: must divide the 8 experts, got 3
 top_k: must lie in 1..2, got 3
 block_size: must lie in 1..256, got 0
-experts: the number of experts must lie in 0..4096, got 5000""")
+experts: the number of experts must lie in 0..4096, got 5000""",
+    )
 
 
 def test_repr():
-    assert_expected_inline(repr(tm.nn.MoE(tm.nn.Router(torch.ones(4, 256), 2), Layer("cpu").module)), """\
+    assert_expected_inline(
+        repr(tm.nn.MoE(tm.nn.Router(torch.ones(4, 256), 2), Layer("cpu").module)),
+        """\
 MoE(
   (router): Router(experts=4, hidden=256, top_k=2, scoring=softmax, renormalize=True, scale=1.0)
   (experts): Experts(
@@ -100,4 +119,5 @@ MoE(
     (gate_up): QuantizedWeight([4, 512, 256], format=int4, group_size=32)
     (down): QuantizedWeight([4, 256, 256], format=int4, group_size=32)
   )
-)""")
+)""",
+    )

@@ -14,7 +14,11 @@ ROOT = Path(__file__).parents[1]
 
 def python(*args, path, cwd):
     result = subprocess.run(
-        [sys.executable, *map(str, args)], env=os.environ | {"PYTHONPATH": str(path)}, cwd=cwd, capture_output=True, text=True
+        [sys.executable, *map(str, args)],
+        env=os.environ | {"PYTHONPATH": str(path)},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
     )
     assert result.returncode == 0, result.stderr
     return result.stdout
@@ -31,7 +35,9 @@ def test_wheel_runs_the_main_job(tmp_path):
 
     assert wheel.stat().st_size < 1_000_000
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["torch_marlin"]
-    assert {path.name for path in (site / "torch_marlin/csrc").iterdir()} == {path.name for path in ROOT.glob("csrc/*.cu*")}
+    assert {path.name for path in (site / "torch_marlin/csrc").iterdir()} == {
+        path.name for path in ROOT.glob("csrc/*.cu*")
+    }
     assert str(site) in python("-c", "import torch_marlin; print(torch_marlin.__file__)", path=site, cwd=tmp_path)
     assert "32 tokens in" in python(ROOT / "examples/generate.py", "--tiny", path=site, cwd=tmp_path)
 

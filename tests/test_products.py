@@ -97,7 +97,9 @@ class TestRanges:
     def test_every_nvfp4_scale(self, device, dtype, tokens):
         scales = torch.tensor([*range(127), *range(128, 255), 0, 0], dtype=torch.uint8).view(torch.float8_e4m3fn)
         weight = uniform(device, (8, 4096), 1, scales, "nvfp4")
-        for x, want in zip(torch.eye(4096, device=device)[::16].split(tokens), scales.float().split(tokens), strict=True):
+        for x, want in zip(
+            torch.eye(4096, device=device)[::16].split(tokens), scales.float().split(tokens), strict=True
+        ):
             assert torch.equal(tm.ops.marlin_gemm(x.to(dtype), weight)[:, 0].float().cpu(), want / 2)
 
     @pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
@@ -130,7 +132,9 @@ class TestRanges:
 
 @pytest.mark.gpu
 def test_offsets_past_32_bits():
-    (gate_up, first), (down, second) = (random_weight(s, Scheme("int4", 128), "cuda") for s in ((4096, 7168), (7168, 2048)))
+    (gate_up, first), (down, second) = (
+        random_weight(s, Scheme("int4", 128), "cuda") for s in ((4096, 7168), (7168, 2048))
+    )
 
     def last_of_384(weight):
         packed = weight.packed.new_zeros(384, weight.nbytes)

@@ -59,7 +59,9 @@ def test_unknown_activation_is_refused_before_any_change():
 
 def test_refusals():
     model = tiny_model("mixtral")
-    with pytest.raises(ValueError, match="layers.0.mlp.experts.gate_up_proj: group_size: must divide .* 192 columns, got 128"):
+    with pytest.raises(
+        ValueError, match="layers.0.mlp.experts.gate_up_proj: group_size: must divide .* 192 columns, got 128"
+    ):
         quantize(model)
     with pytest.raises(ValueError, match="quantized already"):
         quantize(quantize(model, "int4", 32), "int4", 32)

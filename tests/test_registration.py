@@ -104,7 +104,9 @@ def test_mixed_devices_are_refused():
     layer = Layer("cpu")
     with pytest.raises(ValueError, match="gate_up: must be on cuda:0 like the other tensors, got cpu"):
         layer.module(*(tensor.cuda() for tensor in layer.inputs(1)))
-    with pytest.raises(ValueError, match="x: dtype must be torch.bfloat16 or torch.float16 on cuda:0, got torch.float32"):
+    with pytest.raises(
+        ValueError, match="x: dtype must be torch.bfloat16 or torch.float16 on cuda:0, got torch.float32"
+    ):
         layer.module.cuda()(*(tensor.cuda() for tensor in layer.inputs(1, dtype=torch.float32)))
 
 
@@ -118,5 +120,7 @@ def test_runs_on_the_tensors_device():
 
 
 def test_every_op_has_a_function():
-    registered = {name.removeprefix("marlin::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("marlin::")}
+    registered = {
+        name.removeprefix("marlin::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("marlin::")
+    }
     assert {name for name in registered if not name.startswith("_")} == set(tm.ops.__all__)

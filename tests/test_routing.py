@@ -50,7 +50,9 @@ def test_poisoned_rows(device, options):
     assert all(len(set(row)) == 6 and set(row) <= set(range(64)) for row in ids.tolist())
 
 
-@pytest.mark.parametrize(("tokens", "experts", "block"), [(0, 4, 8), (3, 0, 8), (1, 384, 16), (50, 8, 1), (900, 1500, 64)])
+@pytest.mark.parametrize(
+    ("tokens", "experts", "block"), [(0, 4, 8), (3, 0, 8), (1, 384, 16), (50, 8, 1), (900, 1500, 64)]
+)
 @pytest.mark.parametrize("mapped", [False, True])
 def test_align_block_size(device, tokens, experts, block, mapped):
     ids = torch.randint(-1, experts + 2, (tokens, 3), device=device)

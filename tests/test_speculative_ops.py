@@ -42,7 +42,9 @@ def test_topk_lse_vectors(device, case):
 def test_markov_walk_vectors(device, case):
     vector = load_case("markov_walk", case, device)
     want = vector.pop("tokens")
-    sampling = dict(zip(("uniforms", "temperatures", "greedy_mask"), draws(device, *want.shape, greedy=True), strict=True))
+    sampling = dict(
+        zip(("uniforms", "temperatures", "greedy_mask"), draws(device, *want.shape, greedy=True), strict=True)
+    )
     tokens, q = tm.ops.markov_walk(**vector, **sampling)
     assert_matches((tokens, q), (want, torch.nn.functional.one_hot(want, q.shape[2])))
 
@@ -50,10 +52,15 @@ def test_markov_walk_vectors(device, case):
 @each_case("schedule_verify_lens")
 def test_schedule_verify_lens_vectors(device, case):
     vector = load_case("schedule_verify_lens", case, device)
-    assert_matches([tm.ops.schedule_verify_lens(vector["confidence"], budget) for budget in vector["budgets"]], vector["verify_lens"])
+    assert_matches(
+        [tm.ops.schedule_verify_lens(vector["confidence"], budget) for budget in vector["budgets"]],
+        vector["verify_lens"],
+    )
 
 
-@pytest.mark.parametrize(("op", "case"), [(op, case) for op in ("verify_greedy", "verify_sampling") for case in case_names(op)])
+@pytest.mark.parametrize(
+    ("op", "case"), [(op, case) for op in ("verify_greedy", "verify_sampling") for case in case_names(op)]
+)
 def test_verify_vectors(device, op, case):
     vector = load_case(op, case, device)
     accepted, bonus = vector.pop("num_accepted"), vector.pop("bonus")
@@ -82,7 +89,9 @@ def walk(device, op, rows, **sampling):
     requests, _, k = scores.shape
     if op == "selector_walk":
         ids = torch.arange(k, device=device).expand_as(scores)
-        tokens, q = tm.ops.selector_walk(ids, scores[:, :, None].expand(-1, -1, k, -1), *draws(device, requests, 1, **sampling))
+        tokens, q = tm.ops.selector_walk(
+            ids, scores[:, :, None].expand(-1, -1, k, -1), *draws(device, requests, 1, **sampling)
+        )
     else:
         table, anchors = torch.zeros(k, 4, device=device), torch.zeros(requests, dtype=torch.int64, device=device)
         tokens, q = tm.ops.markov_walk(scores, anchors, table, table, *draws(device, requests, 1, **sampling))
@@ -97,7 +106,9 @@ class TestDraws:
         assert walk(device, op, rows, greedy=greedy) == ([0, 1, 0, 1], [[1, 0, 0, 0], [0, 1, 0, 0]] * 2)
 
     def test_temperature_edges(self, device, op):
-        tokens, q = walk(device, op, [[-INF, 5, 5, -INF]] * 7, uniform=0.9, temperatures=[0, 1, -1, NAN, INF, 1e-40, 1e-30])
+        tokens, q = walk(
+            device, op, [[-INF, 5, 5, -INF]] * 7, uniform=0.9, temperatures=[0, 1, -1, NAN, INF, 1e-40, 1e-30]
+        )
         assert tokens == [1, 2, 1, 1, 1, 1, 2]
         assert q == [[0, 0.5, 0.5, 0] if token == 2 else [0, 1, 0, 0] for token in tokens]
 
@@ -123,9 +134,13 @@ def test_selector_is_decided_by_its_last_candidate_and_rank(device):
     selector = tm.nn.CandidateSelector(1, 40, 256, 16).to(device).requires_grad_(False)
     for parameter in selector.parameters():
         parameter.zero_()
-    selector.predecessor_codebook[:, -1] = selector.hidden_projection.weight[-1] = selector.successor_codebook[15, -1] = 9
+    selector.predecessor_codebook[:, -1] = selector.hidden_projection.weight[-1] = selector.successor_codebook[
+        15, -1
+    ] = 9
     logits, anchors = -torch.arange(40.0, device=device).expand(1, 2, -1), torch.tensor([5000], device=device)
-    assert selector(torch.ones(1, 2, 1, device=device), logits, anchors, *draws(device, 1, 2, greedy=True))[0].tolist() == [[15, 15]]
+    assert selector(torch.ones(1, 2, 1, device=device), logits, anchors, *draws(device, 1, 2, greedy=True))[
+        0
+    ].tolist() == [[15, 15]]
 
 
 def test_top_k_of_rows_without_numbers(device):
@@ -150,8 +165,14 @@ def test_verify_sampling_is_lossless(device, law):
         p, q = torch.tensor([0.1, 0.2, 0.0, 0.7]), torch.tensor([0.5, 0.0, 0.3, 0.2])
         drafts = torch.zeros(count, 1, dtype=torch.int64) if law == "point" else q.multinomial(count, True)[:, None]
         ids = torch.tensor([3, 0, 2])
-        laws = {"dense": (q.expand(count, 1, -1),), "sparse": (q[ids].expand(count, 1, -1), ids.expand(count, 1, -1)), "point": ()}
-        tokens = tm.ops.verify_sampling(drafts, p.expand(count, 2, -1), torch.rand(count, 1), torch.rand(count), *laws[law])[2]
+        laws = {
+            "dense": (q.expand(count, 1, -1),),
+            "sparse": (q[ids].expand(count, 1, -1), ids.expand(count, 1, -1)),
+            "point": (),
+        }
+        tokens = tm.ops.verify_sampling(
+            drafts, p.expand(count, 2, -1), torch.rand(count, 1), torch.rand(count), *laws[law]
+        )[2]
     for column in (tokens[:, 0], tokens[tokens[:, 1] >= 0, 1]):
         assert ((column.bincount(minlength=4) / len(column) - p).abs() <= 5 * (p * (1 - p) / len(column)).sqrt()).all()
 
@@ -185,7 +206,11 @@ def test_wide_rows_match_the_cpu(requests, columns):
 @pytest.mark.parametrize(("slots", "k"), [(1, 1), (15, 32), (7, 33), (20, 64), (400, 3)])
 def test_every_lattice_matches_the_cpu(slots, k):
     sampling = torch.rand(5, slots), torch.rand(5) + 0.5, torch.arange(5) % 3 == 1
-    assert_matches(*against_the_cpu(tm.ops.selector_walk, torch.randint(999, (5, slots, k)), torch.randn(5, slots, k, k), *sampling))
+    assert_matches(
+        *against_the_cpu(
+            tm.ops.selector_walk, torch.randint(999, (5, slots, k)), torch.randn(5, slots, k, k), *sampling
+        )
+    )
     got, want = against_the_cpu(tm.ops.schedule_verify_lens, torch.rand(70, slots).pow(0.2), 10 * slots)
     assert torch.equal(got.cpu(), want)
 

@@ -44,7 +44,9 @@ def test_quantization_error(device, format, group_size, symmetric, limit, size):
 def test_e2m1_rounds_to_nearest_even():
     floats = torch.zeros(8, 32)
     floats[:, :10] = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -2.6, -5.1])
-    assert tm.quantize(floats, "mxfp4").dequantize()[0, :10].tolist() == [E2M1[c] for c in (7, 0, 2, 2, 4, 4, 6, 6, 13, 15)]
+    assert tm.quantize(floats, "mxfp4").dequantize()[0, :10].tolist() == [
+        E2M1[c] for c in (7, 0, 2, 2, 4, 4, 6, 6, 13, 15)
+    ]
 
 
 def test_fp8_block_and_tensor_scales():
@@ -73,7 +75,10 @@ BYTES = SCALES.to(torch.uint8)
         (lambda: tm.quantize(torch.ones(8, 128), "int3"), "format: .* got 'int3'"),
         (lambda: tm.quantize(torch.ones(8, 128), "fp8", symmetric=False), "symmetric: "),
         (lambda: tm.quantize(CODES), "weight: must be unquantized floats"),
-        (lambda: tm.quantize(tm.quantize(torch.ones(8, 128))), "weight: must be a tensor of floats, got QuantizedWeight"),
+        (
+            lambda: tm.quantize(tm.quantize(torch.ones(8, 128))),
+            "weight: must be a tensor of floats, got QuantizedWeight",
+        ),
         (lambda: tm.pack(CODES, torch.ones(8, 24), "int4", 32), r"scales: must have shape \[8, 12\]"),
         (lambda: tm.pack(CODES + 16, SCALES, "int4", 32), "codes: values must lie in 0..15, got 16"),
         (lambda: tm.pack(CODES.int(), SCALES, "int4", 32), "codes: must be uint8"),

@@ -13,6 +13,19 @@ from ._warm_up import warm_up
 from ._weights.weight import QuantizedWeight, pack, quantize
 
 __version__ = "0.1.0"
-__all__ = ["Drafter", "GenerationStats", "QuantizedWeight", "from_pretrained", "generate", "nn", "ops", "pack", "quantize", "quantize_model", "save_pretrained", "warm_up"]
+__all__ = [
+    "Drafter",
+    "GenerationStats",
+    "QuantizedWeight",
+    "from_pretrained",
+    "generate",
+    "nn",
+    "ops",
+    "pack",
+    "quantize",
+    "quantize_model",
+    "save_pretrained",
+    "warm_up",
+]
 
 Drafter.__module__ = __name__  # pickles then name the public place, which stays

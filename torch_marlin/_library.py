@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
 # `Library` costs a call about a third of what `torch.library.custom_op` does.
 _library = torch.library.Library("marlin", "DEF")
 
@@ -33,7 +32,9 @@ torch.library.register_fake("marlin::_no_gradient", lambda gradient, like, op: t
 
 def _register_no_gradient(name: str) -> None:
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*(value if isinstance(value, Tensor) and value.requires_grad else None for value in inputs))
+        ctx.save_for_backward(
+            *(value if isinstance(value, Tensor) and value.requires_grad else None for value in inputs)
+        )
 
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         refuse = torch.ops.marlin._no_gradient
@@ -45,7 +46,9 @@ def _register_no_gradient(name: str) -> None:
 
 # An op has the same name, in a module of the same name, in each of the three packages.
 for _family in ("experts", "products", "routing", "quantization", "speculative"):
-    _meta, _cpu, _cuda = (importlib.import_module(f"{__package__}.{part}.{_family}") for part in ("meta", "_cpu", "_cuda"))
+    _meta, _cpu, _cuda = (
+        importlib.import_module(f"{__package__}.{part}.{_family}") for part in ("meta", "_cpu", "_cuda")
+    )
     for _schema in _meta.SCHEMAS:
         _name = _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))
         _allocate = getattr(_meta, _name)

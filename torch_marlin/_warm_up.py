@@ -18,7 +18,14 @@ from .nn import AuxHiddenCapture, CandidateSelector, Experts, GroupQuant, Linear
 def kernels_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target) -> list[Spec]:
     """The kernels that one module can need, not counting its children."""
     if isinstance(layer, Experts):
-        return ExpertsPlan(target, dtype, layer.gate_up.layout, layer.down.layout, layer.activation, fp8=layer.activation_format == "fp8").specs
+        return ExpertsPlan(
+            target,
+            dtype,
+            layer.gate_up.layout,
+            layer.down.layout,
+            layer.activation,
+            fp8=layer.activation_format == "fp8",
+        ).specs
     if isinstance(layer, Linear):
         return dense_projection(target, dtype, layer.weight.layout).specs
     if isinstance(layer, GroupQuant):
@@ -46,7 +53,9 @@ def warm_up(module: torch.nn.Module, dtype: torch.dtype | None = None, progress:
     dtypes = {dtype} if dtype else {p.dtype for p in module.parameters()} & {*HALF_DTYPES} or {*HALF_DTYPES}
     by_device: dict[int, list[Spec]] = defaultdict(list)
     for layer in module.modules():
-        if isinstance(layer, Experts | Linear | Router | GroupQuant | CandidateSelector | MarkovHead | AuxHiddenCapture):
+        if isinstance(
+            layer, Experts | Linear | Router | GroupQuant | CandidateSelector | MarkovHead | AuxHiddenCapture
+        ):
             # A layer without tensors runs where the rest of the module is, or else on the current device.
             held = next(chain(layer.buffers(), layer.parameters(), module.buffers(), module.parameters()), None)
             if torch.cuda.is_available() if held is None else held.is_cuda:

@@ -34,7 +34,9 @@ def compressed_tensors_reader(tensors: Tensors, settings: Settings) -> Reader:
     try:
         patterns = {target: re.compile(target[3:]) for target in schemes if target.startswith("re:")}
     except re.error as error:
-        raise ValueError(f"{groups.where}: targets must be valid expressions, got {error.pattern!r} ({error})") from None
+        raise ValueError(
+            f"{groups.where}: targets must be valid expressions, got {error.pattern!r} ({error})"
+        ) from None
     return partial(_read, tensors, schemes, patterns)
 
 
@@ -84,7 +86,9 @@ def _read_integers(tensors: Tensors, weights: Settings, name: str, rows: int, co
     groups = group_count(columns, group_size)
 
     words = tensors.claim(f"{name}.weight_packed", ("I32",), (rows, ceil_div(columns * bits, 32)))
-    scales = tensors.claim(f"{name}.weight_scale", FLOATS, *(SCALAR_SHAPES if strategy == "tensor" else [(rows, groups)]))
+    scales = tensors.claim(
+        f"{name}.weight_scale", FLOATS, *(SCALAR_SHAPES if strategy == "tensor" else [(rows, groups)])
+    )
     g_idx = tensors.claim_if_present(f"{name}.weight_g_idx", ("I32", "I64"), (columns,))
     if g_idx is None and str(weights.values.get("actorder")).lower() in ("group", "dynamic", "true"):
         tensors.claim(f"{name}.weight_g_idx", ("I32", "I64"), (columns,))  # raises

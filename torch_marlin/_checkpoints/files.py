@@ -31,7 +31,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def check_sizes(raw: dict[str, Any], path: Path, tensor_count: int) -> None:
     """Even on the meta device a model takes memory for each layer, so refuse absurd sizes first."""
-    limits = {"layers": tensor_count, "experts": MAX_EXPERTS} | dict.fromkeys(("size", "dim", "heads", "rank"), _MAX_WIDTH)
+    limits = {"layers": tensor_count, "experts": MAX_EXPERTS} | dict.fromkeys(
+        ("size", "dim", "heads", "rank"), _MAX_WIDTH
+    )
     for key, value in raw.items():
         if isinstance(value, dict):
             check_sizes(value, path, tensor_count)

@@ -26,7 +26,9 @@ def has_fp8_weight(tensors: Tensors, name: str) -> bool:
 
 def block_rows_of(settings: Settings, key: str) -> int | None:
     block = settings.get(key, list, None)
-    if block is not None and not (len(block) == 2 and isinstance(block[0], int) and block[0] > 0 and block[1] == FP8_BLOCK):
+    if block is not None and not (
+        len(block) == 2 and isinstance(block[0], int) and block[0] > 0 and block[1] == FP8_BLOCK
+    ):
         raise ValueError(f"{settings.where}.{key}: blocks must be {FP8_BLOCK} columns wide, got {block}")
     return None if block is None else block[0]
 
@@ -43,7 +45,9 @@ def read_fp8(tensors: Tensors, name: str, rows: int, columns: int, scale_name: s
         values = scale_values(values) if stored.dtype in E8M0 else values
         return values[torch.arange(rows, device=values.device) // block_rows] if block_rows else values.expand(rows, 1)
 
-    return Matrix(name, FORMATS["fp8"], FP8_BLOCK if block_rows else PER_CHANNEL, (rows, columns), _bytes(codes), scales)
+    return Matrix(
+        name, FORMATS["fp8"], FP8_BLOCK if block_rows else PER_CHANNEL, (rows, columns), _bytes(codes), scales
+    )
 
 
 def read_mxfp8(tensors: Tensors, name: str, rows: int, columns: int, scale_name: str) -> Matrix:
@@ -59,7 +63,9 @@ def read_fp4(
     format = FORMATS["nvfp4" if global_scale else "mxfp4"]
     group_size = format.group_sizes[0]
     pairs = tensors.claim(f"{name}.{codes_name}", ("U8",), (rows, columns // 2))
-    scales = tensors.claim(f"{name}.weight_scale", ("F8_E4M3",) if global_scale else E8M0, (rows, columns // group_size))
+    scales = tensors.claim(
+        f"{name}.weight_scale", ("F8_E4M3",) if global_scale else E8M0, (rows, columns // group_size)
+    )
     return Matrix(
         name,
         format,

@@ -21,7 +21,9 @@ _OLD_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(hf_)
 
 
 def _join_words(fields: Tensor, bits: int) -> Tensor:
-    return (join_nibbles(fields) if bits == 4 else fields).flatten().contiguous().view(torch.int32).view(len(fields), -1)
+    return (
+        (join_nibbles(fields) if bits == 4 else fields).flatten().contiguous().view(torch.int32).view(len(fields), -1)
+    )
 
 
 def encode(name: str, plain: Plain) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -48,7 +50,9 @@ def encode(name: str, plain: Plain) -> tuple[dict[str, Tensor], dict[str, Any]]:
         kind, tensors["weight_packed"] = f"{format.name}-pack-quantized", join_nibbles(codes)
         if plain.global_scale is not None:
             if (plain.global_scale != plain.global_scale[0, 0]).any():
-                raise ValueError(f"{name}: compressed-tensors has one global scale a matrix, got one that varies by row")
+                raise ValueError(
+                    f"{name}: compressed-tensors has one global scale a matrix, got one that varies by row"
+                )
             tensors["weight_global_scale"], weights["strategy"] = plain.global_scale[0, :1].reciprocal(), "tensor_group"
     else:
         kind = "mxfp8-quantized" if format.name == "mxfp8" else "float-quantized"
@@ -72,7 +76,9 @@ def describe(schemes: dict[str, dict[str, Any]], unquantized: list[str]) -> dict
     for name, scheme in schemes.items():
         by_scheme.setdefault(json.dumps(scheme), []).append(name)
     ranked = sorted(by_scheme.items(), key=lambda item: -len(item[1]))
-    groups = [json.loads(text) | {"targets": names if rank else ["Linear"]} for rank, (text, names) in enumerate(ranked)]
+    groups = [
+        json.loads(text) | {"targets": names if rank else ["Linear"]} for rank, (text, names) in enumerate(ranked)
+    ]
     formats = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",
@@ -108,7 +114,8 @@ class Shards:
 
     def finish(self) -> None:
         self._flush()
-        count, weight_map = len(self._written), {}
+        count = len(self._written)
+        weight_map: dict[str, str] = {}
         for number, names in enumerate(self._written):
             file = SINGLE_FILE if count == 1 else f"model-{number + 1:05}-of-{count:05}.safetensors"
             (self._folder / f"{number}.part").rename(self._folder / file)
@@ -135,7 +142,9 @@ def replacing(folder: Path) -> Iterator[Path]:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"folder: must be a folder, got the file {folder}")
     if Path.cwd().is_relative_to(folder) or os.path.ismount(folder):
-        raise ValueError(f"folder: is swapped as a whole, so it cannot be a mount or hold the working directory, got {folder}")
+        raise ValueError(
+            f"folder: is swapped as a whole, so it cannot be a mount or hold the working directory, got {folder}"
+        )
     draft, old = (folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.{role}") for role in ("new", "old"))
     draft.mkdir(parents=True)
     try:
@@ -144,7 +153,11 @@ def replacing(folder: Path) -> Iterator[Path]:
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
         if folder.exists():
-            replaced = [path.name for path in folder.iterdir() if _OLD_FILES.fullmatch(path.name) or (draft / path.name).exists()]
+            replaced = [
+                path.name
+                for path in folder.iterdir()
+                if _OLD_FILES.fullmatch(path.name) or (draft / path.name).exists()
+            ]
             shutil.copytree(
                 folder,
                 draft,

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .. import _activations
 from .._weights.layout import parse_layout
 from .._weights.tiling import untile
 from .routing import local_experts
 
 
-def project(x: Tensor, packed: Tensor, layout: str, bias: Tensor | None, expert: int, row_by_row: bool = False) -> Tensor:
+def project(
+    x: Tensor, packed: Tensor, layout: str, bias: Tensor | None, expert: int, row_by_row: bool = False
+) -> Tensor:
     weight = untile(packed[expert : expert + 1], parse_layout(layout)).dequantize()[0]
     with torch.autocast("cpu", enabled=False):
         # A matrix product's order of summation depends on its number of rows.

@@ -7,7 +7,9 @@ from torch.nn.functional import pad, silu
 from ..meta.quantization import LARGEST_CODES, padded_tokens
 
 
-def quantize_groups(groups: Tensor, dtype: torch.dtype, ue8m0: bool = False, eps: float = 1e-10) -> tuple[Tensor, Tensor]:
+def quantize_groups(
+    groups: Tensor, dtype: torch.dtype, ue8m0: bool = False, eps: float = 1e-10
+) -> tuple[Tensor, Tensor]:
     """float32 [..., group_size] to its codes, and float32 scales [...]."""
     top = LARGEST_CODES[dtype]
     largest = groups.abs().amax(-1)

@@ -45,7 +45,11 @@ def topk_route(
 
 
 def moe_align_block_size(
-    out: tuple[Tensor, Tensor, Tensor], topk_ids: Tensor, block_size: int, experts: int, expert_map: Tensor | None = None
+    out: tuple[Tensor, Tensor, Tensor],
+    topk_ids: Tensor,
+    block_size: int,
+    experts: int,
+    expert_map: Tensor | None = None,
 ) -> None:
     sorted_token_ids, expert_ids, num_tokens_post_padded = out
     owners, routes = local_experts(topk_ids, experts, expert_map).sort(stable=True)

@@ -18,18 +18,27 @@ def _pick(weights: Tensor, uniforms: Tensor) -> Tensor:
 def _draw(scores: Tensor, temperatures: Tensor, greedy: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     best, top = scores.argmax(-1), scores.amax(-1, keepdim=True)
     sampled = ~greedy & (temperatures >= 2.0**-126) & temperatures.isfinite() & top[:, 0].isfinite()
-    weights = torch.where(sampled[:, None], ((scores - top) / temperatures[:, None]).exp(), one_hot(best, scores.shape[1]))
+    weights = torch.where(
+        sampled[:, None], ((scores - top) / temperatures[:, None]).exp(), one_hot(best, scores.shape[1])
+    )
     return _pick(weights, uniforms), weights / weights.sum(-1, keepdim=True)
 
 
 def selector_walk(
-    out: tuple[Tensor, Tensor], candidate_ids: Tensor, scores: Tensor, uniforms: Tensor, temperatures: Tensor, greedy_mask: Tensor
+    out: tuple[Tensor, Tensor],
+    candidate_ids: Tensor,
+    scores: Tensor,
+    uniforms: Tensor,
+    temperatures: Tensor,
+    greedy_mask: Tensor,
 ) -> None:
     tokens, q = out
     requests = torch.arange(len(scores), device=scores.device)
     previous = torch.zeros_like(requests)
     for slot in range(scores.shape[1]):
-        previous, q[:, slot] = _draw(scores[requests, slot, previous].float(), temperatures, greedy_mask, uniforms[:, slot])
+        previous, q[:, slot] = _draw(
+            scores[requests, slot, previous].float(), temperatures, greedy_mask, uniforms[:, slot]
+        )
         tokens[:, slot] = candidate_ids[requests, slot, previous]
 
 
@@ -78,7 +87,11 @@ def schedule_verify_lens(out: Tensor, confidence: Tensor, budget: Tensor, surviv
 def _accept(passes: Tensor, verify_lens: Tensor | None) -> tuple[Tensor, Tensor]:
     """The number of leading passes among the drafts on trial, and whether a draft was rejected."""
     requests, slots = passes.shape
-    trial = passes.new_full((requests,), slots, dtype=torch.int64) if verify_lens is None else verify_lens.clamp(1, slots + 1) - 1
+    trial = (
+        passes.new_full((requests,), slots, dtype=torch.int64)
+        if verify_lens is None
+        else verify_lens.clamp(1, slots + 1) - 1
+    )
     accepted = torch.minimum(passes.cumprod(1).sum(1), trial)
     return accepted, accepted < trial
 
@@ -91,7 +104,11 @@ def _write(out: Verdict, drafts: Tensor, accepted: Tensor, bonus: Tensor) -> Non
 
 
 def verify_greedy(
-    out: Verdict, draft_tokens: Tensor, target_logits: Tensor, verify_lens: Tensor | None = None, valid_vocab: int | None = None
+    out: Verdict,
+    draft_tokens: Tensor,
+    target_logits: Tensor,
+    verify_lens: Tensor | None = None,
+    valid_vocab: int | None = None,
 ) -> None:
     best = target_logits[..., :valid_vocab].argmax(-1)
     accepted, _ = _accept(draft_tokens == best[:, :-1], verify_lens)
@@ -126,7 +143,9 @@ def verify_sampling(
     else:
         q.scatter_(2, known(draft_ids), _law(draft_probs))
     p_draft, q_draft = (law.gather(2, drafts)[..., 0] for law in (p, q))
-    accepted, rejected = _accept((q_draft > 0) & (torch.where(uniforms > 0, uniforms * q_draft, 0) < p_draft), verify_lens)
+    accepted, rejected = _accept(
+        (q_draft > 0) & (torch.where(uniforms > 0, uniforms * q_draft, 0) < p_draft), verify_lens
+    )
     p_row, q_row = (law[torch.arange(requests, device=p.device), accepted] for law in (p, q))
     residual = (p_row - q_row).clamp(min=0)
     weights = torch.where((rejected & residual.any(-1))[:, None], residual, p_row)
@@ -135,4 +154,6 @@ def verify_sampling(
 
 def capture_hidden(out: None, buffer: Tensor, slot: int, hidden: Tensor, residual: Tensor | None = None) -> None:
     tokens, width = hidden.shape
-    buffer[:tokens, slot * width : (slot + 1) * width] = hidden if residual is None else hidden.float() + residual.float()
+    buffer[:tokens, slot * width : (slot + 1) * width] = (
+        hidden if residual is None else hidden.float() + residual.float()
+    )

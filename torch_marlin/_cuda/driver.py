@@ -91,7 +91,9 @@ class Kernel:
         finally:
             self._driver.cuCtxPopCurrent_v2(None)
 
-    def launch(self, grid: tuple[int, int, int], block: tuple[int, int, int], shared_bytes: int, *params: float) -> None:
+    def launch(
+        self, grid: tuple[int, int, int], block: tuple[int, int, int], shared_bytes: int, *params: float
+    ) -> None:
         buffer = self._buffer_type()
         address = ctypes.addressof(buffer)
         stream = torch._C._cuda_getCurrentRawStream(self._device_index)

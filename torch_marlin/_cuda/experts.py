@@ -59,7 +59,14 @@ class ExpertsPlan:
             (128, 1, 1),
             0,
             *(x.values.data_ptr(), x.params()[2], pointer(given), *((0, 0) if given is None else given.stride())),
-            *(*map(pointer, out), given is not None and given.dtype == torch.int32, rows, columns, groups, release_first),
+            *(
+                *map(pointer, out),
+                given is not None and given.dtype == torch.int32,
+                rows,
+                columns,
+                groups,
+                release_first,
+            ),
         )
         return out
 
@@ -86,18 +93,26 @@ class ExpertsPlan:
         sources, positions = tables.sources, tables.extra
         if self.up.layout.orders:
             x, sources = self.up.reorder(x, up.packed, routing.params, count, routing.top_k, positions), 0
-        inner = Tokens.empty_fp8(count, self.up.width, out.device) if self.fp8 else Tokens(out.new_empty(count, self.up.width))
+        inner = (
+            Tokens.empty_fp8(count, self.up.width, out.device)
+            if self.fp8
+            else Tokens(out.new_empty(count, self.up.width))
+        )
         self.up.grouped(which, inner, x, *up, tables.capacity, tables[:2], sources)
         del x  # a reordered or quantized copy makes room for the routes
         if self.down.layout.orders:
             inner = self.down.reorder(inner, down.packed, routing.params, count, 0, positions)
         routes = out.new_empty(count, self.down.width)
-        self.down.grouped(which, Tokens(routes), inner, *down, tables.capacity, tables[:2], gains=tables.gains, settled=True)
+        self.down.grouped(
+            which, Tokens(routes), inner, *down, tables.capacity, tables[:2], gains=tables.gains, settled=True
+        )
 
         chunks = self.down.width // 8
         pieces = ceil_div(chunks, 128)
         grid, block = (routing.tokens, pieces, 1), (32 * ceil_div(chunks, 32 * pieces), 1, 1)
-        self._helpers["sum_routes"].launch(grid, block, 0, routes.data_ptr(), positions, out.data_ptr(), chunks, routing.top_k)
+        self._helpers["sum_routes"].launch(
+            grid, block, 0, routes.data_ptr(), positions, out.data_ptr(), chunks, routing.top_k
+        )
 
 
 @functools.cache
@@ -150,4 +165,6 @@ def fused_moe(
         for start in range(0, routing.tokens, tuning.CHUNK_TOKENS):
             part = slice(start, start + tuning.CHUNK_TOKENS)
             tokens = Tokens(x[part], None if x_scales is None else x_scales[part])
-            plan.grouped(out[part], tokens, Routing(topk_ids[part], topk_weights[part], expert_map, routing.experts), *weights)
+            plan.grouped(
+                out[part], tokens, Routing(topk_ids[part], topk_weights[part], expert_map, routing.experts), *weights
+            )

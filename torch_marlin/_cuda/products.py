@@ -21,7 +21,9 @@ def dense_projection(target: Target, dtype: torch.dtype, layout: str) -> Project
 @functools.cache
 def _loaded_projection(device_index: int, dtype: torch.dtype, layout: str, dense: bool) -> Projection:
     target = target_of(device_index)
-    projection = dense_projection(target, dtype, layout) if dense else Projection(parse_layout(layout), dtype, target, ())
+    projection = (
+        dense_projection(target, dtype, layout) if dense else Projection(parse_layout(layout), dtype, target, ())
+    )
     projection.bind(driver.load(projection.specs, device_index))
     return projection
 
@@ -64,7 +66,16 @@ def moe_wna16_marlin_gemm(
     if owners is not None:
         rows = projection.reorder(rows, weight, Routing(owners, None, None, experts).params, routes, top_k)
     projection.grouped(
-        which, Tokens(out), rows, weight, contiguous(bias), tables.capacity, tables[:2], tables.sources, tables.extra, tables.gains
+        which,
+        Tokens(out),
+        rows,
+        weight,
+        contiguous(bias),
+        tables.capacity,
+        tables[:2],
+        tables.sources,
+        tables.extra,
+        tables.gains,
     )
 
 
@@ -84,4 +95,6 @@ def marlin_gemm(
         projection.few(out, rows, weight, bias, None, which=which)
     else:
         which = tuning.pick_dense_tile(tokens, projection.layout, projection.target)
-        projection.grouped(which, Tokens(out), rows, weight, bias, ceil_div(tokens, projection.grouped_tiles[which].max_tokens))
+        projection.grouped(
+            which, Tokens(out), rows, weight, bias, ceil_div(tokens, projection.grouped_tiles[which].max_tokens)
+        )

@@ -34,10 +34,15 @@ class Projection:
         self.few_tiles = few_tiles
         self.grouped_tiles = tuning.grouped_tiles(target, fp8)
         self._settings = settings
-        self._offsets = (layout.expert_bytes, *(layout.sections[name].start for name in ("scales", "zeros", "row_scales")))
+        self._offsets = (
+            layout.expert_bytes,
+            *(layout.sections[name].start for name in ("scales", "zeros", "row_scales")),
+        )
         self._sizes = (layout.rows, layout.k_tiles)
         self._few_specs = [specs.few_tokens(layout, dtype, activation, fp8, tile) for tile in few_tiles]
-        self._grouped_specs = [specs.grouped_gemm(layout, dtype, activation, fp8, tile, target) for tile in self.grouped_tiles]
+        self._grouped_specs = [
+            specs.grouped_gemm(layout, dtype, activation, fp8, tile, target) for tile in self.grouped_tiles
+        ]
         self._few_launches: dict[tuple[int, int, int], FewLaunch] = {}
         # The slowest to compile come first.
         self.specs = [*reversed(self._grouped_specs), *self._few_specs, *[specs.REORDER_COLUMNS] * bool(layout.orders)]
@@ -53,7 +58,9 @@ class Projection:
             raise ValueError(f"weight: packed data must start at a multiple of 16 bytes, got address {address:#x}")
         return (address, *self._offsets, pointer(bias), float_type(bias), *self._sizes)
 
-    def reorder(self, x: Tokens, packed: Tensor, routing: tuple[int, ...], rows: int, per_row: int, positions: int = 0) -> Tokens:
+    def reorder(
+        self, x: Tokens, packed: Tensor, routing: tuple[int, ...], rows: int, per_row: int, positions: int = 0
+    ) -> Tokens:
         """`rows` rows of `x` with their columns in activation order. See csrc/reorder_columns.cu."""
         layout = self.layout
         out = x.values.new_empty(rows, layout.stored_columns)
@@ -62,7 +69,15 @@ class Projection:
             (rows, 1, 1),
             (min(256, 32 * ceil_div(layout.columns, 256)), 1, 1),
             2 * layout.columns,
-            *(*routing, x.values.data_ptr(), x.values.stride(0), orders, layout.expert_bytes, positions, out.data_ptr()),
+            *(
+                *routing,
+                x.values.data_ptr(),
+                x.values.stride(0),
+                orders,
+                layout.expert_bytes,
+                positions,
+                out.data_ptr(),
+            ),
             *(per_row, layout.columns, layout.stored_columns),
         )
         return Tokens(out)

@@ -28,7 +28,8 @@ class Tables(NamedTuple):
     def allocate(capacity: int, entries: int, device: torch.device) -> "Tables":
         memory = torch.empty(4 * capacity + 1 + 3 * entries, dtype=torch.int32, device=device)
         count = memory.data_ptr() + 16 * capacity
-        return Tables(memory.data_ptr(), count, *(count + 4 + 4 * entries * i for i in range(3)), capacity, memory)  # type: ignore[call-arg]
+        sources, gains, extra = (count + 4 + 4 * entries * index for index in range(3))
+        return Tables(memory.data_ptr(), count, sources, gains, extra, capacity, memory)
 
 
 def check_route_count(name: str, count: int) -> None:
@@ -49,7 +50,11 @@ def sort_routes(sorter: Kernel, routing: Routing, max_tokens: int, device: torch
 
 
 def moe_align_block_size(
-    out: tuple[Tensor, Tensor, Tensor], topk_ids: Tensor, block_size: int, experts: int, expert_map: Tensor | None = None
+    out: tuple[Tensor, Tensor, Tensor],
+    topk_ids: Tensor,
+    block_size: int,
+    experts: int,
+    expert_map: Tensor | None = None,
 ) -> None:
     check_route_count("topk_ids", len(out[0]))
     routing = Routing(topk_ids, None, expert_map, experts)

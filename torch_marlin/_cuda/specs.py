@@ -38,7 +38,9 @@ def quantize_tokens(dtype: torch.dtype) -> Spec:
     return make_spec("quantize_tokens", "PqP2q2Pi3Ii", bf16=int(dtype == torch.bfloat16))
 
 
-def _product(name: str, params: str, layout: Layout, dtype: torch.dtype, activation: str, fp8: bool, **tile: int | str) -> Spec:
+def _product(
+    name: str, params: str, layout: Layout, dtype: torch.dtype, activation: str, fp8: bool, **tile: int | str
+) -> Spec:
     per_channel = layout.group_size == PER_CHANNEL
     return make_spec(
         name,
@@ -56,12 +58,18 @@ def _product(name: str, params: str, layout: Layout, dtype: torch.dtype, activat
 
 
 def few_tokens(layout: Layout, dtype: torch.dtype, activation: str, fp8: bool, tile: FewTile) -> Spec:
-    return _product("few_tokens", _WEIGHTS + _ROUTING + _OUTPUT + _TOKENS + "3i", layout, dtype, activation, fp8, **vars(tile))
+    return _product(
+        "few_tokens", _WEIGHTS + _ROUTING + _OUTPUT + _TOKENS + "3i", layout, dtype, activation, fp8, **vars(tile)
+    )
 
 
-def grouped_gemm(layout: Layout, dtype: torch.dtype, activation: str, fp8: bool, tile: GroupedTile, target: Target) -> Spec:
+def grouped_gemm(
+    layout: Layout, dtype: torch.dtype, activation: str, fp8: bool, tile: GroupedTile, target: Target
+) -> Spec:
     settings = vars(tile if fp8 else tile.fitted_to(layout)) | {"shared_bytes": target.shared_bytes}
-    return _product("grouped_gemm", _WEIGHTS + _OUTPUT + "P" + _TOKENS + "5P4i", layout, dtype, activation, fp8, **settings)
+    return _product(
+        "grouped_gemm", _WEIGHTS + _OUTPUT + "P" + _TOKENS + "5P4i", layout, dtype, activation, fp8, **settings
+    )
 
 
 def per_token_group_quant(

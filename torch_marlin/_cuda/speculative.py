@@ -51,7 +51,12 @@ def _summarize(scores: Tensor, chunks: _Chunks, with_mass: bool, temperatures: T
 
 
 def selector_walk(
-    out: tuple[Tensor, Tensor], candidate_ids: Tensor, scores: Tensor, uniforms: Tensor, temperatures: Tensor, greedy_mask: Tensor
+    out: tuple[Tensor, Tensor],
+    candidate_ids: Tensor,
+    scores: Tensor,
+    uniforms: Tensor,
+    temperatures: Tensor,
+    greedy_mask: Tensor,
 ) -> None:
     walker = kernel(specs.SELECTOR_WALK, scores.get_device())
     requests, slots, k = candidate_ids.shape
@@ -114,18 +119,32 @@ def markov_walk(
             scores,
             (requests, chunks.number if return_q else 1),
             *(scores.data_ptr(), chunks.columns),
-            *map(pointer, (summaries, uniforms[:, slot], temperatures, greedy_mask, previous, q[:, slot] if return_q else None)),
+            *map(
+                pointer,
+                (summaries, uniforms[:, slot], temperatures, greedy_mask, previous, q[:, slot] if return_q else None),
+            ),
             *(slots, *chunks, columns),
         )
 
 
 def schedule_verify_lens(out: Tensor, confidence: Tensor, budget: Tensor, survival_eps: float = 1e-6) -> None:
-    params = (*_rows(confidence), budget.data_ptr(), out.data_ptr(), budget.itemsize == 8, *confidence.shape, survival_eps)
+    params = (
+        *_rows(confidence),
+        budget.data_ptr(),
+        out.data_ptr(),
+        budget.itemsize == 8,
+        *confidence.shape,
+        survival_eps,
+    )
     _launch(specs.SCHEDULE_VERIFY_LENS, out, (len(out), 1), *params)
 
 
 def verify_greedy(
-    out: Verdict, draft_tokens: Tensor, target_logits: Tensor, verify_lens: Tensor | None = None, valid_vocab: int | None = None
+    out: Verdict,
+    draft_tokens: Tensor,
+    target_logits: Tensor,
+    verify_lens: Tensor | None = None,
+    valid_vocab: int | None = None,
 ) -> None:
     inputs, (requests, slots) = (draft_tokens.contiguous(), contiguous(verify_lens)), draft_tokens.shape
     chunks = _Chunks.of(valid_vocab or target_logits.shape[2])

@@ -54,4 +54,5 @@ def choose_arch(name: str, major: int, minor: int) -> str:
 def target_of(device_index: int) -> Target:
     device = torch.cuda.get_device_properties(device_index)
     arch = choose_arch(device.name, device.major, device.minor)
-    return Target(arch, device.multi_processor_count, device.shared_memory_per_block_optin)
+    shared_bytes = device.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Target(arch, device.multi_processor_count, shared_bytes)

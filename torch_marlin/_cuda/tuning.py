@@ -40,12 +40,10 @@ class GroupedTile:
     token_step: int = 16
     depth: int = 1
     wgmma_steps: int = 0
-    stagger: int = 0
     producer_registers: int = 56
 
     def fitted_to(self, layout: Layout) -> "GroupedTile":
-        deep = layout.k_tiles % self.depth == 0 and layout.format.bits == 4
-        return self if deep else replace(self, depth=1)
+        return replace(self, depth=1) if layout.format.bits == 8 else self  # a stage of the same size
 
 
 FEW_UP = (FewTile("up", 1), FewTile("up", 4))
@@ -56,13 +54,16 @@ FEW_DENSE = (FewTile("dense", 4), FewTile("dense", 16, tiles=4, stages=4, regist
 def grouped_tiles(target: Target, fp8: bool = False) -> tuple[GroupedTile, ...]:
     """From the fewest tokens to the most."""
     if fp8 and target.has_wgmma:
-        return GroupedTile(2, 2, 16, depth=2, wgmma_steps=1), GroupedTile(1, 2, 96, depth=2, wgmma_steps=1, producer_registers=64)
+        return GroupedTile(2, 2, 16, depth=2, wgmma_steps=1), GroupedTile(
+            1, 2, 96, depth=2, wgmma_steps=1, producer_registers=64
+        )
     if fp8:
         return GroupedTile(1, 2, 16, depth=2), GroupedTile(1, 2, 32, depth=2)
     if target.has_wgmma:
         return (
-            GroupedTile(4, 1, 16, wgmma_steps=1),
-            GroupedTile(2, 2, 48, wgmma_steps=1),
+            GroupedTile(4, 1, 16, depth=2, wgmma_steps=2),
+            GroupedTile(2, 2, 48, 8, wgmma_steps=1),
+            GroupedTile(1, 2, 96, 8, depth=2, wgmma_steps=1),
             GroupedTile(1, 2, 160, wgmma_steps=1),
         )
     return GroupedTile(3, 1, 16), GroupedTile(1, 2, 48)
@@ -78,7 +79,7 @@ def pick_grouped(tiles: tuple[GroupedTile, ...], routes: int, experts: int) -> i
 def takes_few_path(tokens: int, top_k: int, experts: int) -> bool:
     """Sorting pays once many routes share an expert, or the weights take long enough to hide it."""
     routes = tokens * top_k
-    return top_k <= MAX_FEW_TOP_K and routes <= MAX_FEW_ROUTES and (tokens == 1 or routes <= experts)
+    return top_k <= MAX_FEW_TOP_K and routes <= MAX_FEW_ROUTES and (tokens == 1 or 2 * routes <= experts)
 
 
 def warp_k_tiles(tile: FewTile, layout: Layout, target: Target, blocks: int, slots: int) -> int:

@@ -26,7 +26,9 @@ class PositionCache:
     def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         """The method that transformers' attention layers call."""
         if layer not in self.layers:
-            self.layers[layer] = tuple(new.new_zeros(*new.shape[:2], self.capacity, new.shape[3]) for new in (keys, values))
+            self.layers[layer] = tuple(
+                new.new_zeros(*new.shape[:2], self.capacity, new.shape[3]) for new in (keys, values)
+            )
         requests = torch.arange(len(keys), device=keys.device)[:, None]
         for stored, new in zip(self.layers[layer], (keys, values), strict=True):
             stored[requests, :, self.rows] = new.transpose(1, 2)

@@ -56,7 +56,9 @@ class Drafter(torch.nn.Module):
 
         transformers = require_transformers()
         with torch.device("cpu"):
-            rope = transformers.models.qwen3.modeling_qwen3.Qwen3RotaryEmbedding(transformers.Qwen3Config(head_dim=own.head_dim, **own.rope))
+            rope = transformers.models.qwen3.modeling_qwen3.Qwen3RotaryEmbedding(
+                transformers.Qwen3Config(head_dim=own.head_dim, **own.rope)
+            )
         self._rope_scale = float(rope.attention_scaling)
         # Held as integers, so that a change of dtype cannot round them.
         self.register_buffer("frequency_bits", rope.inv_freq.float().view(torch.int32), persistent=False)
@@ -75,7 +77,11 @@ class Drafter(torch.nn.Module):
         """Loads a folder, or a name on the Hugging Face Hub. `dtype` is the checkpoint's unless given."""
         folder = find_folder(name_or_folder, revision=revision)
         config, tensors = read_json(folder / "config.json"), Tensors(folder)
-        check_sizes({key: value for key, value in config.items() if key != "num_target_layers"}, folder / "config.json", len(tensors))
+        check_sizes(
+            {key: value for key, value in config.items() if key != "num_target_layers"},
+            folder / "config.json",
+            len(tensors),
+        )
         with torch.device("meta"):
             drafter = cls(config)
         entries = {}
@@ -85,7 +91,9 @@ class Drafter(torch.nn.Module):
         tensors.check_all_used(lambda name: name.removeprefix("model.") in _TARGET_COPIES)
         device = torch.empty(0, device=device).device
         dtype = dtype or entries["fc.weight"].read().dtype
-        drafter.load_state_dict({key: entry.read().to(device, dtype, copy=True) for key, entry in entries.items()}, assign=True)
+        drafter.load_state_dict(
+            {key: entry.read().to(device, dtype, copy=True) for key, entry in entries.items()}, assign=True
+        )
         return drafter.to(device).eval()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,17 +105,22 @@ class Drafter(torch.nn.Module):
 
     def _check_fits(self, target: Any, layers: int, valid_vocab: int) -> None:
         own, table, weight = self._config, target.get_input_embeddings().weight, self.fc.weight
-        rules = {
-            f"hidden_size must be the target's {table.shape[1]}, got {own.hidden_size}": own.hidden_size == table.shape[1],
-            f"num_target_layers must be the target's {layers}, got {own.target_layers}": own.target_layers in (None, layers),
-            f"target_layer_ids must be below the target's {layers} layers, got {list(own.target_layer_ids)}": max(own.target_layer_ids, default=0) < layers,
-            f"mask_token_id must be one of the embedding table's {len(table)} rows, got {own.mask_token_id}": 0 <= own.mask_token_id < len(table),
-            f"vocab_size must cover the target's {valid_vocab} tokens, got {own.vocab_size}": own.vocab_size >= valid_vocab,
-            f"must be {table.dtype} on {table.device} like the target, got {weight.dtype} on {weight.device}": (weight.dtype, weight.device) == (table.dtype, table.device),
-        }  # fmt: skip
-        for rule, holds in rules.items():
+        taps, mask, place = own.target_layer_ids, own.mask_token_id, (table.dtype, table.device)
+        rules = (
+            (own.hidden_size == table.shape[1], f"hidden_size must be the target's {table.shape[1]}", own.hidden_size),
+            (
+                own.target_layers in (None, layers),
+                f"num_target_layers must be the target's {layers}",
+                own.target_layers,
+            ),
+            (max(taps, default=0) < layers, f"target_layer_ids must be below the target's {layers} layers", list(taps)),
+            (0 <= mask < len(table), f"mask_token_id must be one of the embedding table's {len(table)} rows", mask),
+            (own.vocab_size >= valid_vocab, f"vocab_size must cover the target's {valid_vocab} tokens", own.vocab_size),
+            ((weight.dtype, weight.device) == place, f"must be {place} like the target", (weight.dtype, weight.device)),
+        )
+        for holds, rule, value in rules:
             if not holds:
-                raise ValueError(f"drafter: {rule}")
+                raise ValueError(f"drafter: {rule}, got {value}")
 
     def _rotation(self, positions: Tensor) -> Rotation:
         angles = (positions[:, None, :, None] * self.frequency_bits.view(torch.float32)).repeat(1, 1, 1, 2)
@@ -120,7 +133,7 @@ class Drafter(torch.nn.Module):
             layer.self_attn.store(context, rotation, cache)  # type: ignore[union-attr, operator]
 
     def _block(self, cache: PositionCache, table: Tensor, anchor_ids: Tensor, anchor_positions: Tensor) -> Tensor:
-        """The final hidden states of the rows that draft. The block's keys lie past the context, which overwrites them."""
+        """The final hidden states of the rows that draft. The next context overwrites the block's keys."""
         own = self._config
         offsets = torch.arange(own.slots + own.skips_anchor_row, device=table.device)
         x = table[torch.where(offsets == 0, anchor_ids[:, None], own.mask_token_id)] * own.input_embedding_scale
@@ -128,10 +141,14 @@ class Drafter(torch.nn.Module):
         rotation = self._rotation(positions)
         for layer, window in zip(self.layers, own.windows, strict=True):
             causal = window is not None if own.is_causal is None else own.is_causal
-            x = layer(x, rotation, cache, cache.mask(positions, positions if causal else positions[:, -1:], window, x.dtype))
+            x = layer(
+                x, rotation, cache, cache.mask(positions, positions if causal else positions[:, -1:], window, x.dtype)
+            )
         return self.norm(x)[:, int(own.skips_anchor_row) :]
 
-    def _propose(self, target: Any, cache: PositionCache, anchor_ids: Tensor, positions: Tensor, sampling: Sampling) -> Draft:
+    def _propose(
+        self, target: Any, cache: PositionCache, anchor_ids: Tensor, positions: Tensor, sampling: Sampling
+    ) -> Draft:
         hidden = self._block(cache, target.get_input_embeddings().weight, anchor_ids, positions)
         multiplier = getattr(target.config.get_text_config(), "logits_mup_width_multiplier", None) or 1
         logits = target.get_output_embeddings()(hidden / multiplier)

@@ -52,7 +52,9 @@ class DrafterConfig:
         layers, hidden, heads = size("num_hidden_layers"), size("hidden_size"), size("num_attention_heads")
         types = get("layer_types", list, ["full_attention"] * layers)
         if len(types) != layers or set(types) - {"full_attention", "sliding_attention"}:
-            raise ValueError(f"config.layer_types: must be {layers} of full_attention or sliding_attention, got {types}")
+            raise ValueError(
+                f"config.layer_types: must be {layers} of full_attention or sliding_attention, got {types}"
+            )
         markov_rank = size("markov_rank", 0, least=0) if dspark else 0
         if markov_rank:
             settings.choice("markov_head_type", ("vanilla",), None)
@@ -60,7 +62,11 @@ class DrafterConfig:
         if dflash2:
             conv = size("conv_kernel_size", 2), size("conv_group_size", 16)
             selector = {"rank": size("selector_rank"), "top_k": size("selector_top_k")}
-            selector |= {key: get(key, float) for key in ("output_multiplier", "final_logit_softcapping") if key in settings.values}
+            selector |= {
+                key: get(key, float)
+                for key in ("output_multiplier", "final_logit_softcapping")
+                if key in settings.values
+            }
         if dspark and get("enable_confidence_head", bool, False):
             confidence_rank = markov_rank if get("confidence_head_with_markov", bool, False) else 0
         key_value_heads = size("num_key_value_heads", heads)

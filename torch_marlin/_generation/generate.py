@@ -76,7 +76,12 @@ def generate(
     pad = next(token for token in (pad_token_id, defaults.pad_token_id, *stops, 0) if token is not None)
     vocab = getattr(config, "unpadded_vocab_size", None) or config.vocab_size if valid_vocab is None else valid_vocab
     rules = (
-        ("max_new_tokens", max_new_tokens, "an integer from 0 up", isinstance(max_new_tokens, int) and max_new_tokens >= 0),
+        (
+            "max_new_tokens",
+            max_new_tokens,
+            "an integer from 0 up",
+            isinstance(max_new_tokens, int) and max_new_tokens >= 0,
+        ),
         ("temperature", temperature, "finite and not negative", 0 <= temperature < math.inf),
         ("top_k", top_k, "None or at least 1", top_k is None or top_k >= 1),
         ("top_p", top_p, "above 0 and at most 1", 0 < top_p <= 1),
@@ -101,7 +106,14 @@ def generate(
     new, steps, accepted = prompts[:, :0], 0, 0
     if max_new_tokens and len(prompts):
         sampled = temperature >= 2.0**-126
-        shape = Shape(len(prompts), vocab, len(stops), sampled, min(top_k, vocab) if sampled and top_k else None, sampled and top_p < 1)
+        shape = Shape(
+            len(prompts),
+            vocab,
+            len(stops),
+            sampled,
+            min(top_k, vocab) if sampled and top_k else None,
+            sampled and top_p < 1,
+        )
         with torch.inference_mode(False), torch.no_grad(), prepared(model), ExitStack() as hooks:
             kept = _find_loop(model, drafter, shape, total, compile)
             loop = kept.loop
@@ -132,19 +144,31 @@ def _read_prompts(input_ids: Any, mask: Tensor | None, pad: int, table_rows: int
     """On the CPU: the prompts as they are returned, their real tokens moved to the right, and their lengths."""
     if isinstance(input_ids, Tensor):
         if input_ids.dim() != 2 or input_ids.is_floating_point():
-            raise ValueError(f"input_ids: must be integers [batch, tokens], got {input_ids.dtype} {list(input_ids.shape)}")
+            raise ValueError(
+                f"input_ids: must be integers [batch, tokens], got {input_ids.dtype} {list(input_ids.shape)}"
+            )
         if mask is not None and mask.shape != input_ids.shape:
             raise ValueError(f"attention_mask: shape must be {list(input_ids.shape)}, got {list(mask.shape)}")
         prompts = input_ids.cpu().long()
-        rows = list(prompts) if mask is None else [row[real != 0] for row, real in zip(prompts, mask.cpu(), strict=True)]
+        rows = (
+            list(prompts) if mask is None else [row[real != 0] for row, real in zip(prompts, mask.cpu(), strict=True)]
+        )
     else:
         rows = [torch.as_tensor(row, device="cpu") for row in input_ids]
-        if mask is not None or not rows or any(row.dim() != 1 or (row.numel() and row.is_floating_point()) for row in rows):
-            raise ValueError(f"input_ids: must be a tensor, or lists of ids without an attention_mask, got {input_ids!r:.80}")
+        if (
+            mask is not None
+            or not rows
+            or any(row.dim() != 1 or (row.numel() and row.is_floating_point()) for row in rows)
+        ):
+            raise ValueError(
+                f"input_ids: must be a tensor, or lists of ids without an attention_mask, got {input_ids!r:.80}"
+            )
         prompts = pad_sequence(rows := [row.long() for row in rows], True, pad, "left")
     for index, row in enumerate(rows):
         if not len(row) or row.min() < 0 or row.max() >= table_rows:
-            raise ValueError(f"input_ids: prompt {index} must have tokens, all in 0..{table_rows - 1}, got {row.tolist()!r:.80}")
+            raise ValueError(
+                f"input_ids: prompt {index} must have tokens, all in 0..{table_rows - 1}, got {row.tolist()!r:.80}"
+            )
     compact = pad_sequence(rows, True, 0, "left") if rows else prompts
     return prompts, compact, torch.tensor([len(row) for row in rows], device="cpu")
 
@@ -154,7 +178,9 @@ def _find_loop(model: Any, drafter: Drafter | None, shape: Shape, total: int, co
     modules = [module for root in (model, drafter) if root is not None for module in root.modules()]
     tensors = chain.from_iterable(chain(module._parameters.values(), module._buffers.values()) for module in modules)
     addresses = [(tensor.data_ptr(), tensor.dtype) for tensor in tensors if tensor is not None]
-    layers = [(id(module), vars(module).get("activation_format"), vars(module).get("batch_invariant")) for module in modules]
+    layers = [
+        (id(module), vars(module).get("activation_format"), vars(module).get("batch_invariant")) for module in modules
+    ]
     key = (shape, compile, addresses, layers)
     # A finished request goes on writing its drafts past its end, and the last row is the padding's.
     needed = total + (0 if drafter is None else drafter.slots) + 2
@@ -175,13 +201,18 @@ def _uniforms(loop: Loop, total: int, seed: int | None) -> Tensor:
     return torch.nn.functional.pad(drawn.transpose(0, 1), (0, 0, 0, capacity - total))
 
 
-def _capture(model: Any, drafter: Drafter | None, loop: Loop, prefill: Callable[[], None], compile: bool) -> torch.cuda.CUDAGraph:
+def _capture(
+    model: Any, drafter: Drafter | None, loop: Loop, prefill: Callable[[], None], compile: bool
+) -> torch.cuda.CUDAGraph:
     if model.dtype != torch.float32:
         warm_up(model, progress=False)
     step = torch.compile(Loop.step, fullgraph=True, dynamic=False) if compile else Loop.step
     graph = torch.cuda.CUDAGraph()
     # Every loop compiles the one function, which is no sign of the runaway recompiling that the limit is for.
-    with torch.cuda.device(model.device), torch._dynamo.config.patch(recompile_limit=1 << 16, accumulated_recompile_limit=1 << 16):
+    with (
+        torch.cuda.device(model.device),
+        torch._dynamo.config.patch(recompile_limit=1 << 16, accumulated_recompile_limit=1 << 16),
+    ):
         prefill()
         for _ in range(2):
             step(loop, model, drafter)
@@ -198,7 +229,11 @@ def _drive(loop: Loop, step: Callable[[], None], lengths: Tensor, pad: int, stre
         left, counts = int((end - anchor).max()), anchor + 1 - lengths
         if streamer is not None or not left:
             columns = torch.arange(int(counts[anchor < end].min() if left else counts.max()), device="cpu")
-            new = loop.tokens.cpu().gather(1, (lengths[:, None] + columns).clamp(max=loop.capacity - 1)).masked_fill(columns >= counts[:, None], pad)
+            new = (
+                loop.tokens.cpu()
+                .gather(1, (lengths[:, None] + columns).clamp(max=loop.capacity - 1))
+                .masked_fill(columns >= counts[:, None], pad)
+            )
             if streamer is not None and len(columns) > streamed:
                 streamer.put(new[:, streamed:])
                 streamed = len(columns)

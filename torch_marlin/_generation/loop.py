@@ -39,7 +39,9 @@ class Loop:
         self.chunk = max(self.slots + 1, min(capacity, _PREFILL_TOKENS // batch))
         self.taps = None
         if drafter is not None:
-            self.taps = AuxHiddenCapture(drafter.target_layer_ids, table.shape[1], batch * self.chunk, table.dtype, table.device)
+            self.taps = AuxHiddenCapture(
+                drafter.target_layer_ids, table.shape[1], batch * self.chunk, table.dtype, table.device
+            )
         with torch.device(table.device):
             self.tokens = torch.zeros(batch, capacity, dtype=torch.int64)  # by position
             self.anchor = torch.zeros(batch, dtype=torch.int64)  # its position
@@ -48,10 +50,14 @@ class Loop:
             self.temperatures = torch.zeros(batch, dtype=torch.float32)
             self.top_p = torch.zeros((), dtype=torch.float32)
             # Each step takes the row at its anchor's position: for the walk, the verdicts and the bonus.
-            self.uniforms = torch.zeros(batch, capacity if shape.sampled else 1, 2 * self.slots + 1, dtype=torch.float32)
+            self.uniforms = torch.zeros(
+                batch, capacity if shape.sampled else 1, 2 * self.slots + 1, dtype=torch.float32
+            )
             self.tally = torch.zeros(2, dtype=torch.int64)  # over unfinished requests: steps, and accepted drafts
 
-    def prefill(self, model: Any, drafter: Drafter | None, input_ids: Tensor, lengths: Tensor, max_new_tokens: int) -> None:
+    def prefill(
+        self, model: Any, drafter: Drafter | None, input_ids: Tensor, lengths: Tensor, max_new_tokens: int
+    ) -> None:
         """input_ids: [B, width], padded on the left. Emits the first token."""
         for cache in (self.cache, self.drafter_cache):
             cache.clear()
@@ -60,8 +66,10 @@ class Loop:
         rows = torch.where(positions < 0, self.capacity - 1, positions)  # a row that no real token sees
         self.anchor.copy_(lengths - 1)
         self.end.copy_(self.anchor + max_new_tokens)
-        for part in zip(*(tensor.split(self.chunk, 1) for tensor in (input_ids, positions.clamp(min=0), rows)), strict=True):
-            logits = self._run(model, drafter, *part, keep=1)
+        for part in zip(
+            *(tensor.split(self.chunk, 1) for tensor in (input_ids, positions.clamp(min=0), rows)), strict=True
+        ):
+            logits = self._run(model, drafter, part[0], part[1], part[2], keep=1)
         self._verify_and_emit(Draft(input_ids[:, :0]), logits, self._uniforms())
         self.tally.zero_()
 
@@ -70,23 +78,33 @@ class Loop:
         draft = Draft(anchor_ids[:, :0])
         if drafter is not None:
             shape = self.shape
-            sampling = Sampling(uniforms[:, : self.slots], self.temperatures, self.temperatures == 0, shape.valid_vocab, shape.sampled)
+            sampling = Sampling(
+                uniforms[:, : self.slots], self.temperatures, self.temperatures == 0, shape.valid_vocab, shape.sampled
+            )
             draft = drafter._propose(model, self.drafter_cache, anchor_ids[:, 0], self.anchor, sampling)
         positions = self.anchor[:, None] + torch.arange(self.slots + 1, device=anchor_ids.device)
-        logits = self._run(model, drafter, torch.cat((anchor_ids, draft.tokens), 1), positions, positions, self.slots + 1)
+        logits = self._run(
+            model, drafter, torch.cat((anchor_ids, draft.tokens), 1), positions, positions, self.slots + 1
+        )
         self._verify_and_emit(draft, logits, uniforms)
 
     def _uniforms(self) -> Tensor:
         return self.uniforms.take_along_dim(self.anchor[:, None, None] * self.shape.sampled, 1)[:, 0]
 
-    def _run(self, model: Any, drafter: Drafter | None, input_ids: Tensor, positions: Tensor, rows: Tensor, keep: int) -> Tensor:
+    def _run(
+        self, model: Any, drafter: Drafter | None, input_ids: Tensor, positions: Tensor, rows: Tensor, keep: int
+    ) -> Tensor:
         logits = run_target(model, self.cache, input_ids, positions, rows, keep)
         if drafter is not None and self.taps is not None:
-            drafter._append(self.drafter_cache, self.taps.read(input_ids.numel()).unflatten(0, input_ids.shape), positions, rows)
+            drafter._append(
+                self.drafter_cache, self.taps.read(input_ids.numel()).unflatten(0, input_ids.shape), positions, rows
+            )
         return logits
 
     def _probabilities(self, logits: Tensor) -> Tensor:
-        scores = logits.float().masked_fill(torch.arange(logits.shape[2], device=logits.device) >= self.shape.valid_vocab, -torch.inf)
+        scores = logits.float().masked_fill(
+            torch.arange(logits.shape[2], device=logits.device) >= self.shape.valid_vocab, -torch.inf
+        )
         scores = (scores - scores.amax(-1, keepdim=True)) / self.temperatures[:, None, None]
         if top_k := self.shape.top_k:
             best = ops.topk_lse(scores, top_k)[0] if top_k <= 64 else scores.topk(top_k).values
@@ -101,7 +119,9 @@ class Loop:
         slots = draft.tokens.shape[1]
         if self.shape.sampled:
             verdicts = uniforms[:, self.slots : self.slots + slots]
-            accepted, _, new = ops.verify_sampling(draft.tokens, self._probabilities(logits), verdicts, uniforms[:, -1], *draft[1:])
+            accepted, _, new = ops.verify_sampling(
+                draft.tokens, self._probabilities(logits), verdicts, uniforms[:, -1], *draft[1:]
+            )
         else:
             accepted, _, new = ops.verify_greedy(draft.tokens, logits, valid_vocab=self.shape.valid_vocab)
         unfinished = self.anchor < self.end

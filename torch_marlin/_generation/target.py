@@ -33,7 +33,13 @@ def decoder_layers(model: Any) -> Any:
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, scaling: float | None = None, **_: Any
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor,
+    scaling: float | None = None,
+    **_: Any,
 ) -> tuple[Tensor, None]:
     return attend(query, key, value, attention_mask, scaling).contiguous(), None
 
@@ -45,7 +51,11 @@ def prepared(model: Any) -> Iterator[None]:
     config = model.config
     before, training = config._attn_implementation, [module for module in model.modules() if module.training]
     # Attention with sinks or a soft cap is not plain, and stays the model's own.
-    plain = model._supports_sdpa and model._supports_attention_backend and not getattr(config, "attn_logit_softcapping", None)
+    plain = (
+        model._supports_sdpa
+        and model._supports_attention_backend
+        and not getattr(config, "attn_logit_softcapping", None)
+    )
     config._attn_implementation = _ATTENTION if plain else "eager"
     model.eval()
     try:
@@ -56,7 +66,9 @@ def prepared(model: Any) -> Iterator[None]:
             module.training = True
 
 
-def run_target(model: Any, cache: PositionCache, input_ids: Tensor, positions: Tensor, rows: Tensor, keep: int) -> Tensor:
+def run_target(
+    model: Any, cache: PositionCache, input_ids: Tensor, positions: Tensor, rows: Tensor, keep: int
+) -> Tensor:
     """The logits of the last `keep` tokens. Keys and values go to the cache's `rows`."""
     config, dtype = model.config.get_text_config(), model.get_input_embeddings().weight.dtype
     window, types = getattr(config, "sliding_window", None) or None, set(getattr(config, "layer_types", None) or ())

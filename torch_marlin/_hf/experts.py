@@ -71,7 +71,9 @@ class FloatExperts:
         if not self.gated:
             got = self.module.act_fn(values)
         else:
-            got = self.module._apply_gate(values if self.module.is_concatenated else torch.stack((gate, up), 2).flatten(1))
+            got = self.module._apply_gate(
+                values if self.module.is_concatenated else torch.stack((gate, up), 2).flatten(1)
+            )
         for options in self._candidates():
             settings = _activations.resolve(options["activation"], options.get("alpha"), options.get("limit"))
             want = _activations.apply(values, options["activation"], *settings)
@@ -94,7 +96,11 @@ class FloatExperts:
         return [
             *({"activation": name} for name in ("silu", "gelu", "gelu_tanh")),
             *({"activation": "swiglu_clamp", "limit": limit} for limit in numbers("limit")),
-            *({"activation": "swiglu_oai", "alpha": alpha, "limit": limit} for limit in numbers("limit") for alpha in numbers("alpha")),
+            *(
+                {"activation": "swiglu_oai", "alpha": alpha, "limit": limit}
+                for limit in numbers("limit")
+                for alpha in numbers("alpha")
+            ),
         ]
 
 

@@ -116,4 +116,6 @@ def _finish(model: Any, device: torch.device) -> None:
             model._init_weights(module)
         for key in pending:
             if getattr(module, key).is_meta or getattr(module, key).isnan().any():
-                raise ValueError(f"{name}.{key}: is not in the checkpoint, and {type(model).__name__} does not compute it")
+                raise ValueError(
+                    f"{name}.{key}: is not in the checkpoint, and {type(model).__name__} does not compute it"
+                )

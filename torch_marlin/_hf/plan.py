@@ -50,7 +50,11 @@ class Planner:
         old = getattr(module, key)
         in_float32 = any(word in f"{name}.{key}" for word in self.model._keep_in_fp32_modules_strict or ())
         values = values.to(self.device, torch.float32 if in_float32 else old.dtype, copy=True)
-        setattr(module, key, torch.nn.Parameter(values, old.requires_grad) if isinstance(old, torch.nn.Parameter) else values)
+        setattr(
+            module,
+            key,
+            torch.nn.Parameter(values, old.requires_grad) if isinstance(old, torch.nn.Parameter) else values,
+        )
 
     def _copy(self, name: str, module: torch.nn.Module, key: str) -> Step:
         full, old = f"{name}.{key}".lstrip("."), getattr(module, key)
@@ -93,8 +97,12 @@ class Planner:
         halves = {first: 1 + experts.gated, second: 1}
         if stacked := self._stored(f"{experts.name}.{first}", "_blocks"):
             prefix = stacked.removesuffix(first)
-            matrices = {key: read_stacked_mxfp4(self.tensors, prefix + key, count, *shapes[key], halves[key]) for key in shapes}
-            return [self._pack_experts(experts, matrices, {key: self._stacked_bias(experts, prefix, key) for key in shapes})]
+            matrices = {
+                key: read_stacked_mxfp4(self.tensors, prefix + key, count, *shapes[key], halves[key]) for key in shapes
+            }
+            return [
+                self._pack_experts(experts, matrices, {key: self._stacked_bias(experts, prefix, key) for key in shapes})
+            ]
 
         prefix, words = self._find_experts(experts)
         by_projection = {first: words[:-1], second: words[-1:]}
@@ -143,7 +151,9 @@ class Planner:
             check_alike(group)
 
         def step() -> None:
-            gate_up, down = (pack_matrices(matrices[key], len(matrices[second]), self.device) for key in (first, second))
+            gate_up, down = (
+                pack_matrices(matrices[key], len(matrices[second]), self.device) for key in (first, second)
+            )
             layer = Experts(gate_up, down, gate_up_bias=biases[first](), down_bias=biases[second](), **options)
             put_in_place(self.model, experts.name, layer)
 
@@ -153,7 +163,9 @@ class Planner:
         module = experts.module
         entries = {key: [floats[name] for name in names]}
         if module.has_bias:
-            entries[f"{key}_bias"] = [self.tensors.claim(f"{name}.bias", FLOATS, floats[name].shape[:1]) for name in names]
+            entries[f"{key}_bias"] = [
+                self.tensors.claim(f"{name}.bias", FLOATS, floats[name].shape[:1]) for name in names
+            ]
 
         def step() -> None:
             for own, sources in entries.items():

@@ -15,6 +15,8 @@ from .experts import FloatExperts, has_experts, is_experts, put_in_place
 from .save import route_saving
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+Scheme = tuple[str, int | None, bool]  # format, group_size, symmetric
+Converter = Callable[[Any], torch.nn.Module]
 _ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
 
 
@@ -44,19 +46,7 @@ def quantize_model(
         raise TypeError(f"options: must be activation_format or batch_invariant, got {sorted(unknown)}")
     find_format(format)
     scheme = (format, group_size, symmetric)
-    jobs: dict[str, Callable[[Any], torch.nn.Module]] = {}
-    for name, module in model.named_modules():
-        if is_experts(module):
-            experts = FloatExperts(name, module)
-            for projection in experts.projections:
-                _check(f"{name}.{projection}", experts.matrices(projection), scheme, options.get("activation_format"))
-            jobs[name] = partial(_convert_experts, scheme=scheme, device=device, options=experts.options() | options)
-        elif linears and _is_decoder_linear(name, module):
-            _check(name, module.weight, scheme)
-            jobs[name] = partial(_convert_linear, scheme=scheme, device=device, options=options)
-        elif type(module).__name__.endswith("Experts") and list(module.parameters(recurse=False)):
-            raise ValueError(f"{name}: must follow transformers' experts interface, got {type(module).__name__}")
-    module = experts = None  # these would keep a replaced layer's floats alive
+    jobs = _plan(model, scheme, linears, device, options)
     if not jobs:
         state = "is quantized already" if has_experts(model) else "has none (linears=True converts linear layers)"
         raise ValueError(f"model: must have unquantized experts, but this {type(model).__name__} {state}")
@@ -70,20 +60,39 @@ def quantize_model(
     return model if device is None else model.to(device)
 
 
+def _plan(
+    model: torch.nn.Module, scheme: Scheme, linears: bool, device: Any, options: dict[str, Any]
+) -> dict[str, Converter]:
+    """A converter for each module's name. None of them keeps a module, and so its floats, alive."""
+    jobs: dict[str, Converter] = {}
+    for name, module in model.named_modules():
+        if is_experts(module):
+            experts = FloatExperts(name, module)
+            for projection in experts.projections:
+                _check(f"{name}.{projection}", experts.matrices(projection), scheme, options.get("activation_format"))
+            jobs[name] = partial(_convert_experts, scheme=scheme, device=device, options=experts.options() | options)
+        elif linears and _is_decoder_linear(name, module):
+            _check(name, module.weight, scheme)
+            jobs[name] = partial(_convert_linear, scheme=scheme, device=device, options=options)
+        elif type(module).__name__.endswith("Experts") and list(module.parameters(recurse=False)):
+            raise ValueError(f"{name}: must follow transformers' experts interface, got {type(module).__name__}")
+    return jobs
+
+
 def _is_decoder_linear(name: str, module: torch.nn.Module) -> bool:
     parts = name.split(".")
     in_layer = any(part.isdigit() for part in parts) and not any("vis" in part or "audio" in part for part in parts)
     return type(module) is torch.nn.Linear and in_layer and not any(part in _ROUTER_NAMES for part in parts)
 
 
-def _check(name: str, weight: Any, scheme: tuple[str, int | None, bool], activation_format: str | None = None) -> None:
+def _check(name: str, weight: Any, scheme: Scheme, activation_format: str | None = None) -> None:
     try:
         check_activation_format(activation_format, layout_for(weight, *scheme, gated=False))
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
 
 
-def _convert_experts(module: Any, scheme: tuple[str, int | None, bool], device: Any, options: dict[str, Any]) -> Experts:
+def _convert_experts(module: Any, scheme: Scheme, device: Any, options: dict[str, Any]) -> Experts:
     experts = FloatExperts("", module)
     weights, biases = [], []
     for projection in experts.projections:
@@ -94,6 +103,6 @@ def _convert_experts(module: Any, scheme: tuple[str, int | None, bool], device: 
     return Experts(weights[0], weights[1], gate_up_bias=biases[0], down_bias=biases[1], **options)
 
 
-def _convert_linear(module: Any, scheme: tuple[str, int | None, bool], device: Any, options: dict[str, Any]) -> Linear:
+def _convert_linear(module: Any, scheme: Scheme, device: Any, options: dict[str, Any]) -> Linear:
     bias = None if module.bias is None else module.bias.to(device)
     return Linear(quantize(module.weight.to(device), *scheme), bias, options.get("batch_invariant", False))

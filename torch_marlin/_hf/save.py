@@ -48,8 +48,7 @@ def save_pretrained(
             if projections is None:
                 for key, tensor in _own_tensors(model, name, module):
                     shards.add(f"{stored}.{key}".lstrip("."), tensor)
-                weight = getattr(module, "weight", None)
-                if isinstance(weight, Tensor) and weight.dim() == 2:
+                if getattr(getattr(module, "weight", None), "ndim", None) == 2:
                     unquantized += dict.fromkeys((stored, name))
         shards.finish()
         config = json.loads(model.config.to_json_string())
@@ -107,7 +106,12 @@ def _packed_experts(name: str, layer: Experts, words: tuple[str, ...]) -> Iterat
 
 def _float_experts(experts: FloatExperts, words: tuple[str, ...]) -> Iterator[Projection]:
     weights = [part for key in experts.projections for part in experts.parts(key, experts.matrices(key))]
-    biases = [part for key in experts.projections if (bias := experts.bias(key)) is not None for part in experts.parts(key, bias)]
+    biases = [
+        part
+        for key in experts.projections
+        if (bias := experts.bias(key)) is not None
+        for part in experts.parts(key, bias)
+    ]
     for expert in range(len(weights[0])):
         for index, word in enumerate(words):
             yield f"{experts.name}.{expert}.{word}", weights[index][expert], biases[index][expert] if biases else None

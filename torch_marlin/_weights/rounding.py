@@ -39,7 +39,9 @@ def round_to_nearest(weight: Tensor, format: Format, group_size: int, symmetric:
     if format.name == "nvfp4":
         low, high = matrices.flatten(1).aminmax(dim=1)
         # As a reciprocal it survives compressed-tensors, which stores its reciprocal, bit for bit.
-        global_scale = (E2M1_MAGNITUDES[-1] * E4M3_MAX / torch.maximum(-low, high).float().clamp(min=2.0**-100)).reciprocal()
+        global_scale = (
+            E2M1_MAGNITUDES[-1] * E4M3_MAX / torch.maximum(-low, high).float().clamp(min=2.0**-100)
+        ).reciprocal()
 
     for blocks in chunks(ceil_div(height, FP8_BLOCK), max(1, count) * FP8_BLOCK * columns, weight.device):
         part = slice(blocks.start * FP8_BLOCK, blocks.stop * FP8_BLOCK)
@@ -77,7 +79,9 @@ def _round_integers(values: Tensor, bits: int, symmetric: bool, dtype: torch.dty
     return _in_steps(values, steps).round_().add_(zeros[..., None]).clamp_(0, top), scales, zeros
 
 
-def _float_scales(largest: Tensor, format: Format, group_size: int, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+def _float_scales(
+    largest: Tensor, format: Format, group_size: int, global_scale: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Scales as stored, and as float32 steps, for groups of the given largest magnitudes."""
     exact = largest / (E4M3_MAX if format.code == "e4m3" else E2M1_MAGNITUDES[-1])
     if global_scale is not None:

@@ -7,7 +7,17 @@ from ._heads import CandidateSelector, ConfidenceHead, MarkovHead
 from ._linear import Linear
 from ._moe import MoE, Router
 
-__all__ = ["AuxHiddenCapture", "CandidateSelector", "ConfidenceHead", "Experts", "GroupQuant", "Linear", "MarkovHead", "MoE", "Router"]
+__all__ = [
+    "AuxHiddenCapture",
+    "CandidateSelector",
+    "ConfidenceHead",
+    "Experts",
+    "GroupQuant",
+    "Linear",
+    "MarkovHead",
+    "MoE",
+    "Router",
+]
 
 # Pickles then name the public place, which stays.
 for _name in __all__:

@@ -44,7 +44,9 @@ class AuxHiddenCapture(torch.nn.Module):
         if hidden.shape[-1] != self.hidden_size:
             raise ValueError(f"hidden: last dimension must be {self.hidden_size}, got {hidden.shape[-1]}")
         residual = None if residual is None else residual.detach().reshape(-1, self.hidden_size)
-        ops.capture_hidden(self.buffer, self.layer_ids.index(layer_id), hidden.detach().reshape(-1, self.hidden_size), residual)
+        ops.capture_hidden(
+            self.buffer, self.layer_ids.index(layer_id), hidden.detach().reshape(-1, self.hidden_size), residual
+        )
 
     def read(self, tokens: int) -> Tensor:
         """A view [tokens, taps * hidden] of the last pass."""

@@ -82,7 +82,14 @@ class Experts(torch.nn.Module):
     def intermediate_size(self) -> int:
         return self.down.shape[2]
 
-    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, x_scales: Tensor | None = None, out_dtype: torch.dtype | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        x_scales: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
         """x: [tokens, hidden]; topk_ids and topk_weights: [tokens, top_k]. Returns [tokens, hidden].
 
         x_scales, out_dtype: for an x that is already FP8.

@@ -57,7 +57,9 @@ class CandidateSelector(torch.nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """logits: [B, S, V]. Returns tokens [B, S], and their laws and candidates, both [B, S, K]."""
         values, ids, _ = ops.topk_lse(logits, self.top_k, valid_vocab)
-        return *ops.selector_walk(ids, self.scores(hidden, anchor_ids, values, ids), uniforms, temperatures, greedy_mask), ids
+        return *ops.selector_walk(
+            ids, self.scores(hidden, anchor_ids, values, ids), uniforms, temperatures, greedy_mask
+        ), ids
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for key in (f"{prefix}predecessor_codebook", f"{prefix}successor_codebook"):
@@ -92,7 +94,9 @@ class MarkovHead(torch.nn.Module):
         return_q: bool = True,
     ) -> tuple[Tensor, Tensor]:
         tables = self.markov_w1.weight, self.markov_w2.weight
-        return ops.markov_walk(base_logits, anchor_ids, *tables, uniforms, temperatures, greedy_mask, valid_vocab, return_q)
+        return ops.markov_walk(
+            base_logits, anchor_ids, *tables, uniforms, temperatures, greedy_mask, valid_vocab, return_q
+        )
 
 
 class ConfidenceHead(torch.nn.Module):
@@ -106,5 +110,7 @@ class ConfidenceHead(torch.nn.Module):
         """hidden: [B, S, H]; previous: from `MarkovHead.embed`; tau: a calibration [S]. Returns float32 [B, S]."""
         features = hidden.float() if previous is None else torch.cat((hidden.float(), previous.float()), -1)
         if features.shape[-1] != self.proj.in_features:
-            raise ValueError(f"hidden and previous: must have {self.proj.in_features} features, got {features.shape[-1]}")
+            raise ValueError(
+                f"hidden and previous: must have {self.proj.in_features} features, got {features.shape[-1]}"
+            )
         return torch.sigmoid(((features * self.proj.weight.float()).sum(-1) + self.proj.bias.float()) / tau)

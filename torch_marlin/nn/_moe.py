@@ -57,7 +57,7 @@ class Router(torch.nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # Near-ties turn on the correction bias's low bits, so it follows the device but not the dtype.
         exact = self.correction_bias
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         if exact is not None and self.correction_bias is not None and self.correction_bias.dtype != exact.dtype:
             self.correction_bias = exact.to(self.correction_bias.device)
         return self
@@ -93,9 +93,14 @@ class MoE(torch.nn.Module):
     def __init__(self, router: Router, experts: Experts, shared_expert: torch.nn.Module | None = None) -> None:
         super().__init__()
         if isinstance(router, Router):
-            wanted = [experts.num_experts if experts.expert_map is None else len(experts.expert_map), experts.hidden_size]
+            wanted = [
+                experts.num_experts if experts.expert_map is None else len(experts.expert_map),
+                experts.hidden_size,
+            ]
             if list(router.weight.shape) != wanted:
-                raise ValueError(f"router: its weight must be {wanted} for these experts, got {list(router.weight.shape)}")
+                raise ValueError(
+                    f"router: its weight must be {wanted} for these experts, got {list(router.weight.shape)}"
+                )
         self.router = router
         self.experts = experts
         self.shared_expert = shared_expert

@@ -7,6 +7,28 @@ No op waits for the device, the same call gives the same bits, and only `capture
 from .. import _library  # noqa: F401  (registers the ops)
 from ._moe import fused_moe, marlin_gemm, moe_align_block_size, moe_wna16_marlin_gemm, topk_route
 from ._quantization import per_token_group_quant
-from ._speculative import capture_hidden, markov_walk, schedule_verify_lens, selector_walk, topk_lse, verify_greedy, verify_sampling
+from ._speculative import (
+    capture_hidden,
+    markov_walk,
+    schedule_verify_lens,
+    selector_walk,
+    topk_lse,
+    verify_greedy,
+    verify_sampling,
+)
 
-__all__ = ['capture_hidden', 'fused_moe', 'markov_walk', 'marlin_gemm', 'moe_align_block_size', 'moe_wna16_marlin_gemm', 'per_token_group_quant', 'schedule_verify_lens', 'selector_walk', 'topk_lse', 'topk_route', 'verify_greedy', 'verify_sampling']
+__all__ = [
+    "capture_hidden",
+    "fused_moe",
+    "markov_walk",
+    "marlin_gemm",
+    "moe_align_block_size",
+    "moe_wna16_marlin_gemm",
+    "per_token_group_quant",
+    "schedule_verify_lens",
+    "selector_walk",
+    "topk_lse",
+    "topk_route",
+    "verify_greedy",
+    "verify_sampling",
+]

@@ -140,6 +140,8 @@ def moe_wna16_marlin_gemm(
     )
 
 
-def marlin_gemm(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, *, batch_invariant: bool = False) -> Tensor:
+def marlin_gemm(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, *, batch_invariant: bool = False
+) -> Tensor:
     """x [..., K] times the transpose of weight [N, K], plus bias [N]."""
     return torch.ops.marlin.marlin_gemm.default(x, *_parts("weight", weight), bias, batch_invariant)

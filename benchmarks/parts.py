@@ -1,0 +1,138 @@
+"""Times what surrounds the expert layer: formats, the dense product, packing, and the small ops. Microseconds."""
+
+import argparse
+import copy
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from timing import Ceilings, replay_us, wall_us
+from torch import Tensor
+
+import torch_marlin as tm
+
+EXPERTS, TOP_K, HIDDEN, INNER = 128, 8, 2048, 768  # Qwen3-30B-A3B
+VOCAB = 151936
+SHAPES = (EXPERTS, 2 * INNER, HIDDEN), (EXPERTS, HIDDEN, INNER)
+
+
+def bf16(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16)
+
+
+def routed(tokens: int) -> tuple[Tensor, ...]:
+    return bf16(tokens, HIDDEN), *tm.ops.topk_route(torch.randn(tokens, EXPERTS), TOP_K)
+
+
+def with_activation_order(shape: tuple[int, int, int]) -> tm.QuantizedWeight:
+    scales = (bf16(*shape[:2], shape[2] // 128).abs() + 1) / 300
+    g_idx = torch.rand(shape[0], shape[2]).argsort() // 128
+    return tm.pack(torch.randint(16, shape, dtype=torch.uint8), scales, "int4", g_idx=g_idx)
+
+
+def formats(ceilings: Ceilings) -> None:
+    floats = [bf16(*shape) / shape[2] ** 0.5 for shape in SHAPES]
+    layers = {
+        name: tm.nn.Experts.from_float(*floats, name) for name in ("int4", "int8", "fp8", "mxfp4", "nvfp4", "mxfp8")
+    }
+    layers |= {
+        f"{name} with zeros": tm.nn.Experts.from_float(*floats, name, symmetric=False) for name in ("int4", "int8")
+    }
+    layers["int4 with order"] = tm.nn.Experts(*map(with_activation_order, SHAPES))
+    layers["int4, batch invariant"] = tm.nn.Experts.from_float(*floats, batch_invariant=True)
+    tm.warm_up(torch.nn.ModuleDict(layers), torch.bfloat16, progress=False)
+    batches = {tokens: [routed(tokens) for _ in range(24 if tokens < 128 else 6)] for tokens in (1, 64, 4096)}
+    for name, layer in layers.items():
+        copies, cells = [layer, copy.deepcopy(layer), copy.deepcopy(layer)], []
+        for tokens, batch in batches.items():
+            used = sum(len(ids.unique()) for _, ids, _ in batch) / len(batch) / EXPERTS
+            moved = used * (layer.gate_up.nbytes + layer.down.nbytes) + 4 * tokens * HIDDEN
+            us = replay_us([partial(copies[index % 3], *inputs) for index, inputs in enumerate(batch)])
+            floor = ceilings.floor_us(moved, 6 * tokens * TOP_K * HIDDEN * INNER)
+            cells.append(f"{tokens} tokens {us:.1f} ({us / floor:.2f}x floor)")
+        print(name, *cells, sep=" | ")
+
+    layer = layers["int4"]
+    inputs = routed(1)
+    with torch._C.DisableTorchFunction():  # the default-device context costs host time of its own
+        print(f"one token without a graph: {wall_us(partial(layer, *inputs)):.1f}")
+    for tokens in (4096, 16384, 40960):
+        call = partial(layer, *routed(tokens))
+        torch.cuda.reset_peak_memory_stats()
+        out = call()
+        scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        print(f"{len(out)} tokens: {replay_us([call] * 2):.0f}, scratch {scratch / 1e6:.1f} MB")
+
+
+def dense(ceilings: Ceilings) -> None:
+    floats = bf16(8192, 8192)
+    weights = [tm.quantize(floats) for _ in range(6)]
+    for tokens in (1, 4, 8, 16, 32, 64, 128, 512, 4096):
+        x, repeats = bf16(tokens, 8192), 4 if tokens <= 128 else 1
+        us = replay_us([partial(tm.ops.marlin_gemm, x, weight) for weight in weights] * repeats)
+        cublas = replay_us([partial(torch.nn.functional.linear, x, floats)] * 6)
+        share = (weights[0].nbytes + 2 * x.nbytes) / ceilings.bytes_per_us / us
+        print(f"dense, {tokens} tokens: {us:.1f}, {share:.0%} of the bandwidth, {cublas / us:.2f}x bf16 cuBLAS")
+
+
+def packing(ceilings: Ceilings) -> None:
+    codes, scales = torch.randint(16, (512, 1024, 2048), dtype=torch.uint8), bf16(512, 1024, 16)
+    for _ in range(2):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        weight = tm.pack(codes, scales, "int4", gated=True)
+        torch.cuda.synchronize()
+    print(f"packing: {weight.nbytes / (time.perf_counter() - start) / 1e9:.1f} GB/s of packed bytes")
+
+
+def quantization(ceilings: Ceilings) -> None:
+    for tokens in (1, 64, 1024, 16384):
+        for options in ({}, {"scale_layout": "packed"}, {"silu_mul": True}):
+            inputs = bf16(12, tokens, 7168 * (1 + options.get("silu_mul", False)))
+            us = replay_us([partial(tm.ops.per_token_group_quant, x, **options) for x in inputs] * 2)
+            share = (inputs[0].nbytes + tokens * 7168) / ceilings.bytes_per_us / us
+            print(f"group quant, {tokens} tokens, {options}: {us:.2f}, {share:.0%} of the bandwidth")
+
+
+def speculative(ceilings: Ceilings) -> None:
+    def draws(requests: int, slots: int, greedy: bool) -> tuple[Tensor, ...]:
+        return torch.rand(requests, slots), torch.ones(requests), torch.full((requests,), greedy)
+
+    def plain_topk_lse(logits: Tensor, k: int) -> tuple[Tensor, ...]:
+        return *logits.float().topk(k), logits.float().logsumexp(-1)
+
+    def plain_verify_greedy(drafts: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
+        best = logits.argmax(-1)
+        accepted = (drafts == best[:, :-1]).cumprod(1).sum(1, keepdim=True)
+        return accepted, best.gather(1, accepted), best.masked_fill(torch.arange(best.shape[1]) > accepted, -1)
+
+    logits, drafts, (w1, w2) = bf16(1, 8, VOCAB), torch.randint(VOCAB, (1, 7)), bf16(2, VOCAB, 256) / 16
+    for greedy in (True, False):
+        for shape in ((1, 7, 16), (64, 7, 16), (1, 15, 16), (64, 15, 32)):
+            inputs = torch.randint(VOCAB, shape), torch.randn(*shape, shape[2]), *draws(*shape[:2], greedy)
+            print(f"selector_walk {shape}, {greedy=}: {replay_us([partial(tm.ops.selector_walk, *inputs)] * 24):.2f}")
+        call = partial(
+            tm.ops.markov_walk, logits[:, :7], drafts[:, 0], w1, w2, *draws(1, 7, greedy), return_q=not greedy
+        )
+        print(f"markov_walk, {greedy=}: {replay_us([call] * 6) / 7:.1f} a slot")
+    for plain, inputs in ((plain_topk_lse, (logits[:, :7], 16)), (plain_verify_greedy, (drafts, logits))):
+        name = plain.__name__.removeprefix("plain_")
+        ours, theirs = (
+            replay_us([partial(run, *inputs)] * 24) for run in (getattr(tm.ops, name), torch.compile(plain))
+        )
+        print(f"{name}: {ours:.1f}, compiled PyTorch {theirs:.1f}")
+
+
+PARTS: dict[str, Callable[[Ceilings], None]] = {
+    part.__name__: part for part in (formats, dense, packing, quantization, speculative)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    chosen = parser.parse_args().parts
+    with torch.inference_mode(), torch.device("cuda"):
+        print(measured := Ceilings.measure())
+        for part in chosen:
+            PARTS[part](measured)
