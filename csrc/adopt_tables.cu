@@ -28,7 +28,8 @@ extern "C" __global__ void __launch_bounds__(32) adopt_tables(const __grid_const
   follow_previous_kernel();
   const int used = max(0, min(__ldcg(p.num_tokens_post_padded), p.entries));
   const int first = blockIdx.x * p.block_size + blockIdx.y * p.max_tokens, expert = __ldcg(p.expert_ids + blockIdx.x);
-  const int end = u32(expert) < u32(p.experts) ? min(min(first + p.max_tokens, int(blockIdx.x + 1) * p.block_size), used) : first;
+  const int end =
+      u32(expert) < u32(p.experts) ? min(min(first + p.max_tokens, int(blockIdx.x + 1) * p.block_size), used) : first;
   int count = 0;
   for (int position = first + lane_id(); position < end; position += 32) {
     const int route = __ldcg(p.sorted_token_ids + position);

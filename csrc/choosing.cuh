@@ -34,9 +34,13 @@ TM_DEVICE int column_of(u64 entry) { return ~u32(entry); }
 
 TM_DEVICE bool is_finite(float value) { return fabsf(value) < infinity(); }
 
-TM_DEVICE bool may_sample(float temperature, bool greedy) { return !greedy && temperature >= 0x1p-126f && is_finite(temperature); }
+TM_DEVICE bool may_sample(float temperature, bool greedy) {
+  return !greedy && temperature >= 0x1p-126f && is_finite(temperature);
+}
 
-TM_DEVICE float weight_of(float score, float best, float inverse_temperature) { return __expf((score - best) * inverse_temperature); }
+TM_DEVICE float weight_of(float score, float best, float inverse_temperature) {
+  return __expf((score - best) * inverse_temperature);
+}
 
 TM_DEVICE float pick_target(float uniform, float total) { return uniform > 0.0f ? uniform * total : 0.0f; }
 
@@ -59,7 +63,7 @@ TM_DEVICE u64 block_max(u64 entry) { return warp_max(across_warps(warp_max(entry
 TM_DEVICE float block_sum(float value) { return warp_sum(across_warps(warp_sum(value))); }
 
 struct Pick {
-  int index;  // 0 if no weight is positive
+  int index;   // 0 if no weight is positive
   float rest;  // of the target, after the weights before the index
 };
 
@@ -76,7 +80,8 @@ TM_DEVICE Pick block_pick(Weight weight, int count, float target) {
     const float other = __shfl_up_sync(kAllLanes, through, distance);
     if (lane_id() >= distance) through += other;
   }
-  const float before_lane = __shfl_up_sync(kAllLanes, through, 1), warps = across_warps(__shfl_sync(kAllLanes, through, 31));
+  const float before_lane = __shfl_up_sync(kAllLanes, through, 1),
+              warps = across_warps(__shfl_sync(kAllLanes, through, 31));
   float sum = warp_sum(lane_id() < threadIdx.x / 32 ? warps : 0.0f) + (lane_id() ? before_lane : 0.0f);
 
   // In the high word, every passing index outranks the others and ranks by lowness.
@@ -84,7 +89,8 @@ TM_DEVICE Pick block_pick(Weight weight, int count, float target) {
 #pragma unroll 8
   for (int i = begin; i < end; ++i) {
     const float w = weight(i);
-    if (w > 0.0f) choice = max(choice, u64(sum + w > target ? ~u32(i) : u32(i) + 1) << 32 | __float_as_uint(target - sum));
+    if (w > 0.0f)
+      choice = max(choice, u64(sum + w > target ? ~u32(i) : u32(i) + 1) << 32 | __float_as_uint(target - sum));
     sum += w;
   }
   choice = block_max(choice);
@@ -109,7 +115,8 @@ struct RowSummary {
     const u64 own = mine ? __ldcg(&chunks[threadIdx.x].best) : 0;
     const float mass = mine ? __ldcg(&chunks[threadIdx.x].mass) : 0.0f;
     best = block_max(own);
-    chunk_mass = mine && is_finite(value_of(own)) ? mass * weight_of(value_of(own), value_of(best), inverse_temperature) : 0.0f;
+    chunk_mass =
+        mine && is_finite(value_of(own)) ? mass * weight_of(value_of(own), value_of(best), inverse_temperature) : 0.0f;
     total = block_sum(chunk_mass);
   }
 };

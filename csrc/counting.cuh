@@ -53,7 +53,8 @@ TM_DEVICE int scan_experts(int experts, const int* later, const int* earlier, in
     if (lane_id() == 31) warp_sums[warp] = in_warp;
     __syncthreads();
     const int2 other = lane_id() < blockDim.x / 32 ? warp_sums[lane_id()] : int2{0, 0};
-    const int routes_before = carry.x + __reduce_add_sync(kAllLanes, lane_id() < warp ? other.x : 0) + in_warp.x - count;
+    const int routes_before =
+        carry.x + __reduce_add_sync(kAllLanes, lane_id() < warp ? other.x : 0) + in_warp.x - count;
     const int tiles_before = carry.y + __reduce_add_sync(kAllLanes, lane_id() < warp ? other.y : 0) + in_warp.y - tiles;
     if (expert < experts) visit(expert, count, routes_before, tiles_before);
     carry = {carry.x + __reduce_add_sync(kAllLanes, other.x), carry.y + __reduce_add_sync(kAllLanes, other.y)};

@@ -10,7 +10,7 @@ struct Params {
   const float* temperatures;
   const u8* greedy_mask;
   i64* tokens;
-  float* q;  // or null
+  float* q;   // or null
   int slots;  // uniforms, tokens and q point at one slot of [rows, slots]
   int columns, chunk_columns, chunks;
   int q_columns;
@@ -28,7 +28,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) draw_tokens(const __grid_
   const RowSummary summary(p.summaries + row * p.chunks, p.chunks, inverse_temperature);
   const bool sampled = may_sample(temperature, greedy) && is_finite(value_of(summary.best));
   const float* scores = p.scores + row * p.scores_stride;
-  const auto weight = [&](int column) { return weight_of(__ldcg(scores + column), value_of(summary.best), inverse_temperature); };
+  const auto weight = [&](int column) {
+    return weight_of(__ldcg(scores + column), value_of(summary.best), inverse_temperature);
+  };
 
   if (blockIdx.y == 0) {
     int token = column_of(summary.best);
@@ -36,7 +38,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) draw_tokens(const __grid_
       masses[threadIdx.x] = summary.chunk_mass;  // each thread reads back only its own
       const Pick chunk = block_pick([&](int i) { return masses[i]; }, p.chunks, pick_target(uniform, summary.total));
       const int first = chunk.index * p.chunk_columns;
-      token = first + block_pick([&](int i) { return weight(first + i); }, min(p.chunk_columns, p.columns - first), chunk.rest).index;
+      token = first +
+              block_pick([&](int i) { return weight(first + i); }, min(p.chunk_columns, p.columns - first), chunk.rest)
+                  .index;
     }
     if (threadIdx.x == 0) p.tokens[slot] = token;
   }
@@ -44,6 +48,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) draw_tokens(const __grid_
   const float inverse_total = 1.0f / summary.total;
 #pragma unroll 4
   for (int column = blockIdx.y * kThreads + threadIdx.x; column < p.q_columns; column += gridDim.y * kThreads) {
-    p.q[slot * p.q_columns + column] = sampled && column < p.columns ? weight(column) * inverse_total : column == column_of(summary.best);
+    p.q[slot * p.q_columns + column] =
+        sampled && column < p.columns ? weight(column) * inverse_total : column == column_of(summary.best);
   }
 }

@@ -36,8 +36,8 @@ struct Params {
   Output output;
   Tokens x;
   int tokens;
-  int warp_k_tiles;  // holds whole groups
-  int row_per_route;       // up: 2^16 / (routes that share a row of x), rounded up
+  int warp_k_tiles;   // holds whole groups
+  int row_per_route;  // up: 2^16 / (routes that share a row of x), rounded up
 };
 static_assert(sizeof(Params) == TM_PARAMS_BYTES, "the launcher packs this struct");
 
@@ -95,9 +95,9 @@ TM_DEVICE Job find_job(const Params& p) {
 struct Copier {
   u8* ring;
   const u8* codes;
-  const u8* side[2];  // scales and zeros
+  const u8* side[2];          // scales and zeros
   const u8* x[kTokenPasses];  // FP8: the lane after a token's chunks points at its scale
-  int bytes_left;  // of x, from this lane's chunk on
+  int bytes_left;             // of x, from this lane's chunk on
   int count;
 
   TM_DEVICE static bool copies_scale() { return kFp8 && threadIdx.x % 8 == 4; }
@@ -157,7 +157,8 @@ struct Copier {
     for (int pass = 0; pass < kTokenPasses; ++pass) {
       if (4 * pass + threadIdx.x / 8 < count) {
         u8* chunk = target + 4 * pass * kTokenBytes;
-        if (16 * (threadIdx.x % 8) < kLineBytes) copy_16_cached(chunk, x[pass] + stage * kLineBytes, stage * kLineBytes >= bytes_left);
+        if (16 * (threadIdx.x % 8) < kLineBytes)
+          copy_16_cached(chunk, x[pass] + stage * kLineBytes, stage * kLineBytes >= bytes_left);
         if (copies_scale()) copy_4(chunk, x[pass] + stage / 2 * 4);
       }
     }
@@ -169,9 +170,12 @@ using Sums = float[kTiles][kTokenBlocks][4];
 #if TM_FP8
 using Lane = LaneWeightsFp8;
 
-TM_DEVICE void multiply_tile(float (&sums)[kTokenBlocks][4], const Lane& weights, const u32 (&tokens)[kTokenBlocks][1][4], const u8* x, int count) {
+TM_DEVICE void multiply_tile(float (&sums)[kTokenBlocks][4], const Lane& weights,
+                             const u32 (&tokens)[kTokenBlocks][1][4], const u8* x, int count) {
   static_assert(kTokenBlocks == 1, "the routed roles take at most eight tokens");
-  const auto scale_of = [&](int token) { return *reinterpret_cast<const float*>(x + min(token, count - 1) * kTokenBytes + kLineBytes); };
+  const auto scale_of = [&](int token) {
+    return *reinterpret_cast<const float*>(x + min(token, count - 1) * kTokenBytes + kLineBytes);
+  };
   const float2 token_scales = {scale_of(2 * (threadIdx.x % 4)), scale_of(2 * (threadIdx.x % 4) + 1)};
 #pragma unroll
   for (int group = 0; group < kTileGroups; ++group) {
@@ -188,7 +192,8 @@ TM_DEVICE void multiply_tile(float (&sums)[kTokenBlocks][4], const Lane& weights
 #else
 using Lane = LaneWeights;
 
-TM_DEVICE void multiply_tile(float (&sums)[kTokenBlocks][4], const Lane& weights, const u32 (&tokens)[kTokenBlocks][2][4], const u8*, int) {
+TM_DEVICE void multiply_tile(float (&sums)[kTokenBlocks][4], const Lane& weights,
+                             const u32 (&tokens)[kTokenBlocks][2][4], const u8*, int) {
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
     Pair fragment[4];
@@ -216,7 +221,8 @@ TM_DEVICE void multiply(Sums& sums, Lane (&weights)[kTiles], const u8* stage, bo
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
     weights[tile].load_codes(stage + tile * kTileCodeBytes);
-    if (starts_group) weights[tile].load_scales(side + tile * kTileScaleBytes, side + 16 * kScaleChunks + tile * kTileZeroBytes);
+    if (starts_group)
+      weights[tile].load_scales(side + tile * kTileScaleBytes, side + 16 * kScaleChunks + tile * kTileZeroBytes);
     multiply_tile(sums[tile], weights[tile], tokens, x, count);
   }
 }
@@ -293,7 +299,8 @@ TM_DEVICE void prefetch_dense(const Params& p, int tile) {
   const u8* codes = p.weights.codes(0, tile / kSlabTiles) + tile % kSlabTiles * kTileCodeBytes;
   for (int line = int(threadIdx.x); line < min(kAhead, p.warp_k_tiles) * kLines; line += 32) {
     const int k_tile = threadIdx.y * p.warp_k_tiles + line / kLines;
-    if (k_tile < p.weights.k_tiles) prefetch_line(codes + i64(k_tile) * (kSlabTiles * kTileCodeBytes) + line % kLines * 128);
+    if (k_tile < p.weights.k_tiles)
+      prefetch_line(codes + i64(k_tile) * (kSlabTiles * kTileCodeBytes) + line % kLines * 128);
   }
 }
 

@@ -17,7 +17,9 @@ TM_DEVICE float larger_magnitude(float a, float b) {
 TM_DEVICE float group_scale(float largest, float floor, float largest_code, bool power_of_two) {
   const float scale = __fdiv_rn(fmaxf(largest, floor), largest_code);
   const u32 rounded_up = (__float_as_uint(scale) + 0x7fffffu) & 0x7f800000u;
-  return __uint_as_float(__float_as_uint(largest) >= 0x7f800000u ? kNanBits : power_of_two ? rounded_up : __float_as_uint(scale));
+  return __uint_as_float(__float_as_uint(largest) >= 0x7f800000u ? kNanBits
+                         : power_of_two                          ? rounded_up
+                                                                 : __float_as_uint(scale));
 }
 
 TM_DEVICE u32 to_e4m3(float a, float b, float c, float d) {

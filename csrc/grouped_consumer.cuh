@@ -45,7 +45,8 @@ struct Consumer {
     const int tile = 2 * warp + which, in_span = depth / kSpanTiles * kSlabTiles + tile;
     weights.load_codes(stage().codes[slab][depth][tile]);
     if (depth % kSpanTiles == 0) {
-      weights.load_scales(stage().scales(slab) + in_span * kTileScaleBytes, stage().zeros(slab) + in_span * kTileZeroBytes);
+      weights.load_scales(stage().scales(slab) + in_span * kTileScaleBytes,
+                          stage().zeros(slab) + in_span * kTileZeroBytes);
     }
   }
 

@@ -46,7 +46,8 @@ TM_DEVICE void consume(Consumer consumer) {
     item.slab = warp_uniform(item.slab);
     if (item.count < 0) return;
     // The last block of rows may have no slab for this warpgroup.
-    if (kSlabs == 1 || kQuantizesOutput || (item.slab + consumer.slab) * kSlabRows < consumer.p.weights.rows) compute_item(consumer);
+    if (kSlabs == 1 || kQuantizesOutput || (item.slab + consumer.slab) * kSlabRows < consumer.p.weights.rows)
+      compute_item(consumer);
     else consumer.for_each_stage([] {});
   }
 }
@@ -63,7 +64,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __g
 
 #if TM_WGMMA_STEPS
   constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8, kProducerRegisters = TM_PRODUCER_REGISTERS;
-  constexpr int kConsumerRegisters = (kLaunchRegisters * (kThreads / 128) - kProducerRegisters) / (kTeams * kSlabs) / 8 * 8;
+  constexpr int kConsumerRegisters =
+      (kLaunchRegisters * (kThreads / 128) - kProducerRegisters) / (kTeams * kSlabs) / 8 * 8;
 #endif
   const int warp = warp_uniform(threadIdx.x / 32);
   if (warp < 4) {

@@ -58,7 +58,8 @@ TM_DEVICE void multiply_stage(const Consumer& consumer, Sums<kTokens>& sums) {
         u32 tokens[4];
         consumer.load_tokens(tokens, depth, block, 2 * first);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) mma(sums[i % 2] + 4 * block, fragments[i], tokens[i / 2 * 2], tokens[i / 2 * 2 + 1]);
+        for (int i = 0; i < 4; ++i)
+          mma(sums[i % 2] + 4 * block, fragments[i], tokens[i / 2 * 2], tokens[i / 2 * 2 + 1]);
       }
     }
   }

@@ -17,7 +17,8 @@ TM_DEVICE void start_run(const Consumer& consumer, float (&products)[kTokens / 2
   pin(products);
   wgmma_fence();
 #pragma unroll
-  for (int step = first; step < first + kRunSteps; ++step) wgmma<kTokens>(products, fragments[step], tokens + 2 * step, step > first);
+  for (int step = first; step < first + kRunSteps; ++step)
+    wgmma<kTokens>(products, fragments[step], tokens + 2 * step, step > first);
   wgmma_commit();
 #else
 #pragma unroll

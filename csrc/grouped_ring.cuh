@@ -78,7 +78,8 @@ struct Exchange {
   float inverses[2][kFp8 ? kMaxTokens : 2];
 };
 
-constexpr int kStages = (TM_SHARED_BYTES / kTeams / 1024 * 1024 - sizeof(Exchange)) / (sizeof(StageTokens) + sizeof(StageWeights) + 16);
+constexpr int kStages =
+    (TM_SHARED_BYTES / kTeams / 1024 * 1024 - sizeof(Exchange)) / (sizeof(StageTokens) + sizeof(StageWeights) + 16);
 static_assert(kStages >= 2, "this tile does not fit the device's shared memory");
 
 struct Ring {

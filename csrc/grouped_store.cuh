@@ -67,13 +67,15 @@ TM_DEVICE void store_quantized(const Consumer& consumer, const Sums<kTokens>& su
     u32 largest = 0;  // magnitudes order as integers, with NaN on top
 #pragma unroll
     for (int i = 0; i < kOutputs; ++i) {
-      const Pair pair = kGated ? to_pair(p.output.gate(a[2 * i % 4], a[2 * i % 4 + 1]), p.output.gate(b[2 * i % 4], b[2 * i % 4 + 1]))
-                               : to_pair(Output::ungated(a[i]), Output::ungated(b[i]));
+      const Pair pair =
+          kGated ? to_pair(p.output.gate(a[2 * i % 4], a[2 * i % 4 + 1]), p.output.gate(b[2 * i % 4], b[2 * i % 4 + 1]))
+                 : to_pair(Output::ungated(a[i]), Output::ungated(b[i]));
       outputs[block][i] = rows.exist ? pair : 0;
       largest = __vmaxu2(largest, outputs[block][i] & ~kSignBits);
     }
 #pragma unroll
-    for (int distance = 4; distance < 32; distance *= 2) largest = __vmaxu2(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+    for (int distance = 4; distance < 32; distance *= 2)
+      largest = __vmaxu2(largest, __shfl_xor_sync(kAllLanes, largest, distance));
     if (lane < 4) reinterpret_cast<u32*>(exchange.largest[warp])[4 * block + lane] = largest;
   }
   sync_threads(1 + consumer.team, 256);  // every warp's largest magnitudes are written
@@ -87,7 +89,8 @@ TM_DEVICE void store_quantized(const Consumer& consumer, const Sums<kTokens>& su
     const float scale = token_scale(fabsf(to_float(largest, 0)));
     exchange.inverses[group][token] = __frcp_rn(scale);
     const int target = consumer.stage().columns[token].target;
-    if (target >= 0 && first_group + group < groups) p.output_scales[i64(target) * groups + first_group + group] = scale;
+    if (target >= 0 && first_group + group < groups)
+      p.output_scales[i64(target) * groups + first_group + group] = scale;
   }
   sync_threads(1 + consumer.team, 256);  // the inverses are written
 
@@ -98,7 +101,9 @@ TM_DEVICE void store_quantized(const Consumer& consumer, const Sums<kTokens>& su
   for (int i = 0; i < kTokens / 4; ++i) {
     const int own = i / 2 * 8 + 2 * (lane % 4) + i % 2, target = consumer.stage().columns[own].target;
     const float inverse = exchange.inverses[warp / kGroupWarps][own];
-    const auto value = [&](int j) { return j < kOutputs ? to_float(outputs[i / 2][j % kOutputs], i % 2) * inverse : 0.0f; };
+    const auto value = [&](int j) {
+      return j < kOutputs ? to_float(outputs[i / 2][j % kOutputs], i % 2) * inverse : 0.0f;
+    };
     const u32 codes = to_e4m3(value(0), value(1), value(2), value(3));
 #pragma unroll
     for (int j = 0; j < kOutputs; ++j) {

@@ -17,14 +17,15 @@ extern "C" __global__ void __launch_bounds__(1024) moe_align_block_size(const __
   const int route = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
   const int mine = count_routes(p.routing, later, next);
 
-  const int blocks = scan_experts(p.routing.experts, later, next, p.block_size, [&](int expert, int count, int, int block) {
-    const int first = block * p.block_size, own_blocks = ceil_div(count, p.block_size);
-    next[expert] += first;
-    for (int i = blockIdx.x; i < own_blocks; i += gridDim.x) p.expert_ids[block + i] = expert;
-    for (int i = count + blockIdx.x; i < own_blocks * p.block_size; i += gridDim.x) {
-      p.sorted_token_ids[first + i] = p.routing.routes;
-    }
-  });
+  const int blocks =
+      scan_experts(p.routing.experts, later, next, p.block_size, [&](int expert, int count, int, int block) {
+        const int first = block * p.block_size, own_blocks = ceil_div(count, p.block_size);
+        next[expert] += first;
+        for (int i = blockIdx.x; i < own_blocks; i += gridDim.x) p.expert_ids[block + i] = expert;
+        for (int i = count + blockIdx.x; i < own_blocks * p.block_size; i += gridDim.x) {
+          p.sorted_token_ids[first + i] = p.routing.routes;
+        }
+      });
   if (route == 0) *p.num_tokens_post_padded = blocks * p.block_size;
   for (int i = blocks + route; i < p.capacity; i += threads) p.expert_ids[i] = -1;
   for (int i = blocks * p.block_size + route; i < p.capacity * p.block_size; i += threads) {

@@ -63,12 +63,14 @@ extern "C" __global__ void __launch_bounds__(256) per_token_group_quant(const __
   release_next_kernel();
   const u32 index = blockIdx.x * (blockDim.x / kLanes) + threadIdx.x / kLanes, lane = threadIdx.x % kLanes;
   const u32 row = index / p.padded_groups, group = index % p.padded_groups;
-  const u32 matrix = p.matrices == 1 ? row >= p.padded_tokens : row / p.padded_tokens, token = row - matrix * p.padded_tokens;
+  const u32 matrix = p.matrices == 1 ? row >= p.padded_tokens : row / p.padded_tokens,
+            token = row - matrix * p.padded_tokens;
   const bool real = matrix < p.matrices && token < p.tokens && group < p.groups;
   const i64 width = i64(p.groups) * kGroup, column = i64(group) * kGroup + 8 * lane;
   const u8* x = p.x + (matrix * p.x_matrix_stride + token * p.x_row_stride + column) * kInputBytes;
   uint2* codes = reinterpret_cast<uint2*>(p.codes + (i64(matrix) * p.tokens + token) * width + column);
-  u32* word = p.scales + matrix * p.scale_matrix_stride + token * p.scale_row_stride + (p.packed ? group / 4 : group) * p.scale_group_stride;
+  u32* word = p.scales + matrix * p.scale_matrix_stride + token * p.scale_row_stride +
+              (p.packed ? group / 4 : group) * p.scale_group_stride;
   wait_for_previous_kernel();
 
   bool live = real;

@@ -61,7 +61,8 @@ TM_DEVICE void copy_16_cached(void* shared, const void* global, bool or_zero) {
 }
 
 TM_DEVICE void copy_16_or_zero(void* shared, const void* global, bool or_zero) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(shared_address(shared)),
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+                   shared_address(shared)),
                "l"(global), "r"(int(or_zero))
                : "memory");
 }

@@ -30,7 +30,8 @@ extern "C" __global__ void __launch_bounds__(128) quantize_tokens(const __grid_c
   if (p.given_scales) {
     if (real) {
       const uint4 given = __ldcg(reinterpret_cast<const uint4*>(x + column));
-      const u32 word = __ldcg(p.given_scales + row * p.scale_row_stride + (p.given_are_packed ? group / 4 : group) * p.scale_group_stride);
+      const u32 word = __ldcg(p.given_scales + row * p.scale_row_stride +
+                              (p.given_are_packed ? group / 4 : group) * p.scale_group_stride);
       const u32 byte = word >> 8 * (group % 4) & 255;
       scale = __uint_as_float(!p.given_are_packed ? word : byte == 255 ? kNanBits : byte ? byte << 23 : 1 << 22);
       codes = {__byte_perm(given.x, given.z, 0x5140), __byte_perm(given.x, given.z, 0x7362),
@@ -54,7 +55,9 @@ extern "C" __global__ void __launch_bounds__(128) quantize_tokens(const __grid_c
     }
     scale = token_scale(largest);
     const float inverse = __frcp_rn(scale);
-    const auto word = [&](int i) { return to_e4m3(values[i] * inverse, values[i + 1] * inverse, values[i + 2] * inverse, values[i + 3] * inverse); };
+    const auto word = [&](int i) {
+      return to_e4m3(values[i] * inverse, values[i + 1] * inverse, values[i + 2] * inverse, values[i + 3] * inverse);
+    };
     codes = {word(0), word(4), word(8), word(12)};
   }
   if (row < p.rows) {

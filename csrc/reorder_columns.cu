@@ -23,7 +23,8 @@ extern "C" __global__ void __launch_bounds__(256) reorder_columns(const __grid_c
   const int route = blockIdx.x, expert = p.routing.ids ? p.routing.expert_of(route) : 0;
   const int target = p.positions ? __ldcg(p.positions + route) : route;
   if (expert < 0) return;
-  const uint4* source = reinterpret_cast<const uint4*>(p.x + (p.routes_per_row ? route / p.routes_per_row : target) * p.x_stride);
+  const uint4* source =
+      reinterpret_cast<const uint4*>(p.x + (p.routes_per_row ? route / p.routes_per_row : target) * p.x_stride);
   const uint4* order = reinterpret_cast<const uint4*>(p.orders + expert * p.expert_bytes);
   for (int i = threadIdx.x; i < p.columns / 8; i += blockDim.x) copy_16(chunks + i, source + i);
   commit_copies();
@@ -36,7 +37,8 @@ extern "C" __global__ void __launch_bounds__(256) reorder_columns(const __grid_c
       __syncthreads();  // the whole row has landed
     }
     if (i == first + threadIdx.x) {
-      p.out[i64(target) * (p.out_columns / 8) + i] = {pair(low.x, low.y), pair(low.z, low.w), pair(high.x, high.y), pair(high.z, high.w)};
+      p.out[i64(target) * (p.out_columns / 8) + i] = {pair(low.x, low.y), pair(low.z, low.w), pair(high.x, high.y),
+                                                      pair(high.z, high.w)};
     }
   }
 }

@@ -15,7 +15,8 @@ static_assert(sizeof(Params) == TM_PARAMS_BYTES, "the launcher packs this struct
 extern "C" __global__ void __launch_bounds__(kThreads) schedule_verify_lens(const __grid_constant__ Params p) {
   release_next_kernel();
   wait_for_previous_kernel();
-  const i64 budget = p.budget_is_64_bit ? __ldcg(static_cast<const i64*>(p.budget)) : __ldcg(static_cast<const int*>(p.budget));
+  const i64 budget =
+      p.budget_is_64_bit ? __ldcg(static_cast<const i64*>(p.budget)) : __ldcg(static_cast<const int*>(p.budget));
   int admitted = 0;
   for (int slot = threadIdx.x / 32; slot < p.slots; slot += kThreads / 32) {
     float own = 1.0f;
@@ -30,7 +31,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) schedule_verify_lens(cons
         for (int i = 0; i < kBatch; ++i) {
           const int s = first + i;
           survival *= values[i];
-          before += s < p.slots && (survival > own || (survival == own && (s < slot || (s == slot && request < blockIdx.x))));
+          before +=
+              s < p.slots && (survival > own || (survival == own && (s < slot || (s == slot && request < blockIdx.x))));
         }
       }
     }

@@ -43,7 +43,8 @@ TM_DEVICE int draw(float* row, int k, bool sampled, float inverse_temperature, f
 // Block (k rounded up to a power of two, rows).
 extern "C" __global__ void __launch_bounds__(1024) selector_walk(const __grid_constant__ Params p) {
   extern __shared__ float weights[];
-  const int k = p.k, pitch = k | 1, thread = threadIdx.y * blockDim.x + threadIdx.x, slot = thread / k, own = thread % k;
+  const int k = p.k, pitch = k | 1, thread = threadIdx.y * blockDim.x + threadIdx.x, slot = thread / k,
+            own = thread % k;
   float* inverse_totals = weights + p.pass_slots * k * pitch;
   int* choices = reinterpret_cast<int*>(inverse_totals + p.pass_slots * k);
   release_next_kernel();
@@ -60,7 +61,8 @@ extern "C" __global__ void __launch_bounds__(1024) selector_walk(const __grid_co
     for (int row = threadIdx.y; row < rows && threadIdx.x < k; row += kLoads * blockDim.y) {
       float scores[kLoads];
       const i64 base = first_slot * k * k;
-      load_floats(scores, p.scores, p.scores_type, [&](int i) { return base + (min(row + i * int(blockDim.y), rows - 1) * k + threadIdx.x); });
+      load_floats(scores, p.scores, p.scores_type,
+                  [&](int i) { return base + (min(row + i * int(blockDim.y), rows - 1) * k + threadIdx.x); });
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
         if (row + i * blockDim.y < rows) weights[(row + i * blockDim.y) * pitch + threadIdx.x] = scores[i];
@@ -68,7 +70,8 @@ extern "C" __global__ void __launch_bounds__(1024) selector_walk(const __grid_co
     }
     __syncthreads();  // the scores are in place
     if (thread < rows) {
-      choices[thread] = draw(weights + thread * pitch, k, may_sample(temperature, greedy), __frcp_rn(temperature), uniform, inverse_totals[thread]);
+      choices[thread] = draw(weights + thread * pitch, k, may_sample(temperature, greedy), __frcp_rn(temperature),
+                             uniform, inverse_totals[thread]);
     }
     __syncthreads();  // every row is decided
     if (thread >= p.pass_slots * k && first + p.pass_slots >= p.slots) return;
@@ -79,7 +82,8 @@ extern "C" __global__ void __launch_bounds__(1024) selector_walk(const __grid_co
     }
     if (thread < rows) {
       const float inverse_total = inverse_totals[row];
-      p.q[first_slot * k + thread] = inverse_total > 0.0f ? weights[row * pitch + own] * inverse_total : own == choices[row];
+      p.q[first_slot * k + thread] =
+          inverse_total > 0.0f ? weights[row * pitch + own] * inverse_total : own == choices[row];
       if (own == choices[row]) p.tokens[first_slot + slot] = id;
     }
     if (first + p.pass_slots < p.slots) __syncthreads();  // before the next pass overwrites them

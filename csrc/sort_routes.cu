@@ -22,12 +22,13 @@ extern "C" __global__ void __launch_bounds__(1024) sort_routes(const __grid_cons
   const int mine = count_routes(p.routing, later, next);
   const float gain = mine >= 0 ? p.routing.gain_of(route) : 0.0f;
 
-  const int tiles = scan_experts(p.routing.experts, later, next, p.max_tokens, [&](int expert, int count, int first, int tile) {
-    next[expert] += first;
-    for (int index = blockIdx.x; index * p.max_tokens < count; index += gridDim.x) {
-      p.tiles[tile + index] = make_tile(expert, first, count, index, p.max_tokens);
-    }
-  });
+  const int tiles =
+      scan_experts(p.routing.experts, later, next, p.max_tokens, [&](int expert, int count, int first, int tile) {
+        next[expert] += first;
+        for (int index = blockIdx.x; index * p.max_tokens < count; index += gridDim.x) {
+          p.tiles[tile + index] = make_tile(expert, first, count, index, p.max_tokens);
+        }
+      });
   if (route == 0) *p.tile_count = tiles;
 
   const int position = mine >= 0 ? atomicAdd(next + mine, 1) : -1;

@@ -24,7 +24,8 @@ extern "C" __global__ void __launch_bounds__(256) sum_routes(const __grid_consta
     uint4 parts[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (positions[i] >= 0 && chunk < p.row_chunks) parts[i] = __ldcg(p.routes + i64(positions[i]) * p.row_chunks + chunk);
+      if (positions[i] >= 0 && chunk < p.row_chunks)
+        parts[i] = __ldcg(p.routes + i64(positions[i]) * p.row_chunks + chunk);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {

@@ -14,7 +14,8 @@ static_assert(sizeof(Params) == TM_PARAMS_BYTES, "the launcher packs this struct
 extern "C" __global__ void __launch_bounds__(kThreads) summarize_rows(const __grid_constant__ Params p) {
   release_next_kernel();
   wait_for_previous_kernel();
-  const int begin = blockIdx.y * p.chunk_columns + threadIdx.x, end = min(int(blockIdx.y + 1) * p.chunk_columns, p.columns);
+  const int begin = blockIdx.y * p.chunk_columns + threadIdx.x,
+            end = min(int(blockIdx.y + 1) * p.chunk_columns, p.columns);
   const float inverse_temperature = p.temperatures ? 1.0f / __ldcg(p.temperatures + blockIdx.x) : 1.0f;
   float scores[kBatch];
   u64 best = 0;

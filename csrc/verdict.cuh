@@ -13,7 +13,9 @@ struct Verdict {
 
   TM_DEVICE i64 draft(int slot) const { return __ldcg(drafts + i64(blockIdx.x) * slots + slot); }
 
-  TM_DEVICE int on_trial() const { return verify_lens ? max(1, min(__ldcg(verify_lens + blockIdx.x), slots + 1)) - 1 : slots; }
+  TM_DEVICE int on_trial() const {
+    return verify_lens ? max(1, min(__ldcg(verify_lens + blockIdx.x), slots + 1)) - 1 : slots;
+  }
 
   TM_DEVICE void write(int accepted, i64 token) const {
     for (int slot = threadIdx.x; slot <= slots; slot += kThreads) {

@@ -6,7 +6,7 @@
 
 struct Params {
   Verdict verdict;
-  Rows target, draft;  // no draft data: a point mass
+  Rows target, draft;    // no draft data: a point mass
   const i64* draft_ids;  // null: dense
   const float* uniforms;
   const float* bonus_uniforms;

@@ -38,10 +38,10 @@ constexpr bool kIsInteger = kCode == Code::int4 || kCode == Code::int8;
 constexpr int kPlanes = kCode == Code::int8 || kCode == Code::e4m3 ? 2 : 1;
 constexpr int kTileGroups = kGroup < kTileK ? kTileK / kGroup : 1;
 constexpr int kSpanTiles = kGroup > kTileK ? kGroup / kTileK : 1;
-constexpr int kScaleBytes = kScale == Scale::none                               ? 0
-                            : kScale == Scale::float32                          ? 4
+constexpr int kScaleBytes = kScale == Scale::none                            ? 0
+                            : kScale == Scale::float32                       ? 4
                             : kScale == Scale::e4m3 || kScale == Scale::e8m0 ? 1
-                                                                                : 2;
+                                                                             : 2;
 
 constexpr int kTileCodeBytes = 512 * kPlanes;
 constexpr int kTileScaleBytes = kTileRows * kTileGroups * kScaleBytes;
@@ -81,7 +81,9 @@ struct Weights {
   // The biases of kCount neighbouring rows from the even row `row`, which must exist.
   template <int kCount>
   TM_DEVICE void load_bias(float (&out)[kCount], int expert, int row, bool gated) const {
-    const auto index = [&](int i) { return i64(expert) * rows + (gated ? row / 2 + i / 2 + i % 2 * (rows / 2) : row + i); };
+    const auto index = [&](int i) {
+      return i64(expert) * rows + (gated ? row / 2 + i / 2 + i % 2 * (rows / 2) : row + i);
+    };
     load_floats(out, bias, bias_type, index);
   }
 };
@@ -151,7 +153,8 @@ TM_DEVICE Pair decode_scales(const Bytes<kBytes>& stored, int group) {
 
 TM_DEVICE void load_lane_codes(Bytes<16> (&codes)[kPlanes], const u8* tile_codes) {
 #pragma unroll
-  for (int plane = 0; plane < kPlanes; ++plane) codes[plane] = reinterpret_cast<const Bytes<16>*>(tile_codes)[32 * plane + lane_id()];
+  for (int plane = 0; plane < kPlanes; ++plane)
+    codes[plane] = reinterpret_cast<const Bytes<16>*>(tile_codes)[32 * plane + lane_id()];
 }
 
 // A lane's scales and zeros as they are stored, by group and then by half.

@@ -26,8 +26,8 @@ struct LaneWeightsFp8 {
       scales[i / 2][i % 2] = kScale == Scale::float32    ? __uint_as_float(word)
                              : kScale == Scale::float16  ? from_fp16(word >> 16 * (i % 2))
                              : kScale == Scale::bfloat16 ? from_bf16(word >> 16 * (i % 2))
-                             : kScale == Scale::e8m0     ? __uint_as_float((word >> 8 * (i % 4) & 255) << 23) * 0x1p-112f
-                                                         : 0x1p14f;
+                             : kScale == Scale::e8m0 ? __uint_as_float((word >> 8 * (i % 4) & 255) << 23) * 0x1p-112f
+                                                     : 0x1p14f;
       zeros[i / 2][i % 2] = kHasZeros ? __byte_perm(side.zeros.words[i / 4], 0, 0x1111 * (i % 4)) : 0x08080808u;
     }
   }
@@ -38,7 +38,8 @@ struct LaneWeightsFp8 {
     } else if constexpr (kCode == Code::e2m1) {
       // The bits that LaneWeights::place reads, each moved to s00eem00 in a byte.
       const u32 word = codes[0].words[step];
-      const u32 signs = half ? (word >> 5 & 0x00800080u) | (word << 1 & 0x80008000u) : (word >> 8 & 0x00800080u) | (word << 2 & 0x80008000u);
+      const u32 signs = half ? (word >> 5 & 0x00800080u) | (word << 1 & 0x80008000u)
+                             : (word >> 8 & 0x00800080u) | (word << 2 & 0x80008000u);
       return signs | (word >> (half ? 1 : 4) & 0x001c001cu) | (word << (half ? 1 : 10) & 0x1c001c00u);
     } else {
       // Bytes 0 to 15 read as multiples of 2^-9. Bit 7 of `above` says that code >= zero, and stays as the sign.
@@ -59,7 +60,8 @@ struct LaneWeightsFp8 {
 
 // sums[16 rows, 8 tokens] += weights[16 rows, 32] * tokens[8 tokens, 32]^T
 TM_DEVICE void mma_fp8(float* sums, const u32 (&weights)[4], u32 tokens_low, u32 tokens_high) {
-  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+      "%3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(tokens_low), "r"(tokens_high));
 }
@@ -67,5 +69,6 @@ TM_DEVICE void mma_fp8(float* sums, const u32 (&weights)[4], u32 tokens_low, u32
 // Adds one group's products, for two rows and two tokens, to the sums.
 TM_DEVICE void add_group(float* sums, const float* products, const float (&row_scales)[2], float2 token_scales) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) sums[i] = fmaf(products[i], row_scales[i / 2] * (i % 2 ? token_scales.y : token_scales.x), sums[i]);
+  for (int i = 0; i < 4; ++i)
+    sums[i] = fmaf(products[i], row_scales[i / 2] * (i % 2 ? token_scales.y : token_scales.x), sums[i]);
 }

@@ -82,10 +82,12 @@ TM_DEVICE void wgmma(float* sums, const Pair (&weights)[4], u64 tokens, int accu
 #define TM_WGMMA(n, a, b, c, d, descriptor, flag)                                                                     \
   template <>                                                                                                         \
   TM_DEVICE void wgmma<n>(float* sums, const Pair(&weights)[4], u64 tokens, int accumulate) {                         \
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #flag ", 0;\n"                                                    \
-                 "wgmma.mma_async.sync.aligned.m64n" #n TM_WGMMA_TYPES " {%0, %1, %2, %3"                             \
-                 TM_SUMS_##n(TM_NAMES) "}, {%" #a ", %" #b ", %" #c ", %" #d "}, %" #descriptor ", p" TM_WGMMA_FLAGS "; }"\
-                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) TM_SUMS_##n(TM_OPERANDS)                \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #flag                                                             \
+                 ", 0;\n"                                                                                             \
+                 "wgmma.mma_async.sync.aligned.m64n" #n TM_WGMMA_TYPES                                                \
+                 " {%0, %1, %2, %3" TM_SUMS_##n(TM_NAMES) "}, {%" #a ", %" #b ", %" #c ", %" #d "}, %" #descriptor    \
+                                                          ", p" TM_WGMMA_FLAGS "; }"                                  \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])TM_SUMS_##n(TM_OPERANDS)                 \
                  : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(tokens), "r"(accumulate)); \
   }
 
