@@ -1,6 +1,7 @@
 """The wheel, installed away from the checkout, and the examples."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -48,5 +49,19 @@ def test_example_agrees_with_itself(name, tmp_path):
     assert float(output.rpartition("relative difference:")[2]) < 0.03  # bfloat16 rounded at other places
 
 
-def test_layer_example(tmp_path):
-    assert "[2, 5, 512]" in python(ROOT / "examples/layer.py", path=ROOT, cwd=tmp_path)
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [("layer", "[2, 5, 512]"), ("fast_generation", "second call"), ("speculative_generation", "acceptance length 1.")],
+)
+def test_example_runs(name, output, tmp_path):
+    assert output in python(ROOT / f"examples/{name}.py", path=ROOT, cwd=tmp_path)
+
+
+def test_snippets_in_the_docs(tmp_path, monkeypatch):
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    monkeypatch.chdir(tmp_path)
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    snippets = [code for page in pages for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
+    assert len(snippets) >= 5
+    for code in snippets:
+        exec(code, {})
