@@ -151,9 +151,9 @@ def test_import_writes_and_loads_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_choice_of_architecture(monkeypatch):
+def test_choice_of_architecture(folder, monkeypatch):
     monkeypatch.delenv(target.SETTING, raising=False)
-    assert [target.choose_arch("GPU", *cc) for cc in ((8, 6), (9, 0), (99, 0))] == ["sm_86", "sm_90a", "compute_89"]
+    assert [target.choose_arch("GPU", *cc) for cc in ((8, 6), (9, 0), (99, 0))] == ["sm_86", "sm_90a", "compute_80"]
     with pytest.raises(RuntimeError, match=r"needs compute capability 8.0 or later, got 7.5 \(T4\)"):
         target.choose_arch("T4", 7, 5)
     monkeypatch.setenv(target.SETTING, "sm_100")

@@ -64,16 +64,6 @@ def test_graph_replay_with_new_inputs(name, tokens):
         assert_identical(out, call(*fresh))
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_gradient_is_refused_not_lost(compiled):
-    layer = Layer("cpu")
-    x, ids, weights = layer.inputs(3)
-    module = torch.compile(layer.module, backend="aot_eager", fullgraph=True) if compiled else layer.module
-    y = module(x.requires_grad_(), ids, weights)
-    with pytest.raises(RuntimeError, match="fused_moe has no gradient"):
-        y.sum().backward()
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_two_streams_and_two_graphs(tokens):

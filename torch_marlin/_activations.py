@@ -37,3 +37,19 @@ def apply(values: Tensor, activation: str, alpha: float, limit: float) -> Tensor
     if activation.startswith("gelu"):
         return functional.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none") * up
     return functional.silu(gate) * up
+
+
+def backward(gradient: Tensor, values: Tensor, activation: str, alpha: float, limit: float) -> Tensor:
+    """The gradient of `apply`'s values, from that of its result."""
+    if activation == "relu2":
+        return gradient * 2 * values.relu()
+    raw_gate, raw_up = values.chunk(2, -1)
+    gate, up = raw_gate.clamp(max=limit), raw_up.clamp(-limit, limit) + (activation == "swiglu_oai")
+    if activation.startswith("gelu"):
+        approximate = "tanh" if activation == "gelu_tanh" else "none"
+        activated = functional.gelu(gate, approximate=approximate)
+        of_gate = torch.ops.aten.gelu_backward(gradient * up, gate, approximate=approximate)
+    else:
+        activated = gate * torch.sigmoid(alpha * gate)
+        of_gate = torch.ops.aten.silu_backward(gradient * up, alpha * gate)
+    return torch.cat((of_gate * (raw_gate <= limit), gradient * activated * (raw_up.abs() <= limit)), -1)

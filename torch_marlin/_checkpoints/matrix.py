@@ -87,7 +87,8 @@ def _source(matrices: Sequence[Matrix], sides: Plain, device: torch.device) -> C
 
     def read(part: slice) -> Plain:
         codes = torch.stack([matrix.codes(device) for matrix in matrices[halves * part.start : halves * part.stop]])
-        check_codes(codes, sides.format)
+        if not codes.is_meta:
+            check_codes(codes, sides.format)
         plain = replace(sides.select(part), codes=codes.view(-1, *sides.codes.shape[1:]))
         return plain.map(lambda tensor: tensor.to(device))
 

@@ -10,10 +10,14 @@ from .._weights.tiling import untile
 from .routing import local_experts
 
 
+def expand(packed: Tensor, layout: str, expert: int) -> Tensor:
+    return untile(packed[expert : expert + 1], parse_layout(layout)).dequantize()[0]
+
+
 def project(
     x: Tensor, packed: Tensor, layout: str, bias: Tensor | None, expert: int, row_by_row: bool = False
 ) -> Tensor:
-    weight = untile(packed[expert : expert + 1], parse_layout(layout)).dequantize()[0]
+    weight = expand(packed, layout, expert)
     with torch.autocast("cpu", enabled=False):
         # A matrix product's order of summation depends on its number of rows.
         y = torch.stack([weight @ row.clone() for row in x.float()]) if row_by_row else x.float() @ weight.T

@@ -14,6 +14,8 @@ import warnings
 from pathlib import Path
 
 SETTING = "TORCH_MARLIN_CACHE"
+PREBUILT = "prebuilt"  # in place of a compiler's name: such an entry serves whatever compiler is installed
+_IN_WHEEL = Path(__file__).parent.parent / PREBUILT
 _DIGEST_BYTES = 32
 
 
@@ -23,27 +25,45 @@ def directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "torch_marlin"
 
 
+def prebuilt_architectures() -> set[str]:
+    names = [path.name for folder in (directory(), _IN_WHEEL) for path in _matching(folder, f"*.{PREBUILT}.bin")]
+    return {name.split("-")[1] for name in names if "-" in name}
+
+
+def _matching(folder: Path, pattern: str) -> list[Path]:
+    try:
+        return sorted(folder.glob(pattern))
+    except OSError:
+        return []
+
+
 def read(key: str, compiler: str | None) -> bytes | None:
-    """The entry that `compiler` built; on a machine without one, any compiler's."""
-    with contextlib.suppress(OSError):
-        for path in [directory() / f"{key}.{compiler}.bin"] if compiler else sorted(directory().glob(f"{key}.*.bin")):
+    """A prebuilt entry, or the one that `compiler` built; on a machine without one, any compiler's."""
+    prebuilt = [folder / f"{key}.{PREBUILT}.bin" for folder in (directory(), _IN_WHEEL)]
+    compiled = [directory() / f"{key}.{compiler}.bin"] if compiler else _matching(directory(), f"{key}.*.bin")
+    for path in (*prebuilt, *compiled):
+        with contextlib.suppress(OSError):
             entry = path.read_bytes()
             if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
                 return entry[_DIGEST_BYTES:]
     return None
 
 
-def write(key: str, compiler: str, binary: bytes) -> None:
-    folder = directory()
+def publish(folder: Path, key: str, compiler: str, binary: bytes) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     draft = folder / f"{uuid.uuid4().hex}.tmp"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(hashlib.sha256(binary).digest() + binary)
         draft.replace(folder / f"{key}.{compiler}.bin")
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write(key: str, compiler: str, binary: bytes) -> None:
+    try:
+        publish(directory(), key, compiler, binary)
     except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        _warn_once(folder, error.strerror)
+        _warn_once(directory(), error.strerror)
 
 
 @functools.cache

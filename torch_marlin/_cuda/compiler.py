@@ -29,6 +29,10 @@ class Spec:
     defines: tuple[tuple[str, int | str], ...]
     dynamic_shared: bool = False  # may take all the shared memory that the device has
 
+    @property
+    def needs_fp8(self) -> bool:
+        return self.name == "quantize_tokens" or ("FP8", 1) in self.defines or ("INT8", 0) in self.defines
+
 
 class Nvrtc:
     def __init__(self) -> None:
@@ -74,7 +78,7 @@ class Nvcc:
         toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
         path = shutil.which("nvcc") or shutil.which("nvcc", path=toolkit)
         if not path:
-            raise FileNotFoundError("nvcc")
+            raise FileNotFoundError("nvcc is neither on the PATH nor in CUDA_HOME")
         self._path = path
         self.version = "nvcc-" + "".join(re.findall(r"V(\d+\.\d+\.\d+)", self._run("--version")))
 
@@ -88,12 +92,19 @@ class Nvcc:
         return [int(number) for number in re.findall(r"compute_(\d+)", self._run("--list-gpu-arch"))]
 
     def compile(self, name: str, arch: str, options: list[str]) -> tuple[bytes, str]:
-        native = arch.startswith("sm_")
-        target = f"-gencode=arch={arch.replace('sm_', 'compute_')},code={arch}"
         with tempfile.TemporaryDirectory() as folder:
             output = Path(folder, "kernel")
-            log = self._run("-cubin" if native else "-ptx", target, *options, f"{SOURCES / name}.cu", "-o", str(output))
-            return output.read_bytes() + (b"" if native else b"\0"), log
+            log = self._run(*self.command(name, arch, options, str(output))[1:])
+            return self.read(output, arch), log
+
+    def command(self, name: str, arch: str, options: list[str], output: str) -> list[str]:
+        kind = "-cubin" if arch.startswith("sm_") else "-ptx"
+        target = f"-gencode=arch={arch.replace('sm_', 'compute_')},code={arch}"
+        return [self._path, kind, target, *options, f"{SOURCES / name}.cu", "-o", output]
+
+    @staticmethod
+    def read(output: Path, arch: str) -> bytes:
+        return output.read_bytes() + (b"" if arch.startswith("sm_") else b"\0")
 
 
 _INSTALL_ADVICE = (
@@ -128,7 +139,11 @@ def options(spec: Spec) -> list[str]:
     return ["-std=c++17", *(f"-DTM_{name}={value}" for name, value in spec.defines)]
 
 
-def _key(spec: Spec, arch: str) -> str:
+def arch_for(spec: Spec, arch: str) -> str:
+    return "compute_89" if spec.needs_fp8 and arch == "compute_80" else arch
+
+
+def key(spec: Spec, arch: str) -> str:
     digest = hashlib.sha256(_source_text(f"{spec.name}.cu") + " ".join(options(spec)).encode())
     return f"{spec.name}-{arch}-{digest.hexdigest()[:32]}"
 
@@ -136,7 +151,9 @@ def _key(spec: Spec, arch: str) -> str:
 def build(specs: Iterable[Spec], arch: str, progress: bool = False) -> dict[Spec, bytes]:
     """The kernels' binaries: from the cache, or else compiled in parallel."""
     compiler = find_compiler()
-    cached = {spec: cache.read(_key(spec, arch), compiler.version if compiler else None) for spec in specs}
+    cached = {
+        spec: cache.read(key(spec, arch_for(spec, arch)), compiler.version if compiler else None) for spec in specs
+    }
     binaries = {spec: binary for spec, binary in cached.items() if binary}
     missing = [spec for spec, binary in cached.items() if not binary]
     if not missing:
@@ -148,8 +165,8 @@ def build(specs: Iterable[Spec], arch: str, progress: bool = False) -> dict[Spec
         )
 
     def compile_one(spec: Spec) -> None:
-        binaries[spec], _ = compiler.compile(spec.name, arch, options(spec))
-        cache.write(_key(spec, arch), compiler.version, binaries[spec])
+        binaries[spec], _ = compiler.compile(spec.name, arch_for(spec, arch), options(spec))
+        cache.write(key(spec, arch_for(spec, arch)), compiler.version, binaries[spec])
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         jobs = as_completed([pool.submit(compile_one, spec) for spec in missing])

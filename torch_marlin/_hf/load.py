@@ -62,7 +62,8 @@ def from_pretrained(
     with torch.inference_mode(False), torch.no_grad():
         for step in tqdm(steps, "Loading", unit="module", disable=not progress):
             step()
-        _finish(model, device)
+        if device.type != "meta":
+            _finish(model, device)
     if (folder / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_dict(read_json(folder / "generation_config.json"))
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)

@@ -45,6 +45,9 @@ def quantize_model(
     if unknown := set(options) - {"activation_format", "batch_invariant"}:
         raise TypeError(f"options: must be activation_format or batch_invariant, got {sorted(unknown)}")
     find_format(format)
+    offloaded = [name for name, parameter in model.named_parameters() if parameter.is_meta]
+    if 0 < len(offloaded) < len(list(model.parameters())):
+        raise ValueError(f"model: every weight must be in memory, got {offloaded[0]} on the meta device")
     scheme = (format, group_size, symmetric)
     jobs = _plan(model, scheme, linears, device, options)
     if not jobs:

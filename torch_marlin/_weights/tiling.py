@@ -32,6 +32,8 @@ def chunks(count: int, elements_each: int, device: torch.device) -> Iterator[sli
 def tile(source: Callable[[slice], Plain], layout: Layout, experts: int, device: torch.device) -> Tensor:
     """uint8 [experts, bytes], asking `source` for a few experts at a time."""
     data = torch.zeros(experts, layout.expert_bytes, dtype=torch.uint8, device=device)
+    if data.is_meta:
+        return data
     faults = torch.zeros((), dtype=torch.bool, device=device)
     for part in chunks(experts, layout.rows * layout.columns, device):
         faults |= _tile_experts(source(part), layout, data[part])

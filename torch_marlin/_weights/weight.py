@@ -174,8 +174,6 @@ def layout_for(weight: Tensor, format: str, group_size: int | None, symmetric: b
         raise TypeError(f"weight: must be a tensor of floats, got {type(weight).__name__}")
     if not weight.is_floating_point() or weight.itemsize == 1 or weight.dim() < 2:
         raise ValueError(f"weight: must be unquantized floats [..., N, K], got {weight.dtype} {list(weight.shape)}")
-    if weight.is_meta:
-        raise ValueError("weight: must hold values, got a tensor on the meta device")
     chosen = find_format(format)
     if not symmetric and not chosen.is_integer:
         raise ValueError(f"symmetric: only integer formats have zero points, got False with format {format!r}")
