@@ -57,6 +57,21 @@ def test_example_runs(name, output, tmp_path):
     assert output in python(ROOT / f"examples/{name}.py", path=ROOT, cwd=tmp_path)
 
 
+def test_torchrun_example(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    launcher = (
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    )
+    output = python(
+        *launcher, "--local-addr=127.0.0.1", ROOT / "examples/parallel.py", "tensor", path=ROOT, cwd=tmp_path
+    )
+    assert "intermediate=256" in output and float(output.rpartition("relative difference:")[2]) < 0.008
+
+
 def test_snippets_in_the_docs(tmp_path, monkeypatch):
     (tmp_path / "tests").symlink_to(ROOT / "tests")
     monkeypatch.chdir(tmp_path)

@@ -9,6 +9,7 @@ from ._generation.generate import GenerationStats, generate
 from ._hf.load import from_pretrained
 from ._hf.quantize import quantize_model
 from ._hf.save import save_pretrained
+from ._parallel import shard
 from ._warm_up import warm_up
 from ._weights.weight import QuantizedWeight, pack, quantize
 
@@ -25,6 +26,7 @@ __all__ = [
     "quantize",
     "quantize_model",
     "save_pretrained",
+    "shard",
     "warm_up",
 ]
 

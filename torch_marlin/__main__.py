@@ -40,9 +40,7 @@ def _build(args: argparse.Namespace) -> None:
     count = prebuilt.write(
         [*needed, *((spec, target) for target in targets for spec in common)], args.output, args.nvcc
     )
-    print(
-        f"{count} kernels for {', '.join(target.arch for target in targets)}. Use them with {cache.SETTING}={args.output}"
-    )
+    print(f"{count} kernels for {', '.join(target.arch for target in targets)}: set {cache.SETTING}={args.output}")
 
 
 def _info(args: argparse.Namespace) -> None:

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from .._checkpoints.files import Tensors, check_sizes, find_folder, read_json
 from .._checkpoints.readers import choose_reader
 from .._checkpoints.settings import take_settings
+from .._parallel import Share
 from ..meta.checks import activation_dtypes
 from .experts import require_transformers
 from .plan import Planner
@@ -27,6 +28,8 @@ def from_pretrained(
     *,
     activation_format: str | None = None,
     batch_invariant: bool = False,
+    mesh: Any = None,
+    parallel: str = "expert",
     attn_implementation: str | None = None,
     revision: str | None = None,
     progress: bool = True,
@@ -38,6 +41,8 @@ def from_pretrained(
     dtype: of the activations and the unquantized weights. By default it is the checkpoint's, except
         that a CUDA device gets bfloat16 in place of float32.
     activation_format, batch_invariant: as in `nn.Experts`.
+    mesh, parallel: as in `shard`. With "expert" a rank reads only its own experts. With "tensor" it reads
+        each layer whole, and keeps its share.
 
     A missing, unused or misshapen tensor raises before any weight is read.
     """
@@ -45,6 +50,7 @@ def from_pretrained(
     device = torch.empty(0, device=device).device
     if dtype is not None and dtype not in activation_dtypes(device):
         raise ValueError(f"dtype: must be one of {list(activation_dtypes(device))} on {device}, got {dtype!r}")
+    share = None if mesh is None else Share.of(mesh, parallel)
     folder = find_folder(name_or_folder, revision=revision)
     raw = read_json(folder / "config.json")
     tensors = Tensors(folder)
@@ -56,7 +62,7 @@ def from_pretrained(
             config, dtype=dtype, attn_implementation=attn_implementation, trust_remote_code=False
         ).eval()
     options = {"activation_format": activation_format, "batch_invariant": batch_invariant}
-    steps = Planner(model, tensors, reader, device, options).steps()
+    steps = Planner(model, tensors, reader, device, options, share).steps()
     _check_all_used(tensors, config.get_text_config())
 
     with torch.inference_mode(False), torch.no_grad():

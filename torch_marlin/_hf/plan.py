@@ -14,6 +14,8 @@ from torch import Tensor
 from .._checkpoints.files import FLOATS, Entry, Tensors
 from .._checkpoints.floats import read_stacked_mxfp4
 from .._checkpoints.matrix import Matrix, Reader, check_alike, expand_matrix, pack_matrices
+from .._parallel import Share
+from .._weights.weight import QuantizedWeight
 from ..nn import Experts, Linear
 from .experts import FloatExperts, is_experts, put_in_place
 from .names import GATED_NAMES, UNGATED_NAMES, spellings
@@ -29,6 +31,7 @@ class Planner:
     reader: Reader
     device: torch.device
     options: dict[str, Any]
+    share: Share | None
 
     def steps(self) -> list[Step]:
         steps: list[Step] = []
@@ -150,11 +153,31 @@ class Planner:
         for group in matrices.values():
             check_alike(group)
 
+        count, share = len(matrices[second]), self.share
+        own = share.experts(count) if share and share.parallel == "expert" else slice(0, count)
+
+        def weight(key: str) -> QuantizedWeight:
+            halves, held = len(matrices[key]) // count, own.stop - own.start
+            if held:
+                return pack_matrices(matrices[key][halves * own.start : halves * own.stop], held, self.device)
+            like = pack_matrices(matrices[key][:halves], 1, self.device)  # a rank with no expert still has a layout
+            return QuantizedWeight(like.packed[:0].clone(), like.layout, torch.Size((0, *like.shape[1:])))
+
         def step() -> None:
-            gate_up, down = (
-                pack_matrices(matrices[key], len(matrices[second]), self.device) for key in (first, second)
+            first_bias, second_bias = (
+                None if (bias := biases[key]()) is None else bias[own] for key in (first, second)
             )
-            layer = Experts(gate_up, down, gate_up_bias=biases[first](), down_bias=biases[second](), **options)
+            expert_map = share.expert_map(count, self.device) if share and share.parallel == "expert" else None
+            layer = Experts(
+                weight(first),
+                weight(second),
+                gate_up_bias=first_bias,
+                down_bias=second_bias,
+                expert_map=expert_map,
+                **options,
+            )
+            if share:
+                layer = share.take(layer) if expert_map is None else share.joined(layer)
             put_in_place(self.model, experts.name, layer)
 
         return step

@@ -77,8 +77,8 @@ def _projections(name: str, module: torch.nn.Module, model_type: str) -> Iterato
     if isinstance(module, Linear):
         return iter([(name, module.weight._plain(), module.bias)])
     if isinstance(module, Experts):
-        if module.expert_map is not None:
-            raise ValueError(f"{name}: must hold all of its layer's experts, got one with an expert_map")
+        if module.expert_map is not None or module._sum_over is not None:
+            raise ValueError(f"{name}: must be whole, got one rank's share of the layer")
         return _packed_experts(name, module, saved_projections(module.gate_up.gated, model_type))
     if is_experts(module):
         experts = FloatExperts(name, module)

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import _activations, ops
 from .._weights.weight import QuantizedWeight, quantize
 from ..meta.experts import check_experts
+from ._collectives import Gather, Spread
 from ._shared import check_quantized, own_copy
 
 
@@ -22,6 +23,7 @@ class Experts(torch.nn.Module):
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
     expert_map: Tensor | None
+    _sum_over: str | None = None  # the process group whose ranks hold the rest of this layer
 
     def __init__(
         self,
@@ -94,7 +96,9 @@ class Experts(torch.nn.Module):
 
         x_scales, out_dtype: for an x that is already FP8.
         """
-        return ops.fused_moe(
+        if self._sum_over is not None and torch.is_grad_enabled():
+            x, topk_weights = Spread.apply(x, self._sum_over), Spread.apply(topk_weights, self._sum_over)
+        y = ops.fused_moe(
             x,
             topk_ids,
             topk_weights,
@@ -111,6 +115,7 @@ class Experts(torch.nn.Module):
             x_scales=x_scales,
             out_dtype=out_dtype,
         )
+        return y if self._sum_over is None else Gather.apply(y, self._sum_over)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
         """gate_up [E, 2I, H] with the gate's rows first, and down [E, H, I]."""
