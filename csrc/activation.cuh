@@ -12,11 +12,27 @@ constexpr bool kGated = kActivation != Activation::none && kActivation != Activa
 TM_DEVICE float at_most(float value, float limit) { return value > limit ? limit : value; }
 TM_DEVICE float at_least(float value, float limit) { return value < limit ? limit : value; }
 
+TM_DEVICE float fast_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+TM_DEVICE float fast_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 TM_DEVICE float times_sigmoid(float value, float argument) {
-  float decay, share;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(decay) : "f"(argument * -1.44269504f));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(share) : "f"(1.0f + decay));
-  return value * share;
+  return value * fast_reciprocal(1.0f + fast_exp2(argument * -1.44269504f));
+}
+
+// Abramowitz and Stegun's formula 26.2.19, good to 1e-6 in float32. With erff the widest tile spills.
+TM_DEVICE float normal_cdf(float value) {
+  const float x = fabsf(value), high = 3.80036e-5f + x * (4.88906e-5f + x * 5.383e-6f);
+  float tail = fast_reciprocal(1.0f + x * (0.049867347f + x * (0.0211410061f + x * (0.0032776263f + x * high))));
+#pragma unroll
+  for (int i = 0; i < 4; ++i) tail *= tail;
+  return value < 0.0f ? 0.5f * tail : 1.0f - 0.5f * tail;
 }
 
 struct Output {
@@ -30,7 +46,7 @@ struct Output {
       up = at_least(at_most(up, limit), -limit);
     }
     switch (kActivation) {
-      case Activation::gelu: return 0.5f * gate * (1.0f + erff(gate * 0.70710678f)) * up;
+      case Activation::gelu: return gate * normal_cdf(gate) * up;
       case Activation::gelu_tanh: return times_sigmoid(gate, gate * (1.59576912f + 0.07135481f * gate * gate)) * up;
       case Activation::swiglu_oai: return times_sigmoid(gate, alpha * gate) * (up + 1.0f);
       default: return times_sigmoid(gate, gate) * up;

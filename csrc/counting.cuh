@@ -10,6 +10,7 @@
 // Returns the expert of this thread's route.
 TM_DEVICE int count_routes(const Routing& routing, int* later, int* earlier) {
   for (int expert = threadIdx.x; expert < routing.experts; expert += blockDim.x) later[expert] = earlier[expert] = 0;
+  routing.prefetch(blockIdx.x * blockDim.x + threadIdx.x);
   __syncthreads();
   follow_previous_kernel();
   constexpr int kBatch = 8;  // loads in flight

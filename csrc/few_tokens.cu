@@ -22,9 +22,8 @@ constexpr Role kRole = Role::TM_ROLE;
 constexpr int kMaxTokens = TM_MAX_TOKENS;
 constexpr int kTiles = TM_TILES;
 constexpr int kStages = TM_STAGES;
+constexpr bool kEarly = TM_EARLY;  // follows a kernel of ours that writes only x, and fetches weights while it runs
 
-// These always follow a kernel of ours that writes only x, and fetch weights while it runs.
-constexpr bool kEarly = kRole == Role::down || kFp8;
 constexpr int kTokenBlocks = ceil_div(kMaxTokens, 8);
 constexpr int kTokenPasses = ceil_div(kMaxTokens, 4);  // eight lanes copy a token
 constexpr int kLineBytes = kTileK * kElementBytes;
@@ -103,7 +102,7 @@ struct Copier {
   TM_DEVICE static bool copies_scale() { return kFp8 && threadIdx.x % 8 == 4; }
 
   TM_DEVICE static u32 span_bytes(int pass) {
-    return kSlabTiles * (!kHasZeros || 32 * pass + threadIdx.x < kScaleChunks ? kTileScaleBytes : kTileZeroBytes);
+    return kSlabTiles * (!kHasZeros || 32 * pass + int(threadIdx.x) < kScaleChunks ? kTileScaleBytes : kTileZeroBytes);
   }
 
   TM_DEVICE Copier(const Params& p, const Job& job, u32 tile, u32 k_tile, u8* ring) : ring(ring), count(job.count) {
@@ -112,7 +111,7 @@ struct Copier {
     codes = p.weights.codes(job.expert, slab) + (in_slab * kTileCodeBytes + 16 * lane);
 #pragma unroll
     for (int pass = 0; pass < 2; ++pass) {
-      const u32 chunk = 32 * pass + lane;
+      const int chunk = 32 * pass + lane;
       side[pass] = !kHasZeros || chunk < kScaleChunks
                        ? p.weights.scales(job.expert, slab) + (in_side * kTileScaleBytes + 16 * chunk)
                        : p.weights.zeros(job.expert, slab) + (in_side * kTileZeroBytes + 16 * (chunk - kScaleChunks));
@@ -141,11 +140,15 @@ struct Copier {
     u8* target = ring + stage * kStageBytes + 16 * threadIdx.x;
 #pragma unroll
     for (int offset = 0; offset < kCodeBytes; offset += 512) {
+#if TM_EVICT
+      copy_16_hinted(target + offset, codes + stage * kSlabTiles * kTileCodeBytes + offset, cache_policy(true));
+#else
       copy_16(target + offset, codes + stage * kSlabTiles * kTileCodeBytes + offset);
+#endif
     }
 #pragma unroll
     for (int pass = 0; 32 * pass < kScaleChunks + kZeroChunks; ++pass) {
-      if (stage % kSpanTiles == 0 && 32 * pass + threadIdx.x < kScaleChunks + kZeroChunks) {
+      if (stage % kSpanTiles == 0 && 32 * pass + int(threadIdx.x) < kScaleChunks + kZeroChunks) {
         copy_16(target + kCodeBytes + 512 * pass, side[pass] + stage / kSpanTiles * span_bytes(pass));
       }
     }
@@ -157,8 +160,10 @@ struct Copier {
     for (int pass = 0; pass < kTokenPasses; ++pass) {
       if (4 * pass + threadIdx.x / 8 < count) {
         u8* chunk = target + 4 * pass * kTokenBytes;
-        if (16 * (threadIdx.x % 8) < kLineBytes)
-          copy_16_cached(chunk, x[pass] + stage * kLineBytes, stage * kLineBytes >= bytes_left);
+        if (16 * (threadIdx.x % 8) < kLineBytes) {
+          if (TM_CACHED) copy_16_cached(chunk, x[pass] + stage * kLineBytes, stage * kLineBytes >= bytes_left);
+          else copy_16_or_zero(chunk, x[pass] + stage * kLineBytes, stage * kLineBytes >= bytes_left);
+        }
         if (copies_scale()) copy_4(chunk, x[pass] + stage / 2 * 4);
       }
     }
@@ -251,6 +256,10 @@ TM_DEVICE void run_warp(const Params& p, const Job& job, int tile, u8* ring) {
   }
   const float gain = kRole == Role::down ? p.routing.gain_of(job.first) : 1.0f;
   if (kEarly) {
+#if TM_AHEAD
+    for (int line = lane; line < min(TM_AHEAD, left - kStages) * (kCodeBytes / 128); line += 32)
+      prefetch_line(copier.codes - 16 * lane + (kStages + line / (kCodeBytes / 128)) * (kSlabTiles * kTileCodeBytes) + line % (kCodeBytes / 128) * 128);
+#endif
     follow_previous_kernel();
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
@@ -310,7 +319,8 @@ extern "C" __global__ void __maxnreg__(TM_REGISTERS) few_tokens(const __grid_con
   const int warp = threadIdx.z * blockDim.y + threadIdx.y, warps = blockDim.y * blockDim.z;
   u8* ring = rings + warp * kRingBytes;
 
-  if (kRole == Role::dense) prefetch_dense(p, tile);
+  if (kRole == Role::dense && !kEarly) prefetch_dense(p, tile);
+  if (kRole == Role::up && !kEarly && blockIdx.x + blockIdx.y == 0) p.routing.prefetch(32 * warp + threadIdx.x);
   if (!kEarly) follow_previous_kernel();
   const Job job = find_job(p);
   if (warp_uniform(job.expert) >= 0) {

@@ -178,7 +178,7 @@ struct Producer {
     fill(*stage, true);
   }
 
-  // While the previous kernel drains, its idle bandwidth brings this team's first weights into L2.
+  // Brings this team's first weights into L2 while the previous kernel drains, or the tokens' rows are looked up.
   TM_DEVICE void prefetch(const Item& item) const {
     const int k_tiles = min(p.weights.k_tiles, kStages * kDepth);
     if (item.count > 0 && thread < kSlabs && (item.slab + thread) * kSlabRows < p.weights.rows) {
@@ -195,10 +195,8 @@ struct Producer {
     const u32 rounds = max(1u, (items + kTeams * gridDim.x - 1) / (kTeams * gridDim.x));
     const int working = (items + rounds - 1) / rounds;
     if (index >= working) index = items;
-    if (p.tiles_are_settled) {
-      if (index < items) prefetch(find_item(p, index, tile));
-      follow_previous_kernel();
-    }
+    if (index < items) prefetch(find_item(p, index, tile));
+    if (p.tiles_are_settled) follow_previous_kernel();
     for (; index < items; index += working) {
       const Item item = find_item(p, index, tile);
       const bool read_once = tile.band_count <= kMaxTokens;

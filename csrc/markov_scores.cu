@@ -23,7 +23,7 @@ TM_DEVICE u32 w1_row(const Params& p, int request) {
   return max(0ll, min(__ldca(p.previous + min(request, p.requests - 1) * p.previous_stride), i64(p.w1_rows - 1)));
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) markov_scores(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads, 2) markov_scores(const __grid_constant__ Params p) {
   const int lane = lane_id(), tile = p.backwards ? gridDim.y - 1 - blockIdx.y : blockIdx.y;
   const int token = 128 * tile + 16 * (threadIdx.x / 32) + lane / 4, first_request = 8 * kRequestBlocks * blockIdx.x;
   const int tokens[2] = {min(token, p.columns - 1), min(token + 8, p.columns - 1)};
@@ -70,6 +70,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) markov_scores(const __gri
     float sum = sums[i / 4][i % 4];
 #if !TM_TENSOR_CORES
     const u32 row = w1_row(p, request);
+#pragma unroll 1
     for (int r = 0; r < p.rank; ++r) sum = fmaf(p.w1.at(row, r), p.w2.at(tokens[i / 2 % 2], r), sum);
 #endif
     p.z[request * p.z_stride + column] = sum + p.base.at(request, column);

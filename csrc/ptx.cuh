@@ -53,6 +53,12 @@ TM_DEVICE void copy_16(void* shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
 
+TM_DEVICE void copy_16_hinted(void* shared, const void* global, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "l"(policy)
+               : "memory");
+}
+
 // Through L1, for what many warps of an SM read: L2 serves one line to them all too slowly.
 TM_DEVICE void copy_16_cached(void* shared, const void* global, bool or_zero) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),

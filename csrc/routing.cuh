@@ -14,6 +14,13 @@ struct Routing {
   int top_k;
   int routes;
 
+  // Asks L2 for a route's id and weight. Unlike a load, this is safe while an earlier kernel may write them.
+  TM_DEVICE void prefetch(int route) const {
+    if (route >= routes) return;
+    prefetch_line(static_cast<const u32*>(ids) + (u32(route) << ids_are_64_bit));
+    if (weights) prefetch_line(static_cast<const u16*>(weights) + (u32(route) << (weights_type == kFloat32)));
+  }
+
   // A route's id as its low and high words. It has no branch, so several loads can be in flight.
   TM_DEVICE uint2 load_id(int route) const {
     const u32* words = static_cast<const u32*>(ids) + (u32(route) << ids_are_64_bit);

@@ -41,7 +41,7 @@ TM_DEVICE int draw(float* row, int k, bool sampled, float inverse_temperature, f
 }
 
 // Block (k rounded up to a power of two, rows).
-extern "C" __global__ void __launch_bounds__(1024) selector_walk(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(1024, 1) selector_walk(const __grid_constant__ Params p) {
   extern __shared__ float weights[];
   const int k = p.k, pitch = k | 1, thread = threadIdx.y * blockDim.x + threadIdx.x, slot = thread / k,
             own = thread % k;

@@ -81,7 +81,7 @@ class ExpertsPlan:
         if self.fp8:  # a block of the first product holds 8 of a group's 128 values
             inner = self._quantize(inner, release_first=True)
         elif self.down.layout.orders:
-            inner = self.down.reorder(inner, down.packed, routing.params, routing.routes, 1)
+            inner = self.down.reorder(inner, down.packed, routing.params, routing.routes, 1, early=True)
         self.down.few(out, inner, *down, routing)
 
     def grouped(self, out: Tensor, x: Tokens, routing: Routing, up: Weights, down: Weights) -> None:
@@ -101,7 +101,7 @@ class ExpertsPlan:
         self.up.grouped(which, inner, x, *up, tables.capacity, tables[:2], sources)
         del x  # a reordered or quantized copy makes room for the routes
         if self.down.layout.orders:
-            inner = self.down.reorder(inner, down.packed, routing.params, count, 0, positions)
+            inner = self.down.reorder(inner, down.packed, routing.params, count, 0, positions, early=True)
         routes = out.new_empty(count, self.down.width)
         self.down.grouped(
             which, Tokens(routes), inner, *down, tables.capacity, tables[:2], gains=tables.gains, settled=True

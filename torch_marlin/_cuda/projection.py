@@ -31,7 +31,7 @@ class Projection:
         self.layout = layout
         self.target = target
         self.width = layout.rows // (1 + layout.gated)
-        self.few_tiles = few_tiles
+        self.few_tiles = [tile.fitted_to(layout) for tile in few_tiles]
         self.grouped_tiles = tuning.grouped_tiles(target, fp8)
         self._settings = settings
         self._offsets = (
@@ -39,7 +39,7 @@ class Projection:
             *(layout.sections[name].start for name in ("scales", "zeros", "row_scales")),
         )
         self._sizes = (layout.rows, layout.k_tiles)
-        self._few_specs = [specs.few_tokens(layout, dtype, activation, fp8, tile) for tile in few_tiles]
+        self._few_specs = [specs.few_tokens(layout, dtype, activation, fp8, tile) for tile in self.few_tiles]
         self._grouped_specs = [
             specs.grouped_gemm(layout, dtype, activation, fp8, tile, target) for tile in self.grouped_tiles
         ]
@@ -59,7 +59,14 @@ class Projection:
         return (address, *self._offsets, pointer(bias), float_type(bias), *self._sizes)
 
     def reorder(
-        self, x: Tokens, packed: Tensor, routing: tuple[int, ...], rows: int, per_row: int, positions: int = 0
+        self,
+        x: Tokens,
+        packed: Tensor,
+        routing: tuple[int, ...],
+        rows: int,
+        per_row: int,
+        positions: int = 0,
+        early: bool = False,
     ) -> Tokens:
         """`rows` rows of `x` with their columns in activation order. See csrc/reorder_columns.cu."""
         layout = self.layout
@@ -78,7 +85,7 @@ class Projection:
                 positions,
                 out.data_ptr(),
             ),
-            *(per_row, layout.columns, layout.stored_columns),
+            *(per_row, layout.columns, layout.stored_columns, early),
         )
         return Tokens(out)
 

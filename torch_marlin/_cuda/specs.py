@@ -26,7 +26,7 @@ def make_spec(name: str, params: str, dynamic_shared: bool = False, **defines: i
 SORT_ROUTES = make_spec("sort_routes", _ROUTING + "5Pi")
 MOE_ALIGN_BLOCK_SIZE = make_spec("moe_align_block_size", _ROUTING + "3P2i")
 ADOPT_TABLES = make_spec("adopt_tables", "10P7i")
-REORDER_COLUMNS = make_spec("reorder_columns", _ROUTING + "PqPqPP3i", True)
+REORDER_COLUMNS = make_spec("reorder_columns", _ROUTING + "PqPqPP4i", True)
 TOPK_ROUTE = make_spec("topk_route", "4P9if", True)
 
 
@@ -58,8 +58,9 @@ def _product(
 
 
 def few_tokens(layout: Layout, dtype: torch.dtype, activation: str, fp8: bool, tile: FewTile) -> Spec:
+    settings = vars(tile) | {"early": int(tile.role == "down" or fp8 or layout.orders > 0)}
     return _product(
-        "few_tokens", _WEIGHTS + _ROUTING + _OUTPUT + _TOKENS + "3i", layout, dtype, activation, fp8, **vars(tile)
+        "few_tokens", _WEIGHTS + _ROUTING + _OUTPUT + _TOKENS + "3i", layout, dtype, activation, fp8, **settings
     )
 
 

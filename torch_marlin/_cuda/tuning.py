@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from .._weights.formats import ceil_div
-from .._weights.layout import TILE_ROWS, Layout
+from .._weights.layout import TILE_K, TILE_ROWS, Layout
 from .target import Target
 
 MAX_FEW_ROUTES = 64  # few_tokens.cu keeps a bit for each route
@@ -22,6 +22,14 @@ class FewTile:
     stages: int = 4
     max_warps: int = 8
     registers: int = 64
+    evict: int = 0
+    cached: int = 1
+    ahead: int = 0
+
+    def fitted_to(self, layout: Layout) -> "FewTile":
+        if layout.has_zeros and 0 < layout.group_size < TILE_K:  # two scales and two zero points a tile
+            return replace(self, max_warps=min(self.max_warps, 24), registers=max(self.registers, 80))
+        return self
 
     def warp_bytes(self, layout: Layout) -> int:
         return self.stages * (self.tiles * layout.tile_bytes + 144 * self.max_tokens)
@@ -57,6 +65,8 @@ def grouped_tiles(target: Target, fp8: bool = False) -> tuple[GroupedTile, ...]:
         return GroupedTile(2, 2, 16, depth=2, wgmma_steps=1), GroupedTile(
             1, 2, 96, depth=2, wgmma_steps=1, producer_registers=64
         )
+    if fp8 and target.capability // 10 in (10, 11):  # mma.sync emulates FP8 there, and a wider tile would spill
+        return (GroupedTile(1, 2, 16, depth=2),)
     if fp8:
         return GroupedTile(1, 2, 16, depth=2), GroupedTile(1, 2, 32, depth=2)
     if target.has_wgmma:
