@@ -312,3 +312,18 @@ def test_saving_is_atomic_and_keeps_other_files(tmp_path, monkeypatch):
         "tokenizer.json",
     }
     assert_same_bits(other, load(folder))
+
+
+@pytest.mark.gpu
+def test_loading_holds_little_more_than_the_packed_model(tmp_path):
+    """The layers are Qwen3-30B's, with a quarter of its experts."""
+    sizes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 32, "num_hidden_layers": 4}
+    with torch.device("cuda"):
+        model = tm.quantize_model(tiny_model("qwen3_moe", **sizes).bfloat16(), progress=False)
+    tm.save_pretrained(model, tmp_path, progress=False)
+    del model
+    torch.cuda.reset_peak_memory_stats()
+    model = load(tmp_path, "cuda")
+    experts = model.model.layers[0].mlp.experts
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    assert extra <= experts.gate_up.nbytes + experts.down.nbytes + 500e6

@@ -203,9 +203,10 @@ def test_refusal(arguments, message):
         )
 
 
-def test_cache_that_cannot_be_rolled_back():
+@pytest.mark.parametrize("family", ["mamba", "rwkv"])
+def test_cache_that_cannot_be_rolled_back(family):
     model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model("mamba", hidden_size=16, num_hidden_layers=1, vocab_size=16)
+        AutoConfig.for_model(family, hidden_size=16, num_hidden_layers=2, vocab_size=16)
     )
     with pytest.raises(ValueError, match="cache that can be rolled back"):
         tm.generate(model, [[1]], 5)

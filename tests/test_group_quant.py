@@ -1,7 +1,6 @@
 import pytest
 import torch
 from reference import poison
-from torch._dynamo.testing import CompileCounterWithBackend
 from vectors import case_names, load_case
 
 import torch_marlin as tm
@@ -102,15 +101,14 @@ def test_poisoned_group(device, dtype, value, options):
     assert same(quant(x, **options), (want_codes, want_scales))
 
 
+@torch._dynamo.config.patch(recompile_limit=2)  # with fullgraph, a third compilation raises
 def test_padded_layouts_compile_at_most_twice(device):
     """Inductor itself asks whether an output is dense, which here means a multiple of four tokens."""
-    counter = CompileCounterWithBackend("inductor")
     module = tm.nn.GroupQuant(scale_layout="packed")
-    compiled = torch.compile(module, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(module, fullgraph=True, dynamic=True)
     for tokens in (2, 7, 64, 65, 4097):
         x = torch.randn(tokens, 640, device=device)
         assert same(compiled(x), module(x)) and compiled(x)[1].stride() == module(x)[1].stride()
-    assert counter.frame_count <= 2
 
 
 def test_any_input_layout(device):

@@ -1,5 +1,6 @@
 """Runs a transformers model on a `PositionCache`."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +19,14 @@ def check_target(model: Any) -> None:
     if not isinstance(model, require_transformers().PreTrainedModel) or model.get_output_embeddings() is None:
         raise TypeError(f"model: must be a transformers causal language model, got {type(model).__name__}")
     others = sorted(set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - set(_LAYER_TYPES))
-    if others or model._is_stateful or model.config.is_encoder_decoder:
+    stateful = getattr(model, "_is_stateful", False)  # later versions of transformers tell by the layer types
+    # The few models that have neither SDPA nor a static cache keep a state of their own.
+    if (
+        others
+        or not (model._supports_sdpa or model._can_compile_fullgraph)
+        or stateful
+        or model.config.is_encoder_decoder
+    ):
         raise ValueError(
             f"model: must keep only keys and values, in a cache that can be rolled back ({' or '.join(_LAYER_TYPES)}), "
             f"got {type(model).__name__} with {others or 'other state'}"
@@ -78,5 +86,6 @@ def run_target(
     cache.rows = rows
     # Drafts can reach past the model's last position. They are never emitted.
     positions = positions.clamp(max=getattr(config, "max_position_embeddings", cache.capacity) - 1)
-    options = {"past_key_values": cache, "use_cache": True, "logits_to_keep": keep}
+    keyword = "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"  # renamed
+    options = {keyword: cache, "use_cache": True, "logits_to_keep": keep}
     return model(input_ids, attention_mask=mask, position_ids=positions, **options).logits

@@ -1,0 +1,29 @@
+"""Runs every kernel family once, for compute-sanitizer. docs/architecture.md has the command."""
+
+import torch
+from reference import Layer, Scheme, random_weight
+from samples import SAMPLES
+
+import torch_marlin as tm
+
+for sample in SAMPLES.values():
+    call, inputs = sample("cuda")
+    call(*inputs(5))
+
+for scheme, options in (
+    (Scheme(), {}),
+    (Scheme("int8", 32, zeros=True, orders=1), {}),
+    (Scheme("int4", 128), {"activation_format": "fp8"}),
+):
+    width = 384 if options else 352  # off the tile grid where the groups allow
+    layer = Layer("cuda", 8, width, width, scheme, **options)
+    for tokens in (1, 2, 20, 100, 250, 600):  # each tile in turn
+        x, ids, weights = layer.inputs(tokens)
+        ids[-1, 0] = 2**31 - 1
+        layer.module(x, ids, weights)
+
+weight, _ = random_weight((208, 352), device="cuda")
+for tokens in (1, 7, 30, 300):
+    tm.ops.marlin_gemm(torch.randn(tokens, 352, device="cuda").bfloat16(), weight)
+torch.cuda.synchronize()
+print("every kernel family ran")
