@@ -93,6 +93,7 @@ TM_DEVICE Job find_job(const Params& p) {
 // other stages' addresses are constants away.
 struct Copier {
   u8* ring;
+  int k_tile;
   const u8* codes;
   const u8* side[2];          // scales and zeros
   const u8* x[kTokenPasses];  // FP8: the lane after a token's chunks points at its scale
@@ -105,26 +106,33 @@ struct Copier {
     return kSlabTiles * (!kHasZeros || 32 * pass + int(threadIdx.x) < kScaleChunks ? kTileScaleBytes : kTileZeroBytes);
   }
 
-  TM_DEVICE Copier(const Params& p, const Job& job, u32 tile, u32 k_tile, u8* ring) : ring(ring), count(job.count) {
+  // All that can be worked out before the routing is known, while the previous kernel still runs.
+  TM_DEVICE Copier(const Params& p, u32 tile, u32 k_tile, u8* ring) : ring(ring), k_tile(k_tile) {
     const u32 lane = threadIdx.x, slab = tile / kSlabTiles, place = tile % kSlabTiles;
     const u32 in_slab = k_tile * kSlabTiles + place, in_side = k_tile / kSpanTiles * kSlabTiles + place;
-    codes = p.weights.codes(job.expert, slab) + (in_slab * kTileCodeBytes + 16 * lane);
+    codes = p.weights.codes(0, slab) + (in_slab * kTileCodeBytes + 16 * lane);
 #pragma unroll
     for (int pass = 0; pass < 2; ++pass) {
       const int chunk = 32 * pass + lane;
       side[pass] = !kHasZeros || chunk < kScaleChunks
-                       ? p.weights.scales(job.expert, slab) + (in_side * kTileScaleBytes + 16 * chunk)
-                       : p.weights.zeros(job.expert, slab) + (in_side * kTileZeroBytes + 16 * (chunk - kScaleChunks));
+                       ? p.weights.scales(0, slab) + (in_side * kTileScaleBytes + 16 * chunk)
+                       : p.weights.zeros(0, slab) + (in_side * kTileZeroBytes + 16 * (chunk - kScaleChunks));
     }
-    const u32 offset = k_tile * kLineBytes + 16 * (lane % 8);
+    bytes_left = p.x.valid_bytes - (k_tile * kLineBytes + 16 * (lane % 8));
+    asm volatile("" : "+l"(codes), "+l"(side[0]), "+r"(bytes_left));  // or the compiler moves them past the wait
+  }
+
+  TM_DEVICE void aim_at(const Params& p, const Job& job) {
+    const u64 expert_offset = u32(job.expert) * u64(p.weights.expert_bytes);
+    codes += expert_offset, side[0] += expert_offset, side[1] += expert_offset;
+    count = job.count;
 #pragma unroll
     for (int pass = 0; pass < kTokenPasses; ++pass) {
-      u32 row = job.member(kMaxTokens == 1 ? 0 : 4 * pass + lane / 8);
+      u32 row = job.member(kMaxTokens == 1 ? 0 : 4 * pass + threadIdx.x / 8);
       if (kRole == Role::up) row = row * p.row_per_route >> 16;
-      x[pass] = p.x.data + (u64(row) * p.x.row_bytes + offset);
+      x[pass] = p.x.data + (u64(row) * p.x.row_bytes + u32(p.x.valid_bytes - bytes_left));
       if (copies_scale()) x[pass] = reinterpret_cast<const u8*>(p.x.scales_of(row) + k_tile / 2);
     }
-    bytes_left = p.x.valid_bytes - offset;
   }
 
   TM_DEVICE void next_round() {
@@ -236,10 +244,11 @@ TM_DEVICE void multiply(Sums& sums, Lane (&weights)[kTiles], const u8* stage, bo
 TM_DEVICE int first_row(u32 tile, u32 quad) { return tile / 2 * 32 + 4 * quad + tile % 2 * 2; }
 
 // Multiplies this warp's share of K. Leaves float2 [tile][token][quad] at the start of its ring.
-TM_DEVICE void run_warp(const Params& p, const Job& job, int tile, u8* ring) {
-  const int lane = threadIdx.x, begin = warp_uniform(threadIdx.y) * p.warp_k_tiles;
-  int left = min(p.warp_k_tiles, p.weights.k_tiles - begin);
-  Copier copier(p, job, tile, begin, ring);
+TM_DEVICE void run_warp(const Params& p, const Job& job, int tile, Copier copier) {
+  const int lane = threadIdx.x;
+  u8* ring = copier.ring;
+  int left = min(p.warp_k_tiles, p.weights.k_tiles - copier.k_tile);
+  copier.aim_at(p, job);
 #pragma unroll
   for (int stage = 0; stage < kStages; ++stage) {
     if (stage < left) copier.copy_weights(stage);
@@ -258,7 +267,8 @@ TM_DEVICE void run_warp(const Params& p, const Job& job, int tile, u8* ring) {
   if (kEarly) {
 #if TM_AHEAD
     for (int line = lane; line < min(TM_AHEAD, left - kStages) * (kCodeBytes / 128); line += 32)
-      prefetch_line(copier.codes - 16 * lane + (kStages + line / (kCodeBytes / 128)) * (kSlabTiles * kTileCodeBytes) + line % (kCodeBytes / 128) * 128);
+      prefetch_line(copier.codes - 16 * lane + (kStages + line / (kCodeBytes / 128)) * (kSlabTiles * kTileCodeBytes) +
+                    line % (kCodeBytes / 128) * 128);
 #endif
     follow_previous_kernel();
 #pragma unroll
@@ -319,12 +329,13 @@ extern "C" __global__ void __maxnreg__(TM_REGISTERS) few_tokens(const __grid_con
   const int warp = threadIdx.z * blockDim.y + threadIdx.y, warps = blockDim.y * blockDim.z;
   u8* ring = rings + warp * kRingBytes;
 
+  const Copier copier(p, tile, warp_uniform(threadIdx.y) * p.warp_k_tiles, ring);
   if (kRole == Role::dense && !kEarly) prefetch_dense(p, tile);
   if (kRole == Role::up && !kEarly && blockIdx.x + blockIdx.y == 0) p.routing.prefetch(32 * warp + threadIdx.x);
   if (!kEarly) follow_previous_kernel();
   const Job job = find_job(p);
   if (warp_uniform(job.expert) >= 0) {
-    run_warp(p, job, tile, ring);
+    run_warp(p, job, tile, copier);
   } else {
     follow_previous_kernel();
     if (kRole == Role::up) return;

@@ -148,6 +148,17 @@ def test_any_strides_and_types(device, tokens):
         assert torch.equal(view, before)
 
 
+def test_alike_calls_use_their_own_tensors(device):
+    layers = [Layer(device, 16, bias=torch.bfloat16) for _ in range(2)]
+    for layer in layers * 2:
+        x, ids, weights = layer.inputs(3)
+        layer.check(x[:2], ids[:2], weights[:2])
+        layer.check(x[1:], ids[1:], weights[1:])
+        layer.check(x[::2], ids[::2], weights[::2])
+        layer.check(x[::2], ids[:2], weights[:2])
+        layer.check(x.flatten()[4:516].view(2, 256), ids[:2], weights[:2])
+
+
 @pytest.mark.parametrize("tokens", [2, 40, 700])
 def test_bad_rows_stay_in_their_rows(device, dtype, tokens):
     layer = Layer(device, hidden=96, inner=96)

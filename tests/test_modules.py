@@ -99,7 +99,7 @@ def nothing_loaded(monkeypatch):
 
 @pytest.mark.gpu
 def test_first_call_inside_a_capture(nothing_loaded):
-    layer = Layer("cuda")
+    layer = Layer("cuda", inner=416)  # of its own, or an earlier call's launches would be repeated
     inputs = layer.inputs(1)
     with pytest.raises(RuntimeError, match="warm_up"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         layer.module(*inputs)
@@ -118,3 +118,16 @@ def test_nothing_compiles_after_warm_up(nothing_loaded, monkeypatch, by_calling)
     monkeypatch.delattr(compiler, "build")
     for count in (*range(1, 70), 128, 300, 1000, 4096):
         assert moe(tokens("cuda", count)).isfinite().all()
+
+
+def test_compiled_weights_count_as_static():
+    """Or a compiled CUDA graph would copy them on every call."""
+    layer, static = Layer("cpu", bias=torch.float32), []
+
+    def backend(graph, inputs):
+        nodes = graph.graph.find_nodes(op="placeholder")
+        static.extend(node for node in nodes if node.meta["tensor_dict"].get("_dynamo_static_input_type"))
+        return graph
+
+    torch.compile(layer.module, backend=backend, fullgraph=True)(*layer.inputs(3))
+    assert len(static) == 4

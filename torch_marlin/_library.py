@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from . import _gradients
+from ._cuda.repeats import repeating
 
 # `Library` costs a call about a third of what `torch.library.custom_op` does.
 _library = torch.library.Library("marlin", "DEF")
@@ -33,6 +34,7 @@ for _family in ("experts", "products", "routing", "quantization", "speculative")
         _allocate = getattr(_meta, _name)
         torch.library.register_fake(f"marlin::{_name}", _allocate, lib=_library)
         _library.impl(_name, _checked(_allocate, getattr(_cpu, _name)), "CPU")
-        _library.impl(_name, _checked(_allocate, getattr(_cuda, _name)), "CUDA")
+        _combine = repeating if _name in ("fused_moe", "marlin_gemm") else _checked
+        _library.impl(_name, _combine(_allocate, getattr(_cuda, _name)), "CUDA")
         if "!" not in _schema:  # autograd takes no formula for an op that changes an argument
             _gradients.register_gradient(_library, _name)

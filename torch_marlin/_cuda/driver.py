@@ -6,10 +6,11 @@ time is most of what a one-token layer costs outside a CUDA graph.
 
 import ctypes
 import functools
+import re
 import struct
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,13 +24,12 @@ _DEPENDENT_LAUNCH = 6  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 _ATTRIBUTE = ctypes.create_string_buffer(struct.pack("=i4xi", _DEPENDENT_LAUNCH, 1), 72)  # CUlaunchAttribute
 _CONFIG = "7IPPI"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their number
 _CONFIG_BYTES = struct.calcsize(_CONFIG + "0P")
+_STREAM_WORD = 4
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    library.cuLaunchKernelEx.argtypes = [ctypes.c_void_p] * 4
-    return library
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 def _error(function: str, status: int) -> RuntimeError:
@@ -63,24 +63,25 @@ class Kernel:
 
     def __init__(self, spec: Spec, binary: bytes, device_index: int) -> None:
         target = target_of(device_index)
-        self._name = spec.name
-        self._device_index = device_index
-        self._context = _context(device_index)
-        self._driver = _library()
+        self.name = spec.name
+        self.device_index = device_index
+        self.context = _context(device_index)
         self._attributes = (ctypes.addressof(_ATTRIBUTE), int(target.has_dependent_launch))
-        # One buffer: the config, a list of one parameter, and that parameter.
         self._layout = struct.Struct(f"{_CONFIG}P{spec.params}0P")
-        self._buffer_type = ctypes.c_uint64 * (self._layout.size // 8)
-        self._function = ctypes.c_void_p()
+        self._words_type = ctypes.c_uint64 * (self._layout.size // 8)
+        fields = re.sub(r"(\d+)P", lambda match: "P" * int(match[1]) or "0q", spec.params)
+        ends = (struct.calcsize(f"{_CONFIG}P{fields[: match.end()]}") for match in re.finditer("P", fields))
+        self.pointer_words = [end // 8 - 1 for end in ends]
+        self.function = ctypes.c_void_p()
         module = ctypes.c_void_p()
-        _call("cuCtxPushCurrent_v2", self._context)
+        _call("cuCtxPushCurrent_v2", self.context)
         try:
             _call("cuModuleLoadData", ctypes.byref(module), binary)
-            _call("cuModuleGetFunction", ctypes.byref(self._function), module, spec.name.encode())
+            _call("cuModuleGetFunction", ctypes.byref(self.function), module, spec.name.encode())
             if spec.dynamic_shared:
-                _call("cuFuncSetAttribute", self._function, _MAX_DYNAMIC_SHARED, target.shared_bytes)
+                _call("cuFuncSetAttribute", self.function, _MAX_DYNAMIC_SHARED, target.shared_bytes)
                 # Kernels can share an SM only if they divide its memory alike.
-                _call("cuFuncSetAttribute", self._function, _SHARED_CARVEOUT, 100)
+                _call("cuFuncSetAttribute", self.function, _SHARED_CARVEOUT, 100)
         except RuntimeError as error:
             tool = compiler.find_compiler()
             raise RuntimeError(
@@ -89,22 +90,33 @@ class Kernel:
                 f"driver or install an older compiler. {error}"
             ) from None
         finally:
-            self._driver.cuCtxPopCurrent_v2(None)
+            _library().cuCtxPopCurrent_v2(None)
 
     def launch(
         self, grid: tuple[int, int, int], block: tuple[int, int, int], shared_bytes: int, *params: float
-    ) -> None:
-        buffer = self._buffer_type()
-        address = ctypes.addressof(buffer)
-        stream = torch._C._cuda_getCurrentRawStream(self._device_index)
-        pointers = address + _CONFIG_BYTES
-        self._layout.pack_into(buffer, 0, *grid, *block, shared_bytes, stream, *self._attributes, pointers + 8, *params)
-        driver = self._driver
-        driver.cuCtxPushCurrent_v2(self._context)
-        status = driver.cuLaunchKernelEx(address, self._function, pointers, None)
+    ) -> "Launch":
+        words = self._words_type()
+        first_param = ctypes.addressof(words) + _CONFIG_BYTES + 8
+        self._layout.pack_into(words, 0, *grid, *block, shared_bytes, 0, *self._attributes, first_param, *params)
+        launch_again([(self, words)])
+        return self, words
+
+
+Launch = tuple[Kernel, Any]  # and its 64-bit words: the config, a list of one parameter, and that parameter
+
+
+def launch_again(launches: Sequence[Launch]) -> None:
+    """They must be for one device."""
+    driver, first = _library(), launches[0][0]
+    stream = torch._C._cuda_getCurrentRawStream(first.device_index)
+    driver.cuCtxPushCurrent_v2(first.context)
+    try:
+        for kernel, words in launches:
+            words[_STREAM_WORD] = stream
+            if status := driver.cuLaunchKernelEx(words, kernel.function, ctypes.byref(words, _CONFIG_BYTES), None):
+                raise _error(f"launching {kernel.name}", status)
+    finally:
         driver.cuCtxPopCurrent_v2(None)
-        if status:
-            raise _error(f"launching {self._name}", status)
 
 
 _loaded: dict[tuple[Spec, int], Kernel] = {}

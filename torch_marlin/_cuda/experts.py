@@ -12,6 +12,7 @@ from .._weights.layout import parse_layout
 from . import driver, specs, tuning
 from .arguments import Routing, Tokens, aligned_rows, contiguous, pointer
 from .projection import Projection
+from .repeats import Work
 from .routing import sort_routes
 from .target import Target, target_of
 
@@ -70,19 +71,21 @@ class ExpertsPlan:
         )
         return out
 
-    def few(self, out: Tensor, x: Tokens, routing: Routing, up: Weights, down: Weights) -> None:
+    def few(self, out: Tensor, x: Tokens, routing: Routing, up: Weights, down: Weights) -> Work | None:
         per_row = routing.top_k
         if self.fp8:
             x = self._quantize(x, release_first=False)
         elif self.up.layout.orders:
             x, per_row = self.up.reorder(x, up.packed, routing.params, routing.routes, per_row), 1
         inner = Tokens(out.new_empty(routing.routes, self.up.width))
-        self.up.few(inner.values, x, *up, routing, per_row, which=int(routing.tokens > 1))
+        first = self.up.few(inner.values, x, *up, routing, per_row, which=int(routing.tokens > 1))
         if self.fp8:  # a block of the first product holds 8 of a group's 128 values
             inner = self._quantize(inner, release_first=True)
         elif self.down.layout.orders:
             inner = self.down.reorder(inner, down.packed, routing.params, routing.routes, 1, early=True)
-        self.down.few(out, inner, *down, routing)
+        second = self.down.few(out, inner, *down, routing)
+        helped = self.fp8 or self.up.layout.orders or self.down.layout.orders
+        return None if helped else Work((first, second), [inner.values])
 
     def grouped(self, out: Tensor, x: Tokens, routing: Routing, up: Weights, down: Weights) -> None:
         count = routing.routes
@@ -148,18 +151,18 @@ def fused_moe(
     activation_format: str | None = None,
     x_scales: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-) -> None:
+) -> Work | None:
     layouts = (gate_up_layout, down_layout)
     plan = _plan(x.get_device(), out.dtype, layouts, activation, alpha, limit, activation_format == "fp8")
     routing = Routing(topk_ids, topk_weights, expert_map, gate_up.shape[0])
     if not (routing.routes and routing.experts and routing.global_experts):
         out.zero_()
-        return
+        return None
     x = aligned_rows(x)
     weights = Weights(gate_up, contiguous(gate_up_bias)), Weights(down, contiguous(down_bias))
     if not batch_invariant and tuning.takes_few_path(routing.tokens, routing.top_k, routing.global_experts):
-        plan.few(out, Tokens(x, x_scales), routing, *weights)
-    elif routing.tokens <= tuning.CHUNK_TOKENS:
+        return plan.few(out, Tokens(x, x_scales), routing, *weights)
+    if routing.tokens <= tuning.CHUNK_TOKENS:
         plan.grouped(out, Tokens(x, x_scales), routing, *weights)
     else:
         for start in range(0, routing.tokens, tuning.CHUNK_TOKENS):
@@ -168,3 +171,4 @@ def fused_moe(
             plan.grouped(
                 out[part], tokens, Routing(topk_ids[part], topk_weights[part], expert_map, routing.experts), *weights
             )
+    return None

@@ -10,6 +10,7 @@ from .._weights.layout import parse_layout
 from . import driver, specs, tuning
 from .arguments import NO_ROUTING, Routing, Tokens, aligned_rows, contiguous, float_type, pointer
 from .projection import Projection
+from .repeats import Work
 from .routing import Tables, check_route_count
 from .target import Target, target_of
 
@@ -81,20 +82,19 @@ def moe_wna16_marlin_gemm(
 
 def marlin_gemm(
     out: Tensor, x: Tensor, weight: Tensor, layout: str, bias: Tensor | None = None, batch_invariant: bool = False
-) -> None:
+) -> Work | None:
     projection = _loaded_projection(x.get_device(), x.dtype, layout, True)
     rows, bias = Tokens(aligned_rows(x.reshape(-1, x.shape[-1]))), contiguous(bias)
     tokens = len(rows.values)
     check_route_count("x", tokens)
     if not tokens:
-        return
+        return None
     if projection.layout.orders:
         rows = projection.reorder(rows, weight, NO_ROUTING, tokens, 1)
     which = None if batch_invariant else tuning.pick_dense(tokens, projection.layout, projection.target)
     if which is not None:
-        projection.few(out, rows, weight, bias, None, which=which)
-    else:
-        which = tuning.pick_dense_tile(tokens, projection.layout, projection.target)
-        projection.grouped(
-            which, Tokens(out), rows, weight, bias, ceil_div(tokens, projection.grouped_tiles[which].max_tokens)
-        )
+        return Work([projection.few(out, rows, weight, bias, None, which=which)])
+    which = tuning.pick_dense_tile(tokens, projection.layout, projection.target)
+    capacity = ceil_div(tokens, projection.grouped_tiles[which].max_tokens)
+    projection.grouped(which, Tokens(out), rows, weight, bias, capacity)
+    return None

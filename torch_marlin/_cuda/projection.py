@@ -10,7 +10,7 @@ from .._weights.layout import SLAB_ROWS, Layout
 from . import specs, tuning
 from .arguments import NO_ROUTING, Routing, Tokens, float_type, pointer
 from .compiler import Spec
-from .driver import Kernel
+from .driver import Kernel, Launch
 from .target import Target
 from .tuning import FewTile
 
@@ -108,13 +108,13 @@ class Projection:
         routing: Routing | None,
         per_row: int = 1,
         which: int = 0,
-    ) -> None:
+    ) -> Launch:
         """See csrc/few_tokens.cu."""
         key = (which, routing.tokens, routing.top_k) if routing else (which, len(x.values), 1)
         if key not in self._few_launches:
             self._few_launches[key] = self._plan_few(*key)
         grid, block, shared_bytes, share = self._few_launches[key]
-        self._few[which].launch(
+        return self._few[which].launch(
             grid,
             block,
             shared_bytes,

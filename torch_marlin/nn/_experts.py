@@ -98,18 +98,20 @@ class Experts(torch.nn.Module):
         """
         if self._sum_over is not None and torch.is_grad_enabled():
             x, topk_weights = Spread.apply(x, self._sum_over), Spread.apply(topk_weights, self._sum_over)
+        weights: dict[str, Any] = self._modules  # as attributes, these would cost a tenth of a one-token call
+        buffers = self._buffers
         y = ops.fused_moe(
             x,
             topk_ids,
             topk_weights,
-            self.gate_up,
-            self.down,
+            weights["gate_up"],
+            weights["down"],
             activation=self.activation,
             alpha=self.alpha,
             limit=self.limit,
-            gate_up_bias=self.gate_up_bias,
-            down_bias=self.down_bias,
-            expert_map=self.expert_map,
+            gate_up_bias=buffers["gate_up_bias"],
+            down_bias=buffers["down_bias"],
+            expert_map=buffers["expert_map"],
             batch_invariant=self.batch_invariant,
             activation_format=self.activation_format,
             x_scales=x_scales,

@@ -1,5 +1,7 @@
 """Routing, and the quantized products."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,8 @@ from .._weights.weight import QuantizedWeight
 def _parts(name: str, weight: QuantizedWeight) -> tuple[Tensor, str]:
     if not isinstance(weight, QuantizedWeight):
         raise TypeError(f"{name}: must be a QuantizedWeight from quantize or pack, got {type(weight).__name__}")
-    return weight.packed, weight.layout
+    buffers: dict[str, Any] = weight._buffers  # as an attribute, `packed` takes ten times as long
+    return buffers["packed"], weight.layout
 
 
 def fused_moe(
