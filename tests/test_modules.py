@@ -3,11 +3,12 @@ import io
 
 import pytest
 import torch
+from loading import forget_kernels
 from reference import Layer, Scheme, assert_right, poison
 from safetensors.torch import load, save
 
 import torch_marlin as tm
-from torch_marlin._cuda import compiler, driver, experts, products
+from torch_marlin._cuda import compiler
 
 
 def make_moe(device, **options):
@@ -90,16 +91,10 @@ def test_new_weights_under_a_captured_graph(count):
     assert torch.equal(y, other(x))
 
 
-@pytest.fixture
-def nothing_loaded(monkeypatch):
-    monkeypatch.setattr(driver, "_loaded", {})
-    for cached in (driver.kernel, experts._plan, products._loaded_projection):
-        cached.cache_clear()
-
-
 @pytest.mark.gpu
-def test_first_call_inside_a_capture(nothing_loaded):
-    layer = Layer("cuda", inner=416)  # of its own, or an earlier call's launches would be repeated
+def test_first_call_inside_a_capture():
+    forget_kernels()
+    layer = Layer("cuda")
     inputs = layer.inputs(1)
     with pytest.raises(RuntimeError, match="warm_up"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         layer.module(*inputs)
@@ -112,7 +107,8 @@ def test_first_call_inside_a_capture(nothing_loaded):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("by_calling", [False, True])
-def test_nothing_compiles_after_warm_up(nothing_loaded, monkeypatch, by_calling):
+def test_nothing_compiles_after_warm_up(monkeypatch, by_calling):
+    forget_kernels()
     moe, _ = make_moe("cuda")
     moe(tokens("cuda", 1)) if by_calling else tm.warm_up(moe, torch.bfloat16, progress=False)
     monkeypatch.delattr(compiler, "build")

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from loading import forget_kernels
 from models import tiny_model
+from reference import Layer, Scheme
 
 import torch_marlin as tm
 from torch_marlin.__main__ import main
@@ -17,6 +19,7 @@ from torch_marlin._cuda import cache, compiler, prebuilt, specs, target
 from torch_marlin._warm_up import kernels_of
 
 pytestmark = pytest.mark.compiler
+needs_nvcc = pytest.mark.skipif(not (shutil.which("nvcc") and shutil.which("ninja")), reason="needs nvcc and ninja")
 ROOT = Path(__file__).parents[1]
 CHECKPOINT = ROOT / "tests/data/checkpoints/gptoss-mxfp4"
 
@@ -40,9 +43,8 @@ def test_folder_for_a_checkpoint(tmp_path, monkeypatch, capsys):
     assert "prebuilt for: compute_80, compute_89, sm_89" in capsys.readouterr().out
 
 
+@needs_nvcc
 def test_wheel_for_a_float_model(tmp_path, monkeypatch):
-    if not (shutil.which("nvcc") and shutil.which("ninja")):
-        pytest.skip("needs nvcc and ninja")
     (model := tiny_model("mixtral")).save_pretrained(tmp_path / "model")
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "data"))
@@ -57,6 +59,23 @@ def test_wheel_for_a_float_model(tmp_path, monkeypatch):
     monkeypatch.setenv(cache.SETTING, str(tmp_path / "empty"))
     monkeypatch.setattr(cache, "_IN_WHEEL", tmp_path / "site/torch_marlin/prebuilt")
     assert_nothing_compiles(tm.quantize_model(model, "int4", 32, progress=False), "8.6", monkeypatch)
+
+
+@needs_nvcc
+@pytest.mark.gpu
+@pytest.mark.parametrize("zeros", [False, True])
+def test_same_bits_as_just_in_time(tmp_path, monkeypatch, dtype, zeros):
+    schemes = [Scheme("int4", 128, zeros, orders) for orders in (0, 1)]
+    layers = [Layer("cuda", 8, width, width, scheme) for scheme in schemes for width in (128, 1024)]
+    calls = [(layer, layer.inputs(tokens, dtype=dtype)) for layer in layers for tokens in (1, 123)]
+    want = [layer.check(*inputs) for layer, inputs in calls]
+    chosen = target.target_of(0)
+    needed = [(spec, chosen) for layer in layers for spec in kernels_of(layer.module, dtype, chosen)]
+    prebuilt.write(needed, tmp_path, with_nvcc=True)
+    forget_kernels()
+    monkeypatch.setenv(cache.SETTING, str(tmp_path))
+    monkeypatch.setattr(compiler.find_compiler(), "compile", None)
+    assert all(torch.equal(layer.module(*inputs), y) for (layer, inputs), y in zip(calls, want, strict=True))
 
 
 def test_architecture_lists(tmp_path, capsys):

@@ -34,6 +34,9 @@ class _Kept(threading.local):  # a launch's words are rewritten in place
         self.repeats: dict[tuple[Any, ...], _Repeat] = {}
 
 
+_kept = _Kept()
+
+
 def _as_repeat(work: Work, inputs: list[Tensor], out: Tensor) -> _Repeat | None:
     """None if a pointer is not that of exactly one tensor, as when an input had to be copied."""
     allocated = [out, *work.scratch]
@@ -47,7 +50,6 @@ def _as_repeat(work: Work, inputs: list[Tensor], out: Tensor) -> _Repeat | None:
 
 def repeating(allocate: Callable[..., Tensor], compute: Callable[..., Work | None]) -> Callable[..., Tensor]:
     """The CUDA implementation of an op with one contiguous output."""
-    kept = _Kept()
 
     def implementation(*args: Any) -> Tensor:
         kinds, addresses, odd_bits = [], [], 0
@@ -58,8 +60,8 @@ def repeating(allocate: Callable[..., Tensor], compute: Callable[..., Work | Non
                 kinds.append((arg.shape, arg.dtype, arg.get_device(), arg.is_contiguous() or arg.stride()))
                 addresses.append(address := arg.data_ptr())
                 odd_bits |= address
-        key = (odd_bits % 16 == 0 or tuple(address % 16 for address in addresses), *kinds)
-        if repeat := kept.repeats.get(key):
+        key = (compute, odd_bits % 16 == 0 or tuple(address % 16 for address in addresses), *kinds)
+        if repeat := _kept.repeats.get(key):
             allocated = [args[0].new_empty(*shape, dtype=dtype) for shape, dtype in repeat.allocations]
             addresses += [tensor.data_ptr() for tensor in allocated]
             for words, index, number in repeat.pointers:
@@ -68,9 +70,9 @@ def repeating(allocate: Callable[..., Tensor], compute: Callable[..., Work | Non
             return allocated[0]
         work = compute(out := allocate(*args), *args)
         if work and (repeat := _as_repeat(work, [arg for arg in args if isinstance(arg, Tensor)], out)):
-            if len(kept.repeats) >= _MAX_KEPT:
-                kept.repeats.clear()
-            kept.repeats[key] = repeat
+            if len(_kept.repeats) >= _MAX_KEPT:
+                _kept.repeats.clear()
+            _kept.repeats[key] = repeat
         return out
 
     return implementation
