@@ -60,9 +60,9 @@ def formats(ceilings: Ceilings) -> None:
     for tokens in (4096, 16384, 40960):
         call = partial(layer, *routed(tokens))
         torch.cuda.reset_peak_memory_stats()
-        out = call()
-        scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-        print(f"{len(out)} tokens: {replay_us([call] * 2):.0f}, scratch {scratch / 1e6:.1f} MB")
+        out_bytes = call().nbytes
+        scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() - out_bytes
+        print(f"{tokens} tokens: {replay_us([call] * 2):.0f}, scratch {scratch / 1e6:.1f} MB")
 
 
 def dense(ceilings: Ceilings) -> None:
@@ -105,7 +105,8 @@ def speculative(ceilings: Ceilings) -> None:
     def plain_verify_greedy(drafts: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
         best = logits.argmax(-1)
         accepted = (drafts == best[:, :-1]).cumprod(1).sum(1, keepdim=True)
-        return accepted, best.gather(1, accepted), best.masked_fill(torch.arange(best.shape[1]) > accepted, -1)
+        rows = torch.arange(best.shape[1], device=best.device)
+        return accepted, best.gather(1, accepted), best.masked_fill(rows > accepted, -1)
 
     logits, drafts, (w1, w2) = bf16(1, 8, VOCAB), torch.randint(VOCAB, (1, 7)), bf16(2, VOCAB, 256) / 16
     for greedy in (True, False):

@@ -17,11 +17,6 @@ TM_DEVICE float fast_exp2(float value) {
   return value;
 }
 
-TM_DEVICE float fast_reciprocal(float value) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
-
 TM_DEVICE float times_sigmoid(float value, float argument) {
   return value * fast_reciprocal(1.0f + fast_exp2(argument * -1.44269504f));
 }
@@ -63,6 +58,13 @@ struct Output {
   TM_DEVICE void store_2(u16* target, float a, float b) const {
     if (kGated) *target = to_pair(gate(a, b), 0.0f);
     else *reinterpret_cast<Pair*>(target) = to_pair(ungated(a), ungated(b));
+  }
+
+  // The halves of `places` say where in the output row the results go.
+  TM_DEVICE void scatter_2(u16* row, u32 places, float a, float b) const {
+    const Pair results = kGated ? to_pair(gate(a, b), 0.0f) : to_pair(ungated(a), ungated(b));
+    row[min(places & 0xffff, width - 1)] = results;
+    if (!kGated) row[min(places >> 16, width - 1)] = results >> 16;
   }
 
   TM_DEVICE void store_4(u16* target, const float (&v)[4], bool live) const {

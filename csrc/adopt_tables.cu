@@ -43,6 +43,6 @@ extern "C" __global__ void __launch_bounds__(32) adopt_tables(const __grid_const
   count = __reduce_max_sync(kAllLanes, count);
   if (lane_id() == 0) {
     p.tiles[blockIdx.x * gridDim.y + blockIdx.y] = {expert, first, count, 0};
-    if (first == 0) *p.tile_count = ceil_div(used, p.block_size) * gridDim.y;
+    if (first == 0) publish_tile_count(p.tile_count, ceil_div(used, p.block_size) * gridDim.y);
   }
 }

@@ -19,6 +19,10 @@ struct Rows {
 
   TM_DEVICE float at(u32 row, i64 column) const { return load_float(data, start(row) + column * column_stride, type); }
 
+  TM_DEVICE void prefetch(u32 row, i64 column) const {
+    prefetch_line(static_cast<const u16*>(data) + ((start(row) + column * column_stride) << (type == kFloat32)));
+  }
+
   // out[i] is column first + i * step. Columns from `end` on read as the last one.
   template <int kCount>
   TM_DEVICE void load(float (&out)[kCount], u32 row, int first, int step, int end) const {
@@ -98,25 +102,40 @@ TM_DEVICE Pick block_pick(Weight weight, int count, float target) {
   return {int(rank >> 31 ? ~rank : rank ? rank - 1 : 0), rank >> 31 ? __uint_as_float(u32(choice)) : infinity()};
 }
 
-// A long row is cut into at most kThreads chunks, and summarize_rows.cu gives each of them this.
-struct Summary {
+// A long row is cut into chunks, and summarize_rows.cu or markov_scores.cu gives each of them this.
+struct alignas(16) Summary {
   u64 best;
   float mass;  // the sum of the weights, relative to the chunk's own best
   float unused;
 };
 
 struct RowSummary {
-  u64 best;
-  float total;       // of the weights, if the best is finite
-  float chunk_mass;  // of this thread's chunk
+  const Summary* chunks;
+  int count;
+  u64 best = 0;
 
-  TM_DEVICE RowSummary(const Summary* chunks, int count, float inverse_temperature) {
-    const bool mine = threadIdx.x < count;
-    const u64 own = mine ? __ldcg(&chunks[threadIdx.x].best) : 0;
-    const float mass = mine ? __ldcg(&chunks[threadIdx.x].mass) : 0.0f;
-    best = block_max(own);
-    chunk_mass =
-        mine && is_finite(value_of(own)) ? mass * weight_of(value_of(own), value_of(best), inverse_temperature) : 0.0f;
-    total = block_sum(chunk_mass);
+  TM_DEVICE RowSummary(const Summary* chunks, int count) : chunks(chunks), count(count) {
+    constexpr int kLoads = 8;
+    for (int first = threadIdx.x; first < count; first += kLoads * kThreads) {
+      u64 entries[kLoads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) entries[i] = __ldca(&chunks[min(first + i * kThreads, count - 1)].best);
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) best = max(best, entries[i]);
+    }
+    best = block_max(best);
+  }
+
+  // The sum of a chunk's weights, and that of the row's, if the row's best is finite.
+  TM_DEVICE float mass(int chunk, float inverse_temperature) const {
+    const uint4 words = __ldca(reinterpret_cast<const uint4*>(chunks + chunk));
+    const float own = from_sort_key(words.y);
+    return is_finite(own) ? __uint_as_float(words.z) * weight_of(own, value_of(best), inverse_temperature) : 0.0f;
+  }
+
+  TM_DEVICE float total(float inverse_temperature) const {
+    float sum = 0.0f;
+    for (int chunk = threadIdx.x; chunk < count; chunk += kThreads) sum += mass(chunk, inverse_temperature);
+    return block_sum(sum);
   }
 };

@@ -1,10 +1,11 @@
-// Draws a token from each row of float32 scores, after summarize_rows.cu.
-// Grid (rows, 1), or (rows, pieces) to write the probabilities too.
+// Draws a token from each row of float32 scores, after markov_scores.cu.
+// Grid (rows, 1 + pieces): the first block draws, and any others write the probabilities.
 #include "choosing.cuh"
+
+constexpr int kPieceLoads = 8;  // of a thread
 
 struct Params {
   const float* scores;
-  i64 scores_stride;
   const Summary* summaries;
   const float* uniforms;
   const float* temperatures;
@@ -18,37 +19,41 @@ struct Params {
 static_assert(sizeof(Params) == TM_PARAMS_BYTES, "the launcher packs this struct");
 
 extern "C" __global__ void __launch_bounds__(kThreads) draw_tokens(const __grid_constant__ Params p) {
-  __shared__ float masses[kThreads];
   release_next_kernel();
   wait_for_previous_kernel();
   const i64 row = blockIdx.x, slot = row * p.slots;
-  const float temperature = __ldcg(p.temperatures + row), inverse_temperature = 1.0f / temperature;
-  const float uniform = __ldcg(p.uniforms + slot);
+  const float* scores = p.scores + row * p.columns;
+  const float temperature = __ldcg(p.temperatures + row), uniform = __ldcg(p.uniforms + slot);
   const bool greedy = __ldcg(p.greedy_mask + row);
-  const RowSummary summary(p.summaries + row * p.chunks, p.chunks, inverse_temperature);
-  const bool sampled = may_sample(temperature, greedy) && is_finite(value_of(summary.best));
-  const float* scores = p.scores + row * p.scores_stride;
-  const auto weight = [&](int column) {
-    return weight_of(__ldcg(scores + column), value_of(summary.best), inverse_temperature);
-  };
+  const int piece_first = (blockIdx.y - 1) * kPieceLoads * kThreads + threadIdx.x;
+  float piece[kPieceLoads] = {};
+#pragma unroll
+  for (int i = 0; i < kPieceLoads; ++i) {
+    if (blockIdx.y && piece_first + i * kThreads < p.columns) piece[i] = __ldcg(scores + piece_first + i * kThreads);
+  }
+  const RowSummary summary(p.summaries + row * p.chunks, p.chunks);
+  const float best = value_of(summary.best), inverse_temperature = 1.0f / temperature;
+  const bool sampled = may_sample(temperature, greedy) && is_finite(best);
+  const float total = sampled ? summary.total(inverse_temperature) : 1.0f;
 
-  if (blockIdx.y == 0) {
-    int token = column_of(summary.best);
-    if (sampled) {
-      masses[threadIdx.x] = summary.chunk_mass;  // each thread reads back only its own
-      const Pick chunk = block_pick([&](int i) { return masses[i]; }, p.chunks, pick_target(uniform, summary.total));
-      const int first = chunk.index * p.chunk_columns;
-      token = first +
-              block_pick([&](int i) { return weight(first + i); }, min(p.chunk_columns, p.columns - first), chunk.rest)
-                  .index;
+  if (blockIdx.y) {
+    const float inverse_total = 1.0f / total;
+#pragma unroll
+    for (int i = 0; i < kPieceLoads; ++i) {
+      const int column = piece_first + i * kThreads;
+      const float share = weight_of(piece[i], best, inverse_temperature) * inverse_total;
+      if (column < p.q_columns)
+        p.q[slot * p.q_columns + column] = sampled && column < p.columns ? share : column == column_of(summary.best);
     }
-    if (threadIdx.x == 0) p.tokens[slot] = token;
+    return;
   }
-  if (!p.q) return;
-  const float inverse_total = 1.0f / summary.total;
-#pragma unroll 4
-  for (int column = blockIdx.y * kThreads + threadIdx.x; column < p.q_columns; column += gridDim.y * kThreads) {
-    p.q[slot * p.q_columns + column] =
-        sampled && column < p.columns ? weight(column) * inverse_total : column == column_of(summary.best);
+  int token = column_of(summary.best);
+  if (sampled) {
+    const Pick chunk =
+        block_pick([&](int i) { return summary.mass(i, inverse_temperature); }, p.chunks, pick_target(uniform, total));
+    const int first = chunk.index * p.chunk_columns;
+    const auto weight = [&](int i) { return weight_of(__ldca(scores + first + i), best, inverse_temperature); };
+    token = first + block_pick(weight, min(p.chunk_columns, p.columns - first), chunk.rest).index;
   }
+  if (threadIdx.x == 0) p.tokens[slot] = token;
 }

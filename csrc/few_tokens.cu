@@ -23,6 +23,7 @@ constexpr int kMaxTokens = TM_MAX_TOKENS;
 constexpr int kTiles = TM_TILES;
 constexpr int kStages = TM_STAGES;
 constexpr bool kEarly = TM_EARLY;  // follows a kernel of ours that writes only x, and fetches weights while it runs
+constexpr bool kScatters = TM_SCATTERS;  // up: writes its columns in the activation order of the next weights
 
 constexpr int kTokenBlocks = ceil_div(kMaxTokens, 8);
 constexpr int kTokenPasses = ceil_div(kMaxTokens, 4);  // eight lanes copy a token
@@ -34,6 +35,8 @@ struct Params {
   Routing routing;
   Output output;
   Tokens x;
+  const u8* places;  // if kScatters: for each expert, the place of each output column as 16 bits
+  i64 places_expert_bytes;
   int tokens;
   int warp_k_tiles;   // holds whole groups
   int row_per_route;  // up: 2^16 / (routes that share a row of x), rounded up
@@ -148,11 +151,7 @@ struct Copier {
     u8* target = ring + stage * kStageBytes + 16 * threadIdx.x;
 #pragma unroll
     for (int offset = 0; offset < kCodeBytes; offset += 512) {
-#if TM_EVICT
-      copy_16_hinted(target + offset, codes + stage * kSlabTiles * kTileCodeBytes + offset, cache_policy(true));
-#else
-      copy_16(target + offset, codes + stage * kSlabTiles * kTileCodeBytes + offset);
-#endif
+      copy_16_once(target + offset, codes + stage * kSlabTiles * kTileCodeBytes + offset);
     }
 #pragma unroll
     for (int pass = 0; 32 * pass < kScaleChunks + kZeroChunks; ++pass) {
@@ -169,8 +168,7 @@ struct Copier {
       if (4 * pass + threadIdx.x / 8 < count) {
         u8* chunk = target + 4 * pass * kTokenBytes;
         if (16 * (threadIdx.x % 8) < kLineBytes) {
-          if (TM_CACHED) copy_16_cached(chunk, x[pass] + stage * kLineBytes, stage * kLineBytes >= bytes_left);
-          else copy_16_or_zero(chunk, x[pass] + stage * kLineBytes, stage * kLineBytes >= bytes_left);
+          copy_16_cached(chunk, x[pass] + stage * kLineBytes, stage * kLineBytes >= bytes_left);
         }
         if (copies_scale()) copy_4(chunk, x[pass] + stage / 2 * 4);
       }
@@ -265,11 +263,6 @@ TM_DEVICE void run_warp(const Params& p, const Job& job, int tile, Copier copier
   }
   const float gain = kRole == Role::down ? p.routing.gain_of(job.first) : 1.0f;
   if (kEarly) {
-#if TM_AHEAD
-    for (int line = lane; line < min(TM_AHEAD, left - kStages) * (kCodeBytes / 128); line += 32)
-      prefetch_line(copier.codes - 16 * lane + (kStages + line / (kCodeBytes / 128)) * (kSlabTiles * kTileCodeBytes) +
-                    line % (kCodeBytes / 128) * 128);
-#endif
     follow_previous_kernel();
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
@@ -334,6 +327,14 @@ extern "C" __global__ void __maxnreg__(TM_REGISTERS) few_tokens(const __grid_con
   if (kRole == Role::up && !kEarly && blockIdx.x + blockIdx.y == 0) p.routing.prefetch(32 * warp + threadIdx.x);
   if (!kEarly) follow_previous_kernel();
   const Job job = find_job(p);
+  static_assert(4 % kTiles == 0, "a thread adds up the same rows of every token");
+  const int row = first_row(tile + threadIdx.x / 8 % kTiles, threadIdx.x % 8);
+  u32 places = 0;
+  if (kScatters && job.expert >= 0 && row < p.weights.rows) {
+    const u8* table = p.places + job.expert * p.places_expert_bytes;
+    places = kGated ? __ldca(reinterpret_cast<const u16*>(table + row))
+                    : __ldca(reinterpret_cast<const u32*>(table + 2 * row));
+  }
   if (warp_uniform(job.expert) >= 0) {
     run_warp(p, job, tile, copier);
   } else {
@@ -350,8 +351,9 @@ extern "C" __global__ void __maxnreg__(TM_REGISTERS) few_tokens(const __grid_con
       const float2 part = reinterpret_cast<const float2*>(rings + other * kRingBytes)[index];
       total = {total.x + part.x, total.y + part.y};
     }
-    const int row = first_row(tile + index / 8 % kTiles, index % 8);
     const int target = kRole == Role::down ? blockIdx.x : job.member(index / (8 * kTiles));
-    if (row < p.weights.rows) p.output.store_2(p.output.column(row) + i64(target) * p.output.width, total.x, total.y);
+    if (row >= p.weights.rows) return;
+    if (kScatters) p.output.scatter_2(p.output.data + i64(target) * p.output.width, places, total.x, total.y);
+    else p.output.store_2(p.output.column(row) + i64(target) * p.output.width, total.x, total.y);
   }
 }

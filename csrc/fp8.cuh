@@ -7,15 +7,18 @@ constexpr float kE4m3Max = 448.0f;
 constexpr u32 kNanBits = 0x7fc00000u;
 
 // The larger magnitude, or NaN if either is. The bits of such values order as unsigned integers.
-TM_DEVICE float larger_magnitude(float a, float b) {
-  float out;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(out) : "f"(fabsf(a)), "f"(fabsf(b)));
-  return out;
+TM_DEVICE float larger_magnitude(float a, float b) { return larger(fabsf(a), fabsf(b)); }
+
+// Correctly rounded for what a scale can be, which spares the branches of a general division.
+TM_DEVICE float inverse_of(float scale) {
+  const float rough = fast_reciprocal(scale);
+  return fmaf(rough, fmaf(-scale, rough, 1.0f), rough);
 }
 
 // NaN for a group that holds a NaN or an infinity, which turns all its codes into NaN.
 TM_DEVICE float group_scale(float largest, float floor, float largest_code, bool power_of_two) {
-  const float scale = __fdiv_rn(fmaxf(largest, floor), largest_code);
+  const float bounded = fmaxf(largest, floor), rough = __fmul_rn(bounded, 1.0f / largest_code);
+  const float scale = fmaf(fmaf(-rough, largest_code, bounded), 1.0f / largest_code, rough);  // bounded / largest_code
   const u32 rounded_up = (__float_as_uint(scale) + 0x7fffffu) & 0x7f800000u;
   return __uint_as_float(__float_as_uint(largest) >= 0x7f800000u ? kNanBits
                          : power_of_two                          ? rounded_up

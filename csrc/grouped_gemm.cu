@@ -9,8 +9,8 @@
 // follows each tile's token count. A column's sum never depends on the other columns or on the
 // width: a token gets the same bits in any batch.
 //
-// sm_90a multiplies with wgmma and copies weights in bulk. Other GPUs use mma.sync, and before
-// sm_90 16-byte copies, on the same weights and the same ring.
+// sm_90a multiplies all but the narrowest tiles with wgmma, and copies weights in bulk. Other GPUs use
+// mma.sync, and before sm_90 16-byte copies, on the same weights and the same ring.
 #if TM_FP8
 #include "grouped_multiply_fp8.cuh"
 #else
@@ -29,7 +29,7 @@ TM_DEVICE void compute_item(Consumer& consumer) {
   }
   Sums<kTokens> sums = {};
 #if TM_FP8
-  float products[kTokens / 2] = {};
+  Products<kTokens> products = {};
   consumer.for_each_stage([&] { multiply_stage<kTokens>(consumer, sums, products); });
   if constexpr (kQuantizesOutput) return store_quantized<kTokens>(consumer, sums);
 #else

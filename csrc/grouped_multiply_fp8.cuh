@@ -9,11 +9,12 @@
 
 constexpr int kRunSteps = kScale == Scale::none ? 4 : kGroup / 32;  // steps of 32 under one scale
 
-// products = fragments * the stage's tokens from step `first` on. Only starts it, on sm_90a.
+// products = fragments * kTokens tokens from block `first_block`, from step `first` on. Only starts it, on sm_90a.
 template <int kTokens>
-TM_DEVICE void start_run(const Consumer& consumer, float (&products)[kTokens / 2], u32 (&fragments)[4][4], int first) {
+TM_DEVICE void start_run(const Consumer& consumer, float (&products)[kTokens / 2], u32 (&fragments)[4][4], int first,
+                         int first_block) {
 #if TM_WGMMA_STEPS
-  const u64 tokens = describe_tokens(&consumer.tokens());
+  const u64 tokens = describe_tokens(&consumer.tokens()) + first_block * (1024 / 16);
   pin(products);
   wgmma_fence();
 #pragma unroll
@@ -28,7 +29,7 @@ TM_DEVICE void start_run(const Consumer& consumer, float (&products)[kTokens / 2
     for (int i = 0; i < 4; ++i) products[4 * block + i] = 0.0f;
 #pragma unroll
     for (int step = first; step < first + kRunSteps; ++step) {
-      if (step == first || step == 2) consumer.load_tokens(tokens, 0, block, step / 2 * 4);
+      if (step == first || step == 2) consumer.load_tokens(tokens, 0, first_block + block, step / 2 * 4);
       mma_fp8(products + 4 * block, fragments[step], tokens[step % 2 * 2], tokens[step % 2 * 2 + 1]);
     }
   }
@@ -54,25 +55,40 @@ struct TileOperands {
   }
 };
 
+// A run multiplies one tile, under one scale, by the tokens or (to save registers) by half of them.
 template <int kTokens>
-TM_DEVICE void multiply_stage(const Consumer& consumer, Sums<kTokens>& sums, float (&products)[kTokens / 2]) {
+constexpr int kRunTokens = kTokens > 64 ? kTokens / 2 : kTokens;
+
+template <int kTokens>
+using Products = float[2][kRunTokens<kTokens> / 2];
+
+// Each run's products are scaled and added while the next run is in the tensor cores.
+template <int kTokens>
+TM_DEVICE void multiply_stage(const Consumer& consumer, Sums<kTokens>& sums, Products<kTokens>& products) {
+  constexpr int kBlocks = kRunTokens<kTokens> / 8, kParts = kTokens / 8 / kBlocks, kTileRuns = 4 / kRunSteps * kParts;
+  static_assert(8 * kBlocks * kParts == kTokens, "a run takes whole blocks of eight tokens");
+  const auto first_step = [](int run) { return run % kTileRuns / kParts * kRunSteps; };
   const float2* token_scales = reinterpret_cast<const float2*>(consumer.stage().token_scales) + lane_id() % 4;
   TileOperands tiles[2];
-  tiles[0].load(consumer, 0);
 #pragma unroll
-  for (int which = 0; which < 2; ++which) {
-#pragma unroll
-    for (int first = 0; first < 4; first += kRunSteps) {
-      start_run<kTokens>(consumer, products, tiles[which].fragments, first);
-      if (which == 0 && first + kRunSteps == 4) tiles[1].load(consumer, 1);
+  for (int run = 0; run <= 2 * kTileRuns; ++run) {
+    if (const int which = run / kTileRuns; which < 2) {
+      if (run % kTileRuns == 0) tiles[which].load(consumer, which);
+      start_run<8 * kBlocks>(consumer, products[run % 2], tiles[which].fragments, first_step(run),
+                             run % kParts * kBlocks);
+    }
+    if (run == 0) continue;
+    const int done = run - 1, which = done / kTileRuns;
 #if TM_WGMMA_STEPS
-      wgmma_wait<0>();
-      pin(products);
+    if (run < 2 * kTileRuns) wgmma_wait<1>();
+    else wgmma_wait<0>();
+    pin(products[done % 2]);
 #endif
 #pragma unroll
-      for (int block = 0; block < kTokens / 8; ++block) {
-        add_group(sums[which] + 4 * block, products + 4 * block, tiles[which].scales[first], token_scales[4 * block]);
-      }
+    for (int i = 0; i < kBlocks; ++i) {
+      const int block = done % kParts * kBlocks + i;
+      add_group(sums[which] + 4 * block, products[done % 2] + 4 * i, tiles[which].scales[first_step(done)],
+                token_scales[4 * block]);
     }
   }
 }

@@ -83,7 +83,6 @@ struct TokenCopier {
 
   const u8* sources[kPasses];
   const float* scales[kColumnPasses];
-  Column columns[kColumnPasses];
   u32 place;  // of the first chunk in a stage
   int tokens_left, bytes_left;
 
@@ -97,11 +96,7 @@ struct TokenCopier {
     for (int pass = 0; pass < kPasses; ++pass) rows[pass] = row_of(first + pass * kPassTokens);
 #pragma unroll
     for (int pass = 0; pass < kColumnPasses; ++pass) {
-      const int token = thread + pass * kProducers, position = item.first + token;
-      columns[pass] = {token < item.count ? position : -1, 1.0f};
-      if (p.targets && token < item.count) columns[pass].target = __ldcg(p.targets + position);
-      if (p.gains && token < item.count) columns[pass].gain = __ldcg(p.gains + position);
-      if (kFp8) scales[pass] = p.x.scales_of(row_of(token));
+      if (kFp8) scales[pass] = p.x.scales_of(row_of(thread + pass * kProducers));
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) sources[pass] = p.x.data + 16 * chunk + u64(rows[pass]) * p.x.row_bytes;
@@ -153,6 +148,14 @@ struct Producer {
     return ring.weights[cursor.stage];
   }
 
+  TM_DEVICE void copy_column(Column& column, const Item& item, int token) const {
+    const int position = item.first + token;
+    if (p.targets && token < item.count) copy_4(&column.target, p.targets + position);
+    else column.target = token < item.count ? position : -1;
+    if (p.gains && token < item.count) copy_4(&column.gain, p.gains + position);
+    else column.gain = 1.0f;
+  }
+
   TM_DEVICE void produce(const Item& item, bool read_once) {
     TokenCopier tokens(p, item, thread);
     SlabCopier weights(p.weights, item, warp, read_once);
@@ -162,7 +165,7 @@ struct Producer {
       for (int pass = 0; pass < TokenCopier::kColumnPasses; ++pass) {
         const int token = thread + pass * kProducers;
         if (kFp8 && token < item.count) copy_4(stage.token_scales + token, tokens.scales[pass]++);
-        if (last && token < kMaxTokens) stage.columns[token] = tokens.columns[pass];
+        if (last && token < kMaxTokens) copy_column(stage.columns[token], item, token);
       }
       hand_over([&](Barrier& full) { return weights.copy(stage, full, last); });
     };
@@ -186,22 +189,34 @@ struct Producer {
     }
   }
 
+  // The number of items that all teams have taken beyond their first.
+  TM_DEVICE int claim_item(int team, int round) const {
+    const int claimed = thread == 0 ? atomicAdd(p.tile_count + 1 + p.tiles_are_settled, 1) : 0;
+    if (kProducerWarps == 1) return warp_uniform(claimed);
+    if (thread == 0) ring.claimed[round % 2] = claimed;
+    sync_threads(1 + kTeams + team, kProducers);  // for the team's other producers to read it
+    return warp_uniform(ring.claimed[round % 2]);
+  }
+
   TM_DEVICE void run(int team) {
     if (!p.tiles_are_settled) follow_previous_kernel();
     int index = team * gridDim.x + blockIdx.x;
     TokenTile tile = load_tile(p, index);
-    const u32 items = (p.tiles ? __ldca(p.tile_count) : p.tile_capacity) * p.row_blocks;
-    // Only as many teams work as fill every round: they share the bandwidth and end together.
-    const u32 rounds = max(1u, (items + kTeams * gridDim.x - 1) / (kTeams * gridDim.x));
-    const int working = (items + rounds - 1) / rounds;
+    const u32 items = (p.tiles ? __ldca(p.tile_count) : p.tile_capacity) * p.row_blocks, teams = kTeams * gridDim.x;
+    const u32 rounds = max(1u, (items + teams - 1) / teams);
+    // Over many rounds some SMs pull ahead, so teams claim their items. Over a few, they take turns, and
+    // some stay idle if the last round would otherwise have too few to keep the memory busy.
+    const bool claiming = p.tiles && rounds > 4;
+    const int working = !claiming && 3 * items < (3 * rounds - 2) * teams ? (items + rounds - 1) / rounds : teams;
     if (index >= working) index = items;
     if (index < items) prefetch(find_item(p, index, tile));
     if (p.tiles_are_settled) follow_previous_kernel();
-    for (; index < items; index += working) {
+    for (int round = 0; index < items; ++round) {
       const Item item = find_item(p, index, tile);
       const bool read_once = tile.band_count <= kMaxTokens;
-      tile = load_tile(p, index + working);
+      if (!claiming) tile = load_tile(p, index += working);
       if (item.count > 0) produce(item, read_once);
+      if (claiming) tile = load_tile(p, index = teams + claim_item(team, round));
     }
     StageWeights& stage = claim_stage();
     if (thread == 0) stage.item.count = -1;

@@ -29,7 +29,7 @@ struct Params {
   float* output_scales;  // if the output is FP8
   Tokens x;
   const TokenTile* tiles;  // null: one dense matrix times `dense_tokens` rows
-  const int* tile_count;
+  int* tile_count;         // see publish_tile_count
   // By position in the sorted order. Null stands for the position itself, and for a gain of 1.
   const int* sources;  // the row of x
   const int* targets;  // the row of the output, or -1
@@ -78,14 +78,17 @@ struct Exchange {
   float inverses[2][kFp8 ? kMaxTokens : 2];
 };
 
-constexpr int kStages =
-    (TM_SHARED_BYTES / kTeams / 1024 * 1024 - sizeof(Exchange)) / (sizeof(StageTokens) + sizeof(StageWeights) + 16);
+constexpr int kFittingStages = (TM_SHARED_BYTES / kTeams / 1024 * 1024 - sizeof(Exchange) - 16) /
+                               (sizeof(StageTokens) + sizeof(StageWeights) + 16);
+// More bytes in flight than the memory needs only make some SMs starve others.
+constexpr int kStages = kFittingStages < TM_MAX_STAGES ? kFittingStages : TM_MAX_STAGES;
 static_assert(kStages >= 2, "this tile does not fit the device's shared memory");
 
 struct Ring {
   StageTokens tokens[kStages];
   StageWeights weights[kStages];
   Exchange exchange;
+  int claimed[2];  // passes an item from one producer to the others
   Barrier full[kStages];
   Barrier empty[kStages];
 };

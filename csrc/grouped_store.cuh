@@ -87,7 +87,7 @@ TM_DEVICE void store_quantized(const Consumer& consumer, const Sums<kTokens>& su
 #pragma unroll
     for (int i = 0; i < kGroupWarps; ++i) largest = max(largest, u32(exchange.largest[group * kGroupWarps + i][token]));
     const float scale = token_scale(fabsf(to_float(largest, 0)));
-    exchange.inverses[group][token] = __frcp_rn(scale);
+    exchange.inverses[group][token] = inverse_of(scale);
     const int target = consumer.stage().columns[token].target;
     if (target >= 0 && first_group + group < groups)
       p.output_scales[i64(target) * groups + first_group + group] = scale;
@@ -96,18 +96,21 @@ TM_DEVICE void store_quantized(const Consumer& consumer, const Sums<kTokens>& su
 
   const int column = kGated ? rows.row / 2 : rows.row;
   if (column >= p.output.width) return;
-  u8* first_row = reinterpret_cast<u8*>(p.output.data) + fragment_place(column);
+  // Columns c and c + 8 lie side by side. The two lanes that hold them trade, so each stores whole words of one token.
+  constexpr int kPartner = 32 / kOutputs;
+  const int mine = lane / kPartner % 2;
+  u8* first_row = reinterpret_cast<u8*>(p.output.data) + fragment_place(column & ~8);
 #pragma unroll
-  for (int i = 0; i < kTokens / 4; ++i) {
-    const int own = i / 2 * 8 + 2 * (lane % 4) + i % 2, target = consumer.stage().columns[own].target;
-    const float inverse = exchange.inverses[warp / kGroupWarps][own];
-    const auto value = [&](int j) {
-      return j < kOutputs ? to_float(outputs[i / 2][j % kOutputs], i % 2) * inverse : 0.0f;
-    };
-    const u32 codes = to_e4m3(value(0), value(1), value(2), value(3));
+  for (int block = 0; block < kTokens / 8; ++block) {
+    const int first = 8 * block + 2 * (lane % 4), target = consumer.stage().columns[first + mine].target;
+    const float* inverses = exchange.inverses[warp / kGroupWarps] + first;
+    u32* row = reinterpret_cast<u32*>(first_row + u64(u32(target)) * u32(p.output.width));
 #pragma unroll
-    for (int j = 0; j < kOutputs; ++j) {
-      if (target >= 0) first_row[u64(u32(target)) * p.output.width + fragment_place(j)] = codes >> 8 * j;
+    for (int i = 0; i < kOutputs; i += 2) {
+      const auto value = [&](int j, int token) { return to_float(outputs[block][i + j], token) * inverses[token]; };
+      const u32 codes = to_e4m3(value(0, 0), value(1, 0), value(0, 1), value(1, 1));
+      const u32 word = __byte_perm(codes, __shfl_xor_sync(kAllLanes, codes, kPartner), mine ? 0x3726 : 0x5140);
+      if (target >= 0) row[i / 2] = word;
     }
   }
 }

@@ -1,4 +1,5 @@
-// One slot of a Markov walk: z[request, v] = base[request, v] + w1[previous token] . w2[v].
+// One slot of a Markov walk: z[request, v] = base[request, v] + w1[previous token] . w2[v],
+// and a Summary of each 128 of them.
 //
 // Grid (tiles of 32 requests, tiles of 128 tokens); a warp takes 16 rows of w2. With TM_TENSOR_CORES
 // the tables are aligned 16-bit rows whose length is a multiple of 32, and a lane feeds the product
@@ -7,15 +8,18 @@
 #include "pair.cuh"
 
 constexpr int kRequestBlocks = 4;
+constexpr int kChunk = 128;
 
 struct Params {
   Rows base, w1, w2;
   const i64* previous;
   i64 previous_stride;
+  const float* temperatures;
   float* z;
-  i64 z_stride;
+  Summary* summaries;
   int requests, columns, rank, w1_rows;
-  int backwards;  // every other slot starts where the last one ended, whose rows are still in L2
+  int backwards;   // every other slot starts where the last one ended, whose rows are still in L2
+  int wave_tiles;  // those that run at the same time
 };
 static_assert(sizeof(Params) == TM_PARAMS_BYTES, "the launcher packs this struct");
 
@@ -23,21 +27,45 @@ TM_DEVICE u32 w1_row(const Params& p, int request) {
   return max(0ll, min(__ldca(p.previous + min(request, p.requests - 1) * p.previous_stride), i64(p.w1_rows - 1)));
 }
 
+TM_DEVICE void finish_chunk(const Params& p, int request, int chunk, const float* products) {
+  const int first = kChunk * chunk + lane_id();
+  const float inverse_temperature = 1.0f / __ldca(p.temperatures + request);
+  float z[kChunk / 32], mass = 0.0f;
+  p.base.load(z, request, first, 32, p.columns);
+  u64 best = 0;
+#pragma unroll
+  for (int i = 0; i < kChunk / 32; ++i) {
+    if (first + 32 * i >= p.columns) break;
+    p.z[i64(request) * p.columns + first + 32 * i] = z[i] += products[lane_id() + 32 * i];
+    best = max(best, make_entry(z[i], first + 32 * i));
+  }
+  best = warp_max(best);
+#pragma unroll
+  for (int i = 0; i < kChunk / 32; ++i) {
+    if (first + 32 * i < p.columns) mass += weight_of(z[i], value_of(best), inverse_temperature);
+  }
+  mass = warp_sum(mass);
+  if (lane_id() == 0) p.summaries[i64(request) * gridDim.y + chunk] = {best, mass, 0.0f};
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, 2) markov_scores(const __grid_constant__ Params p) {
   const int lane = lane_id(), tile = p.backwards ? gridDim.y - 1 - blockIdx.y : blockIdx.y;
-  const int token = 128 * tile + 16 * (threadIdx.x / 32) + lane / 4, first_request = 8 * kRequestBlocks * blockIdx.x;
+  const int warp = threadIdx.x / 32, token = kChunk * tile + 16 * warp + lane / 4,
+            first_request = 8 * kRequestBlocks * blockIdx.x;
   const int tokens[2] = {min(token, p.columns - 1), min(token + 8, p.columns - 1)};
   float sums[kRequestBlocks][4] = {};
   release_next_kernel();
+  if (lane < 4 && first_request + warp < p.requests)
+    p.base.prefetch(first_request + warp, min(kChunk * tile + 32 * lane, p.columns - 1));
 #if TM_TENSOR_CORES
   const auto chunks = [&](const Rows& table, u32 row) {
     return reinterpret_cast<const uint4*>(static_cast<const u16*>(table.data) + row * table.outer_stride) + lane % 4;
   };
   const uint4 *low = chunks(p.w2, tokens[0]), *high = chunks(p.w2, tokens[1]);
-  if (64 * (lane % 4) < p.rank) {
-    prefetch_line(low + 7 * (lane % 4));
-    prefetch_line(high + 7 * (lane % 4));
-  }
+  const auto prefetch = [&](int row) {
+    if (u32(row) < p.columns && 64 * (lane % 4) < p.rank) prefetch_line(chunks(p.w2, row) + 7 * (lane % 4));
+  };
+  prefetch(token), prefetch(token + 8);
   wait_for_previous_kernel();
   u32 rows[kRequestBlocks];
 #pragma unroll
@@ -60,19 +88,27 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) markov_scores(const __
       }
     }
   }
+  // The block that follows this one finds its rows on their way, and the memory does not idle in between.
+  const int later = token + (p.backwards ? -kChunk : kChunk) * p.wave_tiles;
+  prefetch(later), prefetch(later + 8);
 #else
   wait_for_previous_kernel();
 #endif
+  __shared__ float products[8 * kRequestBlocks][kChunk + 4];
 #pragma unroll
   for (int i = 0; i < 4 * kRequestBlocks; ++i) {
-    const int request = first_request + i / 4 * 8 + 2 * (lane % 4) + i % 2, column = token + i / 2 % 2 * 8;
-    if (request >= p.requests || column >= p.columns) continue;
+    const int request = i / 4 * 8 + 2 * (lane % 4) + i % 2;
+    if (first_request + request >= p.requests) continue;
     float sum = sums[i / 4][i % 4];
 #if !TM_TENSOR_CORES
-    const u32 row = w1_row(p, request);
+    const u32 row = w1_row(p, first_request + request);
 #pragma unroll 1
     for (int r = 0; r < p.rank; ++r) sum = fmaf(p.w1.at(row, r), p.w2.at(tokens[i / 2 % 2], r), sum);
 #endif
-    p.z[request * p.z_stride + column] = sum + p.base.at(request, column);
+    products[request][token % kChunk + i / 2 % 2 * 8] = sum;
+  }
+  __syncthreads();  // a warp now takes all the block's tokens of a request
+  for (int i = warp; i < 8 * kRequestBlocks && first_request + i < p.requests; i += kThreads / 32) {
+    finish_chunk(p, first_request + i, tile, products[i]);
   }
 }

@@ -49,6 +49,17 @@ TM_DEVICE float load_float(const void* values, i64 index, int type) {
   return value[0];
 }
 
+TM_DEVICE float fast_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+// NaN if either is.
+TM_DEVICE float larger(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // Unsigned keys that sort as torch.topk does: NaN above +inf, -0 equal to +0. No key is 0.
 TM_DEVICE u32 sort_key(float value) {
   if (value != value) return 0xffffffffu;

@@ -10,6 +10,7 @@ constexpr bool kInt8 = TM_INT8;
 constexpr bool kSiluMul = TM_SILU_MUL;
 
 constexpr int kLanes = kGroup / 16;
+constexpr int kFirstBlocks = 256;
 constexpr int kInputBytes = kInput == kFloat32 ? 4 : 2;
 
 struct Params {
@@ -68,9 +69,8 @@ extern "C" __global__ void __launch_bounds__(256) per_token_group_quant(const __
   const bool real = matrix < p.matrices && token < p.tokens && group < p.groups;
   const i64 width = i64(p.groups) * kGroup, column = i64(group) * kGroup + 8 * lane;
   const u8* x = p.x + (matrix * p.x_matrix_stride + token * p.x_row_stride + column) * kInputBytes;
-  uint2* codes = reinterpret_cast<uint2*>(p.codes + (i64(matrix) * p.tokens + token) * width + column);
-  u32* word = p.scales + matrix * p.scale_matrix_stride + token * p.scale_row_stride +
-              (p.packed ? group / 4 : group) * p.scale_group_stride;
+  // Few tokens are all latency. Besides warming L2, this has the address worked out before the wait.
+  if (real && blockIdx.x < kFirstBlocks) prefetch_line(x);
   wait_for_previous_kernel();
 
   bool live = real;
@@ -86,7 +86,15 @@ extern "C" __global__ void __launch_bounds__(256) per_token_group_quant(const __
       if (kSiluMul) ups[piece].load(x + (width + piece * kGroup / 2) * kInputBytes);
     }
   }
-  float values[16], partial[4] = {};
+  i64 code_index = (i64(matrix) * p.tokens + token) * width + column;
+  i64 word_index = matrix * p.scale_matrix_stride + token * p.scale_row_stride +
+                   (p.packed ? group / 4 : group) * p.scale_group_stride;
+  u32 writes_scale = lane == 0 && matrix < p.matrices;
+  asm volatile("" : "+l"(code_index), "+l"(word_index), "+r"(writes_scale));  // now, while the loads are in flight
+  uint2* codes = reinterpret_cast<uint2*>(p.codes + code_index);
+  u32* word = p.scales + word_index;
+
+  float values[16], partial[4];
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     values[i] = gates[i / 8][i % 8];
@@ -94,20 +102,20 @@ extern "C" __global__ void __launch_bounds__(256) per_token_group_quant(const __
       const float silu = round_to_input(__fdiv_rn(values[i], 1.0f + expf(-values[i])));
       values[i] = round_to_input(__fmul_rn(silu, ups[i / 8][i % 8]));
     }
-    partial[i % 4] = larger_magnitude(partial[i % 4], values[i]);
+    partial[i % 4] = i < 4 ? values[i] : larger_magnitude(partial[i % 4], values[i]);
   }
   float largest = larger_magnitude(larger_magnitude(partial[0], partial[1]), larger_magnitude(partial[2], partial[3]));
 #pragma unroll
   for (int distance = 1; distance < kLanes; distance *= 2) {
     largest = larger_magnitude(largest, __shfl_xor_sync(kAllLanes, largest, distance));
   }
-  const float scale = group_scale(largest, p.eps, kInt8 ? 127.0f : kE4m3Max, p.ue8m0), inverse = __frcp_rn(scale);
+  const float scale = group_scale(largest, p.eps, kInt8 ? 127.0f : kE4m3Max, p.ue8m0), inverse = inverse_of(scale);
 
   if (real) {
     codes[0] = {to_codes(values, inverse), to_codes(values + 4, inverse)};
     codes[kLanes] = {to_codes(values + 8, inverse), to_codes(values + 12, inverse)};
   }
-  if (lane == 0 && matrix < p.matrices) {
+  if (writes_scale) {
     const u32 bits = live ? __float_as_uint(scale) : 0;
     if (p.packed) reinterpret_cast<u8*>(word)[group % 4] = bits >> 23;
     else *word = p.ue8m0 && token >= p.tokens ? __float_as_uint(1.0f) : bits;

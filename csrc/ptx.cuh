@@ -47,15 +47,23 @@ TM_DEVICE void follow_previous_kernel() {
   release_next_kernel();
 }
 
+TM_DEVICE u64 cache_policy(bool read_once) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
 // Asynchronous copies, 16 bytes a thread.
 
 TM_DEVICE void copy_16(void* shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
 
-TM_DEVICE void copy_16_hinted(void* shared, const void* global, u64 policy) {
+// Asks L2 to evict the line before others.
+TM_DEVICE void copy_16_once(void* shared, const void* global) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-               "l"(global), "l"(policy)
+               "l"(global), "l"(cache_policy(true))
                : "memory");
 }
 
@@ -131,13 +139,6 @@ struct Barrier {
 };
 
 // Bulk copies (sm_90 and later): one thread moves a contiguous run and reports to a barrier.
-
-TM_DEVICE u64 cache_policy(bool read_once) {
-  u64 first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
-  return read_once ? first : normal;
-}
 
 TM_DEVICE void copy_bulk(void* shared, const void* global, u32 bytes, Barrier& barrier, u64 policy) {
 #if __CUDA_ARCH__ >= 900

@@ -23,6 +23,7 @@ extern "C" __global__ void __launch_bounds__(128) quantize_tokens(const __grid_c
   const u32 row = index / p.groups, group = index % p.groups, column = group * kTokenGroup + thread % 8 * 16;
   const bool real = row < p.rows && column < p.columns;
   const u8* x = p.x + row * p.x_row_bytes;
+  if (real && thread % 4 == 0) prefetch_line(x + (p.given_scales ? column : 2 * column));
   follow_previous_kernel();
 
   uint4 codes = {};
@@ -54,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(128) quantize_tokens(const __grid_c
       largest = larger_magnitude(largest, __shfl_xor_sync(kAllLanes, largest, distance));
     }
     scale = token_scale(largest);
-    const float inverse = __frcp_rn(scale);
+    const float inverse = inverse_of(scale);
     const auto word = [&](int i) {
       return to_e4m3(values[i] * inverse, values[i + 1] * inverse, values[i + 2] * inverse, values[i + 3] * inverse);
     };

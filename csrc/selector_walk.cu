@@ -17,36 +17,62 @@ struct Params {
 };
 static_assert(sizeof(Params) == TM_PARAMS_BYTES, "the launcher packs this struct");
 
-// Returns the drawn candidate, and leaves weights in `row` that `inverse_total` makes probabilities; 0 for one-hot.
-TM_DEVICE int draw(float* row, int k, bool sampled, float inverse_temperature, float uniform, float& inverse_total) {
-  u64 entry = 0;
-#pragma unroll 8
-  for (int i = 0; i < k; ++i) entry = max(entry, make_entry(row[i], i));
-  const float best = value_of(entry);
-  inverse_total = 0.0f;
-  if (!sampled || !is_finite(best)) return column_of(entry);
-  float total = 0.0f;
-#pragma unroll 8
-  for (int i = 0; i < k; ++i) total += row[i] = weight_of(row[i], best, inverse_temperature);
-  inverse_total = __frcp_rn(total);
-  const float target = pick_target(uniform, total);
-  float sum = 0.0f;
+// A row is padded with minus infinity to whole quads.
+TM_DEVICE int first_best(const float4* row, int quads, float& best) {
+  best = -infinity();
+#pragma unroll 4
+  for (int i = 0; i < quads; ++i) best = larger(best, larger(larger(row[i].x, row[i].y), larger(row[i].z, row[i].w)));
   int choice = 0;
-#pragma unroll 8
-  for (int i = 0; i < k; ++i) {
-    if (row[i] > 0.0f && sum <= target) choice = i;  // the last positive weight that starts by the target
-    sum += row[i];
+  if (best != best) {
+    for (const float* values = &row->x; values[choice] == values[choice];) ++choice;
+    return choice;
+  }
+#pragma unroll 4
+  for (int i = quads - 1; i >= 0; --i) {
+    const float4 v = row[i];
+    choice = v.x == best ? 4 * i : v.y == best ? 4 * i + 1 : v.z == best ? 4 * i + 2 : v.w == best ? 4 * i + 3 : choice;
   }
   return choice;
 }
 
-// Block (k rounded up to a power of two, rows).
+// Returns the drawn candidate, and leaves weights in `row` that `inverse_total` makes probabilities; 0 for one-hot.
+TM_DEVICE int draw(float4* row, int quads, bool sampled, float inverse_temperature, float uniform,
+                   float& inverse_total) {
+  float best;
+  int choice = first_best(row, quads, best);
+  inverse_total = 0.0f;
+  if (!sampled || !is_finite(best)) return choice;
+  float total = 0.0f;
+#pragma unroll 4
+  for (int i = 0; i < quads; ++i) {
+    float values[4] = {row[i].x, row[i].y, row[i].z, row[i].w};
+#pragma unroll
+    for (int j = 0; j < 4; ++j) total += values[j] = weight_of(values[j], best, inverse_temperature);
+    row[i] = {values[0], values[1], values[2], values[3]};
+  }
+  inverse_total = __frcp_rn(total);
+  const float target = pick_target(uniform, total);
+  float sum = 0.0f;
+#pragma unroll 4
+  for (int i = 0; i < quads; ++i) {
+    const float values[4] = {row[i].x, row[i].y, row[i].z, row[i].w};
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      if (values[j] > 0.0f && sum <= target) choice = 4 * i + j;  // the last positive weight that starts by the target
+      sum += values[j];
+    }
+  }
+  return choice;
+}
+
+// Block (quads of a row rounded up to a power of two, rows).
 extern "C" __global__ void __launch_bounds__(1024, 1) selector_walk(const __grid_constant__ Params p) {
-  extern __shared__ float weights[];
-  const int k = p.k, pitch = k | 1, thread = threadIdx.y * blockDim.x + threadIdx.x, slot = thread / k,
-            own = thread % k;
-  float* inverse_totals = weights + p.pass_slots * k * pitch;
+  extern __shared__ float4 weights[];
+  const int k = p.k, quads = ceil_div(k, 4), pitch = quads | 1;
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x, slot = thread / k, own = thread % k;
+  float* inverse_totals = reinterpret_cast<float*>(weights + p.pass_slots * k * pitch);
   int* choices = reinterpret_cast<int*>(inverse_totals + p.pass_slots * k);
+  const bool whole_quads = p.scores_type == kFloat32 && k % 4 == 0 && reinterpret_cast<u64>(p.scores) % 16 == 0;
   release_next_kernel();
   wait_for_previous_kernel();
   const float temperature = __ldcg(p.temperatures + blockIdx.x);
@@ -54,38 +80,43 @@ extern "C" __global__ void __launch_bounds__(1024, 1) selector_walk(const __grid
 
   for (int first = 0, previous = 0; first < p.slots; first += p.pass_slots) {
     const int slots = min(p.pass_slots, p.slots - first), rows = slots * k;
-    const i64 first_slot = i64(blockIdx.x) * p.slots + first;
+    const i64 first_slot = i64(blockIdx.x) * p.slots + first, first_score = first_slot * k * k + 4 * threadIdx.x;
     const float uniform = thread < rows ? __ldcg(p.uniforms + first_slot + slot) : 0.0f;
     const i64 id = thread < rows ? __ldcg(p.candidate_ids + first_slot * k + thread) : 0;
-    constexpr int kLoads = 8;
-    for (int row = threadIdx.y; row < rows && threadIdx.x < k; row += kLoads * blockDim.y) {
-      float scores[kLoads];
-      const i64 base = first_slot * k * k;
-      load_floats(scores, p.scores, p.scores_type,
-                  [&](int i) { return base + (min(row + i * int(blockDim.y), rows - 1) * k + threadIdx.x); });
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        if (row + i * blockDim.y < rows) weights[(row + i * blockDim.y) * pitch + threadIdx.x] = scores[i];
+    if (whole_quads && threadIdx.x < quads) {
+      const float* scores = static_cast<const float*>(p.scores) + first_score;
+#pragma unroll 1
+      for (int row = threadIdx.y; row < rows; row += blockDim.y)
+        copy_16(weights + row * pitch + threadIdx.x, scores + row * k);
+      commit_copies();
+      wait_for_copies<0>();
+    } else if (threadIdx.x < quads) {
+      const int left = k - 4 * threadIdx.x;
+      for (int row = threadIdx.y; row < rows; row += blockDim.y) {
+        float v[4];
+        load_floats(v, p.scores, p.scores_type, [&](int i) { return first_score + (row * k + min(i, left - 1)); });
+        const auto padded = [&](int i) { return i < left ? v[i] : -infinity(); };
+        weights[row * pitch + threadIdx.x] = {v[0], padded(1), padded(2), padded(3)};
       }
     }
     __syncthreads();  // the scores are in place
     if (thread < rows) {
-      choices[thread] = draw(weights + thread * pitch, k, may_sample(temperature, greedy), __frcp_rn(temperature),
+      choices[thread] = draw(weights + thread * pitch, quads, may_sample(temperature, greedy), __frcp_rn(temperature),
                              uniform, inverse_totals[thread]);
     }
     __syncthreads();  // every row is decided
-    if (thread >= p.pass_slots * k && first + p.pass_slots >= p.slots) return;
+    const bool last_pass = first + p.pass_slots >= p.slots;
+    if (thread >= rows && last_pass) return;
     int row = 0;
     for (int step = 0; step < slots; ++step) {
       if (step == slot) row = step * k + previous;
       previous = choices[step * k + previous];
     }
     if (thread < rows) {
-      const float inverse_total = inverse_totals[row];
-      p.q[first_slot * k + thread] =
-          inverse_total > 0.0f ? weights[row * pitch + own] * inverse_total : own == choices[row];
+      const float inverse_total = inverse_totals[row], weight = (&weights[row * pitch].x)[own];
+      p.q[first_slot * k + thread] = inverse_total > 0.0f ? weight * inverse_total : own == choices[row];
       if (own == choices[row]) p.tokens[first_slot + slot] = id;
     }
-    if (first + p.pass_slots < p.slots) __syncthreads();  // before the next pass overwrites them
+    if (!last_pass) __syncthreads();  // before the next pass overwrites them
   }
 }

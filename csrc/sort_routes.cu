@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(1024) sort_routes(const __grid_cons
           p.tiles[tile + index] = make_tile(expert, first, count, index, p.max_tokens);
         }
       });
-  if (route == 0) *p.tile_count = tiles;
+  if (route == 0) publish_tile_count(p.tile_count, tiles);
 
   const int position = mine >= 0 ? atomicAdd(next + mine, 1) : -1;
   if (route < p.routing.routes) p.positions[route] = position;

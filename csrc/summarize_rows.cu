@@ -1,10 +1,9 @@
 // The first pass over vocabulary-wide rows: each chunk's best entry and, if asked, its mass.
-// Grid (rows, chunks).
+// Grid (rows, at most kThreads chunks).
 #include "choosing.cuh"
 
 struct Params {
   Rows scores;
-  const float* temperatures;  // by row, or null for 1
   Summary* summaries;
   int columns, chunk_columns;
   int with_mass;
@@ -16,7 +15,6 @@ extern "C" __global__ void __launch_bounds__(kThreads) summarize_rows(const __gr
   wait_for_previous_kernel();
   const int begin = blockIdx.y * p.chunk_columns + threadIdx.x,
             end = min(int(blockIdx.y + 1) * p.chunk_columns, p.columns);
-  const float inverse_temperature = p.temperatures ? 1.0f / __ldcg(p.temperatures + blockIdx.x) : 1.0f;
   float scores[kBatch];
   u64 best = 0;
   for (int first = begin; first < end; first += kBatch * kThreads) {
@@ -32,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) summarize_rows(const __gr
       if (p.chunk_columns > kBatch * kThreads) p.scores.load(scores, blockIdx.x, first, kThreads, end);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (first + i * kThreads < end) mass += weight_of(scores[i], value_of(best), inverse_temperature);
+        if (first + i * kThreads < end) mass += weight_of(scores[i], value_of(best), 1.0f);
       }
     }
     mass = block_sum(mass);

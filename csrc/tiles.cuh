@@ -19,3 +19,6 @@ TM_DEVICE TokenTile make_tile(int expert, int first, int count, int index, int m
   const int before = index / kBandTiles * kBandTiles * max_tokens;
   return {expert, first + before, min(count - before, kBandTiles * max_tokens), index % kBandTiles};
 }
+
+// After the count come two counts of claimed items, one for each product. See grouped_producer.cuh.
+TM_DEVICE void publish_tile_count(int* counts, int tiles) { counts[0] = tiles, counts[1] = counts[2] = 0; }

@@ -99,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) topk_lse(const __grid_con
     p.values[row * p.k + threadIdx.x] = value_of(selection.top[threadIdx.x]);
     p.ids[row * p.k + threadIdx.x] = column_of(selection.top[threadIdx.x]);
   }
-  const RowSummary summary(summaries, p.chunks, 1.0f);
-  const float best = value_of(summary.best);
-  if (threadIdx.x == 0) p.lse[row] = is_finite(best) ? best + logf(summary.total) : best;
+  const RowSummary summary(summaries, p.chunks);
+  const float best = value_of(summary.best), total = summary.total(1.0f);
+  if (threadIdx.x == 0) p.lse[row] = is_finite(best) ? best + logf(total) : best;
 }

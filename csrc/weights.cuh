@@ -95,7 +95,8 @@ constexpr int kCodeExponent = kIsInteger            ? kExponentBias - 1 + kManti
 
 // What a sum of decoded weights must be multiplied by.
 TM_DEVICE float sum_factor(float row_scale) {
-  if (kFp8) return row_scale * (0x1p-14f * (kCode == Code::int4 ? -0x1p9f : kCode == Code::e2m1 ? 0x1p6f : 1.0f));
+  constexpr float kInt4Unit = kHasZeros ? -0x1p9f : 0x1p9f;
+  if (kFp8) return row_scale * (0x1p-14f * (kCode == Code::int4 ? kInt4Unit : kCode == Code::e2m1 ? 0x1p6f : 1.0f));
   return row_scale * __int_as_float((127 + kCodeExponent - kScaleExponent) << 23);
 }
 
@@ -204,8 +205,11 @@ struct LaneWeights {
                       : widen<14, 9, 3, 1>(word);
     } else {
       const u32 word = codes[step / 2].words[step % 2 * 2 + i % 2];
-      if constexpr (kIsInteger) return __byte_perm(word, 0, i / 2 ? 0x4341 : 0x4240);
-      return i / 2 ? widen<15, 8, 7, 3>(word) : widen<7, 0, 7, 3>(word);
+      const u32 bytes = __byte_perm(word, 0, i / 2 ? 0x4341 : 0x4240);
+      if constexpr (kIsInteger) return bytes;
+      // One multiply-add moves the exponent and mantissa into place, and carries the sign up to the top bit.
+      constexpr u32 kUnit = 1 << (kMantissaBits - 3), kCarry = 0x8000 - 0x80 * kUnit;
+      return (bytes * kUnit + kCarry * 0x10001) & (0x8000 | 0x7f * kUnit) * 0x10001;
     }
   }
 

@@ -11,6 +11,12 @@
 
 static_assert(kCode != Code::int8 && kGroup >= 32, "a code must fit E4M3, and a product lie within a group");
 
+// Each byte's top bit, eight times.
+TM_DEVICE u32 spread_top_bits(u32 bytes) {
+  asm("prmt.b32 %0, %0, 0, 0xba98;" : "+r"(bytes));
+  return bytes;
+}
+
 struct LaneWeightsFp8 {
   Bytes<16> codes[kPlanes];
   float scales[kTileGroups][2];  // relative, times 2^14
@@ -28,7 +34,7 @@ struct LaneWeightsFp8 {
                              : kScale == Scale::bfloat16 ? from_bf16(word >> 16 * (i % 2))
                              : kScale == Scale::e8m0 ? __uint_as_float((word >> 8 * (i % 4) & 255) << 23) * 0x1p-112f
                                                      : 0x1p14f;
-      zeros[i / 2][i % 2] = kHasZeros ? __byte_perm(side.zeros.words[i / 4], 0, 0x1111 * (i % 4)) : 0x08080808u;
+      zeros[i / 2][i % 2] = __byte_perm(side.zeros.words[i / 4], 0, 0x1111 * (i % 4));
     }
   }
 
@@ -41,12 +47,16 @@ struct LaneWeightsFp8 {
       const u32 signs = half ? (word >> 5 & 0x00800080u) | (word << 1 & 0x80008000u)
                              : (word >> 8 & 0x00800080u) | (word << 2 & 0x80008000u);
       return signs | (word >> (half ? 1 : 4) & 0x001c001cu) | (word << (half ? 1 : 10) & 0x1c001c00u);
+    } else if constexpr (!kHasZeros) {
+      // Bytes 0 to 8 read as multiples of 2^-9. Below the zero point of 8, three bits are flipped and 0x81 is added:
+      // one to finish the negation, and the sign. `below` is 255 times a 1 in each such byte, and 255 has an inverse.
+      const u32 word = codes[0].words[step], below = spread_top_bits(~word << 4 * (1 - half));
+      return ((word >> 4 * half ^ below) & 0x07070707u) + below * (0x81u * 0xfefefeffu);
     } else {
       // Bytes 0 to 15 read as multiples of 2^-9. Bit 7 of `above` says that code >= zero, and stays as the sign.
       const u32 code = codes[0].words[step] >> 4 * half & 0x0f0f0f0fu, zero = zeros[step * kTileGroups / 4][half];
       const u32 above = code + (0x80808080u - zero), below = (0x80808080u + zero - code) & 0x0f0f0f0fu;
-      u32 mask;
-      asm("prmt.b32 %0, %1, 0, 0xba98;" : "=r"(mask) : "r"(above));  // each byte's top bit, eight times
+      const u32 mask = spread_top_bits(above);
       return (above & mask) | (below & ~mask);
     }
   }

@@ -11,7 +11,6 @@ HALF_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
 ID_DTYPES = (torch.int32, torch.int64)
 MAX_EXPERTS = 4096  # the sorting kernels count in shared memory
-MAX_REORDERED_COLUMNS = 49152  # reorder_columns holds a row in shared memory
 
 
 def check_tensor(
@@ -41,10 +40,6 @@ def check_weight(name: str, packed: Tensor, layout_text: str, experts: int | str
     check_tensor(name, packed, (torch.uint8,), (experts, layout.expert_bytes), device)
     if not packed.is_contiguous():
         raise ValueError(f"{name}: must be contiguous, got strides {packed.stride()}")
-    if layout.orders and layout.columns > MAX_REORDERED_COLUMNS:
-        raise ValueError(
-            f"{name}: activation order takes at most {MAX_REORDERED_COLUMNS} columns, got {layout.columns}"
-        )
     return layout
 
 

@@ -22,6 +22,9 @@ for scheme, options in (
         ids[-1, 0] = 2**31 - 1
         layer.module(x, ids, weights)
 
+layer = Layer("cuda", 128, 2048, 32)
+layer.module(*layer.inputs(4096))  # so many items that the teams claim them
+
 weight, _ = random_weight((208, 352), device="cuda")
 for tokens in (1, 7, 30, 300):
     tm.ops.marlin_gemm(torch.randn(tokens, 352, device="cuda").bfloat16(), weight)

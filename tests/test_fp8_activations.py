@@ -32,6 +32,13 @@ def test_format(device, scheme):
         check(layer, layer.inputs(tokens, dtype=torch.float16 if scheme.zeros else torch.bfloat16))
 
 
+@pytest.mark.gpu
+def test_many_items_and_every_width():
+    layer = Layer("cuda", 80, 4096, 128, Scheme("int4", 128), activation_format="fp8")
+    for tokens in (100, 1000):
+        check(layer, layer.inputs(tokens, 4, skew=0.5))
+
+
 @pytest.mark.parametrize(("format", "tokens"), [("fp8", 2), ("int4", 100)])
 def test_cost_in_accuracy(device, format, tokens):
     floats = (torch.randn(4, rows, 384, device=device) / 384**0.5 for rows in (768, 384))

@@ -89,6 +89,23 @@ def test_all_tokens_on_one_expert(device):
         layer.check(*routed(layer, [[5]], [[1.0]], tokens))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("hidden", "inner"), [(4096, 32), (32, 2048)])
+def test_more_items_than_the_teams_share_out_in_advance(hidden, inner):
+    layer = Layer("cuda", 80, hidden, inner)
+    for tokens in (20, 45, 100, 500, 1200, 3000):
+        layer.check(*layer.inputs(tokens, 4, skew=0.3))
+
+
+@pytest.mark.parametrize("activation", ["silu", "relu2"])
+def test_activation_order_with_skipped_slots(device, activation):
+    layer = Layer(device, 8, 96, 160, Scheme(orders=1), activation=activation)
+    for tokens in (1, 2, 1200):
+        x, ids, weights = layer.inputs(tokens)
+        ids[::3, 0], ids[1::5] = -1, 8
+        layer.check(x, ids, weights)
+
+
 def test_longer_than_one_chunk(device):
     layer = Layer(device, hidden=64, inner=32)
     layer.check(*layer.inputs(16384 + 5))

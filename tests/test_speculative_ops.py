@@ -203,7 +203,7 @@ def test_wide_rows_match_the_cpu(requests, columns):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("slots", "k"), [(1, 1), (15, 32), (7, 33), (20, 64), (400, 3)])
+@pytest.mark.parametrize(("slots", "k"), [(1, 1), (15, 32), (9, 12), (7, 33), (20, 64), (400, 3)])
 def test_every_lattice_matches_the_cpu(slots, k):
     sampling = torch.rand(5, slots), torch.rand(5) + 0.5, torch.arange(5) % 3 == 1
     assert_matches(

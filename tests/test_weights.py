@@ -144,3 +144,15 @@ def test_packing_memory_is_bounded():
         assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 256 << 20
         del floats
     assert torch.cuda.memory_allocated() - start < sum(weight.nbytes for weight in kept) + (16 << 20)
+
+
+def test_widest_activation_order():
+    def packed(columns):
+        codes, g_idx = torch.randint(16, (8, columns), dtype=torch.uint8), torch.randperm(columns) // 128
+        scales = torch.rand(8, columns // 128).half() + 1
+        return tm.pack(codes, scales, "int4", g_idx=g_idx), (codes - 8.0) * scales[:, g_idx]
+
+    weight, want = packed(49152)
+    assert torch.equal(weight.dequantize(), want)
+    with pytest.raises(ValueError, match="g_idx: activation order takes at most 49152 columns, got 49280"):
+        packed(49280)

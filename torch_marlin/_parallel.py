@@ -86,7 +86,7 @@ class Share:
         # then in order, so its down projection needs no reordering.
         order = torch.arange(down.columns, device=layer.down.device).expand(layer.num_experts, -1)
         if down.orders:
-            order = layer.down.packed[:, down.sections["order"]].view(torch.int32).long()
+            order = layer.down.packed[:, down.sections["order"]].view(torch.uint16).long()
         columns = order[:, own]
         rows = torch.cat((columns, columns + down.columns), 1) if layer.gate_up.gated else columns
         groups = (

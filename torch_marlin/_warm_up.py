@@ -33,7 +33,7 @@ def kernels_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target) -> li
     if isinstance(layer, CandidateSelector):
         return [specs.SUMMARIZE_ROWS, specs.TOPK_LSE, specs.SELECTOR_WALK]
     if isinstance(layer, MarkovHead):
-        return [markov_spec(layer.markov_w1.weight, layer.markov_w2.weight), specs.SUMMARIZE_ROWS, specs.DRAW_TOKENS]
+        return [markov_spec(layer.markov_w1.weight, layer.markov_w2.weight), specs.DRAW_TOKENS]
     if isinstance(layer, AuxHiddenCapture):
         return [specs.CAPTURE_HIDDEN]
     return [specs.TOPK_ROUTE] if isinstance(layer, Router) else []

@@ -1,6 +1,7 @@
 """The expert layer on CUDA devices: which kernels run, and in what order."""
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -38,8 +39,9 @@ class ExpertsPlan:
         if fp8:
             target.require_fp8("activation_format")
         self.fp8 = fp8
-        self.up = Projection(parse_layout(gate_up), dtype, target, tuning.FEW_UP, activation, settings, fp8)
         self.down = Projection(parse_layout(down), dtype, target, [tuning.FEW_DOWN], fp8=fp8)
+        up_tiles = [replace(tile, scatters=self.down.layout.orders == 1) for tile in tuning.FEW_UP]
+        self.up = Projection(parse_layout(gate_up), dtype, target, up_tiles, activation, settings, fp8)
         self._helper_specs = [specs.SORT_ROUTES, specs.sum_routes(dtype), *[specs.quantize_tokens(dtype)] * fp8]
         self.specs = [*self.up.specs, *self.down.specs, *self._helper_specs]
 
@@ -78,11 +80,12 @@ class ExpertsPlan:
         elif self.up.layout.orders:
             x, per_row = self.up.reorder(x, up.packed, routing.params, routing.routes, per_row), 1
         inner = Tokens(out.new_empty(routing.routes, self.up.width))
-        first = self.up.few(inner.values, x, *up, routing, per_row, which=int(routing.tokens > 1))
+        places = self.down.places(down.packed) if self.down.layout.orders == 1 else (0, 0)
+        first = self.up.few(inner.values, x, *up, routing, per_row, int(routing.tokens > 1), places)
         if self.fp8:  # a block of the first product holds 8 of a group's 128 values
             inner = self._quantize(inner, release_first=True)
-        elif self.down.layout.orders:
-            inner = self.down.reorder(inner, down.packed, routing.params, routing.routes, 1, early=True)
+        elif self.down.layout.orders == 2:
+            inner = self.down.reorder(inner, down.packed, routing.params, routing.routes, 1)
         second = self.down.few(out, inner, *down, routing)
         helped = self.fp8 or self.up.layout.orders or self.down.layout.orders
         return None if helped else Work((first, second), [inner.values])
@@ -104,7 +107,7 @@ class ExpertsPlan:
         self.up.grouped(which, inner, x, *up, tables.capacity, tables[:2], sources)
         del x  # a reordered or quantized copy makes room for the routes
         if self.down.layout.orders:
-            inner = self.down.reorder(inner, down.packed, routing.params, count, 0, positions, early=True)
+            inner = self.down.reorder(inner, down.packed, routing.params, count, 0, positions)
         routes = out.new_empty(count, self.down.width)
         self.down.grouped(
             which, Tokens(routes), inner, *down, tables.capacity, tables[:2], gains=tables.gains, settled=True

@@ -31,7 +31,7 @@ class Projection:
         self.layout = layout
         self.target = target
         self.width = layout.rows // (1 + layout.gated)
-        self.few_tiles = [tile.fitted_to(layout) for tile in few_tiles]
+        self.few_tiles = [tile.fitted_to(layout, fp8) for tile in few_tiles]
         self.grouped_tiles = tuning.grouped_tiles(target, fp8)
         self._settings = settings
         self._offsets = (
@@ -59,35 +59,25 @@ class Projection:
         return (address, *self._offsets, pointer(bias), float_type(bias), *self._sizes)
 
     def reorder(
-        self,
-        x: Tokens,
-        packed: Tensor,
-        routing: tuple[int, ...],
-        rows: int,
-        per_row: int,
-        positions: int = 0,
-        early: bool = False,
+        self, x: Tokens, packed: Tensor, routing: tuple[int, ...], rows: int, per_row: int, positions: int = 0
     ) -> Tokens:
         """`rows` rows of `x` with their columns in activation order. See csrc/reorder_columns.cu."""
-        layout = self.layout
-        out = x.values.new_empty(rows, layout.stored_columns)
+        layout, values = self.layout, x.values
+        out = values.new_empty(rows, layout.stored_columns)
         orders = self._weights(packed, None)[0] + layout.sections["order"].start
+        block_routes = per_row if 0 < per_row <= 32 and rows >= 8 * per_row * self.target.sm_count else 1
         self._kernels[specs.REORDER_COLUMNS].launch(
-            (rows, 1, 1),
+            (rows // block_routes, 1, 1),
             (min(256, 32 * ceil_div(layout.columns, 256)), 1, 1),
             2 * layout.columns,
-            *(
-                *routing,
-                x.values.data_ptr(),
-                x.values.stride(0),
-                orders,
-                layout.expert_bytes,
-                positions,
-                out.data_ptr(),
-            ),
-            *(per_row, layout.columns, layout.stored_columns, early),
+            *(*routing, values.data_ptr(), values.stride(0), orders, layout.expert_bytes, positions, out.data_ptr()),
+            *(per_row, block_routes, layout.columns, layout.stored_columns),
         )
         return Tokens(out)
+
+    def places(self, packed: Tensor) -> tuple[int, int]:
+        """For the product that makes this one's input: the address of its columns' places, and the experts' stride."""
+        return self._weights(packed, None)[0] + self.layout.sections["places"].start, self.layout.expert_bytes
 
     def _plan_few(self, which: int, tokens: int, top_k: int) -> FewLaunch:
         tile = self.few_tiles[which]
@@ -108,6 +98,7 @@ class Projection:
         routing: Routing | None,
         per_row: int = 1,
         which: int = 0,
+        places: tuple[int, int] = (0, 0),
     ) -> Launch:
         """See csrc/few_tokens.cu."""
         key = (which, routing.tokens, routing.top_k) if routing else (which, len(x.values), 1)
@@ -121,7 +112,7 @@ class Projection:
             *self._weights(packed, bias),
             *(routing.params if routing else NO_ROUTING),
             *(out.data_ptr(), self.width, *self._settings),
-            *(*x.params(), key[1], share, ceil_div(1 << 16, per_row)),
+            *(*x.params(), *places, key[1], share, ceil_div(1 << 16, per_row)),
         )
 
     def grouped(
@@ -147,5 +138,15 @@ class Projection:
             self.target.shared_bytes,
             *self._weights(packed, bias),
             *(out.values.data_ptr(), out.values.shape[-1], *self._settings, pointer(out.scales)),
-            *(*x.params(), *tiles, sources, targets, gains, capacity, len(x.values), row_blocks, settled),
+            *(
+                *x.params(),
+                *tiles,
+                sources,
+                targets,
+                gains,
+                capacity,
+                len(x.values),
+                row_blocks,
+                settled,
+            ),
         )

@@ -26,9 +26,9 @@ class Tables(NamedTuple):
 
     @staticmethod
     def allocate(capacity: int, entries: int, device: torch.device) -> "Tables":
-        memory = torch.empty(4 * capacity + 1 + 3 * entries, dtype=torch.int32, device=device)
+        memory = torch.empty(4 * capacity + 3 + 3 * entries, dtype=torch.int32, device=device)
         count = memory.data_ptr() + 16 * capacity
-        sources, gains, extra = (count + 4 + 4 * entries * index for index in range(3))
+        sources, gains, extra = (count + 12 + 4 * entries * index for index in range(3))
         return Tables(memory.data_ptr(), count, sources, gains, extra, capacity, memory)
 
 
@@ -44,7 +44,9 @@ def _launch_counting(counting_kernel: Kernel, routing: Routing, *params: int) ->
 
 
 def sort_routes(sorter: Kernel, routing: Routing, max_tokens: int, device: torch.device) -> Tables:
-    tables = Tables.allocate(routing.routes // max_tokens + routing.experts, routing.routes, device)
+    tables = Tables.allocate(
+        min(routing.routes, routing.routes // max_tokens + routing.experts), routing.routes, device
+    )
     _launch_counting(sorter, routing, *tables[:5], max_tokens)
     return tables
 

@@ -20,7 +20,12 @@ _OUTPUT = "Pi2f0P"
 
 def make_spec(name: str, params: str, dynamic_shared: bool = False, **defines: int | str) -> Spec:
     defines["params_bytes"] = struct.calcsize(params + "0P")  # the kernel asserts that its struct agrees
-    return Spec(name, params, tuple((key.upper(), value) for key, value in defines.items()), dynamic_shared)
+    return Spec(
+        name,
+        params,
+        tuple((key.upper(), value if isinstance(value, str) else int(value)) for key, value in defines.items()),
+        dynamic_shared,
+    )
 
 
 SORT_ROUTES = make_spec("sort_routes", _ROUTING + "5Pi")
@@ -58,16 +63,15 @@ def _product(
 
 
 def few_tokens(layout: Layout, dtype: torch.dtype, activation: str, fp8: bool, tile: FewTile) -> Spec:
-    settings = vars(tile) | {"early": int(tile.role == "down" or fp8 or layout.orders > 0)}
     return _product(
-        "few_tokens", _WEIGHTS + _ROUTING + _OUTPUT + _TOKENS + "3i", layout, dtype, activation, fp8, **settings
+        "few_tokens", _WEIGHTS + _ROUTING + _OUTPUT + _TOKENS + "Pq3i", layout, dtype, activation, fp8, **vars(tile)
     )
 
 
 def grouped_gemm(
     layout: Layout, dtype: torch.dtype, activation: str, fp8: bool, tile: GroupedTile, target: Target
 ) -> Spec:
-    settings = vars(tile if fp8 else tile.fitted_to(layout)) | {"shared_bytes": target.shared_bytes}
+    settings = vars(tile.fitted_to(layout, fp8)) | {"shared_bytes": target.shared_bytes}
     return _product(
         "grouped_gemm", _WEIGHTS + _OUTPUT + "P" + _TOKENS + "5P4i", layout, dtype, activation, fp8, **settings
     )
@@ -84,10 +88,10 @@ def per_token_group_quant(
 
 _ROWS = "P3q2i"
 _VERDICT = "5Pi0P"
-SUMMARIZE_ROWS = make_spec("summarize_rows", _ROWS + "2P3i")
+SUMMARIZE_ROWS = make_spec("summarize_rows", _ROWS + "P3i")
 TOPK_LSE = make_spec("topk_lse", _ROWS + "5P5i")
 SELECTOR_WALK = make_spec("selector_walk", "7P4i", True)
-DRAW_TOKENS = make_spec("draw_tokens", "Pq6P5i")
+DRAW_TOKENS = make_spec("draw_tokens", "7P5i")
 SCHEDULE_VERIFY_LENS = make_spec("schedule_verify_lens", _ROWS + "2P3if")
 VERIFY_GREEDY = make_spec("verify_greedy", _VERDICT + "Pi")
 VERIFY_SAMPLING = make_spec("verify_sampling", _VERDICT + 2 * _ROWS + "4P5i")
@@ -97,4 +101,4 @@ CAPTURE_HIDDEN = make_spec("capture_hidden", 3 * _ROWS + "i")
 @functools.cache
 def markov_scores(tensor_core_dtype: torch.dtype | None) -> Spec:
     settings = {"bf16": int(tensor_core_dtype == torch.bfloat16), "tensor_cores": int(tensor_core_dtype is not None)}
-    return make_spec("markov_scores", 3 * _ROWS + "PqPq5i", False, **settings)
+    return make_spec("markov_scores", 3 * _ROWS + "Pq3P6i", False, **settings)

@@ -10,10 +10,12 @@ from . import specs
 from .arguments import FLOAT_TYPES, contiguous, pointer
 from .compiler import Spec
 from .driver import kernel
+from .target import target_of
 
 Verdict = tuple[Tensor, Tensor, Tensor]
 _THREADS = 256  # kThreads of csrc/choosing.cuh
 _CHUNK_COLUMNS = 4096
+_MARKOV_CHUNK_COLUMNS = 128  # kChunk of csrc/markov_scores.cu
 
 
 def _launch(spec: Spec, like: Tensor, grid: tuple[int, int], *params: float) -> None:
@@ -42,10 +44,10 @@ class _Chunks(NamedTuple):
         return _Chunks(columns, size, ceil_div(columns, size))
 
 
-def _summarize(scores: Tensor, chunks: _Chunks, with_mass: bool, temperatures: Tensor | None = None) -> Tensor:
+def _summarize(scores: Tensor, chunks: _Chunks, with_mass: bool) -> Tensor:
     rows = scores.shape[:-1].numel()
     summaries = scores.new_empty(rows, chunks.number, 2, dtype=torch.int64)
-    params = (*_rows(scores), pointer(temperatures), summaries.data_ptr(), chunks.columns, chunks.size, with_mass)
+    params = (*_rows(scores), summaries.data_ptr(), chunks.columns, chunks.size, with_mass)
     _launch(specs.SUMMARIZE_ROWS, scores, (rows, chunks.number), *params)
     return summaries
 
@@ -63,11 +65,11 @@ def selector_walk(
     if not (requests and slots):
         return
     inputs = [tensor.contiguous() for tensor in (candidate_ids, scores, uniforms, temperatures, greedy_mask)]
-    slot_bytes = 4 * k * ((k | 1) + 2)
+    quads = ceil_div(k, 4)
+    slot_bytes = k * (16 * (quads | 1) + 8)
     pass_slots = min(slots, 1024 // k, (96 << 10) // slot_bytes)
-    width = 1 << (k - 1).bit_length()
-    threads = min(1024, 32 * ceil_div(pass_slots * k * max(1, width // 8), 32))
-    block = (width, ceil_div(threads, width), 1)
+    width = 1 << (quads - 1).bit_length()
+    block = (width, 32 * ceil_div(pass_slots * k, 32) // width, 1)
     params = (*map(pointer, (*inputs, *out)), FLOAT_TYPES[scores.dtype], slots, k, pass_slots)
     walker.launch((requests, 1, 1), block, pass_slots * slot_bytes, *params)
 
@@ -102,27 +104,27 @@ def markov_walk(
 ) -> None:
     tokens, q = out
     requests, slots, columns = base_logits.shape
-    chunks, scoring = _Chunks.of(valid_vocab or columns), markov_spec(w1, w2)
+    valid = valid_vocab or columns
+    chunks = _Chunks(valid, _MARKOV_CHUNK_COLUMNS, ceil_div(valid, _MARKOV_CHUNK_COLUMNS))
     uniforms, temperatures, greedy_mask = (tensor.contiguous() for tensor in (uniforms, temperatures, greedy_mask))
-    scores, previous = uniforms.new_empty(requests, chunks.columns), anchor_ids
+    scores, summaries = uniforms.new_empty(requests, valid), tokens.new_empty(requests, chunks.number, 2)
+    wave_tiles = 2 * target_of(w2.get_device()).sm_count // max(1, ceil_div(requests, 32))
+    scoring, previous = markov_spec(w1, w2), anchor_ids
     for slot in range(slots):
         _launch(
             scoring,
             scores,
-            (ceil_div(requests, 32), ceil_div(chunks.columns, 128)),
+            (ceil_div(requests, 32), chunks.number),
             *(*_rows(base_logits[:, slot]), *_rows(w1), *_rows(w2), previous.data_ptr(), previous.stride(0)),
-            *(scores.data_ptr(), chunks.columns, requests, chunks.columns, w1.shape[1], len(w1), slot % 2),
+            *(*map(pointer, (temperatures, scores, summaries)), requests, valid, w1.shape[1], len(w1)),
+            *(slot % 2, wave_tiles),
         )
-        summaries, previous = _summarize(scores, chunks, True, temperatures), tokens[:, slot]
+        previous, law = tokens[:, slot], q[:, slot] if return_q else None
         _launch(
             specs.DRAW_TOKENS,
             scores,
-            (requests, chunks.number if return_q else 1),
-            *(scores.data_ptr(), chunks.columns),
-            *map(
-                pointer,
-                (summaries, uniforms[:, slot], temperatures, greedy_mask, previous, q[:, slot] if return_q else None),
-            ),
+            (requests, 1 + return_q * ceil_div(columns, 8 * _THREADS)),
+            *map(pointer, (scores, summaries, uniforms[:, slot], temperatures, greedy_mask, previous, law)),
             *(slots, *chunks, columns),
         )
 

@@ -22,14 +22,16 @@ class FewTile:
     stages: int = 4
     max_warps: int = 8
     registers: int = 64
-    evict: int = 0
-    cached: int = 1
-    ahead: int = 0
+    early: bool = False
+    scatters: bool = False
 
-    def fitted_to(self, layout: Layout) -> "FewTile":
+    def fitted_to(self, layout: Layout, fp8: bool) -> "FewTile":
+        tile = replace(self, early=self.role == "down" or fp8 or layout.orders > 0)
+        if fp8:  # Hopper's mma.sync widens FP8 operands first, and two tiles share that work on the tokens
+            tile = replace(tile, stages=2, tiles=2, registers=96) if self.role == "up" else replace(tile, stages=2)
         if layout.has_zeros and 0 < layout.group_size < TILE_K:  # two scales and two zero points a tile
-            return replace(self, max_warps=min(self.max_warps, 24), registers=max(self.registers, 80))
-        return self
+            tile = replace(tile, max_warps=min(tile.max_warps, 24), registers=max(tile.registers, 80))
+        return tile
 
     def warp_bytes(self, layout: Layout) -> int:
         return self.stages * (self.tiles * layout.tile_bytes + 144 * self.max_tokens)
@@ -49,21 +51,30 @@ class GroupedTile:
     depth: int = 1
     wgmma_steps: int = 0
     producer_registers: int = 56
+    max_stages: int = 16
 
-    def fitted_to(self, layout: Layout) -> "GroupedTile":
-        return replace(self, depth=1) if layout.format.bits == 8 else self  # a stage of the same size
+    def fitted_to(self, layout: Layout, fp8: bool) -> "GroupedTile":
+        """Keeps about as many bytes in flight at 8 bits as at 4."""
+        if layout.format.bits == 4:
+            return self
+        return replace(self, max_stages=ceil_div(self.max_stages, 2)) if fp8 else replace(self, depth=1)
 
 
-FEW_UP = (FewTile("up", 1), FewTile("up", 4))
+FEW_UP = (FewTile("up", 1, max_warps=16), FewTile("up", 4, max_warps=16))
 FEW_DOWN = FewTile("down", 1, max_warps=32)
-FEW_DENSE = (FewTile("dense", 4), FewTile("dense", 16, tiles=4, stages=4, registers=168))
+FEW_DENSE = (
+    FewTile("dense", 4, max_warps=16),
+    FewTile("dense", 16, tiles=2, registers=128),
+    FewTile("dense", 16, tiles=4, registers=168),
+)
 
 
 def grouped_tiles(target: Target, fp8: bool = False) -> tuple[GroupedTile, ...]:
     """From the fewest tokens to the most."""
     if fp8 and target.has_wgmma:
-        return GroupedTile(2, 2, 16, depth=2, wgmma_steps=1), GroupedTile(
-            1, 2, 96, depth=2, wgmma_steps=1, producer_registers=64
+        return (
+            GroupedTile(2, 2, 16, depth=2, wgmma_steps=1, max_stages=3),
+            GroupedTile(1, 2, 96, depth=2, wgmma_steps=1, producer_registers=64),
         )
     if fp8 and target.capability // 10 in (10, 11):  # mma.sync emulates FP8 there, and a wider tile would spill
         return (GroupedTile(1, 2, 16, depth=2),)
@@ -71,9 +82,9 @@ def grouped_tiles(target: Target, fp8: bool = False) -> tuple[GroupedTile, ...]:
         return GroupedTile(1, 2, 16, depth=2), GroupedTile(1, 2, 32, depth=2)
     if target.has_wgmma:
         return (
-            GroupedTile(4, 1, 16, depth=2, wgmma_steps=2),
-            GroupedTile(2, 2, 48, 8, wgmma_steps=1),
-            GroupedTile(1, 2, 96, 8, depth=2, wgmma_steps=1),
+            GroupedTile(3, 1, 16, depth=2, max_stages=3),
+            GroupedTile(2, 2, 48, 8, wgmma_steps=1, max_stages=4),
+            GroupedTile(1, 2, 96, depth=2, wgmma_steps=2),
             GroupedTile(1, 2, 160, wgmma_steps=1),
         )
     return GroupedTile(3, 1, 16), GroupedTile(1, 2, 48)
@@ -93,10 +104,18 @@ def takes_few_path(tokens: int, top_k: int, experts: int) -> bool:
 
 
 def warp_k_tiles(tile: FewTile, layout: Layout, target: Target, blocks: int, slots: int) -> int:
-    """Each warp's share of K: short enough that the warps fill the GPU, but at least one ring."""
+    """Each warp's share of K. Blocks have up to 8 warps of 8 k tiles or more, unless that leaves the GPU part empty.
+
+    Blocks start on whichever SM the previous kernel leaves first, so a grid with room to spare spreads unevenly.
+    """
     most = min(tile.max_warps, target.shared_bytes // tile.warp_bytes(layout)) // slots
-    wanted = round(24 * target.sm_count / (blocks * slots))
-    splits = max(1, min(most, max(wanted, 4 // slots), layout.k_tiles // tile.stages))
+    wanted = target.sm_count * (32 if tile.role == "up" else 20) // tile.tiles
+    splits = 1
+    while 2 * splits * slots <= 8 and 16 * splits <= layout.k_tiles:
+        splits *= 2
+    while blocks * splits * slots < wanted:
+        splits *= 2
+    splits = max(1, min(splits, most, layout.k_tiles // 4))
     return ceil_div(layout.k_tiles, 2 * splits) * 2  # whole groups of 128
 
 
@@ -104,7 +123,8 @@ def pick_dense(tokens: int, layout: Layout, target: Target) -> int | None:
     """An index into FEW_DENSE, or None for the grouped product."""
     if tokens <= FEW_DENSE[0].max_tokens:
         return 0
-    return 1 if tokens <= 64 else None
+    blocks = ceil_div(tokens, FEW_DENSE[2].max_tokens) * FEW_DENSE[2].row_blocks(layout)
+    return None if blocks > 4 * target.sm_count else 1 if 4 * blocks < 3 * target.sm_count else 2
 
 
 def pick_dense_tile(tokens: int, layout: Layout, target: Target) -> int:

@@ -10,6 +10,7 @@ from .formats import FORMATS, PER_CHANNEL, SCALE_DTYPES, Format, ceil_div
 TILE_ROWS = 16
 TILE_K = 64
 SLAB_ROWS = 128
+MAX_REORDERED_COLUMNS = 49152  # reorder_columns holds a row in shared memory, and a column's number has 16 bits
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Layout:
             raise ValueError(f"weight: columns must be a positive multiple of 16, got {self.columns}")
         if self.rows <= 0 or self.rows % 8:
             raise ValueError(f"weight: rows must be a positive multiple of 8, got {self.rows}")
+        if self.orders and self.columns > MAX_REORDERED_COLUMNS:
+            raise ValueError(
+                f"g_idx: activation order takes at most {MAX_REORDERED_COLUMNS} columns, got {self.columns}"
+            )
         self.format.group_size_for(self.group_size, self.columns)
 
     def __str__(self) -> str:
@@ -84,7 +89,8 @@ class Layout:
             "scales": side * self.scale_bytes,
             "zeros": side * self.has_zeros,
             "row_scales": 4 * self.padded_rows,
-            "order": 4 * self.columns * self.orders,
+            "order": 2 * self.columns * self.orders,  # the caller's column at each place
+            "places": 2 * self.columns * self.orders,  # and the inverse
         }
         sections, start = {}, 0
         for name, size in sizes.items():
@@ -94,7 +100,7 @@ class Layout:
 
     @cached_property
     def expert_bytes(self) -> int:
-        return ceil_div(int(self.sections["order"].stop), 128) * 128
+        return ceil_div(int(self.sections["places"].stop), 128) * 128
 
 
 _TEXT = re.compile(r"(\w+) (\d+)x(\d+) g(-?\d+) (\w+) z([01]) a([01]) o([012])")

@@ -59,8 +59,7 @@ def untile(data: Tensor, layout: Layout) -> Plain:
         global_scale = _caller_rows(row_scales / _E4M3_UNIT, layout)[..., 0]
     codes = _from_stored(codes, layout, layout.columns)
     if layout.orders:
-        order = data[:, layout.sections["order"]].view(torch.int32).unflatten(1, (layout.orders, -1))
-        places = order.argsort()
+        places = data[:, layout.sections["places"]].view(torch.uint16).long().unflatten(1, (layout.orders, -1))
         g_idx = (places // layout.group_size).int()
         codes = _gather_columns(codes, places)
     return Plain(layout.format, layout.group_size, codes, scales, zeros, g_idx, global_scale)
@@ -75,7 +74,8 @@ def _tile_experts(plain: Plain, layout: Layout, data: Tensor) -> Tensor:
     codes = plain.codes
     if plain.g_idx is not None:
         order = plain.g_idx.argsort(stable=True)
-        write("order", order.int())
+        write("order", order.short())
+        write("places", order.argsort().short())
         codes = _gather_columns(codes, order)
     codes = _to_stored(codes, layout, layout.padded_columns).unflatten(1, (-1, SLAB_ROWS))
     slabs = data[:, layout.sections["codes"]].unflatten(1, (codes.shape[1], -1))
