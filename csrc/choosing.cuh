@@ -71,13 +71,25 @@ struct Pick {
   float rest;  // of the target, after the weights before the index
 };
 
-// The first i with a positive weight whose running sum passes `target`, or else the last positive one.
-template <typename Weight>
-TM_DEVICE Pick block_pick(Weight weight, int count, float target) {
+// Visits weights begin to end - 1 in order, fetching kAtOnce at a time. A few zeros may follow them.
+template <int kAtOnce, typename Weight, typename Visit>
+TM_DEVICE void visit_weights(Weight weight, int begin, int end, Visit visit) {
+#pragma unroll 1
+  for (int first = begin; first < end; first += kAtOnce) {
+    float weights[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) weights[i] = weight(min(first + i, end - 1));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) visit(first + i, first + i < end ? weights[i] : 0.0f);
+  }
+}
+
+// The first i with a positive weight whose running sum passes uniform * total + rest, or else the last positive one.
+template <int kAtOnce, typename Weight>
+TM_DEVICE Pick block_pick(Weight weight, int count, float uniform, float rest) {
   const int run = ceil_div(count, kThreads), begin = min(int(threadIdx.x) * run, count), end = min(begin + run, count);
   float own = 0.0f;
-#pragma unroll 8
-  for (int i = begin; i < end; ++i) own += weight(i);
+  visit_weights<kAtOnce>(weight, begin, end, [&](int, float w) { own += w; });
   float through = own;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
@@ -87,16 +99,15 @@ TM_DEVICE Pick block_pick(Weight weight, int count, float target) {
   const float before_lane = __shfl_up_sync(kAllLanes, through, 1),
               warps = across_warps(__shfl_sync(kAllLanes, through, 31));
   float sum = warp_sum(lane_id() < threadIdx.x / 32 ? warps : 0.0f) + (lane_id() ? before_lane : 0.0f);
+  const float target = pick_target(uniform, warp_sum(warps)) + rest;
 
   // In the high word, every passing index outranks the others and ranks by lowness.
   u64 choice = 0;
-#pragma unroll 8
-  for (int i = begin; i < end; ++i) {
-    const float w = weight(i);
+  visit_weights<kAtOnce>(weight, begin, end, [&](int i, float w) {
     if (w > 0.0f)
       choice = max(choice, u64(sum + w > target ? ~u32(i) : u32(i) + 1) << 32 | __float_as_uint(target - sum));
     sum += w;
-  }
+  });
   choice = block_max(choice);
   const u32 rank = choice >> 32;
   return {int(rank >> 31 ? ~rank : rank ? rank - 1 : 0), rank >> 31 ? __uint_as_float(u32(choice)) : infinity()};

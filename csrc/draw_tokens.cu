@@ -34,10 +34,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) draw_tokens(const __grid_
   const RowSummary summary(p.summaries + row * p.chunks, p.chunks);
   const float best = value_of(summary.best), inverse_temperature = 1.0f / temperature;
   const bool sampled = may_sample(temperature, greedy) && is_finite(best);
-  const float total = sampled ? summary.total(inverse_temperature) : 1.0f;
 
   if (blockIdx.y) {
-    const float inverse_total = 1.0f / total;
+    const float inverse_total = sampled ? 1.0f / summary.total(inverse_temperature) : 0.0f;
 #pragma unroll
     for (int i = 0; i < kPieceLoads; ++i) {
       const int column = piece_first + i * kThreads;
@@ -49,11 +48,11 @@ extern "C" __global__ void __launch_bounds__(kThreads) draw_tokens(const __grid_
   }
   int token = column_of(summary.best);
   if (sampled) {
-    const Pick chunk =
-        block_pick([&](int i) { return summary.mass(i, inverse_temperature); }, p.chunks, pick_target(uniform, total));
+    const auto mass = [&](int i) { return summary.mass(i, inverse_temperature); };
+    const Pick chunk = block_pick<6>(mass, p.chunks, uniform, 0.0f);
     const int first = chunk.index * p.chunk_columns;
     const auto weight = [&](int i) { return weight_of(__ldca(scores + first + i), best, inverse_temperature); };
-    token = first + block_pick(weight, min(p.chunk_columns, p.columns - first), chunk.rest).index;
+    token = first + block_pick<1>(weight, min(p.chunk_columns, p.columns - first), 0.0f, chunk.rest).index;
   }
   if (threadIdx.x == 0) p.tokens[slot] = token;
 }

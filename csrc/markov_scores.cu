@@ -18,8 +18,7 @@ struct Params {
   float* z;
   Summary* summaries;
   int requests, columns, rank, w1_rows;
-  int backwards;   // every other slot starts where the last one ended, whose rows are still in L2
-  int wave_tiles;  // those that run at the same time
+  int backwards;  // every other slot starts where the last one ended, whose rows are still in L2
 };
 static_assert(sizeof(Params) == TM_PARAMS_BYTES, "the launcher packs this struct");
 
@@ -88,9 +87,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) markov_scores(const __
       }
     }
   }
-  // The block that follows this one finds its rows on their way, and the memory does not idle in between.
-  const int later = token + (p.backwards ? -kChunk : kChunk) * p.wave_tiles;
-  prefetch(later), prefetch(later + 8);
 #else
   wait_for_previous_kernel();
 #endif

@@ -20,19 +20,16 @@ static_assert(sizeof(Params) == TM_PARAMS_BYTES, "the launcher packs this struct
 // A row is padded with minus infinity to whole quads.
 TM_DEVICE int first_best(const float4* row, int quads, float& best) {
   best = -infinity();
+  int quad = 0;
 #pragma unroll 4
-  for (int i = 0; i < quads; ++i) best = larger(best, larger(larger(row[i].x, row[i].y), larger(row[i].z, row[i].w)));
-  int choice = 0;
-  if (best != best) {
-    for (const float* values = &row->x; values[choice] == values[choice];) ++choice;
-    return choice;
+  for (int i = 0; i < quads; ++i) {
+    const float top = larger(larger(row[i].x, row[i].y), larger(row[i].z, row[i].w));
+    if (!(top <= best) && best == best) quad = i;
+    best = larger(best, top);
   }
-#pragma unroll 4
-  for (int i = quads - 1; i >= 0; --i) {
-    const float4 v = row[i];
-    choice = v.x == best ? 4 * i : v.y == best ? 4 * i + 1 : v.z == best ? 4 * i + 2 : v.w == best ? 4 * i + 3 : choice;
-  }
-  return choice;
+  const float4 v = row[quad];
+  const auto is_best = [&](float value) { return value == best || value != value; };
+  return 4 * quad + (is_best(v.x) ? 0 : is_best(v.y) ? 1 : is_best(v.z) ? 2 : 3);
 }
 
 // Returns the drawn candidate, and leaves weights in `row` that `inverse_total` makes probabilities; 0 for one-hot.
@@ -73,6 +70,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1) selector_walk(const __grid
   float* inverse_totals = reinterpret_cast<float*>(weights + p.pass_slots * k * pitch);
   int* choices = reinterpret_cast<int*>(inverse_totals + p.pass_slots * k);
   const bool whole_quads = p.scores_type == kFloat32 && k % 4 == 0 && reinterpret_cast<u64>(p.scores) % 16 == 0;
+  // A warp loads the rows that it decides, so it starts while other warps' are still on their way.
+  const int first_row = thread / 32 * 32 + thread % 32 / blockDim.x, row_step = 32 / blockDim.x;
   release_next_kernel();
   wait_for_previous_kernel();
   const float temperature = __ldcg(p.temperatures + blockIdx.x);
@@ -83,23 +82,24 @@ extern "C" __global__ void __launch_bounds__(1024, 1) selector_walk(const __grid
     const i64 first_slot = i64(blockIdx.x) * p.slots + first, first_score = first_slot * k * k + 4 * threadIdx.x;
     const float uniform = thread < rows ? __ldcg(p.uniforms + first_slot + slot) : 0.0f;
     const i64 id = thread < rows ? __ldcg(p.candidate_ids + first_slot * k + thread) : 0;
+    const int end_row = min(rows, thread / 32 * 32 + 32);
     if (whole_quads && threadIdx.x < quads) {
       const float* scores = static_cast<const float*>(p.scores) + first_score;
 #pragma unroll 1
-      for (int row = threadIdx.y; row < rows; row += blockDim.y)
+      for (int row = first_row; row < end_row; row += row_step)
         copy_16(weights + row * pitch + threadIdx.x, scores + row * k);
       commit_copies();
       wait_for_copies<0>();
     } else if (threadIdx.x < quads) {
       const int left = k - 4 * threadIdx.x;
-      for (int row = threadIdx.y; row < rows; row += blockDim.y) {
+      for (int row = first_row; row < end_row; row += row_step) {
         float v[4];
         load_floats(v, p.scores, p.scores_type, [&](int i) { return first_score + (row * k + min(i, left - 1)); });
         const auto padded = [&](int i) { return i < left ? v[i] : -infinity(); };
         weights[row * pitch + threadIdx.x] = {v[0], padded(1), padded(2), padded(3)};
       }
     }
-    __syncthreads();  // the scores are in place
+    __syncwarp();  // its scores are in place
     if (thread < rows) {
       choices[thread] = draw(weights + thread * pitch, quads, may_sample(temperature, greedy), __frcp_rn(temperature),
                              uniform, inverse_totals[thread]);

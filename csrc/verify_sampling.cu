@@ -69,9 +69,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) verify_sampling(const 
   const float2 own = threadIdx.x < p.chunks ? __ldcg(masses + threadIdx.x) : float2{};
   const bool residual = __syncthreads_or(own.x > 0.0f);
   const float mass = residual ? own.x : own.y;
-  const float target = pick_target(__ldcg(p.bonus_uniforms + blockIdx.x), block_sum(mass));
-  const Pick chunk = block_pick([&](int) { return mass; }, p.chunks, target);  // a thread's run is its own chunk
-  const int first = chunk.index * p.chunk_columns;
+  const auto own_chunk = [&](int) { return mass; };  // a thread's run is one chunk
+  const Pick chunk = block_pick<1>(own_chunk, p.chunks, __ldcg(p.bonus_uniforms + blockIdx.x), 0.0f);
+  const int first = chunk.index * p.chunk_columns, count = min(p.chunk_columns, p.columns - first);
   const auto weight = [&](int i) { return residual ? weights(first + i).x : weights(first + i).y; };
-  p.verdict.write(accepted, first + block_pick(weight, min(p.chunk_columns, p.columns - first), chunk.rest).index);
+  p.verdict.write(accepted, first + block_pick<4>(weight, count, 0.0f, chunk.rest).index);
 }

@@ -101,4 +101,4 @@ CAPTURE_HIDDEN = make_spec("capture_hidden", 3 * _ROWS + "i")
 @functools.cache
 def markov_scores(tensor_core_dtype: torch.dtype | None) -> Spec:
     settings = {"bf16": int(tensor_core_dtype == torch.bfloat16), "tensor_cores": int(tensor_core_dtype is not None)}
-    return make_spec("markov_scores", 3 * _ROWS + "Pq3P6i", False, **settings)
+    return make_spec("markov_scores", 3 * _ROWS + "Pq3P5i", False, **settings)

@@ -71,7 +71,10 @@ def selector_walk(
     width = 1 << (quads - 1).bit_length()
     block = (width, 32 * ceil_div(pass_slots * k, 32) // width, 1)
     params = (*map(pointer, (*inputs, *out)), FLOAT_TYPES[scores.dtype], slots, k, pass_slots)
-    walker.launch((requests, 1, 1), block, pass_slots * slot_bytes, *params)
+    # With more than half of an SM's shared memory each, few blocks cannot crowd on the SMs that fall free first.
+    target = target_of(scores.get_device())
+    least_bytes = target.shared_bytes // 2 + 1024 if 2 * requests <= target.sm_count else 0
+    walker.launch((requests, 1, 1), block, max(pass_slots * slot_bytes, least_bytes), *params)
 
 
 def topk_lse(out: tuple[Tensor, Tensor, Tensor], logits: Tensor, k: int, valid_vocab: int | None = None) -> None:
@@ -108,7 +111,6 @@ def markov_walk(
     chunks = _Chunks(valid, _MARKOV_CHUNK_COLUMNS, ceil_div(valid, _MARKOV_CHUNK_COLUMNS))
     uniforms, temperatures, greedy_mask = (tensor.contiguous() for tensor in (uniforms, temperatures, greedy_mask))
     scores, summaries = uniforms.new_empty(requests, valid), tokens.new_empty(requests, chunks.number, 2)
-    wave_tiles = 2 * target_of(w2.get_device()).sm_count // max(1, ceil_div(requests, 32))
     scoring, previous = markov_spec(w1, w2), anchor_ids
     for slot in range(slots):
         _launch(
@@ -117,7 +119,7 @@ def markov_walk(
             (ceil_div(requests, 32), chunks.number),
             *(*_rows(base_logits[:, slot]), *_rows(w1), *_rows(w2), previous.data_ptr(), previous.stride(0)),
             *(*map(pointer, (temperatures, scores, summaries)), requests, valid, w1.shape[1], len(w1)),
-            *(slot % 2, wave_tiles),
+            slot % 2,
         )
         previous, law = tokens[:, slot], q[:, slot] if return_q else None
         _launch(

@@ -27,8 +27,12 @@ class FewTile:
 
     def fitted_to(self, layout: Layout, fp8: bool) -> "FewTile":
         tile = replace(self, early=self.role == "down" or fp8 or layout.orders > 0)
-        if fp8:  # Hopper's mma.sync widens FP8 operands first, and two tiles share that work on the tokens
-            tile = replace(tile, stages=2, tiles=2, registers=96) if self.role == "up" else replace(tile, stages=2)
+        # After a small kernel, a burst of early loads would hold up that kernel's own. Two tiles share the work of
+        # widening FP8 tokens, which is how Hopper's mma.sync takes them.
+        if tile.early and self.role == "up":
+            tile = replace(tile, stages=2, tiles=2, registers=96)
+        elif fp8:
+            tile = replace(tile, stages=2)
         if layout.has_zeros and 0 < layout.group_size < TILE_K:  # two scales and two zero points a tile
             tile = replace(tile, max_warps=min(tile.max_warps, 24), registers=max(tile.registers, 80))
         return tile
