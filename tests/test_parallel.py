@@ -9,9 +9,12 @@ from reference import SCHEMES, Layer, Scheme, assert_right, error
 from torch.distributed.device_mesh import init_device_mesh
 
 import torch_marlin as tm
+from torch_marlin._checkpoints.matrix import Matrix, expand_matrix
 from torch_marlin._parallel import Share
 
 CHECKPOINTS = Path(__file__).parent / "data" / "checkpoints"
+NAMES = sorted(path.name for path in CHECKPOINTS.iterdir() if path.is_dir())
+ONE_GROUP_WIDE = ["mixtral-awq-int4", "qwen2moe-gptqv2-int8-asym", "qwen3moe-fp8-block", "qwen3moe-gptq-int4"]
 
 
 @pytest.mark.parametrize("scheme", [scheme for scheme in SCHEMES if scheme.orders < 2], ids=str)
@@ -28,6 +31,52 @@ def test_rank_by_rank(device, scheme, parallel, ranks):
 def test_split_that_cuts_a_group():
     with pytest.raises(ValueError, match=r"whole groups of 128 of the 640 .* one of \[1, 5\] ranks, got 2"):
         Share("tensor", 0, 2).take(Layer("cpu", inner=640, scheme=Scheme("int4", 128)).module)
+
+
+@pytest.fixture
+def matrices_read(monkeypatch):
+    """The routed experts' matrices whose codes have been read."""
+    seen, read_codes = [], Matrix.read_codes
+
+    def recording(matrix, device):
+        if ".experts." in matrix.name:
+            seen.append(matrix)
+        return read_codes(matrix, device)
+
+    monkeypatch.setattr(Matrix, "read_codes", recording)
+    return seen
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ONE_GROUP_WIDE])
+def test_a_rank_reads_only_its_channels(name, matrices_read, monkeypatch):
+    def load(**options):
+        matrices_read.clear()
+        layer = tm.from_pretrained(CHECKPOINTS / name, progress=False, **options).model.layers[0].mlp.experts
+        return layer, sum(matrix.shape[0] * matrix.shape[1] for matrix in matrices_read)
+
+    monkeypatch.setattr(Share, "of", lambda share, _: share)
+    whole, all_codes = load()
+    for share in (Share("tensor", rank, 2) for rank in range(2)):
+        (got, own_codes), want = load(mesh=share), share.take(whole)
+        torch.testing.assert_close(got.state_dict(), want.state_dict(), rtol=0, atol=0)
+        assert own_codes == all_codes // (1 if "actorder" in name else 2) > 0
+
+
+@pytest.mark.parametrize("name", ONE_GROUP_WIDE)
+def test_parts_of_matrices_too_narrow_to_shard(name, matrices_read, monkeypatch):
+    monkeypatch.setattr(Share, "of", lambda share, _: share)
+    with pytest.raises(ValueError, match=r"one of \[1\] ranks, got 2"):
+        tm.from_pretrained(CHECKPOINTS / name, mesh=Share("tensor", 0, 2), progress=False)
+    assert not matrices_read
+    tm.from_pretrained(CHECKPOINTS / name, progress=False)
+    gate, cpu = matrices_read[0], torch.device("cpu")
+    whole, rows, columns = (
+        expand_matrix(gate, cpu),
+        slice(16, 48),
+        slice(gate.shape[1] - gate.group_size, gate.shape[1]),
+    )
+    assert torch.equal(expand_matrix(gate.with_rows(rows), cpu), whole[rows])
+    assert torch.equal(expand_matrix(gate.with_columns(columns), cpu), whole[:, columns])
 
 
 def run_rank(rank, ranks, folder):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ._weights.formats import PER_CHANNEL
+from ._weights.formats import PER_CHANNEL, in_units
 from ._weights.layout import Layout
 from ._weights.plain import Plain
 from ._weights.weight import QuantizedWeight, build
@@ -41,24 +41,26 @@ class Share:
         own, ids = self.experts(count), torch.arange(count, device=device)
         return torch.where((ids >= own.start) & (ids < own.stop), ids - own.start, -1)
 
-    def channels(self, down: Layout) -> slice:
+    def channels(self, count: int, group_size: int) -> slice:
         """This rank's run of the down projection's columns, in the order in which they are grouped."""
-        unit = 16 if down.group_size == PER_CHANNEL else down.group_size
-        fitting = [ranks for ranks in range(1, down.columns + 1) if ranks == 1 or down.columns % (ranks * unit) == 0]
+        unit = 16 if group_size == PER_CHANNEL else group_size
+        fitting = [ranks for ranks in range(1, count + 1) if ranks == 1 or count % (ranks * unit) == 0]
         if self.ranks not in fitting:
             raise ValueError(
-                f"mesh: tensor parallelism must leave each rank whole groups of {unit} of the {down.columns} "
+                f"mesh: tensor parallelism must leave each rank whole groups of {unit} of the {count} "
                 f"intermediate channels, which takes one of {fitting} ranks, got {self.ranks}"
             )
-        if down.orders == 2:
-            raise ValueError("down: tensor parallelism needs one activation order for all rows, got one for each half")
-        return slice(down.columns // self.ranks * self.rank, down.columns // self.ranks * (self.rank + 1))
+        return slice(count // self.ranks * self.rank, count // self.ranks * (self.rank + 1))
 
     def check(self, layer: Experts) -> None:
         if layer.expert_map is not None or layer._sum_over is not None:
             raise ValueError("module: must hold whole layers, got experts that are split or mapped already")
         if self.parallel == "tensor":
-            self.channels(layer.down._layout)
+            self.channels(layer.down.shape[2], layer.down.group_size)
+            if layer.down._layout.orders == 2:
+                raise ValueError(
+                    "down: tensor parallelism needs one activation order for all rows, got one for each half"
+                )
 
     def take(self, layer: Experts) -> Experts:
         self.check(layer)
@@ -81,7 +83,7 @@ class Share:
 
     def _take_channels(self, layer: Experts) -> dict[str, Any]:
         down = layer.down._layout
-        own = self.channels(down)
+        own = self.channels(down.columns, down.group_size)
         # With activation order a rank takes the channels of whole groups, wherever they lie. They are
         # then in order, so its down projection needs no reordering.
         order = torch.arange(down.columns, device=layer.down.device).expand(layer.num_experts, -1)
@@ -89,11 +91,7 @@ class Share:
             order = layer.down.packed[:, down.sections["order"]].view(torch.uint16).long()
         columns = order[:, own]
         rows = torch.cat((columns, columns + down.columns), 1) if layer.gate_up.gated else columns
-        groups = (
-            slice(None)
-            if down.group_size == PER_CHANNEL
-            else slice(own.start // down.group_size, -(-own.stop // down.group_size))
-        )
+        groups = slice(None) if down.group_size == PER_CHANNEL else in_units(own, down.group_size)
 
         def first(part: slice) -> Plain:
             plain = layer.gate_up._plain(part)

@@ -3,7 +3,7 @@
 import re
 from functools import partial
 
-from .._weights.formats import FORMATS, FP8_BLOCK, PER_CHANNEL, ceil_div, group_count
+from .._weights.formats import FORMATS, FP8_BLOCK, PER_CHANNEL, ceil_div, group_count, in_units
 from .files import FLOATS, Tensors
 from .floats import SCALAR_SHAPES, block_rows_of, has_fp8_weight, read_fp4, read_fp8, read_mxfp8
 from .matrix import Matrix, Reader, split_words, usual_group_size
@@ -103,7 +103,9 @@ def _read_integers(tensors: Tensors, weights: Settings, name: str, rows: int, co
         format,
         group_size,
         (rows, columns),
-        codes=lambda device: split_words(words.read(device), bits)[:, :columns],
+        codes=lambda device, n, k: split_words(words.read(device, n, in_units(k, 32 // bits)), bits)[
+            :, : k.stop - k.start
+        ],
         scales=lambda: scales.read().expand(rows, groups),
         zeros=(lambda: split_words(zeros.read().T, bits)[:, :rows].T) if zeros else None,
         g_idx=g_idx.read if g_idx else None,

@@ -80,8 +80,9 @@ class Entry:
     dtype: str
     shape: tuple[int, ...]
 
-    def read(self, device: torch.device = CPU) -> Tensor:
-        return self.file.get_tensor(self.name).to(device)
+    def read(self, device: torch.device = CPU, *index: int | slice) -> Tensor:
+        """The file is mapped, so only the indexed part is touched."""
+        return self.file.get_tensor(self.name)[index].to(device)
 
 
 class Tensors:

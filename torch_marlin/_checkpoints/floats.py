@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._weights.formats import FORMATS, FP8_BLOCK, PER_CHANNEL, ceil_div, scale_values
+from .._weights.formats import FORMATS, FP8_BLOCK, PER_CHANNEL, ceil_div, in_units, scale_values
 from .._weights.plain import split_nibbles
 from .files import FLOATS, Entry, Tensors
 from .matrix import Matrix, Reader
@@ -17,7 +17,7 @@ SCALAR_SHAPES = ((), (1,), (1, 1))
 
 
 def _bytes(entry: Entry) -> Callable[..., Tensor]:
-    return lambda *device: entry.read(*device).view(torch.uint8)
+    return lambda *where: entry.read(*where).view(torch.uint8)
 
 
 def has_fp8_weight(tensors: Tensors, name: str) -> bool:
@@ -71,7 +71,7 @@ def read_fp4(
         format,
         group_size,
         (rows, columns),
-        codes=lambda device: split_nibbles(pairs.read(device)),
+        codes=lambda device, n, k: split_nibbles(pairs.read(device, n, in_units(k, 2))),
         scales=_bytes(scales),
         global_scale=global_scale,
     )
@@ -118,12 +118,16 @@ def read_stacked_mxfp4(tensors: Tensors, name: str, experts: int, rows: int, col
     scales = tensors.claim(f"{name}_scales", E8M0, (experts, halves * rows, columns // 32))
 
     def matrix(expert: int, half: int) -> Matrix:
+        def codes(device: torch.device, n: slice, k: slice) -> Tensor:
+            own = slice(halves * n.start + half, halves * n.stop, halves)
+            return split_nibbles(blocks.read(device, expert, own, in_units(k, 32)).flatten(1))
+
         return Matrix(
             f"{name}_blocks[{expert}]",
             FORMATS["mxfp4"],
             32,
             (rows, columns),
-            codes=lambda device: split_nibbles(blocks.read()[expert].to(device)[half::halves].flatten(1)),
+            codes=codes,
             scales=lambda: _bytes(scales)()[expert, half::halves],
         )
 

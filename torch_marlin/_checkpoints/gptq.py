@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
-from .._weights.formats import FORMATS, ceil_div
+from .._weights.formats import FORMATS, ceil_div, in_units
 from .files import FLOATS, Entry, Tensors
 from .matrix import Matrix, Reader, split_words, usual_group_size
 from .settings import Settings
@@ -66,7 +66,7 @@ def _read_gptq(tensors: Tensors, zeros_less_one: bool, name: str, rows: int, col
         FORMATS[f"int{bits}"],
         group_size,
         (rows, columns),
-        codes=lambda device: split_words(words.read(device).T, bits),
+        codes=lambda device, n, k: split_words(words.read(device, in_units(k, 32 // bits), n).T, bits),
         scales=lambda: scales.read().T,
         zeros=lambda: split_words((zeros.read().long() + ones).int(), bits)[:, :rows].T,
         g_idx=g_idx.read if g_idx else None,
@@ -87,7 +87,7 @@ def _read_awq(tensors: Tensors, name: str, rows: int, columns: int) -> Matrix | 
         FORMATS["int4"],
         group_size,
         (rows, columns),
-        codes=lambda device: _split_awq(words.read(device))[:rows],
+        codes=lambda device, n, k: _split_awq(words.read(device, k, in_units(n, 8)))[: n.stop - n.start],
         scales=lambda: scales.read().T,
         zeros=lambda: _split_awq(zeros.read())[:rows],
     )

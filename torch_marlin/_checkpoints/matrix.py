@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .._weights.formats import PER_CHANNEL, Format
+from .._weights.formats import PER_CHANNEL, Format, in_units
 from .._weights.plain import Plain, check_codes, checked_plain, split_nibbles
 from .._weights.weight import QuantizedWeight, build
 from .files import CPU
@@ -20,17 +20,46 @@ class Matrix:
     format: Format
     group_size: int
     shape: tuple[int, int]
-    codes: Callable[[torch.device], Tensor]
+    codes: Callable[[torch.device, slice, slice], Tensor]  # of these rows and columns, which start at multiples of 16
     scales: Callable[[], Tensor]
     zeros: Callable[[], Tensor] | None = None
     g_idx: Callable[[], Tensor] | None = None
     global_scale: Callable[[], Tensor] | None = None
+    origin: tuple[int, int] = (0, 0)  # the row and column of the stored matrix at which this one starts
 
     def __post_init__(self) -> None:
         try:
             self.format.group_size_for(self.group_size, self.shape[1])
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from None
+
+    def read_codes(self, device: torch.device) -> Tensor:
+        (top, left), (rows, columns) = self.origin, self.shape
+        return self.codes(device, slice(top, top + rows), slice(left, left + columns))
+
+    def groups(self) -> Tensor:
+        """Each column's group."""
+        if self.g_idx:
+            return self.g_idx().long()
+        columns = self.shape[1]
+        return torch.arange(columns, device=CPU) // (columns if self.group_size == PER_CHANNEL else self.group_size)
+
+    def is_in_order(self) -> bool:
+        return self.g_idx is None or torch.equal(self.groups(), replace(self, g_idx=None).groups())
+
+    def with_rows(self, rows: slice) -> "Matrix":
+        return self._cut((rows.start, 0), (rows.stop - rows.start, self.shape[1]), (rows, slice(None)))
+
+    def with_columns(self, columns: slice) -> "Matrix":
+        """They must be whole groups, and in order."""
+        groups = slice(None) if self.group_size == PER_CHANNEL else in_units(columns, self.group_size)
+        part = self._cut((0, columns.start), (self.shape[0], columns.stop - columns.start), (slice(None), groups))
+        return replace(part, g_idx=None)
+
+    def _cut(self, origin: tuple[int, int], shape: tuple[int, int], sides: tuple[slice, slice]) -> "Matrix":
+        scales, zeros = self.scales, self.zeros
+        cut_zeros = None if zeros is None else lambda: zeros()[sides]
+        return replace(self, origin=origin, shape=shape, scales=lambda: scales()[sides], zeros=cut_zeros)
 
 
 # Given a projection's name and [N, K]; returns None if the checkpoint holds it unquantized.
@@ -70,10 +99,7 @@ def _side_tensors(matrices: Sequence[Matrix], experts: int) -> Plain:
         zeros = torch.stack([matrix.zeros() if matrix.zeros else middle for matrix in matrices])
         zeros = None if (zeros == middle).all() else zeros.view(experts, halves * rows, -1)
     if any(matrix.g_idx for matrix in matrices):
-        width = columns if first.group_size == PER_CHANNEL else first.group_size
-        natural = torch.arange(columns, device=CPU) // width
-        g_idx = torch.stack([matrix.g_idx().long() if matrix.g_idx else natural for matrix in matrices])
-        g_idx = g_idx.view(experts, halves, columns).squeeze(1)
+        g_idx = torch.stack([matrix.groups() for matrix in matrices]).view(experts, halves, columns).squeeze(1)
     if first.global_scale:
         by_matrix = [matrix.global_scale().reshape(()) for matrix in matrices if matrix.global_scale]
         global_scale = torch.stack(by_matrix).view(experts, halves)
@@ -86,7 +112,9 @@ def _source(matrices: Sequence[Matrix], sides: Plain, device: torch.device) -> C
     halves = len(matrices) // len(sides.codes)
 
     def read(part: slice) -> Plain:
-        codes = torch.stack([matrix.codes(device) for matrix in matrices[halves * part.start : halves * part.stop]])
+        codes = torch.stack(
+            [matrix.read_codes(device) for matrix in matrices[halves * part.start : halves * part.stop]]
+        )
         if not codes.is_meta:
             check_codes(codes, sides.format)
         plain = replace(sides.select(part), codes=codes.view(-1, *sides.codes.shape[1:]))

@@ -41,8 +41,8 @@ def from_pretrained(
     dtype: of the activations and the unquantized weights. By default it is the checkpoint's, except
         that a CUDA device gets bfloat16 in place of float32.
     activation_format, batch_invariant: as in `nn.Experts`.
-    mesh, parallel: as in `shard`. With "expert" a rank reads only its own experts. With "tensor" it reads
-        each layer whole, and keeps its share.
+    mesh, parallel: as in `shard`. A rank reads only its share of the experts' codes, except with "tensor" and
+        activation order, which scatters that share.
 
     A missing, unused or misshapen tensor raises before any weight is read.
     """

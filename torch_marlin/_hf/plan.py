@@ -153,31 +153,46 @@ class Planner:
         for group in matrices.values():
             check_alike(group)
 
-        count, share = len(matrices[second]), self.share
-        own = share.experts(count) if share and share.parallel == "expert" else slice(0, count)
+        count, share, like = len(matrices[second]), self.share, matrices[second][0]
+        by_expert = share is not None and share.parallel == "expert"
+        own = share.experts(count) if share and by_expert else slice(0, count)
+        channels = share.channels(like.shape[1], like.group_size) if share and not by_expert else None
+        if channels and all(matrix.is_in_order() for matrix in matrices[second]):
+            matrices = {
+                first: [matrix.with_rows(channels) for matrix in matrices[first]],
+                second: [matrix.with_columns(channels) for matrix in matrices[second]],
+            }
+        else:  # in activation order a rank's channels lie all over the matrices, so it reads them whole
+            channels = None
 
         def weight(key: str) -> QuantizedWeight:
             halves, held = len(matrices[key]) // count, own.stop - own.start
             if held:
                 return pack_matrices(matrices[key][halves * own.start : halves * own.stop], held, self.device)
-            like = pack_matrices(matrices[key][:halves], 1, self.device)  # a rank with no expert still has a layout
-            return QuantizedWeight(like.packed[:0].clone(), like.layout, torch.Size((0, *like.shape[1:])))
+            one = pack_matrices(matrices[key][:halves], 1, self.device)  # a rank with no expert still has a layout
+            return QuantizedWeight(one.packed[:0].clone(), one.layout, torch.Size((0, *one.shape[1:])))
+
+        def bias(key: str) -> Tensor | None:
+            if (values := biases[key]()) is None or share is None:
+                return values
+            if channels is None:
+                return values[own]
+            if key == first:
+                return values.unflatten(1, (-1, like.shape[1]))[..., channels].flatten(1)
+            return values if share.rank == 0 else None
 
         def step() -> None:
-            first_bias, second_bias = (
-                None if (bias := biases[key]()) is None else bias[own] for key in (first, second)
-            )
-            expert_map = share.expert_map(count, self.device) if share and share.parallel == "expert" else None
+            expert_map = share.expert_map(count, self.device) if share and by_expert else None
             layer = Experts(
                 weight(first),
                 weight(second),
-                gate_up_bias=first_bias,
-                down_bias=second_bias,
+                gate_up_bias=bias(first),
+                down_bias=bias(second),
                 expert_map=expert_map,
                 **options,
             )
             if share:
-                layer = share.take(layer) if expert_map is None else share.joined(layer)
+                layer = share.joined(layer) if by_expert or channels else share.take(layer)
             put_in_place(self.model, experts.name, layer)
 
         return step

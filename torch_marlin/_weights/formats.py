@@ -66,6 +66,11 @@ def ceil_div(a: int, b: int) -> int:
     return (a + b - 1) // b
 
 
+def in_units(elements: slice, unit: int) -> slice:
+    """The groups, or the packed words, that hold a run of elements."""
+    return slice(elements.start // unit, ceil_div(elements.stop, unit))
+
+
 def group_count(columns: int, group_size: int) -> int:
     return 1 if group_size == PER_CHANNEL else ceil_div(columns, group_size)
 
