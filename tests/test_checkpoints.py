@@ -327,3 +327,12 @@ def test_loading_holds_little_more_than_the_packed_model(tmp_path):
     experts = model.model.layers[0].mlp.experts
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     assert extra <= experts.gate_up.nbytes + experts.down.nbytes + 500e6
+
+
+def test_spellings_of_the_models_own_settings(copy):
+    tampered = copy()
+    tampered.config |= {"hidden_act": " SiLU ", "vocab_size": 128.0, "num_experts_per_tok": 2.0}
+    assert_expected(load(tampered.write()), "qwen3moe-gptq-int4")
+    tampered.config["hidden_act"] = "wavy"
+    with pytest.raises(ValueError, match="config.json: hidden_act must be one that transformers knows, got 'wavy'"):
+        load(tampered.write())

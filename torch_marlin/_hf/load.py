@@ -86,13 +86,19 @@ def _config(raw: dict[str, Any], folder: Path, tensor_count: int) -> Any:
         raise ValueError(f"{path}: model_type must be one that transformers knows, got {raw.get('model_type')!r}")
     kind = known[model_type]
     fields = {key: value for key, value in raw.items() if key not in ("model_type", "auto_map")}
-    for key in ("dtype", "torch_dtype"):
+    for key in ("dtype", "torch_dtype", "hidden_act"):
         if isinstance(fields.get(key), str):
             fields[key] = fields[key].strip().lower().removeprefix("torch.")
+    from transformers.activations import ACT2CLS
+
+    if isinstance(activation := fields.get("hidden_act"), str) and activation not in ACT2CLS:
+        raise ValueError(f"{path}: hidden_act must be one that transformers knows, got {raw['hidden_act']!r}")
     # A null stands for the default, unless None is a value that the field can take.
     for key, field in kind.__dataclass_fields__.items():
         if key in fields and fields[key] is None and "None" not in str(field.type):
             del fields[key]
+        elif isinstance(value := fields.get(key), float) and value.is_integer() and "float" not in str(field.type):
+            fields[key] = int(value)
     try:
         return kind.from_dict(fields)
     except Exception as error:  # transformers validates with exception types of its own
