@@ -17,10 +17,11 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("csv")
 parser.add_argument("image")
 parser.add_argument("--title", default="")
+parser.add_argument("--shapes", nargs="+", help="by default all in the file")
 args = parser.parse_args()
 with open(args.csv, newline="") as file:
     rows = list(csv.DictReader(file))
-shapes = list(dict.fromkeys(row["shape"] for row in rows))
+shapes = args.shapes or list(dict.fromkeys(row["shape"] for row in rows))
 
 figure, axes = plt.subplots(2, len(shapes), figsize=(3 * len(shapes), 6), squeeze=False, layout="constrained")
 for shape, (times, ratios) in zip(shapes, axes.T, strict=True):
