@@ -11,7 +11,7 @@ import torch
 from reference import SCHEMES, Layer, Scheme, random_weight
 
 import torch_marlin as tm
-from torch_marlin._cuda import cache, compiler, specs, target
+from torch_marlin._cuda import cache, compiler, driver, specs, target
 from torch_marlin._cuda.target import Target
 from torch_marlin._warm_up import kernels_of
 
@@ -149,6 +149,19 @@ def test_import_writes_and_loads_nothing(tmp_path):
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), cache.SETTING: str(tmp_path / "cache")}
     subprocess.run([sys.executable, "-c", code], env=environment, cwd=Path(__file__).parents[1], check=True)
     assert not list(tmp_path.iterdir())
+
+
+def test_ptx_newer_than_the_driver(monkeypatch):
+    class OldDriver:
+        def __getattr__(self, function):
+            return lambda *args: 222 if function == "cuModuleLoadData" else 0  # CUDA_ERROR_UNSUPPORTED_PTX_VERSION
+
+    monkeypatch.setattr(driver, "_library", OldDriver)
+    monkeypatch.setattr(driver, "_context", lambda index: None)
+    monkeypatch.setattr(driver, "driver_version", lambda: "12.8")
+    monkeypatch.setattr(driver, "target_of", lambda index: Target("compute_80", 1, 101376))
+    with pytest.raises(RuntimeError, match=rf"CUDA 12.8.* compute_80 by {compiler.find_compiler().version}"):
+        driver.Kernel(SMALL, b"", 0)
 
 
 def test_choice_of_architecture(folder, monkeypatch):
