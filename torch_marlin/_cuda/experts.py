@@ -82,7 +82,7 @@ class ExpertsPlan:
         inner = Tokens(out.new_empty(routing.routes, self.up.width))
         places = self.down.places(down.packed) if self.down.layout.orders == 1 else (0, 0)
         first = self.up.few(inner.values, x, *up, routing, per_row, int(routing.tokens > 1), places)
-        if self.fp8:  # a block of the first product holds 8 of a group's 128 values
+        if self.fp8:  # a block of the first product holds 16 of a group's 128 values
             inner = self._quantize(inner, release_first=True)
         elif self.down.layout.orders == 2:
             inner = self.down.reorder(inner, down.packed, routing.params, routing.routes, 1)

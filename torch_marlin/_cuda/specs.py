@@ -36,11 +36,11 @@ TOPK_ROUTE = make_spec("topk_route", "4P9if", True)
 
 
 def sum_routes(dtype: torch.dtype) -> Spec:
-    return make_spec("sum_routes", "3P2i", bf16=int(dtype == torch.bfloat16))
+    return make_spec("sum_routes", "3P2i", bf16=dtype == torch.bfloat16)
 
 
 def quantize_tokens(dtype: torch.dtype) -> Spec:
-    return make_spec("quantize_tokens", "PqP2q2Pi3Ii", bf16=int(dtype == torch.bfloat16))
+    return make_spec("quantize_tokens", "PqP2q2Pi3Ii", bf16=dtype == torch.bfloat16)
 
 
 def _product(
@@ -51,13 +51,13 @@ def _product(
         name,
         params,
         True,
-        bf16=int(dtype == torch.bfloat16),
+        bf16=dtype == torch.bfloat16,
         code=layout.format.code,
         scale="none" if per_channel else layout.scale_type,
         group=TILE_K if per_channel else layout.group_size,
-        zeros=int(layout.has_zeros),
+        zeros=layout.has_zeros,
         activation=activation,
-        fp8=int(fp8),
+        fp8=fp8,
         **tile,
     )
 
@@ -82,7 +82,7 @@ def per_token_group_quant(
 ) -> Spec:
     if dtype != torch.int8:
         target.require_fp8("dtype")
-    settings = {"input": FLOAT_TYPES[input_dtype], "int8": int(dtype == torch.int8), "silu_mul": int(silu_mul)}
+    settings = {"input": FLOAT_TYPES[input_dtype], "int8": dtype == torch.int8, "silu_mul": silu_mul}
     return make_spec("per_token_group_quant", "P2q3P3q5I3if", False, group=group_size, **settings)
 
 
@@ -100,5 +100,5 @@ CAPTURE_HIDDEN = make_spec("capture_hidden", 3 * _ROWS + "i")
 
 @functools.cache
 def markov_scores(tensor_core_dtype: torch.dtype | None) -> Spec:
-    settings = {"bf16": int(tensor_core_dtype == torch.bfloat16), "tensor_cores": int(tensor_core_dtype is not None)}
+    settings = {"bf16": tensor_core_dtype == torch.bfloat16, "tensor_cores": tensor_core_dtype is not None}
     return make_spec("markov_scores", 3 * _ROWS + "Pq3P5i", False, **settings)
