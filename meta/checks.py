@@ -40,6 +40,8 @@ def check_weight(name: str, packed: Tensor, layout_text: str, experts: int | str
     check_tensor(name, packed, (torch.uint8,), (experts, layout.expert_bytes), device)
     if not packed.is_contiguous():
         raise ValueError(f"{name}: must be contiguous, got strides {packed.stride()}")
+    if packed.storage_offset() % 16:
+        raise ValueError(f"{name}: must start at a multiple of 16 bytes, got an offset of {packed.storage_offset()}")
     return layout
 
 

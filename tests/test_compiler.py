@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -103,10 +104,18 @@ def test_racing_processes(folder):
 
 
 def test_killed_build_and_damaged_entry(folder):
+    code = (
+        "import os, pathlib, signal, torch; from torch_marlin._cuda import compiler, specs\n"
+        "write = pathlib.Path.write_bytes\n"
+        "def die(path, data): write(path, data[: len(data) // 2]); os.kill(os.getpid(), signal.SIGKILL)\n"
+        "pathlib.Path.write_bytes = die\n"
+        "compiler.build([specs.sum_routes(torch.float16)], 'sm_86')"
+    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1]).returncode == -signal.SIGKILL
+    assert [path.suffix for path in folder.iterdir()] == [".tmp"]
     binary = build()
-    (entry,) = folder.iterdir()
+    (entry,) = folder.glob("*.bin")
     whole = entry.read_bytes()
-    (folder / "left-by-a-killed-build.tmp").write_bytes(whole[:100])
     for damaged in (whole[: len(whole) // 2], b"", whole[:-1] + b"x"):
         entry.write_bytes(damaged)
         assert build() == binary and entry.read_bytes() == whole
@@ -131,6 +140,25 @@ def test_warm_cache_needs_no_compiler(folder, monkeypatch):
     assert build() == binary
     with pytest.raises(RuntimeError, match="neither NVRTC nor nvcc.*pip install"):
         build(arch="sm_89")
+
+
+def test_nvrtc_needs_no_other_program(folder, monkeypatch):
+    if not isinstance(compiler.find_compiler(), compiler.Nvrtc):
+        pytest.skip("needs NVRTC")
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("CUDA_HOME", str(folder))
+    assert build().startswith(b"\x7fELF")
+
+
+def test_host_compiler_that_nvcc_rejects(tmp_path, monkeypatch):
+    try:
+        nvcc = compiler.Nvcc()
+    except FileNotFoundError:
+        pytest.skip("needs nvcc")
+    (too_new := tmp_path / "gcc").write_text('#!/bin/sh\nexec gcc -U__GNUC__ -D__GNUC__=99 "$@"\n')
+    too_new.chmod(0o755)
+    with pytest.raises(RuntimeError, match=r"(?s)pip install cuda-bindings.*unsupported GNU version"):
+        nvcc.compile(SMALL.name, "sm_86", [*compiler.options(SMALL), f"-ccbin={too_new}"])
 
 
 def test_nowhere_to_write(tmp_path, monkeypatch):

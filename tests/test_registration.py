@@ -23,15 +23,67 @@ class Recorder(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-@each_op
-@pytest.mark.parametrize("tokens", [0, 1, 5])
-def test_opcheck(device, name, tokens):
+def recorded_call(device, name, tokens):
     call, inputs = SAMPLES[name](device)
     arguments = inputs(tokens)
     with Recorder() as recorder:
         call(*arguments)
-    op, args, kwargs = recorder.call
-    torch.library.opcheck(op, args, kwargs)
+    return recorder.call
+
+
+def with_each_tensor(change, op, args):
+    """The name of each tensor argument, and the arguments with only that one changed."""
+    for index, arg in enumerate(args):
+        if isinstance(arg, torch.Tensor):
+            yield op._schema.arguments[index].name, (*args[:index], change(arg), *args[index + 1 :])
+
+
+@each_op
+@pytest.mark.parametrize("tokens", [0, 1, 5])
+def test_opcheck(device, name, tokens):
+    torch.library.opcheck(*recorded_call(device, name, tokens))
+
+
+CHANGES = {
+    "strided": lambda tensor: torch.stack((tensor, torch.ones_like(tensor)), -1)[..., 0],
+    "misaligned": lambda tensor: torch.cat((tensor.new_ones(1), tensor.flatten()))[1:].view(tensor.shape),
+    "wider": lambda tensor: tensor.double() if tensor.is_floating_point() else tensor.long(),
+    "narrower": lambda tensor: tensor.int() if tensor.dtype == torch.int64 else tensor,
+}
+
+
+@each_op
+@pytest.mark.parametrize("change", CHANGES)
+def test_every_tensor_is_converted_or_refused(device, name, change):
+    op, args, _ = recorded_call(device, name, 5)
+
+    def result(arguments):
+        outputs = op(*arguments)
+        if outputs is None:  # it changed its first argument
+            return arguments[0].clone()
+        return [each.float() for each in (outputs if isinstance(outputs, tuple) else [outputs])]
+
+    want = result(args)
+    for argument, changed in with_each_tensor(CHANGES[change], op, args):
+        try:
+            got = result(changed)
+        except ValueError as error:
+            assert str(error).startswith(f"{argument}: ")
+        else:
+            torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)  # float32 sums in another order
+
+
+@each_op
+@pytest.mark.gpu
+def test_any_tensor_on_the_cpu_is_refused(name):
+    op, args, _ = recorded_call("cuda", name, 5)
+    cases = list(with_each_tensor(torch.Tensor.cpu, op, args))
+    for _, changed in cases:
+        if len(cases) == 1:
+            assert all(each.is_cpu for each in op(*changed))
+            continue
+        with pytest.raises(ValueError, match="must be on c"):
+            op(*changed)
 
 
 @each_op

@@ -225,3 +225,14 @@ def test_capture_hidden(device, dtype):
         capture(3, hidden.repeat(2, 1))
     with pytest.raises(ValueError, match="layer_ids: must rise"):
         tm.nn.AuxHiddenCapture([3, 3], 8, 9)
+
+
+def test_capture_hidden_from_its_own_buffer(device):
+    buffer = torch.randn(3000, 64, device=device)
+    hidden, residual = buffer[1:, 8:40], buffer[:-1, 20:52]
+    want = hidden + residual
+    tm.ops.capture_hidden(buffer, 0, hidden, residual)
+    assert torch.equal(buffer[:-1, :32], want)
+    want = hidden.clone()
+    tm.ops.capture_hidden(buffer, 1, hidden)
+    assert torch.equal(buffer[:-1, 32:], want)

@@ -80,6 +80,10 @@ BYTES = SCALES.to(torch.uint8)
             "weight: must be a tensor of floats, got QuantizedWeight",
         ),
         (lambda: tm.pack(CODES, torch.ones(8, 24), "int4", 32), r"scales: must have shape \[8, 12\]"),
+        (
+            lambda: tm.pack(CODES, SCALES[:, :6], "int4", 32, g_idx=torch.arange(384) % 12),
+            r"scales: must have shape \[8, 12\]",
+        ),
         (lambda: tm.pack(CODES + 16, SCALES, "int4", 32), "codes: values must lie in 0..15, got 16"),
         (lambda: tm.pack(CODES.int(), SCALES, "int4", 32), "codes: must be uint8"),
         (lambda: tm.pack(CODES + 127, BYTES, "mxfp8"), "codes: must be finite"),
@@ -144,6 +148,16 @@ def test_packing_memory_is_bounded():
         assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 256 << 20
         del floats
     assert torch.cuda.memory_allocated() - start < sum(weight.nbytes for weight in kept) + (16 << 20)
+
+
+def test_packing_does_no_work_for_each_expert():
+    def op_count(experts):
+        codes, scales = torch.zeros(experts, 32, 128, dtype=torch.uint8), torch.ones(experts, 32, 4)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            tm.pack(codes, scales, "int4", 32, gated=True)
+        return len(profile.events())
+
+    assert op_count(2 + 100) - op_count(2) < 100
 
 
 def test_widest_activation_order():

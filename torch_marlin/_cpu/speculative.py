@@ -155,5 +155,5 @@ def verify_sampling(
 def capture_hidden(out: None, buffer: Tensor, slot: int, hidden: Tensor, residual: Tensor | None = None) -> None:
     tokens, width = hidden.shape
     buffer[:tokens, slot * width : (slot + 1) * width] = (
-        hidden if residual is None else hidden.float() + residual.float()
+        hidden.clone() if residual is None else hidden.float() + residual.float()
     )

@@ -177,8 +177,15 @@ def verify_sampling(
     _launch(specs.VERIFY_SAMPLING, masses, (requests, 1), *params, True)
 
 
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+
+
 def capture_hidden(out: None, buffer: Tensor, slot: int, hidden: Tensor, residual: Tensor | None = None) -> None:
     tokens, width = hidden.shape
+    # A part of the buffer itself could be written before it is read.
+    hidden = hidden.clone() if _share_memory(hidden, buffer) else hidden
+    residual = residual.clone() if residual is not None and _share_memory(residual, buffer) else residual
     params = (*_rows(hidden), *_rows(residual), *_rows(buffer[:, slot * width :]), width)
     _launch(specs.CAPTURE_HIDDEN, buffer, (tokens, ceil_div(width, 4 * _THREADS)), *params)
     torch.autograd.graph.increment_version(buffer)
