@@ -18,13 +18,8 @@ struct Consumer {
   TM_DEVICE StageWeights& stage() const { return ring.weights[cursor.stage]; }
   TM_DEVICE StageTokens& tokens() const { return ring.tokens[cursor.stage]; }
 
-  TM_DEVICE void release() {
-    __syncwarp();  // every lane has read the stage
-    if (lane_id() == 0) ring.empty[cursor.stage].arrive();
-  }
-
   TM_DEVICE void next_stage() {
-    release();
+    arrive_at(empty_barrier(team, cursor.stage), kTeamThreads);
     cursor.advance();
     ring.full[cursor.stage].wait(cursor.parity);
   }

@@ -55,9 +55,7 @@ TM_DEVICE void consume(Consumer consumer) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __grid_constant__ Params p) {
   extern __shared__ Ring rings[];
   if (threadIdx.x < kTeams * kStages) {
-    Ring& ring = rings[threadIdx.x / kStages];
-    ring.full[threadIdx.x % kStages].init(kProducers + kProducerWarps);
-    ring.empty[threadIdx.x % kStages].init(4 * kSlabs);
+    rings[threadIdx.x / kStages].full[threadIdx.x % kStages].init(kProducers + kProducerWarps);
     publish_barriers_to_bulk_copies();
   }
   __syncthreads();
@@ -73,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) grouped_gemm(const __g
     shrink_registers<kProducerRegisters>();
 #endif
     const int team = warp / kProducerWarps;
-    if (team < kTeams) Producer{p, rings[team], int(threadIdx.x % kProducers), warp % kProducerWarps}.run(team);
+    if (team < kTeams) Producer{p, rings[team], team, int(threadIdx.x % kProducers), warp % kProducerWarps}.run();
   } else {
 #if TM_WGMMA_STEPS
     grow_registers<kConsumerRegisters>();

@@ -125,9 +125,11 @@ struct TokenCopier {
 struct Producer {
   const Params& p;
   Ring& ring;
+  const int team;
   const int thread;  // among the team's producers
   const int warp;
   Cursor cursor;
+  int unused_stages = kStages;
 
   // Each thread arrives for its own copies, and one lane of each warp for the warp's plain stores and bulk copies.
   template <typename CopyWeights>
@@ -144,7 +146,8 @@ struct Producer {
   }
 
   TM_DEVICE StageWeights& claim_stage() {
-    ring.empty[cursor.stage].wait(cursor.parity ^ 1);
+    if (unused_stages) --unused_stages;
+    else sync_threads(empty_barrier(team, cursor.stage), kTeamThreads);
     return ring.weights[cursor.stage];
   }
 
@@ -190,15 +193,15 @@ struct Producer {
   }
 
   // The number of items that all teams have taken beyond their first.
-  TM_DEVICE int claim_item(int team, int round) const {
+  TM_DEVICE int claim_item(int round) const {
     const int claimed = thread == 0 ? atomicAdd(p.tile_count + 1 + p.tiles_are_settled, 1) : 0;
     if (kProducerWarps == 1) return warp_uniform(claimed);
     if (thread == 0) ring.claimed[round % 2] = claimed;
-    sync_threads(1 + kTeams + team, kProducers);  // for the team's other producers to read it
+    sync_threads(team_barrier(team, kClaimBarrier), kProducers);  // for the team's other producers to read it
     return warp_uniform(ring.claimed[round % 2]);
   }
 
-  TM_DEVICE void run(int team) {
+  TM_DEVICE void run() {
     if (!p.tiles_are_settled) follow_previous_kernel();
     int index = team * gridDim.x + blockIdx.x;
     TokenTile tile = load_tile(p, index);
@@ -216,7 +219,7 @@ struct Producer {
       const bool read_once = tile.band_count <= kMaxTokens;
       if (!claiming) tile = load_tile(p, index += working);
       if (item.count > 0) produce(item, read_once);
-      if (claiming) tile = load_tile(p, index = teams + claim_item(team, round));
+      if (claiming) tile = load_tile(p, index = teams + claim_item(round));
     }
     StageWeights& stage = claim_stage();
     if (thread == 0) stage.item.count = -1;

@@ -16,6 +16,7 @@ constexpr int kDepth = TM_DEPTH;  // k tiles in a stage
 
 constexpr int kProducerWarps = 4 / kTeams;  // of a team
 constexpr int kProducers = 32 * kProducerWarps;
+constexpr int kTeamThreads = kProducers + 128 * kSlabs;
 constexpr int kThreads = 128 * (1 + kTeams * kSlabs);
 constexpr int kLines = kDepth * kTileK * kElementBytes / 128;  // of 128 bytes, for each token in a stage
 constexpr int kStageSpans = ceil_div(kDepth, kSpanTiles);
@@ -78,11 +79,23 @@ struct Exchange {
   float inverses[2][kFp8 ? kMaxTokens : 2];
 };
 
+__host__ __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
 constexpr int kFittingStages = (TM_SHARED_BYTES / kTeams / 1024 * 1024 - sizeof(Exchange) - 16) /
                                (sizeof(StageTokens) + sizeof(StageWeights) + 16);
+
+// Each team has its share of the 15 free hardware barriers: these, if it uses them, and one a stage.
+enum TeamBarrier { kExchangeBarrier, kClaimBarrier };
+constexpr int kTeamBarriers = 15 / kTeams, kOwnBarriers = kFp8 || kProducerWarps > 1 ? 2 : 0;
+
 // More bytes in flight than the memory needs only make some SMs starve others.
-constexpr int kStages = kFittingStages < TM_MAX_STAGES ? kFittingStages : TM_MAX_STAGES;
+constexpr int kStages = smaller(smaller(kFittingStages, TM_MAX_STAGES), kTeamBarriers - kOwnBarriers);
 static_assert(kStages >= 2, "this tile does not fit the device's shared memory");
+
+TM_DEVICE int team_barrier(int team, int which) { return 1 + team * kTeamBarriers + which; }
+
+// Consumers arrive here once they have read the stage, and producers wait here before they fill it again.
+TM_DEVICE int empty_barrier(int team, int stage) { return team_barrier(team, kOwnBarriers + stage); }
 
 struct Ring {
   StageTokens tokens[kStages];
@@ -90,7 +103,6 @@ struct Ring {
   Exchange exchange;
   int claimed[2];  // passes an item from one producer to the others
   Barrier full[kStages];
-  Barrier empty[kStages];
 };
 static_assert(kTeams * sizeof(Ring) <= TM_SHARED_BYTES, "the launcher provides this much");
 

@@ -78,7 +78,7 @@ TM_DEVICE void store_quantized(const Consumer& consumer, const Sums<kTokens>& su
       largest = __vmaxu2(largest, __shfl_xor_sync(kAllLanes, largest, distance));
     if (lane < 4) reinterpret_cast<u32*>(exchange.largest[warp])[4 * block + lane] = largest;
   }
-  sync_threads(1 + consumer.team, 256);  // every warp's largest magnitudes are written
+  sync_threads(team_barrier(consumer.team, kExchangeBarrier), 256);  // every warp's largest magnitudes are written
 
   const int thread = 32 * warp + lane, group = thread / 128, token = thread % 128;
   const int groups = p.output.width / kTokenGroup, first_group = consumer.item.slab / (kGated ? 2 : 1);
@@ -92,7 +92,7 @@ TM_DEVICE void store_quantized(const Consumer& consumer, const Sums<kTokens>& su
     if (target >= 0 && first_group + group < groups)
       p.output_scales[i64(target) * groups + first_group + group] = scale;
   }
-  sync_threads(1 + consumer.team, 256);  // the inverses are written
+  sync_threads(team_barrier(consumer.team, kExchangeBarrier), 256);  // the inverses are written
 
   const int column = kGated ? rows.row / 2 : rows.row;
   if (column >= p.output.width) return;

@@ -99,6 +99,10 @@ TM_DEVICE void sync_threads(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
+TM_DEVICE void arrive_at(int number, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
 // A phase barrier in shared memory.
 struct Barrier {
   u64 state;
