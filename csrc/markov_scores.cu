@@ -18,7 +18,7 @@ struct Params {
   float* z;
   Summary* summaries;
   int requests, columns, rank, w1_rows;
-  int backwards;  // every other slot starts where the last one ended, whose rows are still in L2
+  int slot;
 };
 static_assert(sizeof(Params) == TM_PARAMS_BYTES, "the launcher packs this struct");
 
@@ -48,11 +48,13 @@ TM_DEVICE void finish_chunk(const Params& p, int request, int chunk, const float
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 2) markov_scores(const __grid_constant__ Params p) {
-  const int lane = lane_id(), tile = p.backwards ? gridDim.y - 1 - blockIdx.y : blockIdx.y;
+  // Every other slot starts where the last one ended, whose rows are still in L2.
+  const int lane = lane_id(), tile = p.slot % 2 ? gridDim.y - 1 - blockIdx.y : blockIdx.y;
   const int warp = threadIdx.x / 32, token = kChunk * tile + 16 * warp + lane / 4,
             first_request = 8 * kRequestBlocks * blockIdx.x;
   const int tokens[2] = {min(token, p.columns - 1), min(token + 8, p.columns - 1)};
   float sums[kRequestBlocks][4] = {};
+  if (p.slot == 0) wait_for_previous_kernel();  // so later slots may read w2 while the last token is drawn
   release_next_kernel();
   if (lane < 4 && first_request + warp < p.requests)
     p.base.prefetch(first_request + warp, min(kChunk * tile + 32 * lane, p.columns - 1));
@@ -61,21 +63,23 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) markov_scores(const __
     return reinterpret_cast<const uint4*>(static_cast<const u16*>(table.data) + row * table.outer_stride) + lane % 4;
   };
   const uint4 *low = chunks(p.w2, tokens[0]), *high = chunks(p.w2, tokens[1]);
-  const auto prefetch = [&](int row) {
-    if (u32(row) < p.columns && 64 * (lane % 4) < p.rank) prefetch_line(chunks(p.w2, row) + 7 * (lane % 4));
+  constexpr int kSteps = 8;  // of 32 columns, in flight
+  uint4 a[kSteps][2];
+  const auto load = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) {
+      a[i][0] = a[i][1] = {};
+      if (first + i < p.rank / 32) a[i][0] = __ldcg(low + 4 * (first + i)), a[i][1] = __ldcg(high + 4 * (first + i));
+    }
   };
-  prefetch(token), prefetch(token + 8);
+  load(0);
   wait_for_previous_kernel();
   u32 rows[kRequestBlocks];
 #pragma unroll
   for (int block = 0; block < kRequestBlocks; ++block) rows[block] = w1_row(p, first_request + 8 * block + lane / 4);
-  constexpr int kSteps = 4;  // of 32 columns, in flight
+#pragma unroll 1
   for (int first = 0; first < p.rank / 32; first += kSteps) {
-    uint4 a[kSteps][2] = {};
-#pragma unroll
-    for (int i = 0; i < kSteps; ++i) {
-      if (first + i < p.rank / 32) a[i][0] = __ldcg(low + 4 * (first + i)), a[i][1] = __ldcg(high + 4 * (first + i));
-    }
+    if (first) load(first);
 #pragma unroll
     for (int block = 0; block < kRequestBlocks; ++block) {
       if (first_request + 8 * block >= p.requests) break;

@@ -119,7 +119,7 @@ def markov_walk(
             (ceil_div(requests, 32), chunks.number),
             *(*_rows(base_logits[:, slot]), *_rows(w1), *_rows(w2), previous.data_ptr(), previous.stride(0)),
             *(*map(pointer, (temperatures, scores, summaries)), requests, valid, w1.shape[1], len(w1)),
-            slot % 2,
+            slot,
         )
         previous, law = tokens[:, slot], q[:, slot] if return_q else None
         _launch(
