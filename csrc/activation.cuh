@@ -55,14 +55,19 @@ struct Output {
   // Where the results of weight row `row` and its neighbours go, in output row 0.
   TM_DEVICE u16* column(int row) const { return data + (kGated ? row / 2 : row); }
 
+  // Of two neighbouring weight rows: one result, in the low half, if they are a gate and its up row.
+  TM_DEVICE Pair results_2(float a, float b) const {
+    return kGated ? to_pair(gate(a, b), 0.0f) : to_pair(ungated(a), ungated(b));
+  }
+
   TM_DEVICE void store_2(u16* target, float a, float b) const {
-    if (kGated) *target = to_pair(gate(a, b), 0.0f);
-    else *reinterpret_cast<Pair*>(target) = to_pair(ungated(a), ungated(b));
+    if (kGated) *target = results_2(a, b);
+    else *reinterpret_cast<Pair*>(target) = results_2(a, b);
   }
 
   // The halves of `places` say where in the output row the results go.
   TM_DEVICE void scatter_2(u16* row, u32 places, float a, float b) const {
-    const Pair results = kGated ? to_pair(gate(a, b), 0.0f) : to_pair(ungated(a), ungated(b));
+    const Pair results = results_2(a, b);
     row[min(places & 0xffff, width - 1)] = results;
     if (!kGated) row[min(places >> 16, width - 1)] = results >> 16;
   }

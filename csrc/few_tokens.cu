@@ -15,6 +15,12 @@
 #if TM_FP8
 #include "weights_fp8.cuh"
 #endif
+#if TM_CLUSTER > 1
+#include "few_store_fp8.cuh"
+#define TM_CLUSTER_DIMS __cluster_dims__(TM_CLUSTER)
+#else
+#define TM_CLUSTER_DIMS
+#endif
 
 enum class Role { up, down, dense };
 
@@ -34,6 +40,7 @@ struct Params {
   Weights weights;
   Routing routing;
   Output output;
+  float* output_scales;  // if the output is FP8
   Tokens x;
   const u8* places;  // if kScatters: for each expert, the place of each output column as 16 bits
   i64 places_expert_bytes;
@@ -316,11 +323,50 @@ TM_DEVICE void prefetch_dense(const Params& p, int tile) {
   }
 }
 
-extern "C" __global__ void __maxnreg__(TM_REGISTERS) few_tokens(const __grid_constant__ Params p) {
+// Adds up the warps' partial sums, and calls store(token, first row's sum, second row's sum).
+template <typename Store>
+TM_DEVICE void add_warps(const u8* rings, int tokens, Store store) {
+  const int warp = threadIdx.z * blockDim.y + threadIdx.y, warps = blockDim.y * blockDim.z;
+  for (u32 index = 32 * warp + threadIdx.x; index < tokens * kTiles * 8; index += 32 * warps) {
+    float2 total = {};
+#pragma unroll 4
+    for (int other = 0; other < warps; ++other) {
+      const float2 part = reinterpret_cast<const float2*>(rings + other * kRingBytes)[index];
+      total = {total.x + part.x, total.y + part.y};
+    }
+    store(index / (8 * kTiles), total.x, total.y);
+  }
+}
+
+#if TM_CLUSTER > 1
+TM_DEVICE void store_quantized(const Params& p, const Job& job, const u8* rings, int row, GatheredGroup& gathered) {
+  static_assert(TM_CLUSTER * kTiles * 16 == kTokenGroup * (1 + kGated), "a cluster covers a group");
+  static_assert(sizeof(GatheredGroup) == 512 * kMaxTokens + 16, "the launcher provides this much");
+  add_warps(rings, row < p.weights.rows ? job.count : 0,
+            [&](int token, float a, float b) { gathered.send(p.output, token, row, a, b); });
+  if (blockIdx.x % TM_CLUSTER || threadIdx.y >= job.count) return;
+  const u32 group = blockIdx.x / TM_CLUSTER, groups = gridDim.x / TM_CLUSTER;
+  const int columns = min(kTokenGroup, (p.weights.rows >> kGated) - int(group) * kTokenGroup);
+  if (threadIdx.x + threadIdx.y == 0) gathered.arrived.arrive_expecting(4 * columns * job.count);
+  gathered.arrived.wait(0);
+  for (int token = threadIdx.y; token < job.count; token += blockDim.y) {
+    const u32 place = job.member(token) * groups + group;
+    gathered.store(token, columns, reinterpret_cast<u32*>(p.output.data) + 32 * place, p.output_scales + place);
+  }
+}
+#endif
+
+extern "C" __global__ void TM_CLUSTER_DIMS __maxnreg__(TM_REGISTERS) few_tokens(const __grid_constant__ Params p) {
   extern __shared__ __align__(16) u8 rings[];
   const int tile = kTiles * (kRole == Role::up ? blockIdx.x : blockIdx.y);
-  const int warp = threadIdx.z * blockDim.y + threadIdx.y, warps = blockDim.y * blockDim.z;
+  const int warp = threadIdx.z * blockDim.y + threadIdx.y;
   u8* ring = rings + warp * kRingBytes;
+#if TM_CLUSTER > 1
+  auto& gathered = *reinterpret_cast<GatheredGroup*>(rings + blockDim.y * kRingBytes);
+  if (threadIdx.x + threadIdx.y == 0) gathered.arrived.init(1);
+  enter_cluster();
+  if (16 * tile >= p.weights.rows) return follow_previous_kernel();  // only here to complete the last cluster
+#endif
 
   const Copier copier(p, tile, warp_uniform(threadIdx.y) * p.warp_k_tiles, ring);
   if (kRole == Role::dense && !kEarly) prefetch_dense(p, tile);
@@ -342,18 +388,19 @@ extern "C" __global__ void __maxnreg__(TM_REGISTERS) few_tokens(const __grid_con
     if (kRole == Role::up) return;
     if (int(threadIdx.x) < 8 * kTiles) reinterpret_cast<float2*>(ring)[int(threadIdx.x)] = {};
   }
+#if TM_CLUSTER > 1
+  wait_for_cluster();
+#endif
   __syncthreads();  // every warp's partial sums are in its ring
 
-  for (u32 index = 32 * warp + threadIdx.x; index < job.count * kTiles * 8; index += 32 * warps) {
-    float2 total = {};
-#pragma unroll 4
-    for (int other = 0; other < warps; ++other) {
-      const float2 part = reinterpret_cast<const float2*>(rings + other * kRingBytes)[index];
-      total = {total.x + part.x, total.y + part.y};
-    }
-    const int target = kRole == Role::down ? blockIdx.x : job.member(index / (8 * kTiles));
+#if TM_CLUSTER > 1
+  store_quantized(p, job, rings, row, gathered);
+#else
+  add_warps(rings, job.count, [&](int token, float a, float b) {
     if (row >= p.weights.rows) return;
-    if (kScatters) p.output.scatter_2(p.output.data + i64(target) * p.output.width, places, total.x, total.y);
-    else p.output.store_2(p.output.column(row) + i64(target) * p.output.width, total.x, total.y);
-  }
+    const i64 start = i64(kRole == Role::down ? blockIdx.x : job.member(token)) * p.output.width;
+    if (kScatters) p.output.scatter_2(p.output.data + start, places, a, b);
+    else p.output.store_2(p.output.column(row) + start, a, b);
+  });
+#endif
 }

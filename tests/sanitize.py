@@ -26,7 +26,7 @@ layer = Layer("cuda", 128, 2048, 32)
 layer.module(*layer.inputs(4096))  # so many items that the teams claim them
 
 weight, _ = random_weight((208, 352), device="cuda")
-for tokens in (1, 7, 30, 300):
+for tokens in (1, 7, 500, 1001, 3000):
     tm.ops.marlin_gemm(torch.randn(tokens, 352, device="cuda").bfloat16(), weight)
 torch.cuda.synchronize()
 print("every kernel family ran")

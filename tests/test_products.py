@@ -40,7 +40,7 @@ def test_garbage_tables(device, count):
 def test_dense_format(device, dtype, scheme):
     weight, values = random_weight((208, 640), scheme, device)
     bias = torch.randn(208, device=device, dtype=dtype)
-    for tokens in (0, 1, 3, 16, 37, 100, 3000, 17000):
+    for tokens in (0, 1, 3, 16, 37, 100, 500, 1001, 3000, 17000):  # every tile of an H100
         x = torch.randn(tokens, 640, device=device, dtype=dtype)
         poison(device)
         assert_right(tm.ops.marlin_gemm(x, weight, bias), x.float() @ values.T + bias)

@@ -39,8 +39,9 @@ class ExpertsPlan:
         if fp8:
             target.require_fp8("activation_format")
         self.fp8 = fp8
-        self.down = Projection(parse_layout(down), dtype, target, [tuning.FEW_DOWN], fp8=fp8)
-        up_tiles = [replace(tile, scatters=self.down.layout.orders == 1) for tile in tuning.FEW_UP]
+        self.has_few_path = target.has_clusters or not fp8  # see csrc/few_store_fp8.cuh
+        self.down = Projection(parse_layout(down), dtype, target, [tuning.FEW_DOWN] * self.has_few_path, fp8=fp8)
+        up_tiles = [replace(tile, scatters=self.down.layout.orders == 1) for tile in tuning.FEW_UP] * self.has_few_path
         self.up = Projection(parse_layout(gate_up), dtype, target, up_tiles, activation, settings, fp8)
         self._helper_specs = [specs.SORT_ROUTES, specs.sum_routes(dtype), *[specs.quantize_tokens(dtype)] * fp8]
         self.specs = [*self.up.specs, *self.down.specs, *self._helper_specs]
@@ -52,12 +53,12 @@ class ExpertsPlan:
         self._helpers = {spec.name: kernels[spec] for spec in self._helper_specs}
         return self
 
-    def _quantize(self, x: Tokens, release_first: bool) -> Tokens:
+    def _quantize(self, x: Tokens, release_first: bool) -> tuple[Tokens, driver.Launch]:
         """See csrc/quantize_tokens.cu."""
         (rows, columns), given = x.values.shape, x.scales
         out = Tokens.empty_fp8(rows, columns, x.values.device)
         groups = out.values.shape[1] // 128
-        self._helpers["quantize_tokens"].launch(
+        return out, self._helpers["quantize_tokens"].launch(
             (ceil_div(rows * groups, 16), 1, 1),
             (128, 1, 1),
             0,
@@ -71,39 +72,39 @@ class ExpertsPlan:
                 release_first,
             ),
         )
-        return out
+
+    def _empty_inner(self, routes: int, like: Tensor) -> Tokens:
+        if self.fp8:
+            return Tokens.empty_fp8(routes, self.up.width, like.device)
+        return Tokens(like.new_empty(routes, self.up.width))
 
     def few(self, out: Tensor, x: Tokens, routing: Routing, up: Weights, down: Weights) -> Work | None:
-        per_row = routing.top_k
+        per_row, inner = routing.top_k, self._empty_inner(routing.routes, out)
+        launches, scratch = [], [*inner]
         if self.fp8:
-            x = self._quantize(x, release_first=False)
+            x, quantizing = self._quantize(x, release_first=False)
+            launches, scratch = [quantizing], [*inner, *x]
         elif self.up.layout.orders:
             x, per_row = self.up.reorder(x, up.packed, routing.params, routing.routes, per_row), 1
-        inner = Tokens(out.new_empty(routing.routes, self.up.width))
         places = self.down.places(down.packed) if self.down.layout.orders == 1 else (0, 0)
-        first = self.up.few(inner.values, x, *up, routing, per_row, int(routing.tokens > 1), places)
-        if self.fp8:  # a block of the first product holds 16 of a group's 128 values
-            inner = self._quantize(inner, release_first=True)
-        elif self.down.layout.orders == 2:
+        launches.append(self.up.few(inner, x, *up, routing, per_row, int(routing.tokens > 1), places))
+        if self.down.layout.orders == 2:
             inner = self.down.reorder(inner, down.packed, routing.params, routing.routes, 1)
-        second = self.down.few(out, inner, *down, routing)
-        helped = self.fp8 or self.up.layout.orders or self.down.layout.orders
-        return None if helped else Work((first, second), [inner.values])
+        launches.append(self.down.few(Tokens(out), inner, *down, routing))
+        if self.up.layout.orders or self.down.layout.orders:
+            return None
+        return Work(launches, [tensor for tensor in scratch if tensor is not None])
 
     def grouped(self, out: Tensor, x: Tokens, routing: Routing, up: Weights, down: Weights) -> None:
         count = routing.routes
         if self.fp8:
-            x = self._quantize(x, release_first=True)
+            x, _ = self._quantize(x, release_first=True)
         which = tuning.pick_grouped(self.up.grouped_tiles, count, routing.global_experts)
         tables = sort_routes(self._helpers["sort_routes"], routing, self.up.grouped_tiles[which].max_tokens, out.device)
         sources, positions = tables.sources, tables.extra
         if self.up.layout.orders:
             x, sources = self.up.reorder(x, up.packed, routing.params, count, routing.top_k, positions), 0
-        inner = (
-            Tokens.empty_fp8(count, self.up.width, out.device)
-            if self.fp8
-            else Tokens(out.new_empty(count, self.up.width))
-        )
+        inner = self._empty_inner(count, out)
         self.up.grouped(which, inner, x, *up, tables.capacity, tables[:2], sources)
         del x  # a reordered or quantized copy makes room for the routes
         if self.down.layout.orders:
@@ -163,7 +164,8 @@ def fused_moe(
         return None
     x = aligned_rows(x)
     weights = Weights(gate_up, contiguous(gate_up_bias)), Weights(down, contiguous(down_bias))
-    if not batch_invariant and tuning.takes_few_path(routing.tokens, routing.top_k, routing.global_experts):
+    are_few = tuning.takes_few_path(routing.tokens, routing.top_k, routing.global_experts)
+    if are_few and plan.has_few_path and not batch_invariant:
         return plan.few(out, Tokens(x, x_scales), routing, *weights)
     if routing.tokens <= tuning.CHUNK_TOKENS:
         plan.grouped(out, Tokens(x, x_scales), routing, *weights)

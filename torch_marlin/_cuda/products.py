@@ -93,7 +93,7 @@ def marlin_gemm(
         rows = projection.reorder(rows, weight, NO_ROUTING, tokens, 1)
     which = None if batch_invariant else tuning.pick_dense(tokens, projection.layout, projection.target)
     if which is not None:
-        return Work([projection.few(out, rows, weight, bias, None, which=which)])
+        return Work([projection.few(Tokens(out), rows, weight, bias, None, which=which)])
     which = tuning.pick_dense_tile(tokens, projection.layout, projection.target)
     capacity = ceil_div(tokens, projection.grouped_tiles[which].max_tokens)
     projection.grouped(which, Tokens(out), rows, weight, bias, capacity)

@@ -86,12 +86,12 @@ class Projection:
         slots = top_k if tile.role == "down" else 1
         share = tuning.warp_k_tiles(tile, self.layout, self.target, grid[0] * grid[1], slots)
         splits = ceil_div(self.layout.k_tiles, share)
-        shared_bytes = splits * slots * tile.warp_bytes(self.layout)
+        shared_bytes = splits * slots * tile.warp_bytes(self.layout) + tile.gathering_bytes()
         return (*grid, 1), (32, splits, slots), shared_bytes, share
 
     def few(
         self,
-        out: Tensor,
+        out: Tokens,
         x: Tokens,
         packed: Tensor,
         bias: Tensor | None,
@@ -111,7 +111,7 @@ class Projection:
             shared_bytes,
             *self._weights(packed, bias),
             *(routing.params if routing else NO_ROUTING),
-            *(out.data_ptr(), self.width, *self._settings),
+            *(out.values.data_ptr(), self.width, *self._settings, pointer(out.scales)),
             *(*x.params(), *places, key[1], share, ceil_div(1 << 16, per_row)),
         )
 

@@ -15,7 +15,7 @@ from .tuning import FewTile, GroupedTile
 _WEIGHTS = "P4qP3i0P"
 _TOKENS = "PPIi"
 _ROUTING = "3P6i"
-_OUTPUT = "Pi2f0P"
+_OUTPUT = "Pi2fP"  # and its scales
 
 
 def make_spec(name: str, params: str, dynamic_shared: bool = False, **defines: int | str) -> Spec:
@@ -63,18 +63,15 @@ def _product(
 
 
 def few_tokens(layout: Layout, dtype: torch.dtype, activation: str, fp8: bool, tile: FewTile) -> Spec:
-    return _product(
-        "few_tokens", _WEIGHTS + _ROUTING + _OUTPUT + _TOKENS + "Pq3i", layout, dtype, activation, fp8, **vars(tile)
-    )
+    params = _WEIGHTS + _ROUTING + _OUTPUT + _TOKENS + "Pq3i"
+    return _product("few_tokens", params, layout, dtype, activation, fp8, **vars(tile))
 
 
 def grouped_gemm(
     layout: Layout, dtype: torch.dtype, activation: str, fp8: bool, tile: GroupedTile, target: Target
 ) -> Spec:
     settings = vars(tile.fitted_to(layout, fp8)) | {"shared_bytes": target.shared_bytes}
-    return _product(
-        "grouped_gemm", _WEIGHTS + _OUTPUT + "P" + _TOKENS + "5P4i", layout, dtype, activation, fp8, **settings
-    )
+    return _product("grouped_gemm", _WEIGHTS + _OUTPUT + _TOKENS + "5P4i", layout, dtype, activation, fp8, **settings)
 
 
 def per_token_group_quant(

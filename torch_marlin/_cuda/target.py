@@ -33,6 +33,10 @@ class Target:
     def has_dependent_launch(self) -> bool:
         return self.capability >= 90
 
+    @property
+    def has_clusters(self) -> bool:
+        return self.capability >= 90
+
     def require_fp8(self, argument: str) -> None:
         if max(self.capability, self.device_capability) < 89:
             raise RuntimeError(f"{argument}: FP8 needs compute capability 8.9 or later, got {self.arch}")

@@ -24,15 +24,18 @@ class FewTile:
     registers: int = 64
     early: bool = False
     scatters: bool = False
+    cluster: int = 1  # blocks that share a group of an FP8 output
 
     def fitted_to(self, layout: Layout, fp8: bool) -> "FewTile":
         tile = replace(self, early=self.role == "down" or fp8 or layout.orders > 0)
-        # After a small kernel, a burst of early loads would hold up that kernel's own. Two tiles share the work of
+        # After a small kernel, a burst of early loads would hold up that kernel's own. More tiles share the work of
         # widening FP8 tokens, which is how Hopper's mma.sync takes them.
-        if tile.early and self.role == "up":
-            tile = replace(tile, stages=2, tiles=2, registers=96)
+        if fp8 and self.role == "up":
+            tile = replace(tile, stages=2, tiles=4, registers=128, cluster=2 * (1 + layout.gated))
         elif fp8:
             tile = replace(tile, stages=2)
+        elif tile.early and self.role == "up":
+            tile = replace(tile, stages=2, tiles=2, registers=96)
         if layout.has_zeros and 0 < layout.group_size < TILE_K:  # two scales and two zero points a tile
             tile = replace(tile, max_warps=min(tile.max_warps, 24), registers=max(tile.registers, 80))
         return tile
@@ -40,8 +43,12 @@ class FewTile:
     def warp_bytes(self, layout: Layout) -> int:
         return self.stages * (self.tiles * layout.tile_bytes + 144 * self.max_tokens)
 
+    def gathering_bytes(self) -> int:
+        return 512 * self.max_tokens + 16 if self.cluster > 1 else 0
+
     def row_blocks(self, layout: Layout) -> int:
-        return ceil_div(ceil_div(layout.rows, 32) * 32, self.tiles * TILE_ROWS)  # tiles share rows in pairs
+        rows = ceil_div(layout.rows, 32) * 32  # tiles share rows in pairs
+        return ceil_div(rows, self.cluster * self.tiles * TILE_ROWS) * self.cluster
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,7 @@ FEW_DENSE = (
     FewTile("dense", 4, max_warps=16),
     FewTile("dense", 16, tiles=2, registers=128),
     FewTile("dense", 16, tiles=4, registers=168),
+    FewTile("dense", 32, tiles=4, stages=2, registers=224),
 )
 
 
@@ -112,8 +120,8 @@ def warp_k_tiles(tile: FewTile, layout: Layout, target: Target, blocks: int, slo
 
     Blocks start on whichever SM the previous kernel leaves first, so a grid with room to spare spreads unevenly.
     """
-    most = min(tile.max_warps, target.shared_bytes // tile.warp_bytes(layout)) // slots
-    wanted = target.sm_count * (32 if tile.role == "up" else 20) // tile.tiles
+    most = min(tile.max_warps, (target.shared_bytes - tile.gathering_bytes()) // tile.warp_bytes(layout)) // slots
+    wanted = target.sm_count * (32 if tile.role == "up" and tile.cluster == 1 else 20) // tile.tiles
     splits = 1
     while 2 * splits * slots <= 8 and 16 * splits <= layout.k_tiles:
         splits *= 2
@@ -124,11 +132,15 @@ def warp_k_tiles(tile: FewTile, layout: Layout, target: Target, blocks: int, slo
 
 
 def pick_dense(tokens: int, layout: Layout, target: Target) -> int | None:
-    """An index into FEW_DENSE, or None for the grouped product."""
+    """The largest of FEW_DENSE that gives most SMs a block, by index, or None for the grouped product."""
     if tokens <= FEW_DENSE[0].max_tokens:
         return 0
-    blocks = ceil_div(tokens, FEW_DENSE[2].max_tokens) * FEW_DENSE[2].row_blocks(layout)
-    return None if blocks > 4 * target.sm_count else 1 if 4 * blocks < 3 * target.sm_count else 2
+    narrow, wide = (ceil_div(tokens, tile.max_tokens) * tile.row_blocks(layout) for tile in FEW_DENSE[2:])
+    if narrow > 4 * target.sm_count:
+        return None
+    if tokens > FEW_DENSE[2].max_tokens and 4 * wide >= 3 * target.sm_count:
+        return 3
+    return 2 if 4 * narrow >= 3 * target.sm_count else 1
 
 
 def pick_dense_tile(tokens: int, layout: Layout, target: Target) -> int:
