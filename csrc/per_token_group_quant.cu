@@ -49,6 +49,13 @@ TM_DEVICE float round_to_input(float value) {
   return kInput == kFloat32 ? value : kInput == kFloat16 ? from_fp16(to_fp16(value)) : from_bf16(to_bf16(value));
 }
 
+// gate / (1 + exp(-gate)), rounded as a division is. `/` would branch, and a thread's 16 could not overlap.
+TM_DEVICE float silu(float gate) {
+  const float top = 0.25f * gate, bottom = fmaf(0.25f, expf(-gate), 0.25f);  // keeps the inverse a normal number
+  const float inverse = inverse_of(bottom), rough = __fmul_rn(top, inverse);
+  return gate == 0.0f || bottom > 0x1p126f ? gate * 0.0f : fmaf(fmaf(-bottom, rough, top), inverse, rough);
+}
+
 TM_DEVICE u32 to_codes(const float* values, float inverse) {
   float y[4];
 #pragma unroll
@@ -98,10 +105,7 @@ extern "C" __global__ void __launch_bounds__(256) per_token_group_quant(const __
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     values[i] = gates[i / 8][i % 8];
-    if (kSiluMul) {
-      const float silu = round_to_input(__fdiv_rn(values[i], 1.0f + expf(-values[i])));
-      values[i] = round_to_input(__fmul_rn(silu, ups[i / 8][i % 8]));
-    }
+    if (kSiluMul) values[i] = round_to_input(__fmul_rn(round_to_input(silu(values[i])), ups[i / 8][i % 8]));
     partial[i % 4] = i < 4 ? values[i] : larger_magnitude(partial[i % 4], values[i]);
   }
   float largest = larger_magnitude(larger_magnitude(partial[0], partial[1]), larger_magnitude(partial[2], partial[3]));

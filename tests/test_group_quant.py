@@ -136,6 +136,14 @@ def test_silu_mul(device, input_dtype):
     assert scales.isnan().nonzero().tolist() == [[0, 0, 0]]
 
 
+def test_silu_of_every_gate(device, dtype):
+    """Each gate has a group to itself, whose scale then shows the result's magnitude and whose code its sign."""
+    gates = torch.arange(-(2**15), 2**15, device=device).short().view(dtype)[:, None].expand(-1, 16)
+    ups = torch.where(gates < -16, 2.0**100 if dtype == torch.bfloat16 else 1, 1).to(dtype)
+    got = quant(torch.cat([gates, ups], 1), 16, silu_mul=True)
+    assert same(got, [each.cpu() for each in quant(torch.nn.functional.silu(gates) * ups, 16)])
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("mask_dtype", [torch.int32, torch.int64])
 def test_masked_experts(device, layout, mask_dtype):
