@@ -375,7 +375,7 @@ extern "C" __global__ void TM_CLUSTER_DIMS __maxnreg__(TM_REGISTERS) few_tokens(
   const Job job = find_job(p);
   static_assert(4 % kTiles == 0, "a thread adds up the same rows of every token");
   const int row = first_row(tile + threadIdx.x / 8 % kTiles, threadIdx.x % 8);
-  u32 places = 0;
+  [[maybe_unused]] u32 places = 0;
   if (kScatters && job.expert >= 0 && row < p.weights.rows) {
     const u8* table = p.places + job.expert * p.places_expert_bytes;
     places = kGated ? __ldca(reinterpret_cast<const u16*>(table + row))

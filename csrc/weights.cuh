@@ -100,6 +100,17 @@ TM_DEVICE float sum_factor(float row_scale) {
   return row_scale * __int_as_float((127 + kCodeExponent - kScaleExponent) << 23);
 }
 
+// Beside wgmma the shifts and masks fill the integer pipe, and the multiplier has room. ptxas would turn a product with
+// a power of two back into a shift, unless it cannot see the factor: that kernel's gridDim.y is 1.
+TM_DEVICE u32 shift_left(u32 word, int bits) {
+#if TM_WGMMA_STEPS
+  u32 factor;
+  asm("shl.b32 %0, %1, %2;" : "=r"(factor) : "r"(gridDim.y), "r"(bits));
+  if (bits) return word * factor;
+#endif
+  return word << bits;
+}
+
 // A pair of small floats: each half of `word` has a sign at bit kSign, and kBits exponent and
 // mantissa bits from bit kLow up, of which kFraction are mantissa.
 template <int kSign, int kLow, int kBits, int kFraction>
@@ -107,7 +118,8 @@ TM_DEVICE Pair widen(u32 word) {
   constexpr int kTarget = kMantissaBits - kFraction;
   constexpr u32 kMask = (((1u << kBits) - 1) << kTarget) * 0x10001u;
   constexpr int kLeft = kTarget > kLow ? kTarget - kLow : 0, kRight = kLow > kTarget ? kLow - kTarget : 0;
-  return (word << (15 - kSign) & kSignBits) | (word << kLeft >> kRight & kMask);
+  if (kTarget - kLow == 15 - kSign) return shift_left(word, kLeft) & (kSignBits | kMask);
+  return (shift_left(word, 15 - kSign) & kSignBits) | (shift_left(word, kLeft) >> kRight & kMask);
 }
 
 template <int kBytes>
@@ -124,6 +136,13 @@ struct Bytes<2> {
 template <int kBytes>
 TM_DEVICE u32 byte_pair(const Bytes<kBytes>& bytes, int index) {
   return __byte_perm(bytes.words[index / 2], 0, index % 2 ? 0x4342 : 0x4140);
+}
+
+// Bytes `first` and `first + 2`, each sign-extended to a half.
+TM_DEVICE u32 signed_bytes(u32 word, int first) {
+  u32 out;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(out) : "r"(word), "r"(0xa280 + 0x1111 * first));
+  return out;
 }
 
 // The scales of a lane's two rows in one group, times 2^kScaleExponent.
@@ -205,11 +224,10 @@ struct LaneWeights {
                       : widen<14, 9, 3, 1>(word);
     } else {
       const u32 word = codes[step / 2].words[step % 2 * 2 + i % 2];
-      const u32 bytes = __byte_perm(word, 0, i / 2 ? 0x4341 : 0x4240);
-      if constexpr (kIsInteger) return bytes;
-      // One multiply-add moves the exponent and mantissa into place, and carries the sign up to the top bit.
-      constexpr u32 kUnit = 1 << (kMantissaBits - 3), kCarry = 0x8000 - 0x80 * kUnit;
-      return (bytes * kUnit + kCarry * 0x10001) & (0x8000 | 0x7f * kUnit) * 0x10001;
+      if constexpr (kIsInteger) return __byte_perm(word, 0, i / 2 ? 0x4341 : 0x4240);
+      // With the sign repeated above each byte, one shift puts all the bits in place.
+      constexpr int kShift = kMantissaBits - 3;
+      return shift_left(signed_bytes(word, i / 2), kShift) & (0x8000 | 0x7f << kShift) * 0x10001u;
     }
   }
 
