@@ -29,7 +29,8 @@ class BuildWithKernels(build_py):
 
 
 setup(
-    packages=[*find_packages(include=["torch_marlin", "torch_marlin.*"]), "torch_marlin.csrc"],
-    package_data={"torch_marlin": ["py.typed"], "torch_marlin.csrc": ["*.cu", "*.cuh"]},
+    packages=find_packages(include=["torch_marlin", "torch_marlin.*"]),
+    package_data={"torch_marlin": ["py.typed", "csrc/**/*.cu", "csrc/**/*.cuh"]},
+    include_package_data=False,
     cmdclass={"build_py": BuildWithKernels},
 )

@@ -1,5 +1,6 @@
 """Argument checks that several ops share."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -17,6 +18,7 @@ def check_tensor(
     name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], shape: Sequence[int | str], device: torch.device
 ) -> None:
     """A name in `shape` stands for any size."""
+    require_tensors(**{name: tensor})
     if tensor.device != device:
         raise ValueError(f"{name}: must be on {device} like the other tensors, got {tensor.device}")
     if tensor.dtype not in dtypes:
@@ -29,6 +31,18 @@ def check_tensor(
         else:
             return
     raise ValueError(f"{name}: shape must be [{', '.join(map(str, shape))}], got {list(sizes)}")
+
+
+def require_tensors(**tensors: Tensor) -> None:
+    """For a function that looks at them before any op does."""
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name}: must be a tensor, got {tensor if tensor is None else type(tensor).__name__}")
+
+
+def check_finite(name: str, value: float) -> None:
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name}: must be finite, got {value}")
 
 
 def activation_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:

@@ -1,11 +1,14 @@
 """The fused expert layer."""
 
+import math
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from .. import _activations
-from .._weights.formats import FP8_BLOCK, ceil_div
-from .._weights.layout import Layout
+from .._weights.formats import FORMATS, FP8_BLOCK, ceil_div
+from .._weights.layout import Layout, parse_layout
 from .checks import (
     FLOAT_DTYPES,
     ID_DTYPES,
@@ -16,14 +19,38 @@ from .checks import (
     check_tensor,
     check_weight,
 )
+from .registry import op
 
-SCHEMAS = (
-    "fused_moe(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, str gate_up_layout, Tensor down, "
+_ARGUMENTS = (
+    "Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, str gate_up_layout, Tensor down, "
     "str down_layout, Tensor? gate_up_bias=None, Tensor? down_bias=None, Tensor? expert_map=None, "
     "str activation='silu', float? alpha=None, float? limit=None, bool batch_invariant=False, "
-    "str? activation_format=None, Tensor? x_scales=None, ScalarType? out_dtype=None) -> Tensor",
+    "str? activation_format=None, Tensor? x_scales=None, ScalarType? out_dtype=None, "
+    "bool apply_router_weight_on_input=False"
 )
-_FP8_WEIGHTS = ("fp8", "mxfp8", "int4", "mxfp4")  # their codes are E4M3 numbers, in groups of 32 or more
+
+
+class FusedMoe(NamedTuple):
+    """The op's arguments."""
+
+    x: Tensor
+    topk_ids: Tensor
+    topk_weights: Tensor
+    gate_up: Tensor
+    gate_up_layout: str
+    down: Tensor
+    down_layout: str
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    expert_map: Tensor | None = None
+    activation: str = "silu"
+    alpha: float | None = None
+    limit: float | None = None
+    batch_invariant: bool = False
+    activation_format: str | None = None
+    x_scales: Tensor | None = None
+    out_dtype: torch.dtype | None = None
+    apply_router_weight_on_input: bool = False
 
 
 def check_activation_format(activation_format: str | None, layout: Layout) -> None:
@@ -31,93 +58,67 @@ def check_activation_format(activation_format: str | None, layout: Layout) -> No
         return
     if activation_format != "fp8":
         raise ValueError(f"activation_format: must be None or 'fp8', got {activation_format!r}")
-    if layout.format.name not in _FP8_WEIGHTS or layout.orders:
+    if not layout.format.takes_fp8_tokens or layout.orders:
+        fitting = [name for name, format in FORMATS.items() if format.takes_fp8_tokens]
         raise ValueError(
-            f"activation_format: 'fp8' needs weights in one of {list(_FP8_WEIGHTS)} without activation order, "
+            f"activation_format: 'fp8' needs weights in one of {fitting} without activation order, "
             f"got {layout.format.name}{' with activation order' * bool(layout.orders)}"
         )
 
 
-def check_experts(
-    gate_up: Tensor,
-    gate_up_layout: str,
-    down: Tensor,
-    down_layout: str,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    expert_map: Tensor | None,
-    activation: str,
-    activation_format: str | None,
-    device: torch.device,
-) -> Layout:
-    """Checks that a layer's weights fit together. Returns the layout of `gate_up`."""
-    first = check_weight("gate_up", gate_up, gate_up_layout, "experts", device)
-    experts = gate_up.shape[0]
-    second = check_weight("down", down, down_layout, experts, device)
-    gated = activation in _activations.GATED
+def check_experts(call: Any, device: torch.device) -> Layout:
+    """Checks that the weights and settings of a `FusedMoe` fit together. Returns the layout of `gate_up`."""
+    _activations.resolve(call.activation, call.alpha, call.limit)
+    first = check_weight("gate_up", call.gate_up, call.gate_up_layout, "experts", device)
+    experts = call.gate_up.shape[0]
+    second = check_weight("down", call.down, call.down_layout, experts, device)
+    gated = call.activation in _activations.GATED
     check_expert_count("gate_up", experts)
     check_gating("gate_up", first, gated)
     check_gating("down", second, False)
     if (second.rows, second.columns * (1 + gated)) != (first.columns, first.rows):
         raise ValueError(
             f"down: matrices must be [{first.columns}, {first.rows // (1 + gated)}] to follow gate_up's "
-            f"[{first.rows}, {first.columns}] and {activation!r}, got [{second.rows}, {second.columns}]"
+            f"[{first.rows}, {first.columns}] and {call.activation!r}, got [{second.rows}, {second.columns}]"
         )
-    if gate_up_bias is not None:
-        check_tensor("gate_up_bias", gate_up_bias, FLOAT_DTYPES, (experts, first.rows), device)
-    if down_bias is not None:
-        check_tensor("down_bias", down_bias, FLOAT_DTYPES, (experts, second.rows), device)
-    check_expert_map(expert_map, device)
-    check_activation_format(activation_format, first)
-    check_activation_format(activation_format, second)
+    if call.gate_up_bias is not None:
+        check_tensor("gate_up_bias", call.gate_up_bias, FLOAT_DTYPES, (experts, first.rows), device)
+    if call.down_bias is not None:
+        check_tensor("down_bias", call.down_bias, FLOAT_DTYPES, (experts, second.rows), device)
+    check_expert_map(call.expert_map, device)
+    check_activation_format(call.activation_format, first)
+    check_activation_format(call.activation_format, second)
     return first
 
 
-def fused_moe(
-    x: Tensor,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    gate_up: Tensor,
-    gate_up_layout: str,
-    down: Tensor,
-    down_layout: str,
-    gate_up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-    expert_map: Tensor | None = None,
-    activation: str = "silu",
-    alpha: float | None = None,
-    limit: float | None = None,
-    batch_invariant: bool = False,
-    activation_format: str | None = None,
-    x_scales: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> Tensor:
-    device = x.device
-    _activations.resolve(activation, alpha, limit)
-    first = check_experts(
-        gate_up,
-        gate_up_layout,
-        down,
-        down_layout,
-        gate_up_bias,
-        down_bias,
-        expert_map,
-        activation,
-        activation_format,
-        device,
-    )
-    dtypes = activation_dtypes(device)
-    check_tensor("x", x, dtypes if x_scales is None else (torch.float8_e4m3fn,), ("tokens", first.columns), device)
+def _flops(call: Any) -> int:
+    """Every route counts, even one that is skipped."""
+    layouts = map(parse_layout, (call.gate_up_layout, call.down_layout))
+    return 2 * math.prod(call.topk_ids) * sum(layout.rows * layout.columns for layout in layouts)
+
+
+@op(f"({_ARGUMENTS}) -> Tensor", record=FusedMoe, narrows_x=True, flops=_flops)
+def fused_moe(call: FusedMoe) -> Tensor:
+    x, x_scales, device = call.x, call.x_scales, call.x.device
+    hidden, dtypes = check_experts(call, device).columns, activation_dtypes(device)
+    check_tensor("x", x, dtypes if x_scales is None else (torch.float8_e4m3fn,), ("tokens", hidden), device)
     if x_scales is not None:
-        if activation_format != "fp8":
-            raise ValueError(f"x_scales: quantized input needs activation_format='fp8', got {activation_format!r}")
-        width = ceil_div(first.columns, FP8_BLOCK * (4 if x_scales.dtype == torch.int32 else 1))
+        if call.activation_format != "fp8":
+            raise ValueError(f"x_scales: quantized input needs activation_format='fp8', got {call.activation_format!r}")
+        width = ceil_div(hidden, FP8_BLOCK * (4 if x_scales.dtype == torch.int32 else 1))
         check_tensor("x_scales", x_scales, (torch.float32, torch.int32), (x.shape[0], width), device)
-    elif out_dtype not in (None, x.dtype):
-        raise ValueError(f"out_dtype: must be that of an unquantized x, {x.dtype}, got {out_dtype}")
-    dtype = x.dtype if x_scales is None else out_dtype or torch.bfloat16
+    elif call.out_dtype not in (None, x.dtype):
+        raise ValueError(f"out_dtype: must be that of an unquantized x, {x.dtype}, got {call.out_dtype}")
+    dtype = x.dtype if x_scales is None else call.out_dtype or torch.bfloat16
     if dtype not in dtypes:
         raise ValueError(f"out_dtype: must be {' or '.join(map(str, dtypes))} on {device}, got {dtype}")
-    check_tensor("topk_ids", topk_ids, ID_DTYPES, (x.shape[0], "top_k"), device)
-    check_tensor("topk_weights", topk_weights, FLOAT_DTYPES, topk_ids.shape, device)
+    check_tensor("topk_ids", call.topk_ids, ID_DTYPES, (x.shape[0], "top_k"), device)
+    check_tensor("topk_weights", call.topk_weights, FLOAT_DTYPES, call.topk_ids.shape, device)
     return x.new_empty(x.shape, dtype=dtype)
+
+
+@op(f"(Tensor gradient, {_ARGUMENTS}) -> (Tensor, Tensor)", flops=lambda _, *args: _flops(FusedMoe(*args)))
+def _fused_moe_backward(
+    gradient: Tensor, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, *others: Any
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), topk_weights.new_empty(topk_weights.shape)

@@ -1,8 +1,12 @@
 """The single products: grouped by expert, and dense."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from .._weights.layout import parse_layout
 from .checks import (
     FLOAT_DTYPES,
     activation_dtypes,
@@ -10,16 +14,35 @@ from .checks import (
     check_tensor,
     check_weight,
 )
+from .registry import op
 from .routing import check_block_size
 
-SCHEMAS = (
-    "moe_wna16_marlin_gemm(Tensor x, Tensor weight, str layout, Tensor sorted_token_ids, Tensor expert_ids, "
-    "Tensor num_tokens_post_padded, int block_size, int top_k=1, Tensor? bias=None, Tensor? topk_weights=None) "
-    "-> Tensor",
-    "marlin_gemm(Tensor x, Tensor weight, str layout, Tensor? bias=None, bool batch_invariant=False) -> Tensor",
+
+def _dense_flops(x: torch.Size, weight: torch.Size, layout: str, *others: Any, **named: Any) -> int:
+    return 2 * math.prod(x) * parse_layout(layout).rows
+
+
+def _grouped_flops(
+    x: torch.Size,
+    weight: torch.Size,
+    layout: str,
+    sorted_token_ids: torch.Size,
+    expert_ids: torch.Size,
+    num_tokens_post_padded: torch.Size,
+    block_size: int,
+    top_k: int = 1,
+    *others: Any,
+    **named: Any,
+) -> int:
+    return top_k * _dense_flops(x, weight, layout)
+
+
+@op(
+    "(Tensor x, Tensor weight, str layout, Tensor sorted_token_ids, Tensor expert_ids, Tensor "
+    "num_tokens_post_padded, int block_size, int top_k=1, Tensor? bias=None, Tensor? topk_weights=None) -> Tensor",
+    narrows_x=True,
+    flops=_grouped_flops,
 )
-
-
 def moe_wna16_marlin_gemm(
     x: Tensor,
     weight: Tensor,
@@ -52,6 +75,11 @@ def moe_wna16_marlin_gemm(
     return x.new_empty(routes, shape.rows)
 
 
+@op(
+    "(Tensor x, Tensor weight, str layout, Tensor? bias=None, bool batch_invariant=False) -> Tensor",
+    narrows_x=True,
+    flops=_dense_flops,
+)
 def marlin_gemm(
     x: Tensor, weight: Tensor, layout: str, bias: Tensor | None = None, batch_invariant: bool = False
 ) -> Tensor:
@@ -62,3 +90,8 @@ def marlin_gemm(
     if bias is not None:
         check_tensor("bias", bias, FLOAT_DTYPES, (shape.rows,), device)
     return x.new_empty(*x.shape[:-1], shape.rows)
+
+
+@op("(Tensor gradient, Tensor x, Tensor weight, str layout) -> Tensor", flops=lambda _, *args: _dense_flops(*args))
+def _marlin_gemm_backward(gradient: Tensor, x: Tensor, weight: Tensor, layout: str) -> Tensor:
+    return x.new_empty(x.shape)

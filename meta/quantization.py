@@ -4,11 +4,8 @@ import torch
 from torch import Tensor
 
 from .checks import FLOAT_DTYPES, ID_DTYPES, check_tensor
+from .registry import op
 
-SCHEMAS = (
-    "per_token_group_quant(Tensor x, int group_size=128, ScalarType? dtype=None, str scale_layout='row', "
-    "bool ue8m0=False, float eps=1e-10, bool silu_mul=False, Tensor? masked_m=None) -> (Tensor, Tensor)",
-)
 GROUP_SIZES = (16, 32, 64, 128, 256)
 SCALE_LAYOUTS = ("row", "col", "col_tma", "packed", "packed_row")
 LARGEST_CODES = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
@@ -32,6 +29,10 @@ def padded_tokens(tokens: int, scale_layout: str) -> int:
     return (tokens + 3) // 4 * 4 if scale_layout in ("col_tma", "packed") else tokens
 
 
+@op(
+    "(Tensor x, int group_size=128, ScalarType? dtype=None, str scale_layout='row', bool ue8m0=False, float "
+    "eps=1e-10, bool silu_mul=False, Tensor? masked_m=None) -> (Tensor, Tensor)"
+)
 def per_token_group_quant(
     x: Tensor,
     group_size: int = 128,

@@ -3,18 +3,24 @@
 import torch
 from torch import Tensor
 
-from .checks import FLOAT_DTYPES, ID_DTYPES, MAX_EXPERTS, check_expert_count, check_expert_map, check_tensor
-
-SCHEMAS = (
-    "topk_route(Tensor logits, int top_k, str scoring='softmax', bool renormalize=True, Tensor? correction_bias=None, "
-    "int groups=1, int? kept_groups=None, float scale=1.0) -> (Tensor, Tensor)",
-    "moe_align_block_size(Tensor topk_ids, int block_size, int experts, Tensor? expert_map=None) "
-    "-> (Tensor, Tensor, Tensor)",
+from .checks import (
+    FLOAT_DTYPES,
+    ID_DTYPES,
+    MAX_EXPERTS,
+    check_expert_count,
+    check_expert_map,
+    check_finite,
+    check_tensor,
 )
+from .registry import op
+
 MAX_BLOCK_SIZE = 256
 
 
-def check_rule(experts: int, top_k: int, scoring: str, has_bias: bool, groups: int, kept_groups: int | None) -> None:
+def check_rule(
+    experts: int, top_k: int, scoring: str, has_bias: bool, groups: int, kept_groups: int | None, scale: float
+) -> None:
+    check_finite("scale", scale)
     if not 1 <= experts <= MAX_EXPERTS:
         raise ValueError(f"logits: the number of experts must lie in 1..{MAX_EXPERTS}, got {experts}")
     if scoring not in ("softmax", "sigmoid"):
@@ -30,6 +36,10 @@ def check_rule(experts: int, top_k: int, scoring: str, has_bias: bool, groups: i
         raise ValueError(f"top_k: must lie in 1..{experts // groups * kept}, got {top_k}")
 
 
+@op(
+    "(Tensor logits, int top_k, str scoring='softmax', bool renormalize=True, Tensor? correction_bias=None, int "
+    "groups=1, int? kept_groups=None, float scale=1.0) -> (Tensor, Tensor)"
+)
 def topk_route(
     logits: Tensor,
     top_k: int,
@@ -42,7 +52,7 @@ def topk_route(
 ) -> tuple[Tensor, Tensor]:
     check_tensor("logits", logits, FLOAT_DTYPES, ("tokens", "experts"), logits.device)
     tokens, experts = logits.shape
-    check_rule(experts, top_k, scoring, correction_bias is not None, groups, kept_groups)
+    check_rule(experts, top_k, scoring, correction_bias is not None, groups, kept_groups, scale)
     if correction_bias is not None:
         check_tensor("correction_bias", correction_bias, FLOAT_DTYPES, (experts,), logits.device)
     return logits.new_empty(tokens, top_k, dtype=torch.int32), logits.new_empty(tokens, top_k, dtype=torch.float32)
@@ -53,6 +63,7 @@ def check_block_size(block_size: int) -> None:
         raise ValueError(f"block_size: must lie in 1..{MAX_BLOCK_SIZE}, got {block_size}")
 
 
+@op("(Tensor topk_ids, int block_size, int experts, Tensor? expert_map=None) -> (Tensor, Tensor, Tensor)")
 def moe_align_block_size(
     topk_ids: Tensor, block_size: int, experts: int, expert_map: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:

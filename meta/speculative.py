@@ -3,22 +3,9 @@
 import torch
 from torch import Tensor
 
-from .checks import FLOAT_DTYPES, ID_DTYPES, check_tensor
+from .checks import FLOAT_DTYPES, ID_DTYPES, check_finite, check_tensor
+from .registry import op
 
-_VERDICT = "(Tensor, Tensor, Tensor)"
-SCHEMAS = (
-    "selector_walk(Tensor candidate_ids, Tensor scores, Tensor uniforms, Tensor temperatures, Tensor greedy_mask) "
-    "-> (Tensor, Tensor)",
-    "topk_lse(Tensor logits, int k, int? valid_vocab=None) -> (Tensor, Tensor, Tensor)",
-    "markov_walk(Tensor base_logits, Tensor anchor_ids, Tensor w1, Tensor w2, Tensor uniforms, Tensor temperatures, "
-    "Tensor greedy_mask, int? valid_vocab=None, bool return_q=True) -> (Tensor, Tensor)",
-    "schedule_verify_lens(Tensor confidence, Tensor budget, float survival_eps=1e-06) -> Tensor",
-    "verify_greedy(Tensor draft_tokens, Tensor target_logits, Tensor? verify_lens=None, int? valid_vocab=None) "
-    f"-> {_VERDICT}",
-    "verify_sampling(Tensor draft_tokens, Tensor target_probs, Tensor uniforms, Tensor bonus_uniforms, "
-    f"Tensor? draft_probs=None, Tensor? draft_ids=None, Tensor? verify_lens=None) -> {_VERDICT}",
-    "capture_hidden(Tensor(a!) buffer, int slot, Tensor hidden, Tensor? residual=None) -> ()",
-)
 MAX_CANDIDATES = 64
 MAX_VOCAB = 1 << 22
 _IDS, _FLOAT32 = (torch.int64,), (torch.float32,)
@@ -38,6 +25,10 @@ def _check_sampling(like: Tensor, uniforms: Tensor, temperatures: Tensor, greedy
     check_tensor("greedy_mask", greedy_mask, (torch.bool,), like.shape[:1], like.device)
 
 
+@op(
+    "(Tensor candidate_ids, Tensor scores, Tensor uniforms, Tensor temperatures, Tensor greedy_mask) -> (Tensor, "
+    "Tensor)"
+)
 def selector_walk(
     candidate_ids: Tensor, scores: Tensor, uniforms: Tensor, temperatures: Tensor, greedy_mask: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -50,6 +41,7 @@ def selector_walk(
     return candidate_ids.new_empty(requests, slots), uniforms.new_empty(requests, slots, candidates)
 
 
+@op("(Tensor logits, int k, int? valid_vocab=None) -> (Tensor, Tensor, Tensor)")
 def topk_lse(logits: Tensor, k: int, valid_vocab: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
     lead = logits.shape[:-1]
     check_tensor("logits", logits, FLOAT_DTYPES, (*lead, "vocabulary"), logits.device)
@@ -60,6 +52,10 @@ def topk_lse(logits: Tensor, k: int, valid_vocab: int | None = None) -> tuple[Te
     return values, logits.new_empty((*lead, k), dtype=torch.int64), values.new_empty(lead)
 
 
+@op(
+    "(Tensor base_logits, Tensor anchor_ids, Tensor w1, Tensor w2, Tensor uniforms, Tensor temperatures, Tensor "
+    "greedy_mask, int? valid_vocab=None, bool return_q=True) -> (Tensor, Tensor)"
+)
 def markov_walk(
     base_logits: Tensor,
     anchor_ids: Tensor,
@@ -84,9 +80,11 @@ def markov_walk(
     return anchor_ids.new_empty(uniforms.shape), uniforms.new_empty(base_logits.shape if return_q else (0,))
 
 
+@op("(Tensor confidence, Tensor budget, float survival_eps=1e-06) -> Tensor")
 def schedule_verify_lens(confidence: Tensor, budget: Tensor, survival_eps: float = 1e-6) -> Tensor:
     check_tensor("confidence", confidence, FLOAT_DTYPES, ("requests", "slots"), confidence.device)
     check_tensor("budget", budget, ID_DTYPES, (1,) * budget.dim(), confidence.device)
+    check_finite("survival_eps", survival_eps)
     return confidence.new_empty(confidence.shape[0], dtype=torch.int32)
 
 
@@ -102,6 +100,10 @@ def _verdict(
     return new(requests, dtype=torch.int32), new(requests), new(requests, slots + 1)
 
 
+@op(
+    "(Tensor draft_tokens, Tensor target_logits, Tensor? verify_lens=None, int? valid_vocab=None) -> (Tensor, "
+    "Tensor, Tensor)"
+)
 def verify_greedy(
     draft_tokens: Tensor, target_logits: Tensor, verify_lens: Tensor | None = None, valid_vocab: int | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -110,6 +112,10 @@ def verify_greedy(
     return out
 
 
+@op(
+    "(Tensor draft_tokens, Tensor target_probs, Tensor uniforms, Tensor bonus_uniforms, Tensor? draft_probs=None, "
+    "Tensor? draft_ids=None, Tensor? verify_lens=None) -> (Tensor, Tensor, Tensor)"
+)
 def verify_sampling(
     draft_tokens: Tensor,
     target_probs: Tensor,
@@ -135,6 +141,7 @@ def verify_sampling(
     return out
 
 
+@op("(Tensor(a!) buffer, int slot, Tensor hidden, Tensor? residual=None) -> ()")
 def capture_hidden(buffer: Tensor, slot: int, hidden: Tensor, residual: Tensor | None = None) -> None:
     check_tensor("buffer", buffer, FLOAT_DTYPES, ("max_tokens", "taps * hidden"), buffer.device)
     check_tensor("hidden", hidden, FLOAT_DTYPES, ("tokens", "hidden"), buffer.device)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from torch_marlin._cuda import compiler
+from torch_marlin._runtime import compiler
 
 
 def pytest_configure(config):

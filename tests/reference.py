@@ -117,6 +117,7 @@ def moe(
     down_bias=None,
     expert_map=None,
     activation_format=None,
+    apply_router_weight_on_input=False,
     **activation,
 ):
     def rounded(values):
@@ -126,11 +127,15 @@ def moe(
     for global_id, expert in enumerate(range(len(down)) if expert_map is None else expert_map.tolist()):
         if 0 <= expert < len(down):
             tokens, slots = torch.where(ids == global_id)
-            inner = rounded(x[tokens]) @ gate_up[expert].T + (0 if gate_up_bias is None else gate_up_bias[expert])
+            gains = weights[tokens, slots, None]
+            before, after = (gains, 1) if apply_router_weight_on_input else (1, gains)
+            inner = rounded(x[tokens]) * before @ gate_up[expert].T + (
+                0 if gate_up_bias is None else gate_up_bias[expert]
+            )
             y = rounded(activate(inner, **activation)) @ down[expert].T + (
                 0 if down_bias is None else down_bias[expert]
             )
-            out.index_add_(0, tokens, y * weights[tokens, slots, None])
+            out.index_add_(0, tokens, y * after)
     return out
 
 
@@ -169,13 +174,14 @@ def error(got, want):
     return ((got.double() - want.double()).norm() / want.double().norm().clamp(min=1e-300)).item()
 
 
-def assert_right(got, want):
+def assert_right(got, want, limit=None):
     """Within the limit as a whole, and with no row far off."""
     assert got.shape == want.shape
-    assert error(got, want) <= LIMITS[got.dtype]
+    row_limit = 2 * limit if limit else 4 * LIMITS[got.dtype]
+    assert error(got, want) <= (limit or LIMITS[got.dtype])
     if got.dim() == 2 and got.numel():
         sizes = want.double().norm(dim=1)
-        assert ((got.double() - want).norm(dim=1) <= 4 * LIMITS[got.dtype] * (sizes + sizes.mean())).all()
+        assert ((got.double() - want).norm(dim=1) <= row_limit * (sizes + sizes.mean())).all()
 
 
 def poison(device):

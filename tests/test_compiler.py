@@ -6,15 +6,20 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple, get_type_hints
 
 import pytest
 import torch
 from reference import SCHEMES, Layer, Scheme, random_weight
 
 import torch_marlin as tm
-from torch_marlin._cuda import cache, compiler, driver, specs, target
-from torch_marlin._cuda.target import Target
-from torch_marlin._warm_up import kernels_of
+from torch_marlin._cuda.gemm.sum_routes import SumParams, SumRoutes
+from torch_marlin._cuda.quantize.per_token_group_quant import PerTokenGroupQuant
+from torch_marlin._cuda.sampling.markov_scores import MarkovScores
+from torch_marlin._runtime import cache, compiler, driver, sources, target
+from torch_marlin._runtime.params import U32, Reads, Writes
+from torch_marlin._runtime.target import Target
+from torch_marlin._warm_up import common_kernels, kernels_of
 
 pytestmark = pytest.mark.compiler
 
@@ -25,15 +30,16 @@ TARGETS = [
     Target("sm_100", 148, 232448),
     Target("sm_120", 170, 101376),
 ]
-SMALL = specs.sum_routes(torch.float16)
+SMALL = SumRoutes(torch.float16)
 
 
 def assert_compiles_cleanly(needed, arch):
     for spec in dict.fromkeys(needed):
-        binary, log = compiler.find_compiler().compile(spec.name, arch, [*compiler.options(spec), "--ptxas-options=-v"])
+        binary, log = compiler.find_compiler().compile(spec, arch, ["--ptxas-options=-v"])
         assert binary.startswith(b"\x7fELF")
         assert re.findall(r"(\d+) bytes spill stores", log) == ["0"], f"{spec}\n{log}"
         assert "Performance Loss" not in log and "warning" not in log, f"{spec}\n{log}"
+        assert b"__cuda_syscall" not in binary, f"{spec} calls into the driver, which is slow and takes gigabytes"
 
 
 def layer_kernels(scheme, dtype, chosen, **options):
@@ -43,10 +49,9 @@ def layer_kernels(scheme, dtype, chosen, **options):
 
 @pytest.mark.parametrize("chosen", TARGETS, ids=lambda chosen: chosen.arch)
 def test_every_family_on_every_architecture(chosen):
-    small = [spec for spec in vars(specs).values() if isinstance(spec, compiler.Spec)]
+    small = common_kernels([torch.float16])
     code_dtype = torch.float8_e4m3fn if chosen.capability >= 89 else torch.int8
-    small += [specs.markov_scores(None), specs.markov_scores(torch.float16)]
-    small.append(specs.per_token_group_quant(torch.bfloat16, 128, code_dtype, True, chosen))
+    small += [MarkovScores.of(None), PerTokenGroupQuant.of(torch.bfloat16, 128, code_dtype, True, chosen)]
     assert_compiles_cleanly(small + layer_kernels(Scheme("int4", 128), torch.bfloat16, chosen), chosen.arch)
 
 
@@ -74,7 +79,52 @@ def test_nvcc_builds_the_same_sources():
         pytest.skip("needs nvcc")
     spec = layer_kernels(Scheme(), torch.float16, TARGETS[2])[2]
     assert 90 in nvcc.architectures()
-    assert nvcc.compile(spec.name, "sm_90a", compiler.options(spec))[0].startswith(b"\x7fELF")
+    assert nvcc.compile(spec, "sm_90a")[0].startswith(b"\x7fELF")
+
+
+def test_routing_weights_on_the_input():
+    for options in ({}, {"activation_format": "fp8"}):
+        module = Layer("cpu", 1, scheme=Scheme("int4", 128), apply_router_weight_on_input=True, **options).module
+        needed = [spec for spec in kernels_of(module, torch.bfloat16, TARGETS[2]) if "gain='input'" in repr(spec)]
+        assert_compiles_cleanly(needed, "sm_90a")
+
+
+def test_nvcc_compiles_what_was_hashed(monkeypatch):
+    try:
+        nvcc = compiler.Nvcc()
+    except FileNotFoundError:
+        pytest.skip("needs nvcc")
+    monkeypatch.setitem(sources._all_files(), "common/ptx.cuh", b"#error as it was read")
+    with pytest.raises(RuntimeError, match="as it was read"):
+        nvcc.compile(SMALL, "sm_86")
+
+
+FIELDS = list(get_type_hints(SumParams, include_extras=True).items())
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ([*FIELDS[:3], FIELDS[4], FIELDS[3]], "Python packs top_k at 24"),
+        ([FIELDS[1], FIELDS[0], *FIELDS[2:]], "Python packs positions at 0"),
+        ([*FIELDS[:4], ("top_k", U32)], "Python packs top_k as uint32"),
+        ([("routes", Writes), *FIELDS[1:]], "Python packs routes as writes"),
+        ([*FIELDS, ("extra", Reads)], 'no member "extra"'),
+        (FIELDS[:4], "has_no_other_field|binding"),
+    ],
+)
+def test_parameters_that_differ_do_not_compile(fields, message, monkeypatch):
+    monkeypatch.setattr(SumRoutes, "params", NamedTuple("Changed", fields))
+    with pytest.raises(RuntimeError, match=message):
+        compiler.find_compiler().compile(SMALL, "sm_86")
+
+
+@pytest.mark.parametrize("spec", common_kernels([]), ids=lambda spec: spec.name)
+def test_declared_order_is_the_code_s(spec):
+    ptx = compiler.find_compiler().compile(spec, "compute_90")[0].decode()
+    before_the_wait = ptx[: ptx.index("griddepcontrol.wait")]
+    assert spec.order(None) == ((), "griddepcontrol.launch_dependents" in before_the_wait)
+    assert not re.search(r"\b(ld|st|atom|cp\.async)\S*\.global", before_the_wait)
 
 
 @pytest.fixture
@@ -89,9 +139,10 @@ def build(spec=SMALL, arch="sm_86"):
 
 def test_racing_processes(folder):
     code = (
-        "import torch; from torch_marlin._cuda import compiler, specs\n"
+        "import torch; from torch_marlin._runtime import compiler\n"
+        "from torch_marlin._cuda.gemm.sum_routes import SumRoutes\n"
         "print(flush=True); input()\n"
-        "spec = specs.sum_routes(torch.float16); print(compiler.build([spec], 'sm_86')[spec].hex())"
+        "spec = SumRoutes(torch.float16); print(compiler.build([spec], 'sm_86')[spec].hex())"
     )
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": Path(__file__).parents[1]}
     processes = [subprocess.Popen([sys.executable, "-c", code], **options) for _ in range(8)]
@@ -105,11 +156,12 @@ def test_racing_processes(folder):
 
 def test_killed_build_and_damaged_entry(folder):
     code = (
-        "import os, pathlib, signal, torch; from torch_marlin._cuda import compiler, specs\n"
+        "import os, pathlib, signal, torch; from torch_marlin._runtime import compiler\n"
+        "from torch_marlin._cuda.gemm.sum_routes import SumRoutes\n"
         "write = pathlib.Path.write_bytes\n"
         "def die(path, data): write(path, data[: len(data) // 2]); os.kill(os.getpid(), signal.SIGKILL)\n"
         "pathlib.Path.write_bytes = die\n"
-        "compiler.build([specs.sum_routes(torch.float16)], 'sm_86')"
+        "compiler.build([SumRoutes(torch.float16)], 'sm_86')"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1]).returncode == -signal.SIGKILL
     assert [path.suffix for path in folder.iterdir()] == [".tmp"]
@@ -124,12 +176,10 @@ def test_killed_build_and_damaged_entry(folder):
 def test_everything_that_shapes_a_binary_is_in_its_key(folder, monkeypatch):
     build()
     build(arch="sm_89")
-    build(specs.sum_routes(torch.bfloat16))
+    build(SumRoutes(torch.bfloat16))
     monkeypatch.setattr(compiler.find_compiler(), "version", "another")
     build()
-    original = compiler._sources()
-    monkeypatch.setattr(compiler, "_sources", lambda: original | {"ptx.cuh": original["ptx.cuh"] + b"\n"})
-    monkeypatch.setattr(compiler, "_source_text", compiler._source_text.__wrapped__)
+    monkeypatch.setitem(sources._all_files(), "common/ptx.cuh", sources._all_files()["common/ptx.cuh"] + b"\n")
     build()
     assert len(list(folder.iterdir())) == 5
 
@@ -157,8 +207,8 @@ def test_host_compiler_that_nvcc_rejects(tmp_path, monkeypatch):
         pytest.skip("needs nvcc")
     (too_new := tmp_path / "gcc").write_text('#!/bin/sh\nexec gcc -U__GNUC__ -D__GNUC__=99 "$@"\n')
     too_new.chmod(0o755)
-    with pytest.raises(RuntimeError, match=r"(?s)pip install cuda-bindings.*unsupported GNU version"):
-        nvcc.compile(SMALL.name, "sm_86", [*compiler.options(SMALL), f"-ccbin={too_new}"])
+    with pytest.raises(RuntimeError, match=r"(?s)pip install 'cuda-bindings.*unsupported GNU version"):
+        nvcc.compile(SMALL, "sm_86", [f"-ccbin={too_new}"])
 
 
 def test_nowhere_to_write(tmp_path, monkeypatch):
@@ -200,3 +250,28 @@ def test_choice_of_architecture(folder, monkeypatch):
     monkeypatch.setenv(target.SETTING, "sm_100")
     with pytest.raises(ValueError, match=target.SETTING):
         target.choose_arch("H100", 9, 0)
+
+
+def test_rocm_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    with pytest.raises(RuntimeError, match="needs an NVIDIA GPU, got a ROCm 7.1 build"):
+        target.target_of.__wrapped__(0)
+
+
+@pytest.mark.parametrize(("cuda", "package"), [("12.8", "nvidia-cuda-nvrtc-cu12"), ("13.0", "nvidia-cuda-nvrtc==13")])
+def test_why_there_is_no_compiler(folder, monkeypatch, cuda, package):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("CUDA_HOME", str(folder))
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(compiler, "_search", compiler._search.__wrapped__)
+    with pytest.raises(
+        RuntimeError, match=rf"(?s)cuda-bindings=={cuda[:2]}.*{package}.*NVRTC: .*cuda.bindings.*nvcc: "
+    ):
+        build()
+
+
+def test_home_in_the_cache_setting(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(cache.SETTING, "~/kernels")
+    assert cache.directory() == tmp_path / "kernels"

@@ -3,10 +3,10 @@
 import pytest
 import torch
 from models import tiny_model
-from reference import SCHEMES, Layer, Scheme, error, moe, poison
+from reference import SCHEMES, Layer, Scheme, assert_right, moe, poison
 
 import torch_marlin as tm
-from torch_marlin._cuda.target import Target
+from torch_marlin._runtime.target import Target
 from torch_marlin._warm_up import kernels_of
 
 FP8_SCHEMES = [scheme for scheme in SCHEMES if scheme.format not in ("int8", "nvfp4") and not scheme.orders]
@@ -21,7 +21,7 @@ def check(layer, inputs):
     poison(layer.device)
     y = layer.module(*inputs)
     assert y.dtype == inputs[0].dtype
-    assert error(y, layer.want(*inputs)) < SAME_ROUNDING
+    assert_right(y, layer.want(*inputs), SAME_ROUNDING)
     return y
 
 
@@ -30,6 +30,22 @@ def test_format(device, scheme):
     layer = Layer(device, hidden=384, scheme=scheme, activation_format="fp8")
     for tokens in (1, 2, 7, 40, 130, 700):
         check(layer, layer.inputs(tokens, dtype=torch.float16 if scheme.zeros else torch.bfloat16))
+
+
+def test_one_wrong_token_fails_the_check():
+    layer = Layer("cpu", activation_format="fp8")
+    y = layer.module(*(inputs := layer.inputs(700)))
+    y[350] /= 2
+    with pytest.raises(AssertionError):
+        assert_right(y, layer.want(*inputs), SAME_ROUNDING)
+
+
+@pytest.mark.parametrize("activation", ["silu", "relu2"])
+def test_routing_weights_on_the_input(device, activation):
+    options = {"activation": activation, "activation_format": "fp8", "apply_router_weight_on_input": True}
+    layer = Layer(device, 16, bias=torch.float32, **options)
+    for tokens in (1, 4, 40, 700):
+        check(layer, layer.inputs(tokens))
 
 
 @pytest.mark.gpu
@@ -44,7 +60,7 @@ def test_cost_in_accuracy(device, format, tokens):
     floats = (torch.randn(4, rows, 384, device=device) / 384**0.5 for rows in (768, 384))
     experts = tm.nn.Experts.from_float(*floats, format, activation_format="fp8")
     inputs = Layer(device, hidden=384).inputs(tokens)
-    assert error(experts(*inputs), moe(*inputs, *experts.dequantize())) < ANY_ROUNDING
+    assert_right(experts(*inputs), moe(*inputs, *experts.dequantize()), ANY_ROUNDING)
 
 
 @pytest.mark.parametrize("activation", ["swiglu_oai", "relu2"])
@@ -68,7 +84,7 @@ def test_input_that_is_already_quantized(device, tokens, layout):
     y = layer.module(codes, *routing, scales)
     assert torch.equal(y, layer.module(codes, *routing, floats))
     if "packed" in layout:
-        assert error(y, moe(x, *routing, layer.gate_up, layer.down)) < ANY_ROUNDING
+        assert_right(y, moe(x, *routing, layer.gate_up, layer.down), ANY_ROUNDING)
     else:
         assert torch.equal(y, layer.module(x, *routing))
     compiled = torch.compile(layer.module, fullgraph=True, backend="aot_eager")

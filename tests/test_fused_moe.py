@@ -204,3 +204,12 @@ def test_batch_invariant(device):
         assert torch.equal(
             layer.module(*(tensor[start : start + count] for tensor in inputs)), whole[start : start + count]
         )
+
+
+@pytest.mark.parametrize("scheme", [Scheme(), Scheme(orders=1), Scheme("mxfp4")], ids=str)
+def test_routing_weights_on_the_input(device, scheme):
+    layer = Layer(device, 16, scheme=scheme, bias=torch.float32, apply_router_weight_on_input=True)
+    for tokens in (1, 4, 40, 700):
+        x, ids, weights = layer.inputs(tokens)
+        ids[:3, 0], ids[1::3, 1], weights[1::3, 1] = 5, -1, torch.nan
+        layer.check(x, ids, weights)

@@ -18,7 +18,8 @@ def gradients(function, *inputs):
 @pytest.mark.parametrize(
     "options",
     [{"activation": name} for name in ("silu", "gelu", "gelu_tanh", "relu2")]
-    + [{"activation": name, "limit": 0.7} for name in ("swiglu_clamp", "swiglu_oai")],
+    + [{"activation": name, "limit": 0.7} for name in ("swiglu_clamp", "swiglu_oai")]
+    + [{"apply_router_weight_on_input": True}],
     ids=str,
 )
 def test_experts(device, options):

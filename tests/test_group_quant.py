@@ -4,8 +4,8 @@ from reference import poison
 from vectors import case_names, load_case
 
 import torch_marlin as tm
-from torch_marlin._cuda import specs
-from torch_marlin._cuda.target import Target
+from torch_marlin._cuda.quantize.per_token_group_quant import PerTokenGroupQuant
+from torch_marlin._runtime.target import Target
 
 LAYOUTS = ["row", "col", "col_tma", "packed", "packed_row"]
 
@@ -182,4 +182,4 @@ def test_refusal(options, message):
 
 def test_gpu_without_fp8():
     with pytest.raises(RuntimeError, match="FP8 needs compute capability 8.9 or later, got sm_86"):
-        specs.per_token_group_quant(torch.float16, 128, torch.float8_e4m3fn, False, Target("sm_86", 80, 101376))
+        PerTokenGroupQuant.of(torch.float16, 128, torch.float8_e4m3fn, False, Target("sm_86", 80, 101376))

@@ -23,7 +23,7 @@ def test_schemas():
         "\n".join(str(getattr(torch.ops.marlin, name).default._schema) for name in tm.ops.__all__),
         """\
 marlin::capture_hidden(Tensor(a!) buffer, int slot, Tensor hidden, Tensor? residual=None) -> ()
-marlin::fused_moe(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, str gate_up_layout, Tensor down, str down_layout, Tensor? gate_up_bias=None, Tensor? down_bias=None, Tensor? expert_map=None, str activation="silu", float? alpha=None, float? limit=None, bool batch_invariant=False, str? activation_format=None, Tensor? x_scales=None, ScalarType? out_dtype=None) -> Tensor
+marlin::fused_moe(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, str gate_up_layout, Tensor down, str down_layout, Tensor? gate_up_bias=None, Tensor? down_bias=None, Tensor? expert_map=None, str activation="silu", float? alpha=None, float? limit=None, bool batch_invariant=False, str? activation_format=None, Tensor? x_scales=None, ScalarType? out_dtype=None, bool apply_router_weight_on_input=False) -> Tensor
 marlin::markov_walk(Tensor base_logits, Tensor anchor_ids, Tensor w1, Tensor w2, Tensor uniforms, Tensor temperatures, Tensor greedy_mask, int? valid_vocab=None, bool return_q=True) -> (Tensor, Tensor)
 marlin::marlin_gemm(Tensor x, Tensor weight, str layout, Tensor? bias=None, bool batch_invariant=False) -> Tensor
 marlin::moe_align_block_size(Tensor topk_ids, int block_size, int experts, Tensor? expert_map=None) -> (Tensor, Tensor, Tensor)

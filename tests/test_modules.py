@@ -3,12 +3,11 @@ import io
 
 import pytest
 import torch
-from loading import forget_kernels
 from reference import Layer, Scheme, assert_right, poison
 from safetensors.torch import load, save
 
 import torch_marlin as tm
-from torch_marlin._cuda import compiler
+from torch_marlin._runtime import compiler, driver
 
 
 def make_moe(device, **options):
@@ -93,7 +92,7 @@ def test_new_weights_under_a_captured_graph(count):
 
 @pytest.mark.gpu
 def test_first_call_inside_a_capture():
-    forget_kernels()
+    driver.forget()
     layer = Layer("cuda")
     inputs = layer.inputs(1)
     with pytest.raises(RuntimeError, match="warm_up"), torch.cuda.graph(torch.cuda.CUDAGraph()):
@@ -108,7 +107,7 @@ def test_first_call_inside_a_capture():
 @pytest.mark.gpu
 @pytest.mark.parametrize("by_calling", [False, True])
 def test_nothing_compiles_after_warm_up(monkeypatch, by_calling):
-    forget_kernels()
+    driver.forget()
     moe, _ = make_moe("cuda")
     moe(tokens("cuda", 1)) if by_calling else tm.warm_up(moe, torch.bfloat16, progress=False)
     monkeypatch.delattr(compiler, "build")

@@ -8,6 +8,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import api_reference
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -36,14 +37,13 @@ def test_wheel_runs_the_main_job(tmp_path):
 
     assert wheel.stat().st_size < 1_000_000
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["torch_marlin"]
-    assert {path.name for path in (site / "torch_marlin/csrc").iterdir()} == {
-        path.name for path in ROOT.glob("csrc/*.cu*")
-    }
+    packaged, own = ({path.relative_to(top) for path in top.glob("csrc/**/*")} for top in (site / "torch_marlin", ROOT))
+    assert packaged == own
     assert str(site) in python("-c", "import torch_marlin; print(torch_marlin.__file__)", path=site, cwd=tmp_path)
     assert "32 tokens in" in python(ROOT / "examples/generate.py", "--tiny", path=site, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("name", ["ops", "compiled_model"])
+@pytest.mark.parametrize("name", ["ops", "raw_ops", "compiled_model"])
 def test_example_agrees_with_itself(name, tmp_path):
     output = python(ROOT / f"examples/{name}.py", path=ROOT, cwd=tmp_path)
     assert float(output.rpartition("relative difference:")[2]) < 0.03  # bfloat16 rounded at other places
@@ -80,3 +80,7 @@ def test_snippets_in_the_docs(tmp_path, monkeypatch):
     assert len(snippets) >= 5
     for code in snippets:
         exec(code, {})
+
+
+def test_api_reference_is_current():
+    assert api_reference.PAGE.read_text() == api_reference.render(), "run python tests/api_reference.py"

@@ -1,15 +1,19 @@
 import copy
+import re
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
 from reference import SCHEMES, Layer, Scheme, assert_right, error
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 
 import torch_marlin as tm
-from torch_marlin._checkpoints.matrix import Matrix, expand_matrix
+from torch_marlin._checkpoints.matrix import Matrix
+from torch_marlin._checkpoints.stored import StoredWeight
 from torch_marlin._parallel import Share
 
 CHECKPOINTS = Path(__file__).parent / "data" / "checkpoints"
@@ -69,14 +73,28 @@ def test_parts_of_matrices_too_narrow_to_shard(name, matrices_read, monkeypatch)
         tm.from_pretrained(CHECKPOINTS / name, mesh=Share("tensor", 0, 2), progress=False)
     assert not matrices_read
     tm.from_pretrained(CHECKPOINTS / name, progress=False)
-    gate, cpu = matrices_read[0], torch.device("cpu")
-    whole, rows, columns = (
-        expand_matrix(gate, cpu),
-        slice(16, 48),
-        slice(gate.shape[1] - gate.group_size, gate.shape[1]),
-    )
-    assert torch.equal(expand_matrix(gate.with_rows(rows), cpu), whole[rows])
-    assert torch.equal(expand_matrix(gate.with_columns(columns), cpu), whole[:, columns])
+    gate = StoredWeight(matrices_read[:1], torch.device("cpu"))
+    whole, rows, columns = gate.dequantize(), slice(16, 48), slice(gate.shape[1] - gate.group_size, None)
+    assert torch.equal(gate.slice(rows=rows).dequantize(), whole[rows])
+    assert torch.equal(gate.slice(columns=columns).dequantize(), whole[:, columns])
+
+
+def check_distributed_checkpoint(split, folder, x):
+    checkpoint.save(get_model_state_dict(split), checkpoint_id=folder)
+    blank = copy.deepcopy(split)
+    for tensor in blank.experts.buffers():
+        tensor.zero_()
+    state = get_model_state_dict(blank)
+    checkpoint.load(state, checkpoint_id=folder)
+    set_model_state_dict(blank, state)
+    assert torch.equal(blank(x), split(x))
+
+    own = f"rank_{dist.get_rank()}_"
+    blank.load_state_dict(
+        {re.sub(r"rank_\d_of_\d\.", "", key): tensor for key, tensor in state.items()}
+    )  # as 0.1.0 saved it
+    with pytest.raises(RuntimeError, match="Unexpected key.*rank_9"):
+        blank.load_state_dict({key.replace(own, "rank_9_"): tensor for key, tensor in state.items()})
 
 
 def run_rank(rank, ranks, folder):
@@ -93,6 +111,7 @@ def run_rank(rank, ranks, folder):
             got, want = module(x), whole(x)
             assert error(got, want) < 1e-5
             assert error(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (got, want))) < 1e-5
+        check_distributed_checkpoint(split, Path(folder, parallel), x)
 
         four_ways = "qwen3moe-fp8-block" if parallel == "expert" else "qwen3moe-ct-nvfp4"
         for name in ("mixtral-gptq-int4-actorder", "gptoss-mxfp4") if ranks == 2 else (four_ways,):

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from loading import forget_kernels
 from models import tiny_model
 from reference import Layer, Scheme
 
 import torch_marlin as tm
 from torch_marlin.__main__ import main
-from torch_marlin._cuda import cache, compiler, prebuilt, specs, target
+from torch_marlin._cuda.sampling.verify_greedy import VerifyGreedy
+from torch_marlin._runtime import cache, compiler, driver, prebuilt, sources, target
 from torch_marlin._warm_up import kernels_of
 
 pytestmark = pytest.mark.compiler
@@ -28,7 +28,7 @@ def assert_nothing_compiles(model, arch_list, monkeypatch):
     monkeypatch.setattr(compiler.find_compiler(), "compile", None)
     for chosen in prebuilt.parse_targets(arch_list):
         needed = [spec for layer in model.modules() for spec in kernels_of(layer, torch.bfloat16, chosen)]
-        assert needed and all(compiler.build([*needed, specs.VERIFY_GREEDY], chosen.arch).values())
+        assert needed and all(compiler.build([*needed, VerifyGreedy()], chosen.arch).values())
 
 
 def test_folder_for_a_checkpoint(tmp_path, monkeypatch, capsys):
@@ -41,6 +41,8 @@ def test_folder_for_a_checkpoint(tmp_path, monkeypatch, capsys):
     assert [target.choose_arch("GPU", *capability) for capability in ((8, 9), (12, 0))] == ["sm_89", "compute_80"]
     main(["info"])
     assert "prebuilt for: compute_80, compute_89, sm_89" in capsys.readouterr().out
+    monkeypatch.setattr(sources, "release", lambda: "another")
+    assert target.choose_arch("H100", 9, 0) == "sm_90a" and not cache.prebuilt_architectures()
 
 
 @needs_nvcc
@@ -72,7 +74,7 @@ def test_same_bits_as_just_in_time(tmp_path, monkeypatch, dtype, zeros):
     chosen = target.target_of(0)
     needed = [(spec, chosen) for layer in layers for spec in kernels_of(layer.module, dtype, chosen)]
     prebuilt.write(needed, tmp_path, with_nvcc=True)
-    forget_kernels()
+    driver.forget()
     monkeypatch.setenv(cache.SETTING, str(tmp_path))
     monkeypatch.setattr(compiler.find_compiler(), "compile", None)
     assert all(torch.equal(layer.module(*inputs), y) for (layer, inputs), y in zip(calls, want, strict=True))

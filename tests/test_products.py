@@ -155,3 +155,11 @@ def test_one_huge_matrix():
     for tokens in (1, 100):
         x = torch.randn(tokens, 65536, device="cuda").bfloat16()
         assert_right(tm.ops.marlin_gemm(x, weight)[:, -128:], x.float() @ tail.T)
+
+
+@pytest.mark.gpu
+def test_more_rows_than_a_grid_holds():
+    weight, values = random_weight((1_100_000, 32), device="cuda")
+    for tokens in (1, 4):
+        x = torch.randn(tokens, 32, device="cuda").bfloat16()
+        assert_right(tm.ops.marlin_gemm(x, weight), x.float() @ values.T)

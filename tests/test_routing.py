@@ -71,3 +71,11 @@ def test_align_block_size(device, tokens, experts, block, mapped):
     assert count == [len(want_routes)]
     assert routes == want_routes + [ids.numel()] * (len(routes) - len(want_routes))
     assert blocks == want_experts + [-1] * (len(blocks) - len(want_experts))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "experts"), [(17_000, 3), (164_000, 128)])
+def test_align_with_several_pieces_for_each_block(tokens, experts):
+    ids = torch.randint(-1, experts, (tokens, 8))
+    got, want = (tm.ops.moe_align_block_size(each, 16, experts) for each in (ids.cuda(), ids))
+    torch.testing.assert_close(got, want, check_device=False)

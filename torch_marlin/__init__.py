@@ -4,20 +4,22 @@ Importing registers `torch.ops.marlin.*`. It compiles nothing and touches no GPU
 """
 
 from . import nn, ops
+from ._checkpoints.stored import read_weight
 from ._generation.drafter import Drafter
 from ._generation.generate import GenerationStats, generate
 from ._hf.load import from_pretrained
 from ._hf.quantize import quantize_model
 from ._hf.save import save_pretrained
 from ._parallel import shard
+from ._version import __version__ as __version__
 from ._warm_up import warm_up
-from ._weights.weight import QuantizedWeight, pack, quantize
+from ._weights.weight import QuantizedWeight, UnpackedWeight, pack, quantize
 
-__version__ = "0.1.0"
 __all__ = [
     "Drafter",
     "GenerationStats",
     "QuantizedWeight",
+    "UnpackedWeight",
     "from_pretrained",
     "generate",
     "nn",
@@ -25,9 +27,10 @@ __all__ = [
     "pack",
     "quantize",
     "quantize_model",
+    "read_weight",
     "save_pretrained",
     "shard",
     "warm_up",
 ]
 
-Drafter.__module__ = __name__  # pickles then name the public place, which stays
+Drafter.__module__ = UnpackedWeight.__module__ = __name__  # pickles then name the public place, which stays

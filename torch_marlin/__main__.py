@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from . import __version__, from_pretrained, quantize_model
-from ._cuda import cache, compiler, driver, prebuilt, specs
-from ._cuda.target import target_of
-from ._warm_up import kernels_of
+from ._runtime import cache, compiler, driver, prebuilt
+from ._runtime.target import target_of
+from ._warm_up import common_kernels, kernels_of
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -34,19 +34,15 @@ def _build(args: argparse.Namespace) -> None:
     ]
     if not needed:
         raise ValueError(f"model: {args.model} has no quantized layers; give --format to build for quantize_model")
-    # The kernels that have no settings are few and small, and cover routing and generation.
-    common = [spec for spec in vars(specs).values() if isinstance(spec, compiler.Spec)]
-    common += [specs.markov_scores(dtype) for dtype in dtypes]
-    count = prebuilt.write(
-        [*needed, *((spec, target) for target in targets for spec in common)], args.output, args.nvcc
-    )
+    needed += [(spec, target) for target in targets for spec in common_kernels(dtypes)]
+    count = prebuilt.write(needed, args.output, args.nvcc)
     print(f"{count} kernels for {', '.join(target.arch for target in targets)}: set {cache.SETTING}={args.output}")
 
 
 def _info(args: argparse.Namespace) -> None:
     tool, folder = compiler.find_compiler(), cache.directory()
     print(f"torch_marlin {__version__}, torch {torch.__version__}")
-    print(f"compiler: {tool.version if tool else 'none'}")
+    print(f"compiler: {tool.version if tool else 'none'}{compiler.search_faults()}")
     print(f"cache: {folder} ({len(list(folder.glob('*.bin')))} kernels)")
     print(f"prebuilt for: {', '.join(sorted(cache.prebuilt_architectures())) or 'nothing'}")
     print(f"driver: CUDA {driver.driver_version()}" if torch.cuda.is_available() else "no CUDA device")

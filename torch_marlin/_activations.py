@@ -1,4 +1,4 @@
-"""The activations between an expert's two projections. csrc/activation.cuh has their kernels."""
+"""The activations between an expert's two projections. csrc/gemm/epilogue.cuh has their kernels."""
 
 import math
 
@@ -19,6 +19,8 @@ def resolve(activation: str, alpha: float | None, limit: float | None) -> tuple[
         raise ValueError(f"alpha: only 'swiglu_oai' takes one, got {alpha} with {activation!r}")
     if limit is not None and not activation.startswith("swiglu"):
         raise ValueError(f"limit: only 'swiglu_clamp' and 'swiglu_oai' take one, got {limit} with {activation!r}")
+    if alpha is not None and not math.isfinite(alpha):
+        raise ValueError(f"alpha: must be finite, got {alpha}")
     if activation == "swiglu_oai":
         alpha, limit = _OAI_ALPHA if alpha is None else alpha, _OAI_LIMIT if limit is None else limit
     if activation.startswith("swiglu") and not (limit is not None and limit > 0):

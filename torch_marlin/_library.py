@@ -1,40 +1,100 @@
-"""Registers `torch.ops.marlin.*`: for each op its schema, fake, CPU and CUDA implementation."""
+"""Registers `torch.ops.marlin.*`: each op of `meta/registry.py`, for every dispatch key that it needs."""
 
 import importlib
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import register_flop_formula
 
-from . import _gradients
-from ._cuda.repeats import repeating
+from ._autograd.kernel import autograd_kernel
+from ._runtime.repeats import repeating
+from .meta.checks import FLOAT_DTYPES
+from .meta.registry import OPS, Op
+
+Kernel = Callable[..., Any]
 
 # `Library` costs a call about a third of what `torch.library.custom_op` does.
 _library = torch.library.Library("marlin", "DEF")
 
 
-def _checked(allocate: Callable[..., Any], compute: Callable[..., None]) -> Callable[..., Any]:
-    def implementation(*args: Any, **kwargs: Any) -> Any:
-        out = allocate(*args, **kwargs)
-        compute(out, *args, **kwargs)
+def _bound(function: Kernel, op: Op, leading: int = 0) -> Kernel:
+    """`function` as one that takes the schema's arguments, after `leading` others."""
+    if (record := op.record) is None:
+        return function
+    return lambda *args, **kwargs: function(*args[:leading], record(*args[leading:], **kwargs))
+
+
+def _checking(op: Op, schema: Any) -> Kernel:
+    """The dispatcher lets None through for any tensor."""
+    required = [(at, each.name) for at, each in enumerate(schema.arguments) if isinstance(each.type, torch.TensorType)]
+    allocate = _bound(op.allocate, op)
+
+    def checked(*args: Any) -> Any:
+        for at, name in required:
+            if args[at] is None:
+                raise TypeError(f"{name}: must be a tensor, got None")
+        return allocate(*args)
+
+    return checked
+
+
+def _filling(allocate: Kernel, compute: Kernel) -> Kernel:
+    def implementation(*args: Any) -> Any:
+        compute(out := allocate(*args), *args)
         return out
 
     return implementation
 
 
-_gradients.define_backward_ops(_library)
+def _elsewhere(name: str, allocate: Kernel) -> Kernel:
+    def refuse(*args: Any) -> None:
+        allocate(*args)
+        device = next(arg.device for arg in args if isinstance(arg, torch.Tensor))
+        raise NotImplementedError(f"torch.ops.marlin.{name} runs on the CPU and on CUDA devices, got {device}")
 
-# An op has the same name, in a module of the same name, in each of the three packages.
-for _family in ("experts", "products", "routing", "quantization", "speculative"):
-    _meta, _cpu, _cuda = (
-        importlib.import_module(f"{__package__}.{part}.{_family}") for part in ("meta", "_cpu", "_cuda")
-    )
-    for _schema in _meta.SCHEMAS:
-        _name = _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))
-        _allocate = getattr(_meta, _name)
-        torch.library.register_fake(f"marlin::{_name}", _allocate, lib=_library)
-        _library.impl(_name, _checked(_allocate, getattr(_cpu, _name)), "CPU")
-        _combine = repeating if _name in ("fused_moe", "marlin_gemm") else _checked
-        _library.impl(_name, _combine(_allocate, getattr(_cuda, _name)), "CUDA")
-        if "!" not in _schema:  # autograd takes no formula for an op that changes an argument
-            _gradients.register_gradient(_library, _name)
+    return refuse
+
+
+def _narrowing(overload: Any, device_type: str) -> Kernel:
+    """Autocast changes x alone: scales and routing weights keep their bits, and sums are float32 anyway."""
+    names = [argument.name for argument in overload._schema.arguments]
+
+    def kernel(x: Any, *others: Any) -> Any:
+        if x is not None and x.dtype in FLOAT_DTYPES:
+            asked = dict(zip(names[1:], others, strict=False)).get("out_dtype")
+            x = x.to(asked or torch.get_autocast_dtype(device_type))
+        with torch.autocast(device_type, enabled=False):
+            return overload(x, *others)
+
+    return kernel
+
+
+def _register(name: str, op: Op) -> None:
+    # The private ops are backward passes, which ask the device what to do.
+    _library.define(op.schema, tags=(torch.Tag.cudagraph_unsafe if name[0] == "_" else torch.Tag.pt2_compliant_tag,))
+    packet = getattr(torch.ops.marlin, name)
+    schema = packet.default._schema
+    allocate = _checking(op, schema)
+    cpu, cuda = (_bound(op.implementations[key], op, leading=1) for key in ("CPU", "CUDA"))
+    torch.library.register_fake(f"marlin::{name}", allocate, lib=_library)
+    _library.impl(name, _filling(allocate, torch.autocast("cpu", enabled=False)(cpu)), "CPU")
+    _library.impl(name, (repeating if op.repeats else _filling)(allocate, cuda), "CUDA")
+    _library.impl(name, _elsewhere(name, allocate), "CompositeExplicitAutograd")
+    if not schema.is_mutable:
+        _library.impl(name, autograd_kernel(packet.default, op.gradient), "Autograd", with_keyset=True)
+    if op.narrows_x:
+        _library.impl(name, _narrowing(packet.default, "cpu"), "AutocastCPU")
+        _library.impl(name, _narrowing(packet.default, "cuda"), "AutocastCUDA")
+    if op.flops:
+        flops = _bound(op.flops, op)
+        register_flop_formula(packet)(lambda *args, out_shape, **kwargs: flops(*args, **kwargs))
+
+
+for _part in ("meta", "_cpu", "_cuda", "_autograd"):
+    _package = importlib.import_module(f"{__package__}.{_part}")
+    for _module in pkgutil.walk_packages(_package.__path__, f"{_package.__name__}."):
+        importlib.import_module(_module.name)
+for _name, _op in OPS.items():
+    _register(_name, _op)

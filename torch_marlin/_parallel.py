@@ -3,20 +3,35 @@
 Every rank sees all tokens and computes its part of each one's sum; one all-reduce adds the parts.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+import builtins
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from ._weights.formats import PER_CHANNEL, in_units
-from ._weights.layout import Layout
-from ._weights.plain import Plain
-from ._weights.weight import QuantizedWeight, build
+from ._weights.formats import PER_CHANNEL
+from ._weights.slicing import Index
+from ._weights.weight import QuantizedWeight
 from .nn import Experts
 
 Module = TypeVar("Module", bound=torch.nn.Module)
+
+
+class Sliceable(Protocol):
+    """A `QuantizedWeight`, or a checkpoint's weight that has not been read yet."""
+
+    @property
+    def shape(self) -> torch.Size: ...
+    @property
+    def group_size(self) -> int: ...
+    def column_groups(self) -> Tensor | None: ...
+    def slice(self, experts: Index = None, rows: Index = None, columns: Index = None) -> QuantizedWeight: ...
+
+
+def check_parallel(parallel: str) -> None:
+    if parallel not in ("expert", "tensor"):
+        raise ValueError(f"parallel: must be 'expert' or 'tensor', got {parallel!r}")
 
 
 @dataclass(frozen=True)
@@ -28,97 +43,75 @@ class Share:
 
     @staticmethod
     def of(mesh: Any, parallel: str) -> "Share":
-        if parallel not in ("expert", "tensor"):
-            raise ValueError(f"parallel: must be 'expert' or 'tensor', got {parallel!r}")
+        check_parallel(parallel)
         if getattr(mesh, "ndim", None) != 1:
             raise ValueError(f"mesh: must be a one-dimensional DeviceMesh, such as mesh['experts'], got {mesh!r}")
         return Share(parallel, mesh.get_local_rank(), mesh.size(), mesh.get_group().group_name)
 
-    def experts(self, count: int) -> slice:
+    def _run(self, count: int) -> builtins.slice:
         return slice(count * self.rank // self.ranks, count * (self.rank + 1) // self.ranks)
 
-    def expert_map(self, count: int, device: torch.device) -> Tensor:
-        own, ids = self.experts(count), torch.arange(count, device=device)
-        return torch.where((ids >= own.start) & (ids < own.stop), ids - own.start, -1)
-
-    def channels(self, count: int, group_size: int) -> slice:
-        """This rank's run of the down projection's columns, in the order in which they are grouped."""
-        unit = 16 if group_size == PER_CHANNEL else group_size
+    def check(self, down: Sliceable) -> None:
+        if self.parallel == "expert":
+            return
+        count, unit = down.shape[2], 16 if down.group_size == PER_CHANNEL else down.group_size
         fitting = [ranks for ranks in range(1, count + 1) if ranks == 1 or count % (ranks * unit) == 0]
         if self.ranks not in fitting:
             raise ValueError(
                 f"mesh: tensor parallelism must leave each rank whole groups of {unit} of the {count} "
                 f"intermediate channels, which takes one of {fitting} ranks, got {self.ranks}"
             )
-        return slice(count // self.ranks * self.rank, count // self.ranks * (self.rank + 1))
+        if (groups := down.column_groups()) is not None and groups.dim() == 3:
+            raise ValueError("down: tensor parallelism needs one activation order for all rows, got one for each half")
 
-    def check(self, layer: Experts) -> None:
-        if layer.expert_map is not None or layer._sum_over is not None:
-            raise ValueError("module: must hold whole layers, got experts that are split or mapped already")
-        if self.parallel == "tensor":
-            self.channels(layer.down.shape[2], layer.down.group_size)
-            if layer.down._layout.orders == 2:
-                raise ValueError(
-                    "down: tensor parallelism needs one activation order for all rows, got one for each half"
-                )
-
-    def take(self, layer: Experts) -> Experts:
-        self.check(layer)
-        parts = self._take_experts(layer) if self.parallel == "expert" else self._take_channels(layer)
-        settings = ("activation", "alpha", "limit", "activation_format", "batch_invariant")
-        return self.joined(Experts(**parts, **{name: getattr(layer, name) for name in settings}).train(layer.training))
-
-    def joined(self, layer: Experts) -> Experts:
+    def experts(
+        self, gate_up: Sliceable, down: Sliceable, gate_up_bias: Tensor | None, down_bias: Tensor | None, **options: Any
+    ) -> Experts:
+        """This rank's share of the layer that `Experts` makes of these arguments."""
+        self.check(down)
+        take = self._take_experts if self.parallel == "expert" else self._take_channels
+        layer = Experts(**take(gate_up, down, gate_up_bias, down_bias), **options)
         layer._sum_over = self.group_name
+        if self.group_name is not None and self.ranks > 1:
+            layer._share = f"rank_{self.rank}_of_{self.ranks}"
         return layer
 
-    def _take_experts(self, layer: Experts) -> dict[str, Any]:
-        own = self.experts(layer.num_experts)
-        parts: dict[str, Any] = {"expert_map": self.expert_map(layer.num_experts, layer.down.device)}
-        for name, weight in (("gate_up", layer.gate_up), ("down", layer.down)):
-            bias, packed = getattr(layer, f"{name}_bias"), weight.packed[own].clone()
-            parts[name] = QuantizedWeight(packed, weight.layout, torch.Size((len(packed), *weight.shape[1:])))
-            parts[f"{name}_bias"] = None if bias is None else bias[own]
-        return parts
+    def take(self, layer: Experts) -> Experts:
+        weights = layer.gate_up, layer.down, layer.gate_up_bias, layer.down_bias
+        return self.experts(*weights, **layer._options()).train(layer.training)
 
-    def _take_channels(self, layer: Experts) -> dict[str, Any]:
-        down = layer.down._layout
-        own = self.channels(down.columns, down.group_size)
+    def _take_experts(
+        self, gate_up: Sliceable, down: Sliceable, gate_up_bias: Tensor | None, down_bias: Tensor | None
+    ) -> dict[str, Any]:
+        own = self._run(down.shape[0])
+        own_down = down.slice(experts=own)
+        ids = torch.arange(down.shape[0], device=own_down.device)
+        return {
+            "gate_up": gate_up.slice(experts=own),
+            "down": own_down,
+            "gate_up_bias": None if gate_up_bias is None else gate_up_bias[own],
+            "down_bias": None if down_bias is None else down_bias[own],
+            "expert_map": torch.where((ids >= own.start) & (ids < own.stop), ids - own.start, -1),
+        }
+
+    def _take_channels(
+        self, gate_up: Sliceable, down: Sliceable, gate_up_bias: Tensor | None, down_bias: Tensor | None
+    ) -> dict[str, Any]:
+        inner, groups = down.shape[2], down.column_groups()
         # With activation order a rank takes the channels of whole groups, wherever they lie. They are
         # then in order, so its down projection needs no reordering.
-        order = torch.arange(down.columns, device=layer.down.device).expand(layer.num_experts, -1)
-        if down.orders:
-            order = layer.down.packed[:, down.sections["order"]].view(torch.uint16).long()
-        columns = order[:, own]
-        rows = torch.cat((columns, columns + down.columns), 1) if layer.gate_up.gated else columns
-        groups = slice(None) if down.group_size == PER_CHANNEL else in_units(own, down.group_size)
-
-        def first(part: slice) -> Plain:
-            plain = layer.gate_up._plain(part)
-            experts = torch.arange(len(plain.codes), device=rows.device)[:, None]
-            return replace(
-                replace(plain, g_idx=None).map(lambda tensor: tensor[experts, rows[part]]), g_idx=plain.g_idx
+        own = self._run(inner) if groups is None else groups.argsort(stable=True)[:, self._run(inner)]
+        if gate_up_bias is not None:
+            halves = gate_up_bias.unflatten(1, (-1, inner))
+            chosen = (
+                halves[..., own] if isinstance(own, slice) else halves.take_along_dim(own[:, None].to(halves.device), 2)
             )
-
-        def second(part: slice) -> Plain:
-            plain = layer.down._plain(part)
-            codes, zeros = plain.codes.take_along_dim(columns[part, None], 2), plain.zeros
-            return replace(
-                plain,
-                codes=codes,
-                scales=plain.scales[..., groups],
-                zeros=None if zeros is None else zeros[..., groups],
-                g_idx=None,
-            )
-
-        def packed(source: Callable[[slice], Plain], layout: Layout) -> QuantizedWeight:
-            return build(source, layout, torch.Size((layer.num_experts, layout.rows, layout.columns)), rows.device)
-
+            gate_up_bias = chosen.flatten(1)
         return {
-            "gate_up": packed(first, replace(layer.gate_up._layout, rows=rows.shape[1])),
-            "down": packed(second, replace(down, columns=columns.shape[1], orders=0)),
-            "gate_up_bias": None if layer.gate_up_bias is None else layer.gate_up_bias.gather(1, rows),
-            "down_bias": layer.down_bias if self.rank == 0 else None,
+            "gate_up": gate_up.slice(rows=own),
+            "down": down.slice(columns=own),
+            "gate_up_bias": gate_up_bias,
+            "down_bias": down_bias if self.rank == 0 else None,
         }
 
 
@@ -130,13 +123,15 @@ def shard(module: Module, mesh: Any, parallel: str = "expert") -> Module:
         intermediate channels, which must be whole scale groups.
     """
     share = Share.of(mesh, parallel)
+    layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, Experts)}
+    if not layers:
+        raise ValueError(f"module: must hold quantized experts, got a {type(module).__name__} without any")
+    for layer in layers.values():
+        if layer.expert_map is not None or layer._sum_over is not None:
+            raise ValueError("module: must hold whole layers, got experts that are split or mapped already")
+        share.check(layer.down)
     if isinstance(module, Experts):
         return share.take(module)  # type: ignore[return-value]
-    names = [name for name, layer in module.named_modules() if isinstance(layer, Experts)]
-    if not names:
-        raise ValueError(f"module: must hold quantized experts, got a {type(module).__name__} without any")
-    for name in names:
-        share.check(module.get_submodule(name))  # type: ignore[arg-type]
-    for name in names:
-        module.set_submodule(name, share.take(module.get_submodule(name)))  # type: ignore[arg-type]
+    for name in list(layers):
+        module.set_submodule(name, share.take(layers.pop(name)))
     return module

@@ -1,42 +1,33 @@
 """`warm_up`."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
 from itertools import chain
 
 import torch
 
-from ._cuda import driver, specs
-from ._cuda.compiler import Spec
-from ._cuda.experts import ExpertsPlan
-from ._cuda.products import dense_projection
-from ._cuda.speculative import markov_spec
-from ._cuda.target import Target, target_of
+from ._cuda.sampling.markov_scores import MarkovScores
+from ._runtime import driver
+from ._runtime.spec import Spec
+from ._runtime.target import Target, target_of
 from .meta.checks import HALF_DTYPES
-from .nn import AuxHiddenCapture, CandidateSelector, Experts, GroupQuant, Linear, MarkovHead, Router
 
 
 def kernels_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target) -> list[Spec]:
-    """The kernels that one module can need, not counting its children."""
-    if isinstance(layer, Experts):
-        return ExpertsPlan(
-            target,
-            dtype,
-            layer.gate_up.layout,
-            layer.down.layout,
-            layer.activation,
-            fp8=layer.activation_format == "fp8",
-        ).specs
-    if isinstance(layer, Linear):
-        return dense_projection(target, dtype, layer.weight.layout).specs
-    if isinstance(layer, GroupQuant):
-        return [specs.per_token_group_quant(dtype, layer.group_size, layer.code_dtype, layer.silu_mul, target)]
-    if isinstance(layer, CandidateSelector):
-        return [specs.SUMMARIZE_ROWS, specs.TOPK_LSE, specs.SELECTOR_WALK]
-    if isinstance(layer, MarkovHead):
-        return [markov_spec(layer.markov_w1.weight, layer.markov_w2.weight), specs.DRAW_TOKENS]
-    if isinstance(layer, AuxHiddenCapture):
-        return [specs.CAPTURE_HIDDEN]
-    return [specs.TOPK_ROUTE] if isinstance(layer, Router) else []
+    """The kernels that one module can need, not counting its children. Ours say so in `_cuda_kernels`."""
+    return layer._cuda_kernels(dtype, target) if hasattr(layer, "_cuda_kernels") else []  # type: ignore[operator]
+
+
+def _kinds(base: type[Spec]) -> Iterator[type[Spec]]:
+    for kind in base.__subclasses__():
+        yield from (kind, *_kinds(kind))
+
+
+def common_kernels(dtypes: Iterable[torch.dtype]) -> list[Spec]:
+    """Those for routing and generation, which are few and small and depend on no layer."""
+    plain = [kind() for kind in _kinds(Spec) if hasattr(kind, "source") and not fields(kind)]
+    return [*plain, *map(MarkovScores.of, dtypes)]
 
 
 def warm_up(module: torch.nn.Module, dtype: torch.dtype | None = None, progress: bool = True) -> None:
@@ -53,9 +44,7 @@ def warm_up(module: torch.nn.Module, dtype: torch.dtype | None = None, progress:
     dtypes = {dtype} if dtype else {p.dtype for p in module.parameters()} & {*HALF_DTYPES} or {*HALF_DTYPES}
     by_device: dict[int, list[Spec]] = defaultdict(list)
     for layer in module.modules():
-        if isinstance(
-            layer, Experts | Linear | Router | GroupQuant | CandidateSelector | MarkovHead | AuxHiddenCapture
-        ):
+        if hasattr(layer, "_cuda_kernels"):
             # A layer without tensors runs where the rest of the module is, or else on the current device.
             held = next(chain(layer.buffers(), layer.parameters(), module.buffers(), module.parameters()), None)
             if torch.cuda.is_available() if held is None else held.is_cuda:

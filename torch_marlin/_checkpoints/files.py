@@ -1,8 +1,9 @@
 """A checkpoint's files: JSON, and tensors by name. Only safetensors are opened, so nothing is unpickled."""
 
+import functools
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -17,6 +18,17 @@ INDEX_FILE = "model.safetensors.index.json"
 FLOATS = ("BF16", "F16", "F32")
 CPU = torch.device("cpu")
 _MAX_WIDTH = 1 << 24
+_DTYPE_NAMES = {
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float32: "F32",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.uint8: "U8",
+    torch.int8: "I8",
+    torch.int32: "I32",
+    torch.int64: "I64",
+}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -76,23 +88,36 @@ class Entry:
     """A tensor that has not been read yet."""
 
     name: str
-    file: Any
-    dtype: str
+    fetch: Callable[[str], Tensor]
+    dtype: str  # as safetensors names it
     shape: tuple[int, ...]
 
     def read(self, device: torch.device = CPU, *index: int | slice) -> Tensor:
-        """The file is mapped, so only the indexed part is touched."""
-        return self.file.get_tensor(self.name)[index].to(device)
+        """A file is mapped, so only the indexed part is touched."""
+        return self.fetch(self.name)[index].to(device)
 
 
 class Tensors:
-    """The tensors of all shards, and a record of which have been claimed."""
+    """A checkpoint's tensors, and a record of which have been claimed."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, names: Collection[str], entry: Callable[[str], Entry], where: str) -> None:
+        self.names, self._entry, self.where = names, entry, where
+        self._claimed: set[str] = set()
+
+    @staticmethod
+    def of(tensors: Mapping[str, Tensor]) -> "Tensors":
+        @functools.cache
+        def entry(name: str) -> Entry:
+            tensor = tensors[name]
+            return Entry(name, lambda _: tensor, _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape))
+
+        return Tensors(tensors, entry, "the mapping")
+
+    @staticmethod
+    def in_folder(folder: Path) -> "Tensors":
         from safetensors import SafetensorError, safe_open
 
-        self.folder = folder
-        self._entries: dict[str, Entry] = {}
+        entries: dict[str, Entry] = {}
         weight_map = _weight_map(folder)
         for shard in [SINGLE_FILE] if weight_map is None else sorted(set(weight_map.values())):
             path = folder / shard
@@ -103,25 +128,25 @@ class Tensors:
             except SafetensorError as error:
                 raise ValueError(f"{path}: is cut short or damaged ({error})") from None
             for name in file.keys():  # noqa: SIM118  (not a dict)
-                if name in self._entries:
+                if name in entries:
                     raise ValueError(f"{name}: must be stored once, got another copy in {path}")
                 header = file.get_slice(name)
-                self._entries[name] = Entry(name, file, header.get_dtype(), tuple(header.get_shape()))
+                entries[name] = Entry(name, file.get_tensor, header.get_dtype(), tuple(header.get_shape()))
         for name, shard in (weight_map or {}).items():
-            if name not in self._entries:
+            if name not in entries:
                 raise ValueError(f"{name}: {INDEX_FILE} places it in {folder / shard}, which does not hold it")
-        self._unclaimed = set(self._entries)
+        return Tensors(entries, entries.__getitem__, str(folder))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        return name in self.names
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self.names)
 
     def __getitem__(self, name: str) -> Entry:
-        if name not in self._entries:
-            raise ValueError(f"{name}: the model needs this tensor, and {self.folder} does not hold it")
-        return self._entries[name]
+        if name not in self.names:
+            raise ValueError(f"{name}: the model needs this tensor, and {self.where} does not hold it")
+        return self._entry(name)
 
     def claim(self, name: str, dtypes: Sequence[str], *shapes: Sequence[int]) -> Entry:
         entry = self[name]
@@ -130,13 +155,13 @@ class Tensors:
                 f"{name}: must be {' or '.join(dtypes)} of shape {' or '.join(str(list(shape)) for shape in shapes)}, "
                 f"got {entry.dtype} {list(entry.shape)}"
             )
-        self._unclaimed.discard(name)
+        self._claimed.add(name)
         return entry
 
     def claim_if_present(self, name: str, dtypes: Sequence[str], *shapes: Sequence[int]) -> Entry | None:
         return self.claim(name, dtypes, *shapes) if name in self else None
 
     def check_all_used(self, is_spare: Callable[[str], bool]) -> None:
-        if unused := sorted(name for name in self._unclaimed if not is_spare(name)):
+        if unused := sorted(name for name in self.names if name not in self._claimed and not is_spare(name)):
             more = f" (nor {len(unused) - 5} more)" if len(unused) > 5 else ""
-            raise ValueError(f"{', '.join(unused[:5])}: {self.folder} holds this, but the model does not use it{more}")
+            raise ValueError(f"{', '.join(unused[:5])}: {self.where} holds this, but the model does not use it{more}")

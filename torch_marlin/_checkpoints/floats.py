@@ -6,8 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._weights.formats import FORMATS, FP8_BLOCK, PER_CHANNEL, ceil_div, in_units, scale_values
-from .._weights.plain import split_nibbles
+from .._weights.codes import split_nibbles
+from .._weights.formats import FORMATS, FP8_BLOCK, PER_CHANNEL, ceil_div, in_units
+from .._weights.scales import scale_values
 from .files import FLOATS, Entry, Tensors
 from .matrix import Matrix, Reader
 from .settings import Settings

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._weights.codes import join_nibbles
 from .._weights.formats import FP8_BLOCK, PER_CHANNEL
-from .._weights.plain import Plain, join_nibbles
+from .._weights.plain import Plain
 from .files import INDEX_FILE, SINGLE_FILE
 
 _OLD_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(hf_)?quant(ize|ization)?_config\.json")
@@ -33,7 +34,7 @@ def encode(name: str, plain: Plain) -> tuple[dict[str, Tensor], dict[str, Any]]:
     weights |= {"symmetric": plain.zeros is None, "dynamic": False, "strategy": "channel"}
     if plain.group_size != PER_CHANNEL:
         weights |= {"strategy": "group", "group_size": plain.group_size}
-    if format.scale_type:
+    if len(format.scale_types) == 1:
         weights["scale_dtype"] = str(scales.dtype)
     if plain.g_idx is not None and not format.is_integer:
         raise ValueError(f"{name}: compressed-tensors has activation order only for integers, got {format.name}")

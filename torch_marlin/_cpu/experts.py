@@ -5,7 +5,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import _activations
-from .._weights.formats import FP8_BLOCK, scale_values
+from .._weights.formats import FP8_BLOCK
+from .._weights.scales import scale_values
+from ..meta.experts import FusedMoe
+from ..meta.registry import on_cpu
 from .products import by_expert, project
 from .quantization import quantize_groups
 from .routing import local_experts
@@ -23,39 +26,22 @@ def _round_to_fp8(x: Tensor) -> Tensor:
     return _dequantize(codes.flatten(1)[:, : x.shape[1]], scales)
 
 
-def fused_moe(
-    out: Tensor,
-    x: Tensor,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    gate_up: Tensor,
-    gate_up_layout: str,
-    down: Tensor,
-    down_layout: str,
-    gate_up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-    expert_map: Tensor | None = None,
-    activation: str = "silu",
-    alpha: float | None = None,
-    limit: float | None = None,
-    batch_invariant: bool = False,
-    activation_format: str | None = None,
-    x_scales: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> None:
-    settings = _activations.resolve(activation, alpha, limit)
-    if x_scales is not None:
-        x = _dequantize(x, x_scales)
-    elif activation_format:
+@on_cpu
+def fused_moe(out: Tensor, call: FusedMoe) -> None:
+    x, settings = call.x, _activations.resolve(call.activation, call.alpha, call.limit)
+    if call.x_scales is not None:
+        x = _dequantize(x, call.x_scales)
+    elif call.activation_format:
         x = _round_to_fp8(x)
-    total = torch.zeros_like(out, dtype=torch.float32)
-    for expert, routes in by_expert(local_experts(topk_ids, len(gate_up), expert_map)):
-        tokens = routes // topk_ids.shape[1]
-        inner = project(x[tokens], gate_up, gate_up_layout, gate_up_bias, expert, batch_invariant)
-        rows = inner.split(1) if batch_invariant else (inner,)
-        inner = torch.cat([_activations.apply(row, activation, *settings) for row in rows])
-        if activation_format:
+    total, on_input = torch.zeros_like(out, dtype=torch.float32), call.apply_router_weight_on_input
+    for expert, routes in by_expert(local_experts(call.topk_ids, len(call.gate_up), call.expert_map)):
+        tokens, gains = routes // call.topk_ids.shape[1], call.topk_weights.flatten()[routes, None].float()
+        own = x[tokens] * gains if on_input else x[tokens]
+        inner = project(own, call.gate_up, call.gate_up_layout, call.gate_up_bias, expert, call.batch_invariant)
+        rows = inner.split(1) if call.batch_invariant else (inner,)
+        inner = torch.cat([_activations.apply(row, call.activation, *settings) for row in rows])
+        if call.activation_format:
             inner = _round_to_fp8(inner.to(out.dtype))
-        y = project(inner, down, down_layout, down_bias, expert, batch_invariant)
-        total.index_add_(0, tokens, y * topk_weights.flatten()[routes, None].float())
+        y = project(inner, call.down, call.down_layout, call.down_bias, expert, call.batch_invariant)
+        total.index_add_(0, tokens, y if on_input else y * gains)
     out.copy_(total)

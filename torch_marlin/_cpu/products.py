@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._weights.layout import parse_layout
 from .._weights.tiling import untile
+from ..meta.registry import on_cpu
 from .routing import local_experts
 
 
@@ -18,9 +19,8 @@ def project(
     x: Tensor, packed: Tensor, layout: str, bias: Tensor | None, expert: int, row_by_row: bool = False
 ) -> Tensor:
     weight = expand(packed, layout, expert)
-    with torch.autocast("cpu", enabled=False):
-        # A matrix product's order of summation depends on its number of rows.
-        y = torch.stack([weight @ row.clone() for row in x.float()]) if row_by_row else x.float() @ weight.T
+    # A matrix product's order of summation depends on its number of rows.
+    y = torch.stack([weight @ row.clone() for row in x.float()]) if row_by_row else x.float() @ weight.T
     return y if bias is None else y + bias[expert].float()
 
 
@@ -30,6 +30,7 @@ def by_expert(owners: Tensor) -> Iterator[tuple[int, Tensor]]:
             yield expert, (owners == expert).nonzero()[:, 0]
 
 
+@on_cpu
 def moe_wna16_marlin_gemm(
     out: Tensor,
     x: Tensor,
@@ -53,6 +54,7 @@ def moe_wna16_marlin_gemm(
         out[routes] = (y if topk_weights is None else y * topk_weights.flatten()[routes, None].float()).to(out.dtype)
 
 
+@on_cpu
 def marlin_gemm(
     out: Tensor, x: Tensor, weight: Tensor, layout: str, bias: Tensor | None = None, batch_invariant: bool = False
 ) -> None:

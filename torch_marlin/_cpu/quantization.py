@@ -1,10 +1,11 @@
-"""Group quantization on the CPU, step for step as in csrc/fp8.cuh."""
+"""Group quantization on the CPU, step for step as in csrc/common/fp8.cuh."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
 from ..meta.quantization import LARGEST_CODES, padded_tokens
+from ..meta.registry import on_cpu
 
 
 def quantize_groups(
@@ -24,6 +25,7 @@ def quantize_groups(
     return torch.where(sound[..., None], values, torch.nan).to(dtype), scales
 
 
+@on_cpu
 def per_token_group_quant(
     out: tuple[Tensor, Tensor],
     x: Tensor,

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..meta.registry import on_cpu
+
 
 def local_experts(topk_ids: Tensor, experts: int, expert_map: Tensor | None) -> Tensor:
     """The local expert of each route, flat, or -1 where it is skipped."""
@@ -17,6 +19,7 @@ def _best_first(scores: Tensor) -> Tensor:
     return scores.argsort(dim=-1, descending=True, stable=True)
 
 
+@on_cpu
 def topk_route(
     out: tuple[Tensor, Tensor],
     logits: Tensor,
@@ -44,6 +47,7 @@ def topk_route(
     out[1].copy_(weights * scale)
 
 
+@on_cpu
 def moe_align_block_size(
     out: tuple[Tensor, Tensor, Tensor],
     topk_ids: Tensor,

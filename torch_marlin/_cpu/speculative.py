@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
+from ..meta.registry import on_cpu
+
 Verdict = tuple[Tensor, Tensor, Tensor]
 
 
@@ -24,6 +26,7 @@ def _draw(scores: Tensor, temperatures: Tensor, greedy: Tensor, uniforms: Tensor
     return _pick(weights, uniforms), weights / weights.sum(-1, keepdim=True)
 
 
+@on_cpu
 def selector_walk(
     out: tuple[Tensor, Tensor],
     candidate_ids: Tensor,
@@ -42,6 +45,7 @@ def selector_walk(
         tokens[:, slot] = candidate_ids[requests, slot, previous]
 
 
+@on_cpu
 def topk_lse(out: tuple[Tensor, Tensor, Tensor], logits: Tensor, k: int, valid_vocab: int | None = None) -> None:
     logits = logits[..., :valid_vocab].float()
     values, ids = logits.sort(dim=-1, descending=True, stable=True)
@@ -50,6 +54,7 @@ def topk_lse(out: tuple[Tensor, Tensor, Tensor], logits: Tensor, k: int, valid_v
         target.copy_(result)
 
 
+@on_cpu
 def markov_walk(
     out: tuple[Tensor, Tensor],
     base_logits: Tensor,
@@ -67,14 +72,14 @@ def markov_walk(
     previous, table = anchor_ids.clamp(0, len(w1) - 1), w2[:valid].float()
     q.zero_()
     for slot in range(base_logits.shape[1]):
-        with torch.autocast("cpu", enabled=False):
-            scores = base_logits[:, slot, :valid].float() + w1[previous].float() @ table.T
+        scores = base_logits[:, slot, :valid].float() + w1[previous].float() @ table.T
         previous, law = _draw(scores, temperatures, greedy_mask, uniforms[:, slot])
         tokens[:, slot] = previous
         if return_q:
             q[:, slot, :valid] = law
 
 
+@on_cpu
 def schedule_verify_lens(out: Tensor, confidence: Tensor, budget: Tensor, survival_eps: float = 1e-6) -> None:
     survival = confidence.T.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     for slot in range(1, len(survival)):  # cumprod would multiply in float64
@@ -103,6 +108,7 @@ def _write(out: Verdict, drafts: Tensor, accepted: Tensor, bonus: Tensor) -> Non
         target.copy_(result)
 
 
+@on_cpu
 def verify_greedy(
     out: Verdict,
     draft_tokens: Tensor,
@@ -119,6 +125,7 @@ def _law(values: Tensor) -> Tensor:
     return torch.where((values >= 0) & (values <= 1), values.float(), 0)
 
 
+@on_cpu
 def verify_sampling(
     out: Verdict,
     draft_tokens: Tensor,
@@ -152,6 +159,7 @@ def verify_sampling(
     _write(out, draft_tokens, accepted, _pick(weights, bonus_uniforms))
 
 
+@on_cpu
 def capture_hidden(out: None, buffer: Tensor, slot: int, hidden: Tensor, residual: Tensor | None = None) -> None:
     tokens, width = hidden.shape
     buffer[:tokens, slot * width : (slot + 1) * width] = (

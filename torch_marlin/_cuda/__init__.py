@@ -1,1 +1,1 @@
-"""The ops on CUDA devices: compiling, choosing and launching the kernels of `csrc`."""
+"""The ops on CUDA devices. Each kernel has a module, at the same place as its source in `csrc`."""

@@ -1,34 +1,80 @@
-"""The single products on CUDA devices: grouped by the caller's tables, and dense."""
+"""`marlin_gemm` and `moe_wna16_marlin_gemm`: which kernels run, and in what order."""
 
 import functools
 
 import torch
 from torch import Tensor
 
+from .._runtime import driver
+from .._runtime.chain import Chain
+from .._runtime.params import float_type
+from .._runtime.repeats import Work
+from .._runtime.spec import Spec
+from .._runtime.target import Target, target_of
 from .._weights.formats import ceil_div
 from .._weights.layout import parse_layout
-from . import driver, specs, tuning
-from .arguments import NO_ROUTING, Routing, Tokens, aligned_rows, contiguous, float_type, pointer
-from .projection import Projection
-from .repeats import Work
-from .routing import Tables, check_route_count
-from .target import Target, target_of
+from ..meta.registry import on_cuda, on_cuda_repeating
+from .gemm.few_tokens import FewTokens
+from .gemm.grouped_gemm import GroupedGemm
+from .gemm.operands import EpilogueSettings, FormatSettings, Tokens, Weights
+from .gemm.reorder_columns import ReorderColumns, reorder_columns
+from .routing.adopt_tables import AdoptParams, AdoptTables
+from .routing.routing import RoutingParams, check_route_count
+from .routing.tables import Tables
+from .tensors import aligned_rows, contiguous
+from .tuning import rules
+from .tuning.tables import table_for
 
 
-def dense_projection(target: Target, dtype: torch.dtype, layout: str) -> Projection:
-    return Projection(parse_layout(layout), dtype, target, tuning.FEW_DENSE)
+class ProductPlan:
+    """Every kernel that one product can need: with a dense matrix, or else by the caller's tables."""
+
+    def __init__(self, target: Target, dtype: torch.dtype, layout: str, dense: bool) -> None:
+        self.target, self.layout = target, parse_layout(layout)
+        format = FormatSettings.of(self.layout, dtype, fp8=False)
+        self.grouped = GroupedGemm.family(self.layout, format, EpilogueSettings(dtype, gain="output"), target)
+        few_tiles = table_for(target).few_dense if dense else ()
+        self.few = [FewTokens.of(self.layout, format, tile, EpilogueSettings(dtype)) for tile in few_tiles]
+        self.specs: list[Spec] = [*reversed(self.grouped), *self.few]  # the slowest to compile come first
+        if not dense:
+            self.specs.append(AdoptTables())
+        if self.layout.orders:
+            self.specs.append(ReorderColumns())
 
 
 @functools.cache
-def _loaded_projection(device_index: int, dtype: torch.dtype, layout: str, dense: bool) -> Projection:
-    target = target_of(device_index)
-    projection = (
-        dense_projection(target, dtype, layout) if dense else Projection(parse_layout(layout), dtype, target, ())
-    )
-    projection.bind(driver.load(projection.specs, device_index))
-    return projection
+def _loaded_plan(device_index: int, dtype: torch.dtype, layout: str, dense: bool) -> ProductPlan:
+    plan = ProductPlan(target_of(device_index), dtype, layout, dense)
+    driver.load(plan.specs, device_index)
+    return plan
 
 
+driver.on_forget(_loaded_plan.cache_clear)
+
+
+@on_cuda_repeating
+def marlin_gemm(
+    out: Tensor, x: Tensor, weight: Tensor, layout: str, bias: Tensor | None = None, batch_invariant: bool = False
+) -> Work | None:
+    plan = _loaded_plan(x.get_device(), x.dtype, layout, dense=True)
+    weights, rows = Weights("weight", weight, plan.layout, bias), Tokens(aligned_rows(x.reshape(-1, x.shape[-1])))
+    tokens = len(rows.values)
+    check_route_count("x", tokens)
+    if not tokens:
+        return None
+    chain, output = Chain(x.get_device()), Tokens(out).as_output()
+    if plan.layout.orders:
+        rows = reorder_columns(chain, rows, weights)
+    few = None if batch_invariant else rules.pick_dense_few(tokens, plan.layout, plan.target)
+    if few is None:
+        product = plan.grouped[rules.pick_dense_grouped(tokens, plan.layout, plan.target)]
+        product.launch(chain, plan.target, output, rows, weights)
+    else:
+        plan.few[few].launch(chain, plan.target, output, rows, weights)
+    return Work(chain.launches)
+
+
+@on_cuda
 def moe_wna16_marlin_gemm(
     out: Tensor,
     x: Tensor,
@@ -42,59 +88,48 @@ def moe_wna16_marlin_gemm(
     bias: Tensor | None = None,
     topk_weights: Tensor | None = None,
 ) -> None:
-    projection = _loaded_projection(x.get_device(), x.dtype, layout, False)
-    adopt = driver.kernel(specs.ADOPT_TABLES, x.get_device())
+    plan = _loaded_plan(x.get_device(), x.dtype, layout, dense=False)
     routes, experts = len(out), len(weight)
     entries = min(len(sorted_token_ids), len(expert_ids) * block_size)
     check_route_count("sorted_token_ids", max(routes, entries))
     out.zero_()
     if not (routes and experts and entries):
         return
-    tiles = projection.grouped_tiles
-    which = next((index for index, tile in enumerate(tiles) if block_size <= tile.max_tokens), len(tiles) - 1)
-    pieces = ceil_div(block_size, tiles[which].max_tokens)
-    tables = Tables.allocate(ceil_div(entries, block_size) * pieces, entries, x.device)
-    owners = expert_ids.new_full((routes, 1), -1) if projection.layout.orders else None
-    inputs = [contiguous(tensor) for tensor in (sorted_token_ids, expert_ids, num_tokens_post_padded, topk_weights)]
-    adopt.launch(
-        (tables.capacity // pieces, pieces, 1),
-        (32, 1, 1),
-        0,
-        *(*map(pointer, inputs), *tables[:5], pointer(owners), float_type(topk_weights)),
-        *(entries, block_size, tiles[which].max_tokens, experts, routes, top_k if owners is None else 1),
+    weights, rows = Weights("weight", weight, plan.layout, bias), Tokens(aligned_rows(x))
+    product = plan.grouped[rules.first_holding([spec.tile for spec in plan.grouped], block_size)]
+    blocks, pieces = ceil_div(entries, block_size), ceil_div(block_size, product.tile.max_tokens)
+    tables = Tables(blocks * pieces, entries, x.device)
+    owners = expert_ids.new_full((routes, 1), -1) if plan.layout.orders else None
+    params = AdoptParams(
+        sorted_token_ids=sorted_token_ids.contiguous(),
+        expert_ids=expert_ids.contiguous(),
+        num_tokens_post_padded=num_tokens_post_padded,
+        topk_weights=contiguous(topk_weights),
+        table=tables.params,
+        sources=tables.sources,
+        gains=tables.gains,
+        targets=tables.targets,
+        route_experts=owners,
+        weights_type=float_type(topk_weights),
+        entries=entries,
+        block_size=block_size,
+        max_tokens=product.tile.max_tokens,
+        experts=experts,
+        routes=routes,
+        routes_per_row=top_k if owners is None else 1,
     )
-    rows = Tokens(aligned_rows(x))
+    chain, output = Chain(x.get_device()), Tokens(out).as_output()
+    chain.launch(AdoptTables(), params, (blocks, pieces, 1), (32, 1, 1))
     if owners is not None:
-        rows = projection.reorder(rows, weight, Routing(owners, None, None, experts).params, routes, top_k)
-    projection.grouped(
-        which,
-        Tokens(out),
+        rows = reorder_columns(chain, rows, weights, RoutingParams.of(owners, None, None, experts), top_k)
+    product.launch(
+        chain,
+        plan.target,
+        output,
         rows,
-        weight,
-        contiguous(bias),
-        tables.capacity,
-        tables[:2],
-        tables.sources,
-        tables.extra,
-        tables.gains,
+        weights,
+        tables,
+        sources=tables.sources,
+        targets=tables.targets,
+        gains=tables.gains,
     )
-
-
-def marlin_gemm(
-    out: Tensor, x: Tensor, weight: Tensor, layout: str, bias: Tensor | None = None, batch_invariant: bool = False
-) -> Work | None:
-    projection = _loaded_projection(x.get_device(), x.dtype, layout, True)
-    rows, bias = Tokens(aligned_rows(x.reshape(-1, x.shape[-1]))), contiguous(bias)
-    tokens = len(rows.values)
-    check_route_count("x", tokens)
-    if not tokens:
-        return None
-    if projection.layout.orders:
-        rows = projection.reorder(rows, weight, NO_ROUTING, tokens, 1)
-    which = None if batch_invariant else tuning.pick_dense(tokens, projection.layout, projection.target)
-    if which is not None:
-        return Work([projection.few(Tokens(out), rows, weight, bias, None, which=which)])
-    which = tuning.pick_dense_tile(tokens, projection.layout, projection.target)
-    capacity = ceil_div(tokens, projection.grouped_tiles[which].max_tokens)
-    projection.grouped(which, Tokens(out), rows, weight, bias, capacity)
-    return None

@@ -76,7 +76,7 @@ class Drafter(torch.nn.Module):
     ) -> "Drafter":
         """Loads a folder, or a name on the Hugging Face Hub. `dtype` is the checkpoint's unless given."""
         folder = find_folder(name_or_folder, revision=revision)
-        config, tensors = read_json(folder / "config.json"), Tensors(folder)
+        config, tensors = read_json(folder / "config.json"), Tensors.in_folder(folder)
         check_sizes(
             {key: value for key, value in config.items() if key != "num_target_layers"},
             folder / "config.json",

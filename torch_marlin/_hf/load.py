@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from .._checkpoints.files import Tensors, check_sizes, find_folder, read_json
 from .._checkpoints.readers import choose_reader
 from .._checkpoints.settings import take_settings
-from .._parallel import Share
+from .._parallel import Share, check_parallel
 from ..meta.checks import activation_dtypes
 from .experts import require_transformers
 from .plan import Planner
@@ -50,10 +50,11 @@ def from_pretrained(
     device = torch.empty(0, device=device).device
     if dtype is not None and dtype not in activation_dtypes(device):
         raise ValueError(f"dtype: must be one of {list(activation_dtypes(device))} on {device}, got {dtype!r}")
+    check_parallel(parallel)
     share = None if mesh is None else Share.of(mesh, parallel)
     folder = find_folder(name_or_folder, revision=revision)
     raw = read_json(folder / "config.json")
-    tensors = Tensors(folder)
+    tensors = Tensors.in_folder(folder)
     reader = choose_reader(tensors, take_settings(folder, raw))
     config = _config(raw, folder, len(tensors))
     dtype = dtype or (config.dtype if config.dtype in activation_dtypes(device) else torch.bfloat16)

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from .._checkpoints.files import FLOATS, Entry, Tensors
 from .._checkpoints.floats import read_stacked_mxfp4
-from .._checkpoints.matrix import Matrix, Reader, check_alike, expand_matrix, pack_matrices
+from .._checkpoints.matrix import Matrix, Reader
+from .._checkpoints.stored import StoredWeight
 from .._parallel import Share
-from .._weights.weight import QuantizedWeight
 from ..nn import Experts, Linear
 from .experts import FloatExperts, is_experts, put_in_place
 from .names import GATED_NAMES, UNGATED_NAMES, spellings
@@ -76,11 +76,14 @@ class Planner:
         rows, columns = matrix.shape
         if type(module) is not torch.nn.Linear or rows % 8 or columns % 16:  # a router, or a gate of one row
             others = [self._copy(name, module, key) for key in keys if key != "weight"]
-            return [*others, lambda: self._assign(name, module, "weight", expand_matrix(matrix, self.device))]
+            return [
+                *others,
+                lambda: self._assign(name, module, "weight", StoredWeight([matrix], self.device).dequantize()),
+            ]
         bias = self._bias(matrix.name, rows, required=module.bias is not None)
 
         def step() -> None:
-            weight = pack_matrices([matrix], None, self.device)
+            weight = StoredWeight([matrix], self.device).read()
             layer = Linear(weight, bias.read(self.device) if bias else None, self.options.get("batch_invariant", False))
             put_in_place(self.model, name, layer)
 
@@ -150,49 +153,17 @@ class Planner:
     ) -> Step:
         first, second = experts.projections
         options = experts.options() | self.options
-        for group in matrices.values():
-            check_alike(group)
-
-        count, share, like = len(matrices[second]), self.share, matrices[second][0]
-        by_expert = share is not None and share.parallel == "expert"
-        own = share.experts(count) if share and by_expert else slice(0, count)
-        channels = share.channels(like.shape[1], like.group_size) if share and not by_expert else None
-        if channels and all(matrix.is_in_order() for matrix in matrices[second]):
-            matrices = {
-                first: [matrix.with_rows(channels) for matrix in matrices[first]],
-                second: [matrix.with_columns(channels) for matrix in matrices[second]],
-            }
-        else:  # in activation order a rank's channels lie all over the matrices, so it reads them whole
-            channels = None
-
-        def weight(key: str) -> QuantizedWeight:
-            halves, held = len(matrices[key]) // count, own.stop - own.start
-            if held:
-                return pack_matrices(matrices[key][halves * own.start : halves * own.stop], held, self.device)
-            one = pack_matrices(matrices[key][:halves], 1, self.device)  # a rank with no expert still has a layout
-            return QuantizedWeight(one.packed[:0].clone(), one.layout, torch.Size((0, *one.shape[1:])))
-
-        def bias(key: str) -> Tensor | None:
-            if (values := biases[key]()) is None or share is None:
-                return values
-            if channels is None:
-                return values[own]
-            if key == first:
-                return values.unflatten(1, (-1, like.shape[1]))[..., channels].flatten(1)
-            return values if share.rank == 0 else None
+        gate_up = StoredWeight(matrices[first], self.device, stacked=True, gated=experts.gated)
+        down = StoredWeight(matrices[second], self.device, stacked=True)
+        if self.share:
+            self.share.check(down)
 
         def step() -> None:
-            expert_map = share.expert_map(count, self.device) if share and by_expert else None
-            layer = Experts(
-                weight(first),
-                weight(second),
-                gate_up_bias=bias(first),
-                down_bias=bias(second),
-                expert_map=expert_map,
-                **options,
-            )
-            if share:
-                layer = share.joined(layer) if by_expert or channels else share.take(layer)
+            both: dict[str, Any] = {"gate_up_bias": biases[first](), "down_bias": biases[second]()}
+            if self.share:
+                layer = self.share.experts(gate_up, down, **both, **options)
+            else:
+                layer = Experts(gate_up.read(), down.read(), **both, **options)
             put_in_place(self.model, experts.name, layer)
 
         return step

@@ -75,7 +75,7 @@ def _own_tensors(model: Any, name: str, module: torch.nn.Module) -> Iterator[tup
 
 def _projections(name: str, module: torch.nn.Module, model_type: str) -> Iterator[Projection] | None:
     if isinstance(module, Linear):
-        return iter([(name, module.weight._plain(), module.bias)])
+        return iter([(name, module.weight._plain(slice(1)), module.bias)])
     if isinstance(module, Experts):
         if module.expert_map is not None or module._sum_over is not None:
             raise ValueError(f"{name}: must be whole, got one rank's share of the layer")

@@ -1,12 +1,14 @@
-"""What a packed weight holds, and where. The picture is at the top of csrc/weights.cuh."""
+"""What a packed weight holds, and where. The picture is at the top of csrc/formats/layout.cuh."""
 
 import functools
 import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from .formats import FORMATS, PER_CHANNEL, SCALE_DTYPES, Format, ceil_div
+from .formats import FORMATS, PER_CHANNEL, Format, ceil_div
+from .scales import ScaleType
 
+TILING = 1  # the version of the bytes' order. Exported programs hold packed bytes beside a layout's text
 TILE_ROWS = 16
 TILE_K = 64
 SLAB_ROWS = 128
@@ -21,7 +23,7 @@ class Layout:
     rows: int
     columns: int
     group_size: int
-    scale_type: str
+    scale_type: ScaleType
     has_zeros: bool
     gated: bool  # the two halves of the rows are interleaved
     orders: int  # activation order: 1 if the columns are reordered, 2 if each half of the rows has its own order
@@ -36,10 +38,12 @@ class Layout:
                 f"g_idx: activation order takes at most {MAX_REORDERED_COLUMNS} columns, got {self.columns}"
             )
         self.format.group_size_for(self.group_size, self.columns)
+        if self.orders == 2 and self.columns % self.group_size:
+            raise ValueError(f"g_idx: an order for each half needs whole groups, got {self.columns} columns")
 
     def __str__(self) -> str:
-        flags = f"z{self.has_zeros:d} a{self.gated:d} o{self.orders}"
-        return f"{self.format.name} {self.rows}x{self.columns} g{self.group_size} {self.scale_type} {flags}"
+        flags = f"z{self.has_zeros:d} a{self.gated:d} o{self.orders} t{TILING}"
+        return f"{self.format.name} {self.rows}x{self.columns} g{self.group_size} {self.scale_type.name} {flags}"
 
     @cached_property
     def stored_columns(self) -> int:
@@ -70,7 +74,7 @@ class Layout:
     @cached_property
     def scale_bytes(self) -> int:
         """Of one group scale. A per-channel weight has only its row scales."""
-        return 0 if self.group_size == PER_CHANNEL else SCALE_DTYPES[self.scale_type].itemsize
+        return 0 if self.group_size == PER_CHANNEL else self.scale_type.dtype.itemsize
 
     @cached_property
     def tile_groups(self) -> int:
@@ -103,15 +107,25 @@ class Layout:
         return ceil_div(int(self.sections["places"].stop), 128) * 128
 
 
-_TEXT = re.compile(r"(\w+) (\d+)x(\d+) g(-?\d+) (\w+) z([01]) a([01]) o([012])")
+_TEXT = re.compile(r"(\w+) (\d+)x(\d+) g(-?\d+) (\w+) z([01]) a([01]) o([012])(?: t(\d+))?")
 
 
 @functools.cache
 def parse_layout(text: str) -> Layout:
     match = _TEXT.fullmatch(text)
-    if not match or match[1] not in FORMATS or match[5] not in SCALE_DTYPES:
+    scale_types = {kind.name: kind for kind in FORMATS[match[1]].scale_types} if match and match[1] in FORMATS else {}
+    if not match or match[5] not in scale_types:
         raise ValueError(f"layout: must be the `layout` of a QuantizedWeight, got {text!r}")
-    name, rows, columns, group_size, scale_type, zeros, gated, orders = match.groups()
+    name, rows, columns, group_size, scale_type, zeros, gated, orders, tiling = match.groups(default="1")
+    if int(tiling) != TILING:
+        raise ValueError(f"layout: this release reads weights in tiling {TILING}, got {text!r} from another")
     return Layout(
-        FORMATS[name], int(rows), int(columns), int(group_size), scale_type, zeros == "1", gated == "1", int(orders)
+        format=FORMATS[name],
+        rows=int(rows),
+        columns=int(columns),
+        group_size=int(group_size),
+        scale_type=scale_types[scale_type],
+        has_zeros=zeros == "1",
+        gated=gated == "1",
+        orders=int(orders),
     )

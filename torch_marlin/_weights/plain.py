@@ -6,18 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .formats import (
-    FP8_BLOCK,
-    PER_CHANNEL,
-    SCALE_DTYPES,
-    SCALE_TYPES,
-    Format,
-    ceil_div,
-    code_values,
-    group_count,
-    scale_values,
-)
+from .codes import check_range
+from .formats import PER_CHANNEL, Format, group_count
 from .layout import Layout
+from .scales import scale_values
 
 TENSOR_FIELDS = ("codes", "scales", "zeros", "g_idx", "global_scale")
 
@@ -46,12 +38,12 @@ class Plain:
     def layout(self, gated: bool) -> Layout:
         _, rows, columns = self.codes.shape
         orders = 0 if self.g_idx is None else self.g_idx.shape[1]
-        scale_type = SCALE_TYPES[self.scales.dtype]
+        scale_type = self.format.scale_type_of(self.scales.dtype)
         return Layout(self.format, rows, columns, self.group_size, scale_type, self.zeros is not None, gated, orders)
 
     def dequantize(self) -> Tensor:
         """float32 [E, N, K]."""
-        values = code_values(self.codes, self.format)
+        values = self.format.code.values(self.codes)
         experts, rows, columns = values.shape
         scales = scale_values(self.scales)
         if self.global_scale is not None:
@@ -75,15 +67,6 @@ class Plain:
         return values
 
 
-def join_nibbles(codes: Tensor) -> Tensor:
-    """Two neighbouring 4-bit codes to a byte, the even one low."""
-    return codes[..., 0::2] | codes[..., 1::2] << 4
-
-
-def split_nibbles(pairs: Tensor) -> Tensor:
-    return torch.stack((pairs & 15, pairs >> 4), -1).flatten(-2)
-
-
 def checked_plain(
     codes: Tensor,
     scales: Tensor,
@@ -92,6 +75,7 @@ def checked_plain(
     zeros: Tensor | None,
     g_idx: Tensor | None,
     global_scale: Tensor | None,
+    gated: bool = False,
 ) -> Plain:
     """The arguments of `pack`, brought to the shapes of `Plain`. All is checked but the codes' values."""
     given = zip(TENSOR_FIELDS, (codes, scales, zeros, g_idx, global_scale), strict=True)
@@ -100,7 +84,7 @@ def checked_plain(
             raise TypeError(f"{name}: must be a tensor, got {type(tensor).__name__}")
         if tensor is not None and tensor.device != codes.device:
             raise ValueError(f"{name}: must be on the codes' device {codes.device}, got {tensor.device}")
-    if codes.dtype == torch.float8_e4m3fn and format.code == "e4m3":
+    if codes.dtype == format.code.dtype:
         codes = codes.view(torch.uint8)
     if codes.dtype != torch.uint8 or codes.dim() < 2:
         raise ValueError(f"codes: must be uint8 [..., N, K], got {codes.dtype} {list(codes.shape)}")
@@ -108,52 +92,31 @@ def checked_plain(
     experts = codes.shape[:-2].numel()
     group_size = format.group_size_for(group_size, columns)
     shape = (*lead, rows, group_count(columns, group_size))
-    scales = _checked_scales(scales.detach(), format, group_size, shape).reshape(experts, *shape[-2:])
+    scales = _checked_scales(scales.detach(), format, group_size, shape, gated).reshape(experts, *shape[-2:])
     if zeros is not None:
         if not format.is_integer:
             raise ValueError(f"zeros: only integer formats have zero points, got format {format.name!r}")
         if zeros.shape != shape or zeros.is_floating_point():
             raise ValueError(f"zeros: must be integers of shape {list(shape)}, got {zeros.dtype} {list(zeros.shape)}")
-        _check_range("zeros", zeros, 2**format.bits - 1)
+        check_range("zeros", zeros, 2**format.bits - 1)
         zeros = zeros.to(torch.uint8).reshape(scales.shape)
     if g_idx is not None:
         g_idx = _checked_g_idx(g_idx, codes.shape, group_size)
-    if format.name == "nvfp4":
+    if format.has_global_scale:
         global_scale = _checked_global_scale(global_scale, codes)
     elif global_scale is not None:
         raise ValueError(f"global_scale: only nvfp4 has one, got format {format.name!r}")
     return Plain(format, group_size, codes.reshape(experts, rows, columns), scales, zeros, g_idx, global_scale)
 
 
-def check_codes(codes: Tensor, format: Format) -> None:
-    if format.bits == 4:
-        _check_range("codes", codes, 15)
-    elif format.code == "e4m3" and codes.numel() and (codes.view(torch.int8).max() == 0x7F or codes.max() == 0xFF):
-        raise ValueError("codes: must be finite, got an E4M3 NaN (0x7F or 0xFF)")
-
-
-def _check_range(name: str, values: Tensor, largest: int) -> None:
-    for value in map(int, values.aminmax() if values.numel() else ()):
-        if not 0 <= value <= largest:
-            raise ValueError(f"{name}: values must lie in 0..{largest}, got {value}")
-
-
-def _checked_scales(scales: Tensor, format: Format, group_size: int, shape: tuple[int, ...]) -> Tensor:
-    if format.scale_type == "e8m0" and scales.dtype == torch.float8_e8m0fnu:
-        scales = scales.view(torch.uint8)
-    if format.scale_type == "e4m3" and scales.dtype == torch.uint8:
-        scales = scales.view(torch.float8_e4m3fn)
-    types = (format.scale_type,) if format.scale_type else ("float16", "bfloat16", "float32")
-    if scales.dtype not in [SCALE_DTYPES[name] for name in types]:
-        raise ValueError(f"scales: {format.name} takes {' or '.join(types)} scales, got {scales.dtype}")
-    *lead, rows, groups = shape
-    block_rows = rows if group_size == PER_CHANNEL else FP8_BLOCK
-    if format.name == "fp8" and scales.shape == (*lead, ceil_div(rows, block_rows), groups):
-        scales = scales.repeat_interleave(block_rows, -2)[..., :rows, :]
+def _checked_scales(scales: Tensor, format: Format, group_size: int, shape: tuple[int, ...], gated: bool) -> Tensor:
+    scale_type, given = format.scale_type_of(scales.dtype), list(scales.shape)
+    scales = scales.view(scale_type.dtype)
     if scales.shape != shape:
-        raise ValueError(f"scales: must have shape {list(shape)} at group_size {group_size}, got {list(scales.shape)}")
-    if format.scale_type == "e8m0":
-        _check_range("scales", scales, 253)  # 255 is NaN, and at 254 most codes overflow float32
+        scales = format.by_row(scales, shape[-2], group_size, gated)
+    if scales.shape != shape:
+        raise ValueError(f"scales: must have shape {list(shape)} at group_size {group_size}, got {given}")
+    scale_type.check(scales)
     return scales
 
 
@@ -169,11 +132,13 @@ def _checked_g_idx(g_idx: Tensor, codes_shape: torch.Size, group_size: int) -> T
     g_idx = g_idx.reshape(codes_shape[:-2].numel(), halves, columns)
     width = columns if group_size == PER_CHANNEL else group_size
     natural = torch.arange(columns, device=g_idx.device) // width
+    if g_idx.is_meta:
+        return g_idx.int()
     if (g_idx == natural).all():
         return None
-    if columns % width or not (g_idx.sort().values == natural).all():
+    if not (g_idx.sort().values == natural).all():
         raise ValueError(
-            f"g_idx: must name each of the groups 0..{columns // width - 1} exactly {width} times, "
+            f"g_idx: must name each of the groups 0..{(columns - 1) // width} exactly {width} times, "
             f"got values from {int(g_idx.min())} to {int(g_idx.max())} in other numbers"
         )
     return (g_idx[:, :1] if torch.equal(g_idx[:, 0], g_idx[:, -1]) else g_idx).int()

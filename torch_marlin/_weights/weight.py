@@ -1,22 +1,51 @@
-"""`QuantizedWeight`, and the two ways to make one."""
+"""`QuantizedWeight`, and making one from codes or from floats."""
 
+import builtins
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import saved
-from .formats import SCALE_TYPES, find_format
+from .formats import find_format
 from .layout import Layout, parse_layout
-from .plain import Plain, check_codes, checked_plain
-from .rounding import round_to_nearest, scale_dtype
-from .tiling import chunks, tile, untile
+from .plain import Plain, checked_plain
+from .rounding import round_to_nearest
+from .slicing import Index, Selection, indexes
+from .tiling import chunks, tile, untile, untile_g_idx
+
+
+class UnpackedWeight(NamedTuple):
+    """The arguments of `pack`, in their order: `pack(*weight.unpack(), gated=weight.gated)` is the same weight.
+
+    Scales, zero points and global scales have an entry for each row.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    format: str
+    group_size: int
+    zeros: Tensor | None
+    g_idx: Tensor | None
+    global_scale: Tensor | None
+
+
+class _NoParameters(dict[str, Any]):
+    """Tools that set a state dict's entries one at a time first ask whether each is a parameter."""
+
+    def __contains__(self, name: object) -> bool:
+        if name in saved.KEYS:
+            raise TypeError(
+                f"{name}: a QuantizedWeight packs its saved tensors together, so they cannot be set one at a time, as "
+                "torch.func.functional_call and accelerate's device maps do. Use load_state_dict, or set `packed`."
+            )
+        return False
 
 
 class QuantizedWeight(torch.nn.Module):
-    """A packed matrix [N, K], or a stack of them [..., N, K]. Make one with `quantize` or `pack`.
+    """A packed matrix [N, K], or a stack of them [..., N, K]. Make one with `quantize`, `pack` or `read_weight`.
 
     It is a module, so it moves with `.to(device)`; a change of dtype leaves it alone. `packed` and
     `layout` are what `torch.ops.marlin.*` take, and their contents are private to a release.
@@ -30,6 +59,7 @@ class QuantizedWeight(torch.nn.Module):
         self.register_buffer("packed", packed, persistent=False)
         self.layout = layout
         self.shape = shape
+        self._parameters = _NoParameters()
 
     @property
     def _layout(self) -> Layout:
@@ -58,11 +88,63 @@ class QuantizedWeight(torch.nn.Module):
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """[..., N, K], in the caller's row and column order."""
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+            raise ValueError(f"dtype: must be a floating-point dtype, got {dtype}")
         layout = self._layout
         out = self.packed.new_empty(len(self.packed), layout.rows, layout.columns, dtype=dtype)
         for part in chunks(len(out), layout.rows * layout.columns, self.device):
             out[part] = self._plain(part).dequantize()
         return out.view(self.shape)
+
+    def unpack(self) -> UnpackedWeight:
+        """Its codes and scales as plain tensors, in the caller's row and column order."""
+        plain, lead = untile(self.packed, self._layout), self.shape[:-2]
+        tensors = {name: tensor.reshape(*lead, *tensor.shape[1:]).clone() for name, tensor in plain.tensors().items()}
+        return UnpackedWeight(
+            codes=tensors["codes"],
+            scales=tensors["scales"],
+            format=self.format,
+            group_size=self.group_size,
+            zeros=tensors.get("zeros"),
+            g_idx=self.column_groups(),
+            global_scale=tensors.get("global_scale"),
+        )
+
+    def column_groups(self) -> Tensor | None:
+        """With activation order, the `g_idx` of `pack`: int32 [..., K], or [..., 2, K] if the halves differ."""
+        g_idx = untile_g_idx(self.packed, self._layout)
+        return None if g_idx is None else g_idx.reshape(*self.shape[:-2], *g_idx.shape[1:]).squeeze(-2)
+
+    def slice(self, experts: Index = None, rows: Index = None, columns: Index = None) -> "QuantizedWeight":
+        """A copy of a part. Nothing is rounded. Each argument is a slice, or a tensor of indexes [n].
+
+        experts: of a stack [E, N, K].
+        rows: of a gated weight, these are taken from both halves. Also [experts, n], for each expert its own.
+        columns: whole groups, wherever their columns lie. Also [experts, n].
+        """
+        layout, lead = self._layout, self.shape[:-2]
+        if experts is not None and len(lead) != 1:
+            raise ValueError(f"experts: the weight must be [E, N, K] to choose from, got {list(self.shape)}")
+        chosen = indexes("experts", experts, len(self.packed), self.device)
+        lead = lead if experts is None else chosen.shape
+        if rows is None and columns is None:
+            with torch.inference_mode(False):
+                return QuantizedWeight(self.packed[chosen], self.layout, lead + self.shape[-2:])
+        height = layout.rows // (1 + layout.gated)
+        rows = indexes("rows", rows, height, self.device, len(chosen))
+        g_idx = untile_g_idx(self.packed, layout)
+        selection = Selection.of(
+            layout,
+            g_idx=None if g_idx is None else g_idx[chosen],
+            rows=torch.cat((rows, rows + height), 1) if layout.gated else rows,
+            columns=indexes("columns", columns, layout.columns, self.device, len(chosen)),
+        )
+
+        def source(part: builtins.slice) -> Plain:
+            return selection.take(untile(self.packed[chosen[part]], layout), part)
+
+        shape = torch.Size((*lead, selection.layout.rows, selection.layout.columns))
+        return build(source, selection.layout, shape, self.device, source_elements=layout.rows * layout.columns)
 
     def with_gating(self, gated: bool) -> "QuantizedWeight":
         """The same values, arranged for a gated activation or for a plain product. Itself if it already is."""
@@ -70,13 +152,21 @@ class QuantizedWeight(torch.nn.Module):
             return self
         return build(self._plain, replace(self._layout, gated=gated), self.shape, self.device)
 
-    def _plain(self, part: slice = slice(None)) -> Plain:
+    def _plain(self, part: builtins.slice) -> Plain:
         return untile(self.packed[part], self._layout)
 
     def extra_repr(self) -> str:
         layout = self._layout
         extras = ", zero points" * layout.has_zeros + ", activation order" * bool(layout.orders)
         return f"{list(self.shape)}, format={self.format}, group_size={self.group_size}{extras}"
+
+    def __getattr__(self, name: str) -> Any:
+        # torch.distributed.checkpoint looks up each key of a state dict as an attribute.
+        if name in saved.KEYS:
+            if name not in (stand_ins := saved.stand_ins(len(self.packed), self._layout)):
+                raise AttributeError(f"a weight of layout '{self.layout}' has no {name}")
+            return stand_ins[name]
+        return super().__getattr__(name)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for key, tensor in saved.to_saved(self.packed, self._layout).items():
@@ -131,14 +221,18 @@ def restore_weight(state: dict[str, Tensor], shape: tuple[int, ...], gated: bool
     return from_plain(saved.from_saved(state, place.device), torch.Size(shape), gated)
 
 
-def build(source: Callable[[slice], Plain], layout: Layout, shape: torch.Size, device: torch.device) -> QuantizedWeight:
+def build(
+    source: Callable[[slice], Plain], layout: Layout, shape: torch.Size, device: torch.device, source_elements: int = 0
+) -> QuantizedWeight:
+    """source_elements: what `source` expands for each matrix, if that is more than the result holds."""
+    parts = chunks(shape[:-2].numel(), max(source_elements, layout.rows * layout.columns), device)
     # An inference tensor could not be overwritten by a later load_state_dict.
     with torch.inference_mode(False), torch.no_grad():
-        return QuantizedWeight(tile(source, layout, shape[:-2].numel(), device), str(layout), shape)
+        return QuantizedWeight(tile(source, layout, shape[:-2].numel(), parts, device), str(layout), shape)
 
 
 def from_plain(plain: Plain, shape: torch.Size, gated: bool) -> QuantizedWeight:
-    check_codes(plain.codes, plain.format)
+    plain.format.code.check(plain.codes)
     return build(plain.select, plain.layout(gated), shape, plain.codes.device)
 
 
@@ -157,14 +251,15 @@ def pack(
 
     codes: uint8 [..., N, K], one unsigned code for each weight. K is a multiple of 16 and N of 8.
     scales: [..., N, groups]: floats, E4M3 for nvfp4, E8M0 bytes for mxfp4 and mxfp8. fp8 also takes
-        one for each 128 x 128 block, or one for each matrix ([..., 1, 1] with group_size -1).
-    group_size: None for the format's usual one, -1 for one scale a row.
+        one for each 128 x 128 block, or one for each matrix ([..., 1, 1] with group_size -1). With
+        `gated`, the gate's blocks come first and then the up projection's own.
+    group_size: None for the format's usual one, -1 for one scale a row. A last group of integers or fp8 may be short.
     zeros: integers shaped as the scales. A weight is (code - zero) * scale; the default is 2^(bits-1).
     g_idx: the group of each column, [..., K]; or [..., 2, K] if the two halves of the rows differ.
     global_scale: nvfp4's second factor, for each matrix [...], half [..., 2] or row [..., N].
     gated: the rows are a gate projection and then an up projection, for `ops.fused_moe`.
     """
-    plain = checked_plain(codes, scales, find_format(format), group_size, zeros, g_idx, global_scale)
+    plain = checked_plain(codes, scales, find_format(format), group_size, zeros, g_idx, global_scale, gated)
     return from_plain(plain, codes.shape, gated)
 
 
@@ -178,24 +273,30 @@ def layout_for(weight: Tensor, format: str, group_size: int | None, symmetric: b
     if not symmetric and not chosen.is_integer:
         raise ValueError(f"symmetric: only integer formats have zero points, got False with format {format!r}")
     rows, columns = weight.shape[-2:]
-    group = chosen.group_size_for(group_size, columns)
-    scale_type = SCALE_TYPES[scale_dtype(chosen, weight.dtype)]
-    return Layout(chosen, rows, columns, group, scale_type, not symmetric, gated, 0)
+    group = chosen.group_size_for(group_size, columns, rounding=True)
+    return Layout(chosen, rows, columns, group, chosen.rounded_scale_type(weight.dtype), not symmetric, gated, orders=0)
 
 
 def quantize(
-    weight: Tensor, format: str = "int4", group_size: int | None = None, symmetric: bool = True, *, gated: bool = False
+    weight: Tensor,
+    format: str = "int4",
+    group_size: int | None = None,
+    symmetric: bool = True,
+    *,
+    gated: bool = False,
+    search_clipping: bool = False,
 ) -> QuantizedWeight:
     """Rounds floats [..., N, K] to the nearest values of a format, on their own device.
 
     group_size: None for the format's usual one, -1 for one scale a row.
     symmetric: False gives the integer formats zero points.
     gated: the rows are a gate projection and then an up projection, for `ops.fused_moe`.
+    search_clipping: tries 17 ranges for each group, and keeps the one with the least squared error.
     """
     layout = layout_for(weight, format, group_size, symmetric, gated)
     stack = weight.detach().reshape(-1, layout.rows, layout.columns)
 
     def source(part: slice) -> Plain:
-        return round_to_nearest(stack[part], layout.format, layout.group_size, symmetric, gated)
+        return round_to_nearest(stack[part], layout, search_clipping)
 
     return build(source, layout, weight.shape, weight.device)

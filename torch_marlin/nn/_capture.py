@@ -10,6 +10,10 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from .._cuda.sampling.capture_hidden import CaptureHidden
+from .._runtime.spec import Spec
+from .._runtime.target import Target
+from ..meta.checks import require_tensors
 
 
 class AuxHiddenCapture(torch.nn.Module):
@@ -41,6 +45,7 @@ class AuxHiddenCapture(torch.nn.Module):
         """Copies hidden + residual, [..., hidden], if the layer is one of the taps."""
         if layer_id not in self.layer_ids:
             return
+        require_tensors(hidden=hidden)
         if hidden.shape[-1] != self.hidden_size:
             raise ValueError(f"hidden: last dimension must be {self.hidden_size}, got {hidden.shape[-1]}")
         residual = None if residual is None else residual.detach().reshape(-1, self.hidden_size)
@@ -72,6 +77,9 @@ class AuxHiddenCapture(torch.nn.Module):
 
     def _after(self, layer_id: int, layer: torch.nn.Module, inputs: Any, output: Any) -> None:
         self(layer_id, output[0] if isinstance(output, tuple) else output)
+
+    def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
+        return [CaptureHidden()]
 
     def extra_repr(self) -> str:
         return f"layer_ids={list(self.layer_ids)}, hidden_size={self.hidden_size}, max_tokens={len(self.buffer)}"

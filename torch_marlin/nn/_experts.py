@@ -1,12 +1,17 @@
 """`Experts`."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _activations, ops
+from .._cuda.fused_moe import ExpertsPlan
+from .._runtime.spec import Spec
+from .._runtime.target import Target
 from .._weights.weight import QuantizedWeight, quantize
+from ..meta.checks import require_tensors
 from ..meta.experts import check_experts
 from ._collectives import Gather, Spread
 from ._shared import check_quantized, own_copy
@@ -24,6 +29,8 @@ class Experts(torch.nn.Module):
     down_bias: Tensor | None
     expert_map: Tensor | None
     _sum_over: str | None = None  # the process group whose ranks hold the rest of this layer
+    _share: str | None = None  # this rank's place among them, as it stands in the state dict's keys
+    apply_router_weight_on_input = False  # older pickles have none of their own
 
     def __init__(
         self,
@@ -38,21 +45,23 @@ class Experts(torch.nn.Module):
         *,
         alpha: float | None = None,
         limit: float | None = None,
+        apply_router_weight_on_input: bool = False,
     ) -> None:
         super().__init__()
         check_quantized("gate_up", gate_up, ("experts", "rows", "hidden"))
         check_quantized("down", down, ("experts", "hidden", "intermediate"))
-        _activations.resolve(activation, alpha, limit)
         self.gate_up = gate_up.with_gating(activation in _activations.GATED)
         self.down = down.with_gating(False)
         self.activation, self.alpha, self.limit = activation, alpha, limit
         self.activation_format = activation_format
         self.batch_invariant = batch_invariant
+        self.apply_router_weight_on_input = apply_router_weight_on_input
         self.register_buffer("gate_up_bias", own_copy("gate_up_bias", gate_up_bias))
         self.register_buffer("down_bias", own_copy("down_bias", down_bias))
         self.register_buffer("expert_map", own_copy("expert_map", expert_map))
-        weights = (self.gate_up.packed, self.gate_up.layout, self.down.packed, self.down.layout)
-        check_experts(*weights, gate_up_bias, down_bias, expert_map, activation, activation_format, gate_up.device)
+        packed = {"gate_up": self.gate_up.packed, "down": self.down.packed}
+        layouts = {"gate_up_layout": self.gate_up.layout, "down_layout": self.down.layout}
+        check_experts(SimpleNamespace(**packed, **layouts, **self._buffers, **self._options()), gate_up.device)
         if self.expert_map is not None:
             self.expert_map = own_copy("expert_map", self.expert_map.clamp(-1, self.num_experts).int())
 
@@ -97,6 +106,7 @@ class Experts(torch.nn.Module):
         x_scales, out_dtype: for an x that is already FP8.
         """
         if self._sum_over is not None and torch.is_grad_enabled():
+            require_tensors(x=x, topk_weights=topk_weights)
             x, topk_weights = Spread.apply(x, self._sum_over), Spread.apply(topk_weights, self._sum_over)
         weights: dict[str, Any] = self._modules  # as attributes, these would cost a tenth of a one-token call
         buffers = self._buffers
@@ -116,12 +126,37 @@ class Experts(torch.nn.Module):
             activation_format=self.activation_format,
             x_scales=x_scales,
             out_dtype=out_dtype,
+            apply_router_weight_on_input=self.apply_router_weight_on_input,
         )
         return y if self._sum_over is None else Gather.apply(y, self._sum_over)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
         """gate_up [E, 2I, H] with the gate's rows first, and down [E, H, I]."""
         return self.gate_up.dequantize(dtype), self.down.dequantize(dtype)
+
+    def _options(self) -> dict[str, Any]:
+        names = ("activation", "alpha", "limit", "activation_format", "batch_invariant", "apply_router_weight_on_input")
+        return {name: getattr(self, name) for name in names}
+
+    def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
+        layouts, fp8 = (self.gate_up.layout, self.down.layout), self.activation_format == "fp8"
+        return ExpertsPlan(target, dtype, *layouts, self.activation, fp8, self.apply_router_weight_on_input).specs
+
+    # torch.distributed.checkpoint takes tensors of one name for copies of each other, and saves only one. So the
+    # keys of a rank's share name the rank. That name is an attribute too, since its helpers walk along each key.
+
+    def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:
+        return super().state_dict(*args, prefix=f"{prefix}{self._share}." if self._share else prefix, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return self if name == self._share else super().__getattr__(name)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for key in [key for key in state_dict if key.startswith(f"{prefix}rank_")]:
+            share, _, name = key.removeprefix(prefix).partition(".")
+            if self._share in (None, share):
+                state_dict[prefix + name] = state_dict.pop(key)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
         settings = {
@@ -135,5 +170,6 @@ class Experts(torch.nn.Module):
             "global_experts": None if self.expert_map is None else len(self.expert_map),
             "activation_format": self.activation_format,
             "batch_invariant": self.batch_invariant or None,
+            "apply_router_weight_on_input": self.apply_router_weight_on_input or None,
         }
         return ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)

@@ -4,6 +4,9 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from .._cuda.quantize.per_token_group_quant import PerTokenGroupQuant
+from .._runtime.spec import Spec
+from .._runtime.target import Target
 from ..meta.quantization import check_settings
 
 
@@ -36,6 +39,9 @@ class GroupQuant(torch.nn.Module):
             silu_mul=self.silu_mul,
             masked_m=masked_m,
         )
+
+    def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
+        return [PerTokenGroupQuant.of(dtype, self.group_size, self.code_dtype, self.silu_mul, target)]
 
     def extra_repr(self) -> str:
         return (

@@ -6,7 +6,16 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from .._cuda.sampling.draw_tokens import DrawTokens
+from .._cuda.sampling.markov_scores import MarkovScores
+from .._cuda.sampling.selector_walk import SelectorWalk
+from .._cuda.sampling.summarize_rows import SummarizeRows
+from .._cuda.sampling.topk_lse import TopkLse
+from .._runtime.spec import Spec
+from .._runtime.target import Target
+from ..meta.checks import check_finite, require_tensors
 from ..meta.speculative import MAX_CANDIDATES
+from ._shared import without_autocast
 
 
 def _look_up(table: Tensor, ids: Tensor) -> Tensor:
@@ -29,6 +38,8 @@ class CandidateSelector(torch.nn.Module):
         super().__init__()
         if not 1 <= top_k <= min(MAX_CANDIDATES, vocab_size):
             raise ValueError(f"top_k: must lie in 1..{min(MAX_CANDIDATES, vocab_size)}, got {top_k}")
+        check_finite("output_multiplier", output_multiplier)
+        check_finite("final_logit_softcapping", final_logit_softcapping or 0.0)
         self.top_k = top_k
         self.output_multiplier, self.final_logit_softcapping = output_multiplier, final_logit_softcapping
         self.predecessor_codebook = torch.nn.Parameter(torch.randn(vocab_size, rank) / rank**0.5)
@@ -37,13 +48,15 @@ class CandidateSelector(torch.nn.Module):
 
     def scores(self, hidden: Tensor, anchor_ids: Tensor, values: Tensor, candidate_ids: Tensor) -> Tensor:
         """hidden: [B, S, H]; values, candidate_ids: [B, S, K] from `topk_lse`. Returns float32 [B, S, K, K]."""
+        require_tensors(hidden=hidden, anchor_ids=anchor_ids, values=values, candidate_ids=candidate_ids)
         unary = values.float() * self.output_multiplier
         if cap := self.final_logit_softcapping:
             unary = cap * torch.tanh(unary / cap)
         anchors = anchor_ids[:, None, None].expand(-1, 1, candidate_ids.shape[2])
         previous = _look_up(self.predecessor_codebook, torch.cat((anchors, candidate_ids), 1)[:, :-1])
         previous = previous * self.hidden_projection(hidden).float()[:, :, None]
-        return unary[:, :, None] + previous @ _look_up(self.successor_codebook, candidate_ids).mT
+        with without_autocast(hidden.device):
+            return unary[:, :, None] + previous @ _look_up(self.successor_codebook, candidate_ids).mT
 
     def forward(
         self,
@@ -60,6 +73,9 @@ class CandidateSelector(torch.nn.Module):
         return *ops.selector_walk(
             ids, self.scores(hidden, anchor_ids, values, ids), uniforms, temperatures, greedy_mask
         ), ids
+
+    def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
+        return [SummarizeRows(), TopkLse(), SelectorWalk()]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for key in (f"{prefix}predecessor_codebook", f"{prefix}successor_codebook"):
@@ -81,6 +97,7 @@ class MarkovHead(torch.nn.Module):
 
     def embed(self, anchor_ids: Tensor, tokens: Tensor) -> Tensor:
         """[B, S, rank]: the row of the token before each slot, which `ConfidenceHead` reads."""
+        require_tensors(anchor_ids=anchor_ids, tokens=tokens)
         return _look_up(self.markov_w1.weight, torch.cat((anchor_ids[:, None], tokens), 1)[:, :-1])
 
     def forward(
@@ -98,6 +115,9 @@ class MarkovHead(torch.nn.Module):
             base_logits, anchor_ids, *tables, uniforms, temperatures, greedy_mask, valid_vocab, return_q
         )
 
+    def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
+        return [MarkovScores.for_tables(self.markov_w1.weight, self.markov_w2.weight), DrawTokens()]
+
 
 class ConfidenceHead(torch.nn.Module):
     """DSpark's estimate that a slot is accepted if all before it were. With rank 0 it reads only the hidden states."""
@@ -108,6 +128,7 @@ class ConfidenceHead(torch.nn.Module):
 
     def forward(self, hidden: Tensor, previous: Tensor | None = None, tau: Tensor | float = 1.0) -> Tensor:
         """hidden: [B, S, H]; previous: from `MarkovHead.embed`; tau: a calibration [S]. Returns float32 [B, S]."""
+        require_tensors(hidden=hidden)
         features = hidden.float() if previous is None else torch.cat((hidden.float(), previous.float()), -1)
         if features.shape[-1] != self.proj.in_features:
             raise ValueError(

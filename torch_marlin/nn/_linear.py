@@ -4,6 +4,9 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from .._cuda.products import ProductPlan
+from .._runtime.spec import Spec
+from .._runtime.target import Target
 from .._weights.weight import QuantizedWeight, quantize
 from ..meta.checks import FLOAT_DTYPES, check_tensor
 from ._shared import check_quantized, own_copy
@@ -38,6 +41,9 @@ class Linear(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.marlin_gemm(x, self.weight, self.bias, batch_invariant=self.batch_invariant)
+
+    def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
+        return ProductPlan(target, dtype, self.weight.layout, dense=True).specs
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

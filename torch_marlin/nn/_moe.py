@@ -8,17 +8,21 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from .. import ops
-from ..meta.checks import FLOAT_DTYPES, check_tensor
+from .._cuda.routing.topk_route import TopkRoute
+from .._runtime.spec import Spec
+from .._runtime.target import Target
+from ..meta.checks import FLOAT_DTYPES, check_tensor, require_tensors
 from ..meta.routing import check_rule
 from ._experts import Experts
-from ._shared import own_copy
+from ._shared import own_copy, without_autocast
 
 
 class Router(torch.nn.Module):
     """A linear layer and `ops.topk_route`, whose options it takes: x -> (topk_ids, topk_weights).
 
     weight: floats [experts, hidden]; bias: [experts]. Both become frozen parameters. The logits are
-    computed in the weight's dtype, so a float32 weight gives float32 routing in a 16-bit model.
+    computed in the weight's dtype, so a float32 weight gives float32 routing in a 16-bit model,
+    and under autocast.
     """
 
     weight: Tensor
@@ -39,13 +43,14 @@ class Router(torch.nn.Module):
         scale: float = 1.0,
     ) -> None:
         super().__init__()
+        require_tensors(weight=weight)
         for name, tensor in (("weight", weight), ("bias", bias)):
             copy = own_copy(name, tensor)
             self.register_parameter(name, None if copy is None else torch.nn.Parameter(copy, requires_grad=False))
         self.register_buffer("correction_bias", own_copy("correction_bias", correction_bias))
         check_tensor("weight", weight, FLOAT_DTYPES, ("experts", "hidden"), weight.device)
         self.num_experts, self.hidden_size = weight.shape
-        check_rule(self.num_experts, top_k, scoring, correction_bias is not None, groups, kept_groups)
+        check_rule(self.num_experts, top_k, scoring, correction_bias is not None, groups, kept_groups, scale)
         if bias is not None:
             check_tensor("bias", bias, (weight.dtype,), (self.num_experts,), weight.device)
         if correction_bias is not None:
@@ -65,8 +70,10 @@ class Router(torch.nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """x: [tokens, hidden]. Returns int32 ids and float32 weights, both [tokens, top_k]."""
         check_tensor("x", x, FLOAT_DTYPES, ("tokens", self.hidden_size), self.weight.device)
+        with without_autocast(x.device):
+            logits = linear(x.to(self.weight.dtype), self.weight, self.bias)
         return ops.topk_route(
-            linear(x.to(self.weight.dtype), self.weight, self.bias),
+            logits,
             self.top_k,
             scoring=self.scoring,
             renormalize=self.renormalize,
@@ -75,6 +82,9 @@ class Router(torch.nn.Module):
             kept_groups=self.kept_groups,
             scale=self.scale,
         )
+
+    def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
+        return [TopkRoute()]
 
     def extra_repr(self) -> str:
         groups = f", groups={self.groups}, kept_groups={self.kept_groups}" if self.groups > 1 else ""
@@ -106,6 +116,7 @@ class MoE(torch.nn.Module):
         self.shared_expert = shared_expert
 
     def forward(self, x: Tensor) -> Tensor:
+        require_tensors(x=x)
         tokens = x.reshape(-1, x.shape[-1])
         y = self.experts(tokens, *self.router(tokens))
         if self.shared_expert is not None:

@@ -1,5 +1,8 @@
 """What the modules have in common."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,6 +17,11 @@ def own_copy(name: str, tensor: Tensor | None) -> Tensor | None:
         raise TypeError(f"{name}: must be a tensor or None, got {type(tensor).__name__}")
     with torch.inference_mode(False):
         return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    is_on = device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def check_quantized(name: str, weight: QuantizedWeight, dims: tuple[str, ...]) -> None:

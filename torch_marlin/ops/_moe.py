@@ -32,6 +32,7 @@ def fused_moe(
     activation_format: str | None = None,
     x_scales: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    apply_router_weight_on_input: bool = False,
 ) -> Tensor:
     """A whole expert layer: the sum over a token's slots of weight * down(activation(gate_up(x))).
 
@@ -49,6 +50,7 @@ def fused_moe(
         multiplies on the FP8 tensor cores (sm_89 and later; fp8, mxfp8, int4 and mxfp4 weights).
     x_scales: with "fp8", x may be float8_e4m3fn codes with these scales, in any layout of
         `per_token_group_quant` at group size 128. The result is then `out_dtype`, by default bfloat16.
+    apply_router_weight_on_input: the sum of down(activation(gate_up(weight * x))), as in Llama 4.
     """
     return torch.ops.marlin.fused_moe.default(
         x,
@@ -66,6 +68,7 @@ def fused_moe(
         activation_format,
         x_scales,
         out_dtype,
+        apply_router_weight_on_input,
     )
 
 

@@ -8,6 +8,8 @@ value in a tensor can cause a fault, and one request's values never reach anothe
 import torch
 from torch import Tensor
 
+from ..meta.checks import require_tensors
+
 
 def selector_walk(
     candidate_ids: Tensor, scores: Tensor, uniforms: Tensor, temperatures: Tensor, greedy_mask: Tensor
@@ -50,7 +52,8 @@ def schedule_verify_lens(confidence: Tensor, budget: Tensor | int, survival_eps:
 
     Returns lengths [B] in 1..S+1, counting the anchor. Under a CUDA graph pass a one-element tensor.
     """
-    if not isinstance(budget, Tensor):
+    if budget is not None and not isinstance(budget, Tensor):
+        require_tensors(confidence=confidence)
         budget = confidence.new_full((1,), budget, dtype=torch.int64)
     return torch.ops.marlin.schedule_verify_lens.default(confidence, budget, survival_eps)
 

@@ -1,0 +1,193 @@
+// One small wrapper for each PTX instruction that moves data or orders it.
+#pragma once
+
+#define TM_DEVICE __device__ __forceinline__
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr u32 kAllLanes = 0xffffffffu;
+
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHasBulkCopy = true;
+#else
+constexpr bool kHasBulkCopy = false;
+#endif
+
+__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+__host__ __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
+TM_DEVICE int lane_id() { return threadIdx.x % 32; }
+
+// The shuffle tells the compiler that a warp agrees, so what follows can use uniform registers.
+TM_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+TM_DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+// Programmatic dependent launch. Every kernel waits before it writes or exits. What it reads before its
+// wait, and whether it releases first, is its `Order` in Python, which each launch checks.
+// No load is marked read-only (__ldg, __restrict__), which would let the compiler lift it above a wait.
+
+TM_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+TM_DEVICE void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+TM_DEVICE void follow_previous_kernel() {
+  wait_for_previous_kernel();
+  release_next_kernel();
+}
+
+TM_DEVICE u64 cache_policy(bool read_once) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
+// Asynchronous copies, 16 bytes a thread.
+
+TM_DEVICE void copy_16(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+}
+
+// Asks L2 to evict the line before others.
+TM_DEVICE void copy_16_once(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "l"(cache_policy(true))
+               : "memory");
+}
+
+// Through L1, for what many warps of an SM read: L2 serves one line to them all too slowly.
+TM_DEVICE void copy_16_cached(void* shared, const void* global, bool or_zero) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(or_zero ? 0 : 16)
+               : "memory");
+}
+
+TM_DEVICE void copy_16_or_zero(void* shared, const void* global, bool or_zero) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+                   shared_address(shared)),
+               "l"(global), "r"(int(or_zero))
+               : "memory");
+}
+
+TM_DEVICE void copy_4(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+}
+
+TM_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+TM_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+TM_DEVICE void prefetch_line(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// A barrier for some of the block's warps. Number 0 is __syncthreads.
+TM_DEVICE void sync_threads(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+TM_DEVICE void arrive_at(int number, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+// A phase barrier in shared memory.
+struct Barrier {
+  u64 state;
+
+  TM_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  TM_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Counts as one arrival once this thread's earlier 16-byte copies have landed.
+  TM_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  TM_DEVICE void arrive_expecting(u32 bulk_bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bulk_bytes)
+                 : "memory");
+#endif
+  }
+
+  TM_DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again:\n"
+#if __CUDA_ARCH__ >= 900
+        "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+#else
+        "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
+#endif
+        "@!done bra again; }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Bulk copies (sm_90 and later): one thread moves a contiguous run and reports to a barrier.
+
+TM_DEVICE void copy_bulk(void* shared, const void* global, u32 bytes, Barrier& barrier, u64 policy) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+#if 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1208
+      "cp.async.bulk.shared::cta"  // on sm_120 the older spelling below is a call into the driver
+#else
+      "cp.async.bulk.shared::cluster"
+#endif
+      ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
+      : "memory");
+#endif
+}
+
+TM_DEVICE void prefetch_bulk(const void* global, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
+
+// Shows ordinary writes to shared memory to what reads it asynchronously: bulk copies and wgmma.
+TM_DEVICE void fence_async_reads() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// True in one lane of a converged warp.
+TM_DEVICE bool elect_one() {
+#if __CUDA_ARCH__ >= 900
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+#else
+  return lane_id() == 0;
+#endif
+}
+
+// Four 8 x 8 matrices of 16-bit numbers; lane i gives the address of row i % 8 of matrix i / 8.
+TM_DEVICE void load_matrices(u32 (&out)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(row))
+               : "memory");
+}

@@ -1,0 +1,56 @@
+// The few-token product's parameters, and the sizes that follow from its settings. See few_tokens.cu.
+#pragma once
+
+#include "gemm/epilogue.cuh"
+#include "gemm/operands.cuh"
+#include "routing/routing.cuh"
+
+enum class Role { up, down, dense };
+
+namespace few {
+
+struct Params {
+  Weights weights;
+  Routing routing;
+  Output output;
+  Tokens x;
+  const u8* places;  // of a scattered output: for each expert, the place of each column as 16 bits
+  i64 places_expert_bytes;
+  int tokens;
+  int warp_k_tiles;   // holds whole groups
+  int row_per_route;  // up: 2^16 / (routes that share a row of x), rounded up
+};
+
+// `Tile` is `FewTile` of _cuda/tuning/tiles.py.
+template <typename Format, typename Tile, typename Epilogue>
+struct Config {
+  using F = Format;
+  using E = Epilogue;
+  using Lane = typename DecoderFor<F, false>::Type;
+
+  static constexpr Role kRole = Tile::kRole;
+  static constexpr int kMaxTokens = Tile::kMaxTokens;
+  static constexpr int kTiles = Tile::kTiles;
+  static constexpr int kStages = Tile::kStages;
+  static constexpr int kRegisters = Tile::kRegisters;
+  static constexpr int kCluster = Tile::kCluster;
+  static constexpr bool kEarly = Tile::kEarly;  // reads all but x while the previous kernel runs
+
+  static constexpr int kTokenBlocks = ceil_div(kMaxTokens, 8);
+  static constexpr int kLineBytes = kTileK * F::kElementBytes;
+  static constexpr int kTokenBytes = kLineBytes + 16;  // padded against bank conflicts; an FP8 token's scale lies there
+
+  // A stage: the tiles' codes, their scales and zeros, then kMaxTokens rows of x.
+  static constexpr int kCodeBytes = kTiles * F::kTileCodeBytes;
+  static constexpr int kScaleChunks = kTiles * F::kTileScaleBytes / 16;
+  static constexpr int kSideChunks = kScaleChunks + kTiles * F::kTileZeroBytes / 16;
+  static constexpr int kWeightBytes = kCodeBytes + 16 * kSideChunks;
+  static constexpr int kStageBytes = kWeightBytes + kMaxTokens * kTokenBytes;
+  static constexpr int kRingBytes = kStages * kStageBytes;
+  static_assert(kStages % 2 == 0, "a ring holds whole groups");
+};
+
+// The row that half 0 of a lane's quad holds in a tile.
+TM_DEVICE int first_row(u32 tile, u32 quad) { return tile / 2 * 32 + 4 * quad + tile % 2 * 2; }
+
+}  // namespace few

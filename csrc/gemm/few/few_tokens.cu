@@ -1,0 +1,54 @@
+// Quantized products for a handful of tokens, with no sorting and no atomics.
+//
+// A block computes kTiles tiles of 16 weight rows. Its warps split K (threadIdx.y) and, in the down
+// projection, the token's slots (threadIdx.z). Each warp streams its share through a ring of its
+// own, so nothing waits on another warp until the partial sums meet, in a fixed order, at the end.
+//
+//   up     grid (tiles, routes). The first route of an expert takes the next ones along, so the
+//          expert is read once. Writes a row for each route.
+//   down   grid (tokens, tiles). Sums a token's slots times their routing weights. Tokens that
+//          share an expert run side by side, and meet its weights in L2.
+//   dense  grid (token blocks, tiles). One matrix, no routing.
+#include "gemm/few/product.cuh"
+#include "gemm/few/store.cuh"
+#include "gemm/few/store_fp8.cuh"
+#include "settings.cuh"
+
+namespace few {
+
+template <typename C>
+TM_DEVICE void run_block(const Params& p, u8* rings) {
+  const int tile = C::kTiles * (C::kRole == Role::up ? blockIdx.x : blockIdx.y);
+  const int warp = threadIdx.z * blockDim.y + threadIdx.y;
+  u8* ring = rings + warp * C::kRingBytes;
+  Store<C> store(rings);
+  if (!store.takes_part(p, tile)) return follow_previous_kernel();
+
+  const Copier<C> copier(p, tile, warp_uniform(threadIdx.y) * p.warp_k_tiles, ring);
+  if (C::kRole == Role::dense && !C::kEarly) prefetch_dense<C>(p, tile);
+  if (C::kRole == Role::up && !C::kEarly && blockIdx.x + blockIdx.y == 0) p.routing.prefetch(32 * warp + threadIdx.x);
+  if (!C::kEarly) follow_previous_kernel();
+  const Job<C> job = find_job<C>(p);
+  static_assert(4 % C::kTiles == 0, "a thread adds up the same rows of every token");
+  const int row = first_row(tile + threadIdx.x / 8 % C::kTiles, threadIdx.x % 8);
+  store.prepare(p, job, row);
+  if (warp_uniform(job.expert) >= 0) {
+    run_warp<C>(p, job, tile, copier);
+  } else {
+    follow_previous_kernel();
+    if (C::kRole == Role::up) return;
+    if (int(threadIdx.x) < 8 * C::kTiles) reinterpret_cast<float2*>(ring)[int(threadIdx.x)] = {};
+  }
+  store.finish(p, job, row);
+}
+
+}  // namespace few
+
+using Config = few::Config<Format<settings::Format>, settings::Tile, Epilogue<settings::Epilogue>>;
+static_assert(Config::kRingBytes <= settings::kWarpBytes, "the launcher provides this much for each warp");
+static_assert(few::Store<Config>::kSharedBytes <= settings::kStoreBytes, "and this much after the rings");
+
+extern "C" __global__ void __maxnreg__(Config::kRegisters) few_tokens(const __grid_constant__ few::Params p) {
+  extern __shared__ __align__(16) u8 rings[];
+  few::run_block<Config>(p, rings);
+}

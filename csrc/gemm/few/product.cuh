@@ -1,0 +1,159 @@
+// One warp's share of the few-token product. See few_tokens.cu.
+#pragma once
+
+#include "gemm/few/copier.cuh"
+
+namespace few {
+
+template <typename C>
+using Sums = float[C::kTiles][C::kTokenBlocks][4];
+
+template <typename C>
+TM_DEVICE void multiply_tile(float (&sums)[C::kTokenBlocks][4], const typename C::Lane& weights,
+                             const u32 (&tokens)[C::kTokenBlocks][2][4]) {
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    Pair fragment[4];
+    weights.decode(fragment, step);
+#pragma unroll
+    for (int block = 0; block < C::kTokenBlocks; ++block) {
+      const u32* pairs = tokens[block][step / 2] + step % 2 * 2;
+      C::F::H::mma(sums[block], fragment, pairs[0], pairs[1]);
+    }
+  }
+}
+
+template <typename C>
+TM_DEVICE void multiply_tile_fp8(float (&sums)[4], const typename C::Lane& weights, const u32 (&tokens)[4], const u8* x,
+                                 int count) {
+  static_assert(C::kTokenBlocks == 1, "the routed roles take at most eight tokens");
+  constexpr int kGroups = C::F::kTileGroups;
+  const auto scale_of = [&](int token) {
+    return *reinterpret_cast<const float*>(x + min(token, count - 1) * C::kTokenBytes + C::kLineBytes);
+  };
+  const float2 token_scales = {scale_of(2 * (threadIdx.x % 4)), scale_of(2 * (threadIdx.x % 4) + 1)};
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+    float products[4] = {};
+#pragma unroll
+    for (int step = group; step < group + 2 / kGroups; ++step) {
+      u32 fragment[4];
+      weights.decode(fragment, step);
+      mma_fp8(products, fragment, tokens[2 * step], tokens[2 * step + 1]);
+    }
+    add_group(sums, products, weights.scales[group], token_scales);
+  }
+}
+
+// A group's scales come with its first stage, and stay in `weights`.
+template <typename C>
+TM_DEVICE void multiply_stage(Sums<C>& sums, typename C::Lane (&weights)[C::kTiles], const u8* stage, bool starts_group,
+                              int count) {
+  using F = typename C::F;
+  const int lane = threadIdx.x;
+  const u8 *scales = stage + C::kCodeBytes, *zeros = scales + 16 * C::kScaleChunks, *x = stage + C::kWeightBytes;
+  u32 tokens[C::kTokenBlocks][F::kElementBytes][4];
+#pragma unroll
+  for (int block = 0; block < C::kTokenBlocks; ++block) {
+    const u8* row = x + min(8 * block + lane % 8, count - 1) * C::kTokenBytes + 16 * (lane / 8);
+#pragma unroll
+    for (int i = 0; i < F::kElementBytes; ++i) load_matrices(tokens[block][i], row + 64 * i);
+  }
+#pragma unroll
+  for (int tile = 0; tile < C::kTiles; ++tile) {
+    weights[tile].load_codes(stage + tile * F::kTileCodeBytes);
+    if (starts_group) weights[tile].load_scales(scales + tile * F::kTileScaleBytes, zeros + tile * F::kTileZeroBytes);
+    if constexpr (F::kFp8) multiply_tile_fp8<C>(sums[tile][0], weights[tile], tokens[0][0], x, count);
+    else multiply_tile<C>(sums[tile], weights[tile], tokens);
+  }
+}
+
+// What turns a lane's sums into its share of the rows' values. It is fetched while the first stages are on their way.
+template <typename C>
+struct LaneRows {
+  using E = typename C::E;
+  static constexpr int kTokens = 2 * C::kTokenBlocks;
+
+  float2 scales[C::kTiles];
+  float biases[C::kTiles][2] = {};
+  float gains[kTokens] = {};
+
+  TM_DEVICE static int token(int j) { return j / 2 * 8 + 2 * (int(threadIdx.x) % 4) + j % 2; }
+
+  TM_DEVICE LaneRows(const Params& p, const Job<C>& job, int tile) {
+#pragma unroll
+    for (int i = 0; i < C::kTiles; ++i) {
+      const int row = first_row(tile + i, int(threadIdx.x) / 4);
+      scales[i] = __ldca(reinterpret_cast<const float2*>(p.weights.row_scales(job.expert) + row));
+      if (threadIdx.y == 0 && row < p.weights.rows) p.weights.load_bias(biases[i], job.expert, row, E::kGated);
+    }
+    if constexpr (E::kGain != Gain::none && C::kMaxTokens == 1) {
+      gains[0] = p.routing.gain_of(job.first);
+    } else if constexpr (E::kGain != Gain::none) {
+#pragma unroll
+      for (int j = 0; j < kTokens; ++j) gains[j] = p.routing.gain_of(job.member(min(token(j), job.count - 1)));
+    }
+  }
+
+  // As float2 [token][tile][quad].
+  TM_DEVICE void write(u8* ring, const Sums<C>& sums, int count) const {
+#pragma unroll
+    for (int i = 0; i < C::kTiles; ++i) {
+#pragma unroll
+      for (int j = 0; j < kTokens; ++j) {
+        const float* sum = sums[i][j / 2] + j % 2;
+        if (token(j) < count) {
+          reinterpret_cast<float2*>(ring)[(token(j) * C::kTiles + i) * 8 + int(threadIdx.x) / 4] = {
+              E::value(sum[0], C::Lane::sum_factor(scales[i].x), biases[i][0], gains[j]),
+              E::value(sum[2], C::Lane::sum_factor(scales[i].y), biases[i][1], gains[j])};
+        }
+      }
+    }
+  }
+};
+
+// Multiplies this warp's share of K, and leaves its partial sums at the start of its ring.
+template <typename C>
+TM_DEVICE void run_warp(const Params& p, const Job<C>& job, int tile, Copier<C> copier) {
+  constexpr int kStages = C::kStages;
+  u8* ring = copier.ring;
+  int left = min(p.warp_k_tiles, p.weights.k_tiles - copier.k_tile);
+  copier.aim_at(p, job);
+#pragma unroll
+  for (int stage = 0; stage < kStages; ++stage) {
+    if (stage < left) copier.copy_weights(stage);
+    if (stage < left && !C::kEarly) copier.copy_tokens(stage);
+    if (!C::kEarly) commit_copies();
+  }
+  const LaneRows<C> rows(p, job, tile);
+  if (C::kEarly) {
+    follow_previous_kernel();
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      if (stage < left) copier.copy_tokens(stage);
+      commit_copies();
+    }
+  }
+
+  Sums<C> sums = {};
+  typename C::Lane weights[C::kTiles];
+  for (; left > 0; left -= kStages) {
+    copier.next_round();
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      if (stage >= left) break;
+      wait_for_copies<kStages - 1>();
+      __syncwarp();  // the other lanes' copies have landed too
+      multiply_stage<C>(sums, weights, ring + stage * C::kStageBytes, stage % C::F::kSpanTiles == 0, job.count);
+      __syncwarp();  // every lane has read the stage
+      if (stage + kStages < left) {
+        copier.copy_weights(stage);
+        copier.copy_tokens(stage);
+      }
+      commit_copies();
+    }
+  }
+  rows.write(ring, sums, job.count);
+}
+
+}  // namespace few

@@ -1,0 +1,72 @@
+// The grouped product's parameters, and the sizes that follow from its settings. See grouped_gemm.cu.
+#pragma once
+
+#include "common/wgmma.cuh"
+#include "gemm/epilogue.cuh"
+#include "gemm/operands.cuh"
+#include "routing/tiles.cuh"
+
+namespace grouped {
+
+struct Params {
+  Weights weights;
+  Output output;
+  Tokens x;
+  const TokenTile* tiles;  // null: one dense matrix times `dense_tokens` rows
+  const int* tile_count;
+  int* next_item;  // this product's own counter, which starts at zero
+  // By position in the sorted order. Null stands for the position itself, and for a gain of 1.
+  const int* sources;  // the row of x
+  const int* targets;  // the row of the output, or -1
+  const float* gains;
+  int tile_capacity;
+  int dense_tokens;
+  int row_blocks;
+  int tiles_are_settled;  // no running kernel writes them or their count
+};
+
+// `Tile` is `GroupedTile` of _cuda/tuning/tiles.py.
+template <typename Format, typename Tile, typename Epilogue, int kBlockSharedBytes>
+struct Config {
+  using F = Format;
+  using E = Epilogue;
+
+  static constexpr int kTeams = Tile::kTeams;
+  static constexpr int kSlabs = Tile::kSlabs;  // of a team: one for each consumer warpgroup
+  static constexpr int kMaxTokens = Tile::kMaxTokens;
+  static constexpr int kTokenStep = Tile::kTokenStep;
+  static constexpr int kDepth = Tile::kDepth;            // k tiles in a stage
+  static constexpr int kWgmmaSteps = Tile::kWgmmaSteps;  // of 16 columns, between two waits
+  static constexpr int kMaxStages = Tile::kMaxStages;
+  static constexpr int kSharedBytes = kBlockSharedBytes;
+
+  static constexpr bool kUsesWgmma = kWgmmaSteps > 0;
+  static constexpr bool kQuantizesOutput = E::kDestination == Destination::fp8;
+  static constexpr Operand kOperand = F::kFp8 ? Operand::e4m3 : F::H::kBf16 ? Operand::bfloat16 : Operand::float16;
+  using Lane = typename DecoderFor<F, kUsesWgmma>::Type;
+
+  static constexpr int kProducerWarps = 4 / kTeams;  // of a team
+  static constexpr int kProducers = 32 * kProducerWarps;
+  static constexpr int kTeamThreads = kProducers + 128 * kSlabs;
+  static constexpr int kThreads = 128 * (1 + kTeams * kSlabs);
+
+  static constexpr int kProducerRegisters = Tile::kProducerRegisters;
+  static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
+  static constexpr int kConsumerRegisters =
+      (kLaunchRegisters * (kThreads / 128) - kProducerRegisters) / (kTeams * kSlabs) / 8 * 8;
+
+  // In a stage: lines of 128 bytes for each token, and the bytes of each slab.
+  static constexpr int kLines = kDepth * kTileK * F::kElementBytes / 128;
+  static constexpr int kStageSpans = ceil_div(kDepth, F::kSpanTiles);
+  static constexpr int kSlabCodeBytes = kDepth * kSlabTiles * F::kTileCodeBytes;
+  static constexpr int kSlabScaleBytes = kStageSpans * kSlabTiles * F::kTileScaleBytes;
+  static constexpr int kSlabZeroBytes = kStageSpans * kSlabTiles * F::kTileZeroBytes;
+
+  static_assert(kProducerWarps >= kSlabs, "a warp copies one slab");
+  static_assert(kDepth % F::kSpanTiles == 0 || F::kSpanTiles % kDepth == 0,
+                "a stage holds whole groups, or lies in one");
+  static_assert(kMaxTokens % kTokenStep == 0 && kTokenStep % 8 == 0, "tensor cores take eight tokens at a time");
+  static_assert(E::kDestination != Destination::scattered, "reorder_columns.cu does that for many tokens");
+};
+
+}  // namespace grouped

@@ -1,0 +1,62 @@
+// A consumer warp's place in its team and in the ring. See grouped_gemm.cu.
+#pragma once
+
+#include "gemm/grouped/ring.cuh"
+
+namespace grouped {
+
+template <int kTokens>
+using Sums = float[2][kTokens / 2];  // for each of the warp's two tiles, four for every eight tokens
+
+template <typename C>
+struct Consumer {
+  const Params& p;
+  Ring<C>& ring;
+  const int team;
+  const int slab;  // of the item
+  const int warp;  // of the warpgroup; it multiplies tiles 2 * warp and 2 * warp + 1
+  Cursor<C> cursor;
+  Item item;
+
+  TM_DEVICE StageWeights<C>& stage() const { return ring.weights[cursor.stage]; }
+  TM_DEVICE StageTokens<C>& tokens() const { return ring.tokens[cursor.stage]; }
+
+  TM_DEVICE void wait_for_stage() const {
+    ring.full[cursor.stage].wait(cursor.parity);
+    if (C::kUsesWgmma) fence_async_reads();  // the tokens came by cp.async, and wgmma reads them
+  }
+
+  TM_DEVICE void next_stage() {
+    arrive_at(Ring<C>::empty_barrier(team, cursor.stage), C::kTeamThreads);
+    cursor.advance();
+    wait_for_stage();
+  }
+
+  // Calls `work` on each stage of the item, whose first has arrived. Keeps the last.
+  template <typename Work>
+  TM_DEVICE void for_each_stage(Work work) {
+    for (int k_tile = 0;;) {
+      work();
+      if ((k_tile += C::kDepth) >= p.weights.k_tiles) break;
+      next_stage();
+    }
+  }
+
+  // A group's scales stay in `weights` from its first k tile.
+  TM_DEVICE void load_weights(typename C::Lane& weights, int which, int depth) const {
+    const int tile = 2 * warp + which, in_span = depth / C::F::kSpanTiles * kSlabTiles + tile;
+    weights.load_codes(stage().codes[slab][depth][tile]);
+    if (depth % C::F::kSpanTiles == 0) {
+      weights.load_scales(stage().scales(slab) + in_span * C::F::kTileScaleBytes,
+                          stage().zeros(slab) + in_span * C::F::kTileZeroBytes);
+    }
+  }
+
+  // Four 16-byte chunks of eight tokens, as mma.sync takes them.
+  TM_DEVICE void load_tokens(u32 (&out)[4], int line, int block, int first_chunk) const {
+    const int lane = lane_id();
+    load_matrices(out, &tokens().chunks[line][8 * block + lane % 8][(first_chunk + lane / 8) ^ lane % 8]);
+  }
+};
+
+}  // namespace grouped

@@ -1,0 +1,89 @@
+// The quantized product for tokens sorted by expert, and for a dense matrix with many tokens.
+//
+// One persistent block for each SM holds kTeams independent teams. A team is a ring of stages in
+// shared memory, producer warps that fill it, and kSlabs consumer warpgroups of 128 weight rows
+// each. Few tokens an expert want several small teams, which keep the memory busy; many want one
+// large team, which keeps the tensor cores busy. docs/architecture.md draws it.
+//
+// Weights are the A operand, decoded in registers, and tokens the B operand, so the product's width
+// follows each tile's token count. A column's sum never depends on the other columns or on the
+// width: a token gets the same bits in any batch.
+//
+// sm_90a multiplies all but the narrowest tiles with wgmma, and copies weights in bulk. Other GPUs use
+// mma.sync, and before sm_90 16-byte copies, on the same weights and the same ring.
+#include "gemm/grouped/multiply.cuh"
+#include "gemm/grouped/multiply_fp8.cuh"
+#include "gemm/grouped/producer.cuh"
+#include "gemm/grouped/store.cuh"
+#include "settings.cuh"
+
+namespace grouped {
+
+// Takes the narrowest product that holds the item's tokens: 8, then multiples of kTokenStep.
+template <typename C, int kTokens = 8>
+TM_DEVICE void compute_item(Consumer<C>& consumer) {
+  if constexpr (kTokens < C::kMaxTokens) {
+    constexpr int kWider = kTokens / C::kTokenStep * C::kTokenStep + C::kTokenStep;
+    if (consumer.item.count > kTokens) return compute_item<C, kWider>(consumer);
+  }
+  Sums<kTokens> sums = {};
+  if constexpr (C::F::kFp8) {
+    Products<kTokens> products = {};
+    consumer.for_each_stage([&] { multiply_stage_fp8<C, kTokens>(consumer, sums, products); });
+  } else if constexpr (C::kUsesWgmma) {
+    consumer.for_each_stage([&] { multiply_stage_wgmma<C, kTokens>(consumer, sums); });
+  } else {
+    consumer.for_each_stage([&] { multiply_stage_mma<C, kTokens>(consumer, sums); });
+  }
+  if constexpr (C::kQuantizesOutput) store_quantized<C, kTokens>(consumer, sums);
+  else store_floats<C, kTokens>(consumer, sums);
+}
+
+template <typename C>
+TM_DEVICE void consume(Consumer<C> consumer) {
+  consumer.wait_for_stage();
+  for (Item& item = consumer.item;; consumer.next_stage()) {
+    item = consumer.stage().item;
+    item.count = warp_uniform(item.count);
+    item.slab = warp_uniform(item.slab);
+    if (item.count < 0) return;
+    // The last block of rows may have no slab for this warpgroup.
+    if (C::kSlabs == 1 || C::kQuantizesOutput || (item.slab + consumer.slab) * kSlabRows < consumer.p.weights.rows)
+      compute_item<C>(consumer);
+    else consumer.for_each_stage([] {});
+  }
+}
+
+template <typename C>
+TM_DEVICE void run_block(const Params& p, Ring<C>* rings) {
+  constexpr int kStages = Ring<C>::kStages;
+  static_assert(C::kTeams * sizeof(Ring<C>) <= C::kSharedBytes, "the launcher provides this much");
+  if (threadIdx.x < C::kTeams * kStages) {
+    rings[threadIdx.x / kStages].full[threadIdx.x % kStages].init(C::kProducers + C::kProducerWarps);
+    fence_async_reads();  // bulk copies report to these barriers
+  }
+  __syncthreads();
+
+  const int warp = warp_uniform(threadIdx.x / 32);
+  if (warp < 4) {
+    if constexpr (C::kUsesWgmma) shrink_registers<C::kProducerRegisters>();
+    const int team = warp / C::kProducerWarps;
+    if (team < C::kTeams)
+      Producer<C>{p, rings[team], team, int(threadIdx.x % C::kProducers), warp % C::kProducerWarps}.run();
+  } else {
+    if constexpr (C::kUsesWgmma) grow_registers<C::kConsumerRegisters>();
+    const int group = warp / 4 - 1, team = group / C::kSlabs;
+    consume<C>({p, rings[team], team, group % C::kSlabs, warp % 4});
+  }
+}
+
+}  // namespace grouped
+
+using Config =
+    grouped::Config<Format<settings::Format>, settings::Tile, Epilogue<settings::Epilogue>, settings::kSharedBytes>;
+
+extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
+    grouped_gemm(const __grid_constant__ grouped::Params p) {
+  extern __shared__ grouped::Ring<Config> rings[];
+  grouped::run_block<Config>(p, rings);
+}

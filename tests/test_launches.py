@@ -1,0 +1,189 @@
+"""What is launched on each GPU, without one: tiles, parameters, order and repeats."""
+
+import pytest
+import torch
+from reference import SCHEMES, Layer, Scheme
+from samples import SAMPLES
+from stand_in import CARDS, standing_in
+
+import torch_marlin as tm
+from torch_marlin._cuda.gemm.sum_routes import sum_routes
+from torch_marlin._cuda.quantize.quantize_tokens import QuantizeTokens
+from torch_marlin._cuda.routing.routing import RoutingParams
+from torch_marlin._cuda.routing.sort_routes import sort_routes
+from torch_marlin._runtime.chain import Chain
+from torch_marlin._runtime.spec import Order
+from torch_marlin._weights.layout import parse_layout
+
+each_card = pytest.mark.parametrize("card", CARDS)
+
+
+def blank_weight(*shape, gated=False):
+    """Its memory is never touched, so it may be as large as a real model's."""
+    layout = tm.quantize(torch.empty(shape[-2:], device="meta"), gated=gated).layout
+    packed = torch.empty(torch.Size(shape[:-2]).numel(), parse_layout(layout).expert_bytes, dtype=torch.uint8)
+    return tm.QuantizedWeight(packed, layout, torch.Size(shape))
+
+
+def qwen_layer(**options):
+    return tm.nn.Experts(blank_weight(128, 1536, 2048, gated=True), blank_weight(128, 2048, 768), **options)
+
+
+def inputs(tokens, hidden=2048, top_k=8):
+    return (
+        torch.empty(tokens, hidden, dtype=torch.bfloat16),
+        torch.empty(tokens, top_k).int(),
+        torch.empty(tokens, top_k),
+    )
+
+
+def tile_of(launches):
+    """The first product's kernel and the tokens that its tile holds."""
+    spec = next(launch.spec for launch in launches if hasattr(launch.spec, "tile"))
+    return f"{spec.name.partition('_')[0]} {spec.tile.max_tokens}" + " wgmma" * bool(
+        getattr(spec.tile, "wgmma_steps", 0)
+    )
+
+
+PORTABLE = ["few 1", "few 4", "grouped 16", "grouped 48", "grouped 48", "grouped 48"]
+HOPPER = ["few 1", "few 4", "grouped 16", "grouped 48 wgmma", "grouped 96 wgmma", "grouped 160 wgmma"]
+FP8_TILES = {
+    "4090": ["grouped 16", "grouped 16", "grouped 32"],
+    "H100": ["few 1", "grouped 16 wgmma", "grouped 96 wgmma"],
+    "B200": ["few 1", "grouped 16", "grouped 16"],
+    "5090": ["few 1", "grouped 16", "grouped 32"],
+}
+
+
+def tiles_for(card, call, token_counts):
+    with standing_in(card) as stand_in:
+        return [(call(tokens), tile_of(stand_in.take()))[1] for tokens in token_counts]
+
+
+@each_card
+def test_expert_tiles(card):
+    layer = qwen_layer()
+    got = tiles_for(card, lambda tokens: layer(*inputs(tokens)), (1, 8, 9, 256, 1024, 4096))
+    assert got == (HOPPER if card == "H100" else PORTABLE)
+
+
+@pytest.mark.parametrize("card", FP8_TILES)
+def test_fp8_tiles(card):
+    layer = qwen_layer(activation_format="fp8")
+    assert tiles_for(card, lambda tokens: layer(*inputs(tokens)), (1, 64, 4096)) == FP8_TILES[card]
+
+
+def test_no_fp8_on_an_a100():
+    with standing_in("A100"), pytest.raises(RuntimeError, match="FP8 needs compute capability 8.9"):
+        qwen_layer(activation_format="fp8")(*inputs(1))
+
+
+@each_card
+def test_dense_tiles(card):
+    layer = tm.nn.Linear(blank_weight(8192, 8192))
+    got = tiles_for(card, lambda tokens: layer(inputs(tokens, 8192)[0]), (1, 16, 32, 4096))
+    assert got == ["few 4", "few 16", "few 32", "grouped 160 wgmma" if card == "H100" else "grouped 48"]
+
+
+@each_card
+def test_more_rows_than_a_grid_holds(card):
+    layer = tm.nn.Linear(blank_weight(1 << 21, 128))
+    assert all(tile.startswith("grouped") for tile in tiles_for(card, lambda n: layer(inputs(n, 128)[0]), (1, 4)))
+
+
+@each_card
+def test_every_op_and_format_stays_within_the_limits(card):
+    layers = [Layer("cpu", 64, 128, 128, scheme, bias=torch.float32) for scheme in SCHEMES]
+    with standing_in(card) as stand_in:
+        for layer in layers:
+            for tokens, top_k in ((1, 1), (1, 16), (4, 8), (300, 2)):
+                layer.module(*layer.inputs(tokens, top_k))
+                assert len(stand_in.take()) >= 2
+        for name, sample in SAMPLES.items():
+            call, make = sample("cpu")
+            try:
+                call(*make(5))
+            except RuntimeError as error:
+                assert card == "A100" and "FP8 needs" in str(error)
+            else:
+                assert stand_in.take(), name
+
+
+@each_card
+def test_each_kernel_reads_what_the_one_before_wrote(card):
+    layer, (x, ids, weights) = qwen_layer(activation="swiglu_oai", limit=5.0), inputs(100)
+    with standing_in(card) as stand_in:
+        y = layer(x, ids, weights)
+    sort, up, down, total = (launch.params for launch in stand_in.take())
+    assert (sort["routing.ids"], sort["routing.weights"], sort["routing.routes"]) == (
+        ids.data_ptr(),
+        weights.data_ptr(),
+        800,
+    )
+    assert (up["x.data"], up["x.row_bytes"], up["weights.data"]) == (
+        x.data_ptr(),
+        4096,
+        layer.gate_up.packed.data_ptr(),
+    )
+    assert (up["weights.rows"], up["weights.k_tiles"], up["output.width"], up["output.limit"]) == (1536, 32, 768, 5.0)
+    assert up["tiles"] == down["tiles"] == sort["table.tiles"] and up["sources"] == sort["sources"]
+    assert (up["next_item"], down["next_item"]) == (sort["table.item_counters"], sort["table.item_counters"] + 4)
+    assert (up["tiles_are_settled"], down["tiles_are_settled"]) == (0, 1)
+    assert (down["x.data"], up["gains"], down["gains"]) == (up["output.data"], 0, sort["gains"])
+    assert (total["routes"], total["positions"], total["out"]) == (down["output.data"], sort["positions"], y.data_ptr())
+
+
+@each_card
+@pytest.mark.parametrize("fp8", [False, True])
+def test_repeats_change_only_the_addresses(card, fp8, monkeypatch):
+    fp8 &= CARDS[card].major >= 9
+    layer, (first, second) = qwen_layer(activation_format="fp8" if fp8 else None), (inputs(1), inputs(1))
+    with standing_in(card) as stand_in:
+        kept = layer(*first)
+        planned = stand_in.take()
+        monkeypatch.setattr(Chain, "launch", None)
+        stand_in.stream = 7
+        y = layer(*second)
+        repeated = stand_in.take()
+    moved = {old.data_ptr(): new.data_ptr() for old, new in zip((*first, kept), (*second, y), strict=True)}
+    for before, after in zip(planned, repeated, strict=True):
+        assert (after.spec, after.grid, after.block, after.stream) == (before.spec, before.grid, before.block, 7)
+        for path, value in before.params.items():
+            is_scratch = value not in moved and path.endswith(("x.data", "output.data", "codes", "scales"))
+            assert is_scratch or after.params[path] == moved.get(value, value), path
+    assert repeated[-1].params["x.data"] == repeated[-2].params["output.data"]
+    assert repeated[-2].cluster == (4 if fp8 else 1)
+
+
+def test_a_call_that_copies_its_input_is_not_repeated():
+    layer = Layer("cpu", scheme=Scheme())
+    x, *routing = layer.inputs(1)
+    with standing_in("H100") as stand_in:
+        for _ in range(2):
+            strided = torch.stack((x, x), -1)[..., 0]
+            layer.module(strided, *routing)
+            assert stand_in.take()[0].params["x.data"] != strided.data_ptr()
+
+
+def test_an_early_read_of_unsettled_memory_is_refused(monkeypatch):
+    x, ids, weights = inputs(4)
+    routes = torch.empty(32, 2048, dtype=x.dtype)
+    with standing_in("H100") as stand_in:
+        with pytest.raises(RuntimeError, match="sum_routes would read before its wait .* after another op's kernel"):
+            sum_routes(Chain(-1), x, routes, ids)
+        tables = sort_routes(chain := Chain(-1), RoutingParams.of(ids, weights, None, 128), 16, x.device)
+        with pytest.raises(RuntimeError, match="sum_routes would read before its wait .* after sort_routes"):
+            sum_routes(chain, x, routes, tables.positions)
+        assert [launch.spec.name for launch in stand_in.take()] == ["sort_routes"]
+
+        # A kernel that releases the next before it waits settles nothing.
+        monkeypatch.setattr(QuantizeTokens, "order", lambda self, params: Order(releases_first=True))
+        with pytest.raises(RuntimeError, match="few_tokens would read before its wait .* after quantize_tokens"):
+            qwen_layer(activation_format="fp8")(*inputs(1))
+
+
+def test_aligning_launches_at_most_a_block_for_each_sm():
+    with standing_in("H100") as stand_in:
+        tm.ops.moe_align_block_size(torch.empty(1_600_000, 8, dtype=torch.int32), 16, 128)
+    (launch,) = stand_in.take()
+    assert launch.grid[0] <= 132 and launch.grid[0] * launch.params["block_pieces"] * launch.block[0] >= 12_800_000

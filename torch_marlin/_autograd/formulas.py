@@ -1,0 +1,39 @@
+"""Each op's gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..meta.registry import gradient
+from .kernel import Gradients
+
+
+@gradient
+def fused_moe(of_out: Tensor, arguments: dict[str, Any], integers: list[Tensor]) -> Gradients:
+    if arguments["x_scales"] is not None:
+        return {}
+    # With FP8 activations this is the gradient of the layer without their rounding.
+    of_x, of_weights = torch.ops.marlin._fused_moe_backward(of_out, **arguments)
+    return {"x": of_x, "topk_weights": of_weights}
+
+
+@gradient
+def marlin_gemm(of_out: Tensor, arguments: dict[str, Any], integers: list[Tensor]) -> Gradients:
+    of_x = torch.ops.marlin._marlin_gemm_backward(of_out, arguments["x"], arguments["weight"], arguments["layout"])
+    if (bias := arguments["bias"]) is None:
+        return {"x": of_x}
+    return {"x": of_x, "bias": of_out.reshape(-1, len(bias)).sum(0, dtype=torch.float32).to(bias.dtype)}
+
+
+@gradient
+def topk_route(of_weights: Tensor, arguments: dict[str, Any], integers: list[Tensor]) -> Gradients:
+    logits, sigmoid, ids = arguments["logits"], arguments["scoring"] == "sigmoid", integers[0].long()
+    scores = logits.float().sigmoid() if sigmoid else logits.float().softmax(-1)
+    chosen, of_chosen = scores.gather(1, ids), of_weights * arguments["scale"]
+    if arguments["renormalize"]:
+        total = chosen.sum(-1, keepdim=True) + 1e-20
+        of_chosen = (of_chosen - (of_chosen * chosen).sum(-1, keepdim=True) / total) / total
+    spread = torch.zeros_like(scores).scatter(1, ids, of_chosen * chosen)
+    of_logits = spread * (1 - scores) if sigmoid else spread - scores * spread.sum(-1, keepdim=True)
+    return {"logits": of_logits.to(logits.dtype)}

@@ -1,0 +1,93 @@
+"""The product for a handful of tokens."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..._runtime.chain import Chain
+from ..._runtime.params import I64, Reads
+from ..._runtime.spec import Order, Spec
+from ..._runtime.target import Target
+from ..._weights.formats import ceil_div
+from ..._weights.layout import Layout
+from ..routing.routing import NO_ROUTING, RoutingParams
+from ..tuning import rules
+from ..tuning.tiles import FewTile
+from .operands import EpilogueSettings, FormatSettings, OutputParams, Tokens, TokensParams, Weights, WeightsParams
+
+
+class FewParams(NamedTuple):
+    weights: WeightsParams
+    routing: RoutingParams
+    output: OutputParams
+    x: TokensParams
+    places: Reads
+    places_expert_bytes: I64
+    tokens: int
+    warp_k_tiles: int
+    row_per_route: int
+
+
+@dataclass(frozen=True)
+class FewTokens(Spec):
+    source = "gemm/few/few_tokens.cu"
+    params = FewParams
+    dynamic_shared = True
+
+    format: FormatSettings
+    tile: FewTile
+    epilogue: EpilogueSettings
+    warp_bytes: int
+    store_bytes: int
+
+    @staticmethod
+    def of(layout: Layout, format: FormatSettings, tile: FewTile, epilogue: EpilogueSettings) -> "FewTokens":
+        tile = tile.fitted_to(layout, format.fp8)
+        return FewTokens(format, tile, epilogue, tile.warp_bytes(layout), tile.store_bytes())
+
+    @property
+    def min_capability(self) -> int:
+        return 90 if self.cluster > 1 else 89 if self.format.fp8 else 80
+
+    @property
+    def cluster(self) -> int:
+        return self.tile.cluster
+
+    def order(self, params: FewParams) -> Order:
+        if not self.tile.early:
+            return Order()
+        weights, routing = params.weights, params.routing
+        return Order(
+            early=(weights.data, weights.bias, routing.ids, routing.weights, routing.expert_map, params.places)
+        )
+
+    def launch(
+        self,
+        chain: Chain,
+        target: Target,
+        output: OutputParams,
+        x: Tokens,
+        weights: Weights,
+        routing: RoutingParams = NO_ROUTING,
+        routes_per_row: int = 1,
+        next_weights: Weights | None = None,
+    ) -> None:
+        """next_weights: those whose activation order a scattered output takes."""
+        tile, layout = self.tile, weights.layout
+        tokens = len(x.values) if tile.role == "dense" else routing.routes // routing.top_k
+        row_blocks, token_blocks = tile.row_blocks(layout), ceil_div(tokens, tile.max_tokens)
+        grid = (row_blocks, routing.routes, 1) if tile.role == "up" else (token_blocks, row_blocks, 1)
+        slots = routing.top_k if tile.role == "down" else 1
+        share = rules.warp_k_tiles(tile, layout, target, grid[0] * grid[1], slots)
+        splits = ceil_div(layout.k_tiles, share)
+        params = FewParams(
+            weights=weights.params,
+            routing=routing,
+            output=output,
+            x=x.as_input(),
+            places=next_weights.section("places") if next_weights else None,
+            places_expert_bytes=next_weights.layout.expert_bytes if next_weights else 0,
+            tokens=tokens,
+            warp_k_tiles=share,
+            row_per_route=ceil_div(1 << 16, routes_per_row),
+        )
+        chain.launch(self, params, grid, (32, splits, slots), splits * slots * self.warp_bytes + self.store_bytes)

@@ -1,0 +1,94 @@
+"""The product for tokens sorted by expert, and for a dense matrix with many tokens."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..._runtime.chain import Chain
+from ..._runtime.params import Pointer, Reads, Writes
+from ..._runtime.spec import Order, Spec
+from ..._runtime.target import Target
+from ..._weights.formats import ceil_div
+from ..._weights.layout import Layout
+from ..routing.tables import Tables
+from ..tuning.tables import table_for
+from ..tuning.tiles import GroupedTile
+from .operands import EpilogueSettings, FormatSettings, OutputParams, Tokens, TokensParams, Weights, WeightsParams
+
+
+class GroupedParams(NamedTuple):
+    weights: WeightsParams
+    output: OutputParams
+    x: TokensParams
+    tiles: Reads
+    tile_count: Reads
+    next_item: Writes
+    sources: Reads
+    targets: Reads
+    gains: Reads
+    tile_capacity: int
+    dense_tokens: int
+    row_blocks: int
+    tiles_are_settled: bool
+
+
+@dataclass(frozen=True)
+class GroupedGemm(Spec):
+    source = "gemm/grouped/grouped_gemm.cu"
+    params = GroupedParams
+    dynamic_shared = True
+
+    format: FormatSettings
+    tile: GroupedTile
+    epilogue: EpilogueSettings
+    shared_bytes: int
+
+    @staticmethod
+    def family(
+        layout: Layout, format: FormatSettings, epilogue: EpilogueSettings, target: Target
+    ) -> list["GroupedGemm"]:
+        """One for each tile of the target's table."""
+        table = table_for(target)
+        return [
+            GroupedGemm(format, tile.fitted_to(layout, format.fp8), epilogue, target.shared_bytes)
+            for tile in (table.grouped_fp8 if format.fp8 else table.grouped)
+        ]
+
+    @property
+    def min_capability(self) -> int:
+        return 89 if self.format.fp8 else 80
+
+    def order(self, params: GroupedParams) -> Order:
+        return Order(early=(params.tiles, params.tile_count) if params.tiles_are_settled else ())
+
+    def launch(
+        self,
+        chain: Chain,
+        target: Target,
+        output: OutputParams,
+        x: Tokens,
+        weights: Weights,
+        tables: Tables | None = None,
+        *,
+        sources: Pointer = None,
+        targets: Pointer = None,
+        gains: Pointer = None,
+    ) -> None:
+        """Without `tables`, the weights are one matrix."""
+        tile, tokens = self.tile, len(x.values)
+        params = GroupedParams(
+            weights=weights.params,
+            output=output,
+            x=x.as_input(),
+            tiles=tables.tiles if tables else None,
+            tile_count=tables.tile_count if tables else None,
+            next_item=tables.take_item_counter() if tables else None,
+            sources=sources,
+            targets=targets,
+            gains=gains,
+            tile_capacity=tables.capacity if tables else ceil_div(tokens, tile.max_tokens),
+            dense_tokens=tokens,
+            row_blocks=tile.row_blocks(weights.layout),
+            tiles_are_settled=tables is not None and chain.is_settled(tables.tiles, tables.tile_count),
+        )
+        blocks = min(target.sm_count, params.tile_capacity * params.row_blocks)
+        chain.launch(self, params, (blocks, 1, 1), (128 * (1 + tile.teams * tile.slabs), 1, 1), self.shared_bytes)

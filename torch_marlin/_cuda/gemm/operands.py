@@ -1,0 +1,114 @@
+"""What both products take: their settings, and the structs for their operands and output."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._runtime.params import I64, U32, FloatType, Reads, Writes, float_type
+from ..._weights.formats import FP8_BLOCK, PER_CHANNEL, ceil_div
+from ..._weights.layout import TILE_K, Layout
+
+
+class FormatSettings(NamedTuple):
+    """See `Format` in csrc/formats/layout.cuh."""
+
+    code: str
+    scale: str
+    group: int
+    has_zeros: bool
+    dtype: torch.dtype
+    fp8: bool
+
+    @staticmethod
+    def of(layout: Layout, dtype: torch.dtype, fp8: bool) -> "FormatSettings":
+        scale, group = (
+            ("none", TILE_K) if layout.group_size == PER_CHANNEL else (layout.scale_type.name, layout.group_size)
+        )
+        return FormatSettings(layout.format.code.name, scale, group, layout.has_zeros, dtype, fp8)
+
+
+class EpilogueSettings(NamedTuple):
+    """See csrc/gemm/epilogue.cuh."""
+
+    dtype: torch.dtype
+    activation: str = "none"
+    gain: str = "none"
+    destination: str = "rows"
+
+
+class WeightsParams(NamedTuple):
+    data: Reads
+    expert_bytes: I64
+    scales_offset: I64
+    zeros_offset: I64
+    row_scales_offset: I64
+    bias: Reads
+    bias_type: FloatType
+    rows: int
+    k_tiles: int
+
+
+class TokensParams(NamedTuple):
+    data: Reads
+    scales: Reads
+    row_bytes: U32
+    valid_bytes: int
+
+
+class OutputParams(NamedTuple):
+    data: Writes
+    width: int
+    alpha: float
+    limit: float
+    scales: Writes
+
+
+class Weights:
+    """One call's packed weights, and their bias."""
+
+    def __init__(self, name: str, packed: Tensor, layout: Layout, bias: Tensor | None) -> None:
+        if packed.data_ptr() % 16:
+            raise ValueError(f"{name}: must start at a multiple of 16 bytes, got address {packed.data_ptr():#x}")
+        self.packed, self.layout = packed, layout
+        self.bias = None if bias is None else bias.contiguous()
+
+    def section(self, name: str) -> int:
+        """Its address in the first expert."""
+        return self.packed.data_ptr() + self.layout.sections[name].start
+
+    @functools.cached_property
+    def params(self) -> WeightsParams:
+        layout, sections = self.layout, self.layout.sections
+        return WeightsParams(
+            data=self.packed,
+            expert_bytes=layout.expert_bytes,
+            scales_offset=sections["scales"].start,
+            zeros_offset=sections["zeros"].start,
+            row_scales_offset=sections["row_scales"].start,
+            bias=self.bias,
+            bias_type=float_type(self.bias),
+            rows=layout.rows,
+            k_tiles=layout.k_tiles,
+        )
+
+
+class Tokens(NamedTuple):
+    """Rows of 16-bit floats, or of FP8 codes with their scales."""
+
+    values: Tensor
+    scales: Tensor | None = None
+
+    @staticmethod
+    def empty_fp8(rows: int, columns: int, device: torch.device) -> "Tokens":
+        groups = ceil_div(columns, FP8_BLOCK)
+        codes = torch.empty(rows, groups * FP8_BLOCK, dtype=torch.uint8, device=device)
+        return Tokens(codes, torch.empty(rows, groups, dtype=torch.float32, device=device))
+
+    def as_input(self) -> TokensParams:
+        values, size = self.values, self.values.itemsize
+        return TokensParams(values, self.scales, row_bytes=values.stride(0) * size, valid_bytes=values.shape[1] * size)
+
+    def as_output(self, alpha: float = 0.0, limit: float = 0.0) -> OutputParams:
+        return OutputParams(self.values, width=self.values.shape[-1], alpha=alpha, limit=limit, scales=self.scales)

@@ -1,0 +1,1 @@
+"""Choosing experts, and sorting routes by expert."""

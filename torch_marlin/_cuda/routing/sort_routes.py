@@ -1,0 +1,42 @@
+"""Sorting routes by expert, into the grouped product's tiles."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ..._runtime.chain import Chain
+from ..._runtime.params import Writes
+from ..._runtime.spec import Spec
+from .routing import Counting, RoutingParams
+from .tables import Tables, TileTableParams
+
+
+class SortParams(NamedTuple):
+    routing: RoutingParams
+    table: TileTableParams
+    sources: Writes
+    gains: Writes
+    positions: Writes
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class SortRoutes(Spec):
+    source = "routing/sort_routes.cu"
+    params = SortParams
+
+
+def sort_routes(chain: Chain, routing: RoutingParams, max_tokens: int, device: torch.device) -> Tables:
+    tables = Tables(min(routing.routes, routing.routes // max_tokens + routing.experts), routing.routes, device)
+    params = SortParams(
+        routing=routing,
+        table=tables.params,
+        sources=tables.sources,
+        gains=tables.gains,
+        positions=tables.positions,
+        max_tokens=max_tokens,
+    )
+    counting = Counting.of(routing)
+    chain.launch(SortRoutes(), params, (counting.pieces, 1, 1), (counting.threads, 1, 1), counting.shared_bytes)
+    return tables

@@ -1,0 +1,36 @@
+"""What the routing kernels leave for the grouped product."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..._runtime.params import Writes
+
+_ITEM_COUNTERS = 2  # kItemCounters of csrc/routing/tiles.cuh
+
+
+class TileTableParams(NamedTuple):
+    tiles: Writes
+    tile_count: Writes
+    item_counters: Writes
+
+
+class Tables:
+    """Addresses within one allocation, for `capacity` token tiles and `entries` positions."""
+
+    def __init__(self, capacity: int, entries: int, device: torch.device) -> None:
+        self.capacity = capacity
+        self._memory = torch.empty(4 * capacity + 1 + _ITEM_COUNTERS + 3 * entries, dtype=torch.int32, device=device)
+        self.tiles = self._memory.data_ptr()
+        self.tile_count = self.tiles + 16 * capacity
+        self._counters = [self.tile_count + 4 * (1 + index) for index in range(_ITEM_COUNTERS)]
+        self.sources = self._counters[-1] + 4
+        self.gains = self.sources + 4 * entries
+        # Sorting writes the position of each route here, and adopting the route at each position.
+        self.positions = self.targets = self.gains + 4 * entries
+        self.params = TileTableParams(tiles=self.tiles, tile_count=self.tile_count, item_counters=self._counters[0])
+
+    def take_item_counter(self) -> int:
+        if not self._counters:
+            raise RuntimeError(f"the routing kernels clear a counter for only {_ITEM_COUNTERS} products")
+        return self._counters.pop(0)

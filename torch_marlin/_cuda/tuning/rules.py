@@ -1,0 +1,73 @@
+"""The rules that choose a kernel and its tile from a call's sizes."""
+
+import math
+from collections.abc import Sequence
+
+from ..._runtime.target import Target
+from ..._weights.formats import ceil_div
+from ..._weights.layout import Layout
+from .tables import table_for
+from .tiles import FewTile, GroupedTile
+
+MAX_FEW_ROUTES = 64  # few_tokens.cu keeps a bit for each route
+MAX_FEW_TOP_K = 16  # and a warp for each slot
+CHUNK_TOKENS = 16384  # longer batches go in pieces, which bounds the scratch memory
+_MAX_GRID_Y = 65535
+
+
+def pick_grouped(tiles: Sequence[GroupedTile], routes: int, experts: int) -> int:
+    """The first tile that holds nearly every expert's tokens, if routes fall at random."""
+    mean = routes / experts
+    return first_holding(tiles, mean + 2 * math.sqrt(mean))
+
+
+def first_holding(tiles: Sequence[GroupedTile], tokens: float) -> int:
+    return next((index for index, tile in enumerate(tiles) if tokens <= tile.max_tokens), len(tiles) - 1)
+
+
+def takes_few_path(tokens: int, top_k: int, experts: int) -> bool:
+    """Sorting pays once many routes share an expert, or the weights take long enough to hide it."""
+    routes = tokens * top_k
+    return top_k <= MAX_FEW_TOP_K and routes <= MAX_FEW_ROUTES and (tokens == 1 or 2 * routes <= experts)
+
+
+def fits_grid(tile: FewTile, layout: Layout) -> bool:
+    """For the down and dense roles, whose blocks of rows lie along the grid's y."""
+    return tile.row_blocks(layout) <= _MAX_GRID_Y
+
+
+def warp_k_tiles(tile: FewTile, layout: Layout, target: Target, blocks: int, slots: int) -> int:
+    """Each warp's share of K. Blocks have up to 8 warps of 8 k tiles or more, unless that leaves the GPU part empty.
+
+    Blocks start on whichever SM the previous kernel leaves first, so a grid with room to spare spreads unevenly.
+    """
+    table = table_for(target)
+    most = min(tile.max_warps, (target.shared_bytes - tile.store_bytes()) // tile.warp_bytes(layout)) // slots
+    sm_warps = table.up_warps if tile.role == "up" and tile.cluster == 1 else table.other_warps
+    wanted = target.sm_count * sm_warps // tile.tiles
+    splits = 1
+    while 2 * splits * slots <= 8 and 16 * splits <= layout.k_tiles:
+        splits *= 2
+    while blocks * splits * slots < wanted:
+        splits *= 2
+    splits = max(1, min(splits, most, layout.k_tiles // 4))
+    return ceil_div(layout.k_tiles, 2 * splits) * 2  # whole groups of 128
+
+
+def pick_dense_few(tokens: int, layout: Layout, target: Target) -> int | None:
+    """The largest of the table's `few_dense` that gives most SMs a block, or None for the grouped product."""
+    tiles = table_for(target).few_dense
+    if tokens <= tiles[0].max_tokens:
+        return 0 if fits_grid(tiles[0], layout) else None
+    narrow, wide = (ceil_div(tokens, tile.max_tokens) * tile.row_blocks(layout) for tile in tiles[2:])
+    if narrow > 4 * target.sm_count:
+        return None
+    if tokens > tiles[2].max_tokens and 4 * wide >= 3 * target.sm_count:
+        return 3
+    return 2 if 4 * narrow >= 3 * target.sm_count else 1
+
+
+def pick_dense_grouped(tokens: int, layout: Layout, target: Target) -> int:
+    """The widest tile that still gives most SMs some work."""
+    items = [ceil_div(tokens, tile.max_tokens) * tile.row_blocks(layout) for tile in table_for(target).grouped]
+    return max((index for index, count in enumerate(items) if 2 * count >= target.sm_count), default=0)

@@ -1,0 +1,67 @@
+"""The shapes that the two products come in."""
+
+from typing import NamedTuple
+
+from ..._weights.formats import ceil_div
+from ..._weights.layout import SLAB_ROWS, TILE_K, TILE_ROWS, Layout
+
+
+class FewTile(NamedTuple):
+    """See csrc/gemm/few/few_tokens.cu."""
+
+    role: str
+    max_tokens: int
+    tiles: int = 1
+    stages: int = 4
+    max_warps: int = 8
+    registers: int = 64
+    early: bool = False  # it fetches its weights while the previous kernel runs
+    cluster: int = 1  # blocks that share a group of an FP8 output
+
+    def fitted_to(self, layout: Layout, fp8: bool) -> "FewTile":
+        tile = self._replace(early=self.role == "down" or fp8 or layout.orders > 0)
+        # After a small kernel, a burst of early loads would hold up that kernel's own. More tiles share the work of
+        # widening FP8 tokens, which is how Hopper's mma.sync takes them.
+        if fp8 and self.role == "up":
+            tile = tile._replace(stages=2, tiles=4, registers=128, cluster=2 * (1 + layout.gated))
+        elif fp8:
+            tile = tile._replace(stages=2)
+        elif tile.early and self.role == "up":
+            tile = tile._replace(stages=2, tiles=2, registers=96)
+        if layout.has_zeros and 0 < layout.group_size < TILE_K:  # two scales and two zero points a tile
+            tile = tile._replace(max_warps=min(tile.max_warps, 24), registers=max(tile.registers, 80))
+        return tile
+
+    def warp_bytes(self, layout: Layout) -> int:
+        token_bytes = 2 * TILE_K + 16
+        return self.stages * (self.tiles * layout.tile_bytes + self.max_tokens * token_bytes)
+
+    def store_bytes(self) -> int:
+        """What a cluster gathers an FP8 output in."""
+        return 512 * self.max_tokens + 16 if self.cluster > 1 else 0
+
+    def row_blocks(self, layout: Layout) -> int:
+        rows = ceil_div(layout.rows, 32) * 32  # tiles share rows in pairs
+        return ceil_div(rows, self.cluster * self.tiles * TILE_ROWS) * self.cluster
+
+
+class GroupedTile(NamedTuple):
+    """See csrc/gemm/grouped/grouped_gemm.cu."""
+
+    teams: int
+    slabs: int
+    max_tokens: int
+    token_step: int = 16
+    depth: int = 1
+    wgmma_steps: int = 0  # 0: mma.sync
+    producer_registers: int = 56
+    max_stages: int = 16
+
+    def fitted_to(self, layout: Layout, fp8: bool) -> "GroupedTile":
+        """Keeps about as many bytes in flight at 8 bits as at 4."""
+        if layout.format.bits == 4:
+            return self
+        return self._replace(max_stages=ceil_div(self.max_stages, 2)) if fp8 else self._replace(depth=1)
+
+    def row_blocks(self, layout: Layout) -> int:
+        return ceil_div(layout.rows, self.slabs * SLAB_ROWS)

@@ -1,0 +1,43 @@
+"""The launches of one call, checked against each other."""
+
+from typing import Any
+
+from . import driver
+from .params import Pointer, address
+from .spec import Spec
+
+Dims = tuple[int, int, int]
+
+
+class Chain:
+    """Launches kernels in order, and refuses one that would read early what a running kernel may write.
+
+    Nothing is known of the kernel before the first, so it may write anything. Make every copy that the
+    kernels need before starting a chain: it does not see PyTorch's own kernels.
+    """
+
+    def __init__(self, device_index: int) -> None:
+        self.device_index = device_index
+        self.launches: list[driver.Launch] = []
+        self._follows_unknown = True
+        self._being_written: set[int] = set()
+
+    def is_settled(self, *pointers: Pointer) -> bool:
+        """Whether the next kernel may read these before it waits."""
+        addresses = set(map(address, pointers)) - {0}
+        return not addresses or (not self._follows_unknown and addresses.isdisjoint(self._being_written))
+
+    def launch(self, spec: Spec, params: Any, grid: Dims, block: Dims, shared_bytes: int = 0) -> None:
+        """An empty grid only loads the kernel, so that any call warms its op up."""
+        kernel = driver.kernel(spec, self.device_index)
+        if 0 in grid:
+            return
+        order = spec.order(params)
+        if order.early and not self.is_settled(*order.early):
+            earlier = ", ".join(launch.kernel.name for launch in self.launches) or "another op's kernel"
+            raise RuntimeError(f"{spec.name} would read before its wait what may still be written, after {earlier}")
+        values = kernel.packing.flatten(params)
+        self.launches.append(kernel.launch(grid, block, shared_bytes, values))
+        if not order.releases_first:  # by the time that it releases the next, all older kernels have ended
+            self._follows_unknown, self._being_written = False, set()
+        self._being_written.update(values[number] for number in kernel.packing.written)

@@ -1,0 +1,79 @@
+"""Repeats a call's launches for the next call on tensors of the same kind, with only the addresses changed.
+
+Outside a CUDA graph a few tokens cost far less on the GPU than checking and planning their call does in Python.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .driver import Launch, launch_again, on_forget
+
+_NOT_TENSORS = {type(None), bool, int, float, str, torch.dtype}
+_MAX_KEPT = 1024
+
+
+class Work(NamedTuple):
+    """What a call did, if that followed from its arguments' sizes and types alone."""
+
+    launches: Sequence[Launch]
+    scratch: Sequence[Tensor] = ()
+
+
+class _Repeat(NamedTuple):
+    allocations: list[tuple[tuple[int, ...], torch.dtype]]  # the output first
+    launches: Sequence[Launch]
+    pointers: list[tuple[Any, int, int]]  # a launch's words, one of them, and the number of the tensor it points at
+
+
+class _Kept(threading.local):  # a launch's words are rewritten in place
+    def __init__(self) -> None:
+        self.repeats: dict[tuple[Any, ...], _Repeat] = {}
+
+
+_kept = _Kept()
+on_forget(lambda: _kept.repeats.clear())
+
+
+def _as_repeat(work: Work, inputs: list[Tensor], out: Tensor) -> _Repeat | None:
+    """None if a pointer is not that of exactly one tensor, as when an input had to be copied."""
+    allocated = [out, *work.scratch]
+    numbers = {tensor.data_ptr(): number for number, tensor in enumerate(inputs + allocated)}
+    used = [(words, index) for kernel, words in work.launches for index in kernel.pointer_words if words[index]]
+    if len(numbers) < len(inputs + allocated) or any(words[index] not in numbers for words, index in used):
+        return None
+    pointers = [(words, index, numbers[words[index]]) for words, index in used]
+    return _Repeat([(tuple(tensor.shape), tensor.dtype) for tensor in allocated], work.launches, pointers)
+
+
+def repeating(allocate: Callable[..., Tensor], compute: Callable[..., Work | None]) -> Callable[..., Tensor]:
+    """The CUDA implementation of an op with one contiguous output."""
+
+    def implementation(*args: Any) -> Tensor:
+        kinds, addresses, odd_bits = [], [], 0
+        for arg in args:
+            if type(arg) in _NOT_TENSORS:
+                kinds.append(arg)
+            else:
+                kinds.append((arg.shape, arg.dtype, arg.get_device(), arg.is_contiguous() or arg.stride()))
+                addresses.append(address := arg.data_ptr())
+                odd_bits |= address
+        key = (compute, odd_bits % 16 == 0 or tuple(address % 16 for address in addresses), *kinds)
+        if repeat := _kept.repeats.get(key):
+            allocated = [args[0].new_empty(*shape, dtype=dtype) for shape, dtype in repeat.allocations]
+            addresses += [tensor.data_ptr() for tensor in allocated]
+            for words, index, number in repeat.pointers:
+                words[index] = addresses[number]
+            launch_again(repeat.launches)
+            return allocated[0]
+        work = compute(out := allocate(*args), *args)
+        if work and (repeat := _as_repeat(work, [arg for arg in args if isinstance(arg, Tensor)], out)):
+            if len(_kept.repeats) >= _MAX_KEPT:
+                _kept.repeats.clear()
+            _kept.repeats[key] = repeat
+        return out
+
+    return implementation
