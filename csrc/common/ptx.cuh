@@ -166,8 +166,7 @@ TM_DEVICE void prefetch_bulk(const void* global, u32 bytes) {
 #endif
 }
 
-// Shows ordinary writes to shared memory to what reads it asynchronously: bulk copies and wgmma.
-TM_DEVICE void fence_async_reads() {
+TM_DEVICE void publish_barriers_to_bulk_copies() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif

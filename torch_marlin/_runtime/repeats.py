@@ -14,6 +14,7 @@ from .driver import Launch, launch_again, on_forget
 
 _NOT_TENSORS = {type(None), bool, int, float, str, torch.dtype}
 _MAX_KEPT = 1024
+_ALIGNMENT = 512  # as torch's allocator gives
 
 
 class Work(NamedTuple):
@@ -24,9 +25,12 @@ class Work(NamedTuple):
 
 
 class _Repeat(NamedTuple):
-    allocations: list[tuple[tuple[int, ...], torch.dtype]]  # the output first
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    scratch_elements: int  # of one allocation that holds all the scratch tensors, in the first argument's dtype
     launches: Sequence[Launch]
-    pointers: list[tuple[Any, int, int]]  # a launch's words, one of them, and the number of the tensor it points at
+    # A launch's words, one of them, the number of the tensor that it points into, and how many bytes into it.
+    pointers: list[tuple[Any, int, int, int]]
 
 
 class _Kept(threading.local):  # a launch's words are rewritten in place
@@ -40,13 +44,16 @@ on_forget(lambda: _kept.repeats.clear())
 
 def _as_repeat(work: Work, inputs: list[Tensor], out: Tensor) -> _Repeat | None:
     """None if a pointer is not that of exactly one tensor, as when an input had to be copied."""
-    allocated = [out, *work.scratch]
-    numbers = {tensor.data_ptr(): number for number, tensor in enumerate(inputs + allocated)}
+    places = {tensor.data_ptr(): (number, 0) for number, tensor in enumerate((*inputs, out))}
+    scratch_bytes = 0
+    for tensor in work.scratch:
+        places[tensor.data_ptr()] = (len(inputs) + 1, scratch_bytes)
+        scratch_bytes += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
     used = [(words, index) for kernel, words in work.launches for index in kernel.pointer_words if words[index]]
-    if len(numbers) < len(inputs + allocated) or any(words[index] not in numbers for words, index in used):
+    if len(places) < len(inputs) + 1 + len(work.scratch) or any(words[index] not in places for words, index in used):
         return None
-    pointers = [(words, index, numbers[words[index]]) for words, index in used]
-    return _Repeat([(tuple(tensor.shape), tensor.dtype) for tensor in allocated], work.launches, pointers)
+    pointers = [(words, index, *places[words[index]]) for words, index in used]
+    return _Repeat(tuple(out.shape), out.dtype, scratch_bytes // inputs[0].itemsize, work.launches, pointers)
 
 
 def repeating(allocate: Callable[..., Tensor], compute: Callable[..., Work | None]) -> Callable[..., Tensor]:
@@ -63,12 +70,13 @@ def repeating(allocate: Callable[..., Tensor], compute: Callable[..., Work | Non
                 odd_bits |= address
         key = (compute, odd_bits % 16 == 0 or tuple(address % 16 for address in addresses), *kinds)
         if repeat := _kept.repeats.get(key):
-            allocated = [args[0].new_empty(*shape, dtype=dtype) for shape, dtype in repeat.allocations]
-            addresses += [tensor.data_ptr() for tensor in allocated]
-            for words, index, number in repeat.pointers:
-                words[index] = addresses[number]
+            out = args[0].new_empty(*repeat.shape, dtype=repeat.dtype)
+            scratch = args[0].new_empty(repeat.scratch_elements) if repeat.scratch_elements else out
+            addresses += (out.data_ptr(), scratch.data_ptr())
+            for words, index, number, offset in repeat.pointers:
+                words[index] = addresses[number] + offset
             launch_again(repeat.launches)
-            return allocated[0]
+            return out
         work = compute(out := allocate(*args), *args)
         if work and (repeat := _as_repeat(work, [arg for arg in args if isinstance(arg, Tensor)], out)):
             if len(_kept.repeats) >= _MAX_KEPT:

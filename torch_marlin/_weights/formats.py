@@ -63,8 +63,8 @@ class Format:
             raise ValueError(f"group_size: {self.name} takes one of {sorted(self.group_sizes)}, got {group_size!r}")
         if columns % group_size and not (self.rounds_short_group if rounding else self.holds_short_group):
             fitting = sorted(size for size in self.group_sizes if columns % size == 0)
-            advice = f" ({' or '.join(map(str, fitting))} would)" if fitting else ""
-            raise ValueError(f"group_size: must divide the weight's {columns} columns{advice}, got {group_size}")
+            advice = f"; these would: {fitting}" if fitting else ""
+            raise ValueError(f"group_size: must divide the weight's {columns} columns, got {group_size}{advice}")
         return group_size
 
     def scale_type_of(self, dtype: torch.dtype) -> ScaleType:

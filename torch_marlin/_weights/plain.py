@@ -132,7 +132,7 @@ def _checked_g_idx(g_idx: Tensor, codes_shape: torch.Size, group_size: int) -> T
     g_idx = g_idx.reshape(codes_shape[:-2].numel(), halves, columns)
     width = columns if group_size == PER_CHANNEL else group_size
     natural = torch.arange(columns, device=g_idx.device) // width
-    if g_idx.is_meta:
+    if g_idx.is_meta or not len(g_idx):
         return g_idx.int()
     if (g_idx == natural).all():
         return None

@@ -52,24 +52,13 @@ def fused_moe(
         `per_token_group_quant` at group size 128. The result is then `out_dtype`, by default bfloat16.
     apply_router_weight_on_input: the sum of down(activation(gate_up(weight * x))), as in Llama 4.
     """
-    return torch.ops.marlin.fused_moe.default(
-        x,
-        topk_ids,
-        topk_weights,
-        *_parts("gate_up", gate_up),
-        *_parts("down", down),
-        gate_up_bias,
-        down_bias,
-        expert_map,
-        activation,
-        alpha,
-        limit,
-        batch_invariant,
-        activation_format,
-        x_scales,
-        out_dtype,
-        apply_router_weight_on_input,
-    )
+    # The dispatcher takes longer to read an argument than to fill in its default, which shows at one token.
+    options: tuple[Any, ...] = (gate_up_bias, down_bias, expert_map, activation, alpha, limit)
+    rare = (batch_invariant, activation_format, x_scales, out_dtype, apply_router_weight_on_input)
+    if x_scales is not None or rare != (False, None, None, None, False):
+        options += rare
+    weights = (*_parts("gate_up", gate_up), *_parts("down", down))
+    return torch.ops.marlin.fused_moe.default(x, topk_ids, topk_weights, *weights, *options)
 
 
 def topk_route(

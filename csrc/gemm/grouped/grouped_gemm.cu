@@ -60,7 +60,7 @@ TM_DEVICE void run_block(const Params& p, Ring<C>* rings) {
   static_assert(C::kTeams * sizeof(Ring<C>) <= C::kSharedBytes, "the launcher provides this much");
   if (threadIdx.x < C::kTeams * kStages) {
     rings[threadIdx.x / kStages].full[threadIdx.x % kStages].init(C::kProducers + C::kProducerWarps);
-    fence_async_reads();  // bulk copies report to these barriers
+    publish_barriers_to_bulk_copies();
   }
   __syncthreads();
 
