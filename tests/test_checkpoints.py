@@ -299,7 +299,7 @@ def test_saving_is_atomic_and_keeps_other_files(tmp_path, monkeypatch):
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
     other = load(DATA / "gptoss-mxfp4")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("torch_marlin._hf.save.describe", lambda *_: 1 / 0)
+        patch.setattr("torch_marlin._hf.export.Export.settings", lambda *_: 1 / 0)
         tm.save_pretrained(other, folder, progress=False)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
 

@@ -22,10 +22,11 @@ def test_signatures_only_gain_optional_arguments():
         if before is None:
             assert name in now
             continue
-        positional = [each for each in before if each[1] == "POSITIONAL_OR_KEYWORD"]
-        assert now[name][: len(positional)] == positional, name
-        assert all(each in now[name] for each in before), name
-        added = [each for each in now[name] if each not in before and not each[1].startswith("VAR")]
+        positional = [each[:2] for each in before if each[1] == "POSITIONAL_OR_KEYWORD"]
+        assert [each[:2] for each in now[name][: len(positional)]] == positional, name
+        defaults = {key: default for key, _, default in now[name]}
+        assert all(defaults[key] == default or "_empty" in default for key, _, default in before), name
+        added = [each for each in now[name] if each[0] not in {old[0] for old in before} and "VAR" not in each[1]]
         assert all("_empty" not in default for _, _, default in added), name
 
 

@@ -10,6 +10,7 @@ from ._generation.generate import GenerationStats, generate
 from ._hf.load import from_pretrained
 from ._hf.quantize import quantize_model
 from ._hf.save import save_pretrained
+from ._hf.summary import summary
 from ._parallel import shard
 from ._version import __version__ as __version__
 from ._warm_up import warm_up
@@ -30,6 +31,7 @@ __all__ = [
     "read_weight",
     "save_pretrained",
     "shard",
+    "summary",
     "warm_up",
 ]
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-GATED = ("silu", "gelu", "gelu_tanh", "swiglu_clamp", "swiglu_oai")
+GATED = ("silu", "gelu", "gelu_tanh", "swiglu_clamp", "swiglu_oai", "swiglu_step")
 NAMES = (*GATED, "relu2")
 _OAI_ALPHA, _OAI_LIMIT = 1.702, 7.0
 
@@ -18,7 +18,7 @@ def resolve(activation: str, alpha: float | None, limit: float | None) -> tuple[
     if alpha is not None and activation != "swiglu_oai":
         raise ValueError(f"alpha: only 'swiglu_oai' takes one, got {alpha} with {activation!r}")
     if limit is not None and not activation.startswith("swiglu"):
-        raise ValueError(f"limit: only 'swiglu_clamp' and 'swiglu_oai' take one, got {limit} with {activation!r}")
+        raise ValueError(f"limit: only the 'swiglu_' activations take one, got {limit} with {activation!r}")
     if alpha is not None and not math.isfinite(alpha):
         raise ValueError(f"alpha: must be finite, got {alpha}")
     if activation == "swiglu_oai":
@@ -33,6 +33,8 @@ def apply(values: Tensor, activation: str, alpha: float, limit: float) -> Tensor
     if activation == "relu2":
         return values.relu().square()
     gate, up = values.chunk(2, -1)
+    if activation == "swiglu_step":
+        return functional.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
     gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     if activation == "swiglu_oai":
         return gate * torch.sigmoid(alpha * gate) * (up + 1)
@@ -47,11 +49,15 @@ def backward(gradient: Tensor, values: Tensor, activation: str, alpha: float, li
         return gradient * 2 * values.relu()
     raw_gate, raw_up = values.chunk(2, -1)
     gate, up = raw_gate.clamp(max=limit), raw_up.clamp(-limit, limit) + (activation == "swiglu_oai")
-    if activation.startswith("gelu"):
+    gate_passes = raw_gate <= limit
+    if activation == "swiglu_step":
+        activated, gate_passes = functional.silu(raw_gate).clamp(max=limit), functional.silu(raw_gate) <= limit
+        of_gate = torch.ops.aten.silu_backward(gradient * up, raw_gate)
+    elif activation.startswith("gelu"):
         approximate = "tanh" if activation == "gelu_tanh" else "none"
         activated = functional.gelu(gate, approximate=approximate)
         of_gate = torch.ops.aten.gelu_backward(gradient * up, gate, approximate=approximate)
     else:
         activated = gate * torch.sigmoid(alpha * gate)
         of_gate = torch.ops.aten.silu_backward(gradient * up, alpha * gate)
-    return torch.cat((of_gate * (raw_gate <= limit), gradient * activated * (raw_up.abs() <= limit)), -1)
+    return torch.cat((of_gate * gate_passes, gradient * activated * (raw_up.abs() <= limit)), -1)

@@ -3,7 +3,7 @@
 
 #include "common/half.cuh"
 
-enum class Activation { none, relu2, silu, gelu, gelu_tanh, swiglu_clamp, swiglu_oai };
+enum class Activation { none, relu2, silu, gelu, gelu_tanh, swiglu_clamp, swiglu_oai, swiglu_step };
 
 // Where a route's weight goes: on the product's input, and so not on its bias, or on its output.
 enum class Gain { none, input, output };
@@ -67,6 +67,8 @@ struct Epilogue {
       case Activation::gelu: return gate * normal_cdf(gate) * up;
       case Activation::gelu_tanh: return times_sigmoid(gate, gate * (1.59576912f + 0.07135481f * gate * gate)) * up;
       case Activation::swiglu_oai: return times_sigmoid(gate, output.alpha * gate) * (up + 1.0f);
+      case Activation::swiglu_step:
+        return at_most(times_sigmoid(gate, gate), output.limit) * at_least(at_most(up, output.limit), -output.limit);
       default: return times_sigmoid(gate, gate) * up;
     }
   }

@@ -3,14 +3,18 @@
 import re
 from functools import partial
 
+import torch
+from torch import Tensor
+
 from .._weights.formats import FORMATS, FP8_BLOCK, PER_CHANNEL, ceil_div, group_count, in_units
 from .files import FLOATS, Tensors
-from .floats import SCALAR_SHAPES, block_rows_of, has_fp8_weight, read_fp4, read_fp8, read_mxfp8
+from .floats import SCALAR_SHAPES, block_rows_of, has_fp8_weight, read_fp4, read_fp8, read_mxfp8, weight_dtype
 from .matrix import Matrix, Reader, split_words, usual_group_size
 from .settings import Settings
 
 _FORMATS = (
     "pack-quantized",
+    "int-quantized",
     "float-quantized",
     "naive-quantized",
     "nvfp4-pack-quantized",
@@ -48,7 +52,8 @@ def _read(
     rows: int,
     columns: int,
 ) -> Matrix | None:
-    if f"{name}.weight_packed" not in tensors and not has_fp8_weight(tensors, name):
+    unpacked = weight_dtype(tensors, name) == "I8"
+    if f"{name}.weight_packed" not in tensors and not has_fp8_weight(tensors, name) and not unpacked:
         return None
     targets = [name, *(target for target, pattern in patterns.items() if pattern.match(name)), "Linear"]
     if len(schemes) == 1:  # writers name a module as their model did, which need not be its name in the file
@@ -57,8 +62,9 @@ def _read(
     if target is None:
         raise ValueError(f"{name}: is stored quantized, but no entry of config_groups targets it")
     format, weights = schemes[target]
-    weights.choice("type", ("int",) if format == "pack-quantized" else ("float",), None)
-    if format == "pack-quantized":
+    are_integers = format in ("pack-quantized", "int-quantized") or unpacked
+    weights.choice("type", ("int",) if are_integers else ("float",), None)
+    if are_integers:
         return _read_integers(tensors, weights, name, rows, columns)
     weights.choice("symmetric", (True,), None)
     if format == "nvfp4-pack-quantized":
@@ -85,7 +91,11 @@ def _read_integers(tensors: Tensors, weights: Settings, name: str, rows: int, co
         raise ValueError(f"{weights.where}.group_size: must be one of {sorted(format.group_sizes)}, got {group_size}")
     groups = group_count(columns, group_size)
 
-    words = tensors.claim(f"{name}.weight_packed", ("I32",), (rows, ceil_div(columns * bits, 32)))
+    packed = f"{name}.weight" not in tensors
+    if packed:
+        stored = tensors.claim(f"{name}.weight_packed", ("I32",), (rows, ceil_div(columns * bits, 32)))
+    else:
+        stored = tensors.claim(f"{name}.weight", ("I8",), (rows, columns))
     scales = tensors.claim(
         f"{name}.weight_scale", FLOATS, *(SCALAR_SHAPES if strategy == "tensor" else [(rows, groups)])
     )
@@ -94,19 +104,36 @@ def _read_integers(tensors: Tensors, weights: Settings, name: str, rows: int, co
         tensors.claim(f"{name}.weight_g_idx", ("I32", "I64"), (columns,))  # raises
     zeros = None
     if not weights.get("symmetric", bool, f"{name}.weight_zero_point" not in tensors):
-        zeros = tensors.claim(f"{name}.weight_zero_point", ("I32",), (ceil_div(rows * bits, 32), groups))
+        as_stored = (("I32",), (ceil_div(rows * bits, 32), groups)) if packed else (("I8",), scales.shape)
+        zeros = tensors.claim(f"{name}.weight_zero_point", *as_stored)
+    elif (
+        not packed
+        and (unused := tensors.claim_if_present(f"{name}.weight_zero_point", ("I8",), scales.shape))
+        and unused.read().any()
+    ):
+        raise ValueError(f"{unused.name}: must be zero in a symmetric weight, got {int(unused.read().abs().max())}")
     shape = tensors.claim_if_present(f"{name}.weight_shape", ("I64", "I32"), (2,))
     if shape and shape.read().tolist() != [rows, columns]:
         raise ValueError(f"{shape.name}: must be {[rows, columns]}, got {shape.read().tolist()}")
+
+    def unsigned(values: Tensor) -> Tensor:
+        return values.view(torch.uint8) + 2 ** (bits - 1)
+
+    def codes(device: torch.device, n: slice, k: slice) -> Tensor:
+        if packed:
+            return split_words(stored.read(device, n, in_units(k, 32 // bits)), bits)[:, : k.stop - k.start]
+        return unsigned(stored.read(device, n, k))
+
+    def zero_points(values: Tensor) -> Tensor:
+        return split_words(values.T, bits)[:, :rows].T if packed else unsigned(values).expand(rows, groups)
+
     return Matrix(
         name,
         format,
         group_size,
         (rows, columns),
-        codes=lambda device, n, k: split_words(words.read(device, n, in_units(k, 32 // bits)), bits)[
-            :, : k.stop - k.start
-        ],
+        codes=codes,
         scales=lambda: scales.read().expand(rows, groups),
-        zeros=(lambda: split_words(zeros.read().T, bits)[:, :rows].T) if zeros else None,
+        zeros=(lambda: zero_points(zeros.read())) if zeros else None,
         g_idx=g_idx.read if g_idx else None,
     )

@@ -2,22 +2,16 @@
 
 import functools
 import json
-import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..meta.checks import MAX_EXPERTS
-
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 FLOATS = ("BF16", "F16", "F32")
 CPU = torch.device("cpu")
-_MAX_WIDTH = 1 << 24
 _DTYPE_NAMES = {
     torch.bfloat16: "BF16",
     torch.float16: "F16",
@@ -41,48 +35,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def check_sizes(raw: dict[str, Any], path: Path, tensor_count: int) -> None:
-    """Even on the meta device a model takes memory for each layer, so refuse absurd sizes first."""
-    limits = {"layers": tensor_count, "experts": MAX_EXPERTS} | dict.fromkeys(
-        ("size", "dim", "heads", "rank"), _MAX_WIDTH
-    )
-    for key, value in raw.items():
-        if isinstance(value, dict):
-            check_sizes(value, path, tensor_count)
-        limit = _MAX_WIDTH if key == "max_window_layers" else limits.get(key.rpartition("_")[2])
-        if limit is not None and isinstance(value, int | float) and not -1 <= value <= limit:
-            raise ValueError(f"{path}: {key} must be at most {limit} and not negative, got {value}")
-
-
-def _weight_map(folder: Path) -> dict[str, str] | None:
-    path = folder / INDEX_FILE
-    if not path.exists():
-        return None
-    weight_map = read_json(path).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise ValueError(f"{path}: must have a weight_map object, got {weight_map!r}")
-    for name, shard in weight_map.items():
-        # Judged by its spelling, under either separator: the Hub's cache links to files outside the folder.
-        if not isinstance(shard, str) or PureWindowsPath(shard).anchor or ".." in PureWindowsPath(shard).parts:
-            raise ValueError(f"{path}: {name} must lie in a file inside the folder, got {shard!r}")
-    return weight_map
-
-
-def find_folder(name_or_folder: str | os.PathLike[str], **hub_options: Any) -> Path:
-    """A local folder as it is; a Hub name downloaded, but only its JSON files and the shards in use."""
-    path = Path(name_or_folder).expanduser()
-    if path.is_dir():
-        return path
-    name = os.fspath(name_or_folder)
-    if not isinstance(name_or_folder, str) or path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise FileNotFoundError(f"name_or_folder: must be a checkpoint's folder or a Hub name, got {name!r}")
-    from huggingface_hub import snapshot_download
-
-    folder = Path(snapshot_download(name, allow_patterns=["*config.json", INDEX_FILE], **hub_options))
-    shards = sorted(set((_weight_map(folder) or {"": SINGLE_FILE}).values()))
-    return Path(snapshot_download(name, allow_patterns=shards, **hub_options))
-
-
 @dataclass(frozen=True)
 class Entry:
     """A tensor that has not been read yet."""
@@ -102,6 +54,7 @@ class Tensors:
 
     def __init__(self, names: Collection[str], entry: Callable[[str], Entry], where: str) -> None:
         self.names, self._entry, self.where = names, entry, where
+        self.stored_twice: set[str] = set()
         self._claimed: set[str] = set()
 
     @staticmethod
@@ -114,13 +67,13 @@ class Tensors:
         return Tensors(tensors, entry, "the mapping")
 
     @staticmethod
-    def in_folder(folder: Path) -> "Tensors":
+    def in_files(files: Sequence[Path], where: Path, weight_map: Mapping[str, str]) -> "Tensors":
+        """The index only chooses between copies of a tensor, so a stale one does no harm."""
         from safetensors import SafetensorError, safe_open
 
         entries: dict[str, Entry] = {}
-        weight_map = _weight_map(folder)
-        for shard in [SINGLE_FILE] if weight_map is None else sorted(set(weight_map.values())):
-            path = folder / shard
+        copied = set()
+        for path in files or [where / "model.safetensors"]:
             if not path.is_file():
                 raise FileNotFoundError(f"{path}: is missing (weights are read from safetensors files only)")
             try:
@@ -129,13 +82,18 @@ class Tensors:
                 raise ValueError(f"{path}: is cut short or damaged ({error})") from None
             for name in file.keys():  # noqa: SIM118  (not a dict)
                 if name in entries:
-                    raise ValueError(f"{name}: must be stored once, got another copy in {path}")
+                    if name not in weight_map:
+                        raise ValueError(
+                            f"{name}: must be stored once or placed by an index, got another copy in {path}"
+                        )
+                    copied.add(name)
+                    if Path(weight_map[name]).name != path.name:
+                        continue
                 header = file.get_slice(name)
                 entries[name] = Entry(name, file.get_tensor, header.get_dtype(), tuple(header.get_shape()))
-        for name, shard in (weight_map or {}).items():
-            if name not in entries:
-                raise ValueError(f"{name}: {INDEX_FILE} places it in {folder / shard}, which does not hold it")
-        return Tensors(entries, entries.__getitem__, str(folder))
+        tensors = Tensors(entries, entries.__getitem__, str(where))
+        tensors.stored_twice = copied
+        return tensors
 
     def __contains__(self, name: str) -> bool:
         return name in self.names
@@ -161,7 +119,10 @@ class Tensors:
     def claim_if_present(self, name: str, dtypes: Sequence[str], *shapes: Sequence[int]) -> Entry | None:
         return self.claim(name, dtypes, *shapes) if name in self else None
 
+    def unclaimed(self) -> list[str]:
+        return sorted(name for name in self.names if name not in self._claimed)
+
     def check_all_used(self, is_spare: Callable[[str], bool]) -> None:
-        if unused := sorted(name for name in self.names if name not in self._claimed and not is_spare(name)):
+        if unused := [name for name in self.unclaimed() if not is_spare(name)]:
             more = f" (nor {len(unused) - 5} more)" if len(unused) > 5 else ""
             raise ValueError(f"{', '.join(unused[:5])}: {self.where} holds this, but the model does not use it{more}")

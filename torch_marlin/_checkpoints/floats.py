@@ -1,6 +1,7 @@
 """FP8 and FP4 weights: block FP8, MXFP8, ModelOpt and gpt-oss, and the parts that compressed-tensors shares."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,14 +16,24 @@ from .settings import Settings
 
 E8M0 = ("U8", "F8_E8M0")
 SCALAR_SHAPES = ((), (1,), (1, 1))
+_MODELOPT_ALGORITHMS = ("fp8", "fp8_per_channel_per_token", "mxfp8", "nvfp4", "w4a16_nvfp4")
 
 
 def _bytes(entry: Entry) -> Callable[..., Tensor]:
     return lambda *where: entry.read(*where).view(torch.uint8)
 
 
+def weight_dtype(tensors: Tensors, name: str) -> str:
+    return tensors[f"{name}.weight"].dtype if f"{name}.weight" in tensors else ""
+
+
 def has_fp8_weight(tensors: Tensors, name: str) -> bool:
-    return f"{name}.weight" in tensors and tensors[f"{name}.weight"].dtype.startswith("F8")
+    return weight_dtype(tensors, name).startswith("F8")
+
+
+def _scale_name(tensors: Tensors, name: str) -> str:
+    """Whatever its name, the scale multiplies."""
+    return next((key for key in ("weight_scale", "scale") if f"{name}.{key}" in tensors), "weight_scale_inv")
 
 
 def block_rows_of(settings: Settings, key: str) -> int | None:
@@ -43,7 +54,7 @@ def read_fp8(tensors: Tensors, name: str, rows: int, columns: int, scale_name: s
 
     def scales() -> Tensor:
         values = stored.read().reshape(-1, groups)
-        values = scale_values(values) if stored.dtype in E8M0 else values
+        values = scale_values(values.view(torch.uint8)) if stored.dtype in E8M0 else values
         return values[torch.arange(rows, device=values.device) // block_rows] if block_rows else values.expand(rows, 1)
 
     return Matrix(
@@ -58,59 +69,103 @@ def read_mxfp8(tensors: Tensors, name: str, rows: int, columns: int, scale_name:
 
 
 def read_fp4(
-    tensors: Tensors, name: str, rows: int, columns: int, codes_name: str, global_scale: Callable[[], Tensor] | None
+    tensors: Tensors,
+    name: str,
+    rows: int,
+    columns: int,
+    codes_name: str,
+    global_scale: Callable[[], Tensor] | None,
+    scale_name: str = "weight_scale",
 ) -> Matrix:
     """NVFP4 if there is a global scale, else MXFP4."""
     format = FORMATS["nvfp4" if global_scale else "mxfp4"]
     group_size = format.group_sizes[0]
-    pairs = tensors.claim(f"{name}.{codes_name}", ("U8",), (rows, columns // 2))
+    pairs = tensors.claim(f"{name}.{codes_name}", ("U8", "I8"), (rows, columns // 2))
     scales = tensors.claim(
-        f"{name}.weight_scale", ("F8_E4M3",) if global_scale else E8M0, (rows, columns // group_size)
+        f"{name}.{scale_name}", ("F8_E4M3",) if global_scale else E8M0, (rows, columns // group_size)
     )
     return Matrix(
         name,
         format,
         group_size,
         (rows, columns),
-        codes=lambda device, n, k: split_nibbles(pairs.read(device, n, in_units(k, 2))),
+        codes=lambda device, n, k: split_nibbles(_bytes(pairs)(device, n, in_units(k, 2))),
         scales=_bytes(scales),
         global_scale=global_scale,
     )
 
 
-def _if_fp8(read: Callable[..., Matrix], tensors: Tensors, **options: int | None) -> Reader:
+def fp8_reader(tensors: Tensors, settings: Settings) -> Reader:
+    settings.choice("fmt", ("e4m3", "float8_e4m3fn"), None)
+    block_rows = block_rows_of(settings, "weight_block_size")
+
     def reader(name: str, rows: int, columns: int) -> Matrix | None:
-        if not has_fp8_weight(tensors, name):
-            return None
-        # Whatever its name, the scale multiplies.
-        scale_name = "weight_scale" if f"{name}.weight_scale" in tensors else "weight_scale_inv"
-        return read(tensors, name, rows, columns, scale_name, **options)
+        if weight_dtype(tensors, name) in ("I8", "U8"):  # DeepSeek-V4's experts
+            return read_fp4(tensors, name, rows, columns, "weight", None, _scale_name(tensors, name))
+        if has_fp8_weight(tensors, name):
+            return read_fp8(tensors, name, rows, columns, _scale_name(tensors, name), block_rows)
+        return None
 
     return reader
 
 
-def fp8_reader(tensors: Tensors, settings: Settings) -> Reader:
-    settings.choice("fmt", ("e4m3", "float8_e4m3fn"), None)
-    return _if_fp8(read_fp8, tensors, block_rows=block_rows_of(settings, "weight_block_size"))
-
-
 def mxfp8_reader(tensors: Tensors, settings: Settings) -> Reader:
-    return _if_fp8(read_mxfp8, tensors)
+    def reader(name: str, rows: int, columns: int) -> Matrix | None:
+        is_fp8 = has_fp8_weight(tensors, name)
+        return read_mxfp8(tensors, name, rows, columns, _scale_name(tensors, name)) if is_fp8 else None
+
+    return reader
 
 
 def modelopt_reader(tensors: Tensors, settings: Settings) -> Reader:
-    algorithm = settings.choice("quant_algo", ("fp8", "fp8_per_channel_per_token", "mxfp8", "nvfp4", "w4a16_nvfp4"))
-    if algorithm.endswith("nvfp4"):
-        return partial(_read_modelopt_nvfp4, tensors)
-    return mxfp8_reader(tensors, settings) if algorithm == "mxfp8" else _if_fp8(read_fp8, tensors, block_rows=None)
+    """Each module's tensors tell its algorithm. The settings only rule out those that are not read."""
+    if settings.choice("quant_algo", (*_MODELOPT_ALGORITHMS, "mixed_precision")) == "mixed_precision":
+        layers = settings.section("quantized_layers")
+        for key in layers.values:
+            layers.section(key).choice("quant_algo", _MODELOPT_ALGORITHMS)
+    return partial(_read_modelopt, tensors)
 
 
-def _read_modelopt_nvfp4(tensors: Tensors, name: str, rows: int, columns: int) -> Matrix | None:
-    if f"{name}.weight" not in tensors or tensors[f"{name}.weight"].dtype != "U8":
+def _read_modelopt(tensors: Tensors, name: str, rows: int, columns: int) -> Matrix | None:
+    if has_fp8_weight(tensors, name):
+        scale_name = _scale_name(tensors, name)
+        if tensors[f"{name}.{scale_name}"].dtype in E8M0:
+            return read_mxfp8(tensors, name, rows, columns, scale_name)
+        return read_fp8(tensors, name, rows, columns, scale_name, block_rows=None)
+    if weight_dtype(tensors, name) != "U8":
         return None
     scale = tensors.claim(f"{name}.weight_scale_2", FLOATS, *SCALAR_SHAPES)
     # The two reciprocals move it by at most one float32 step, to a value that compressed-tensors can save.
     return read_fp4(tensors, name, rows, columns, "weight", lambda: scale.read().float().reciprocal().reciprocal())
+
+
+def read_stacked_fp8(
+    tensors: Tensors, name: str, experts: int, rows: int, columns: int, transposed: bool
+) -> list[Matrix]:
+    """One tensor for all experts, with a scale for each block, row or expert."""
+    codes = tensors.claim(name, ("F8_E4M3",), (experts, columns, rows) if transposed else (experts, rows, columns))
+    blocks = (ceil_div(rows, FP8_BLOCK), ceil_div(columns, FP8_BLOCK))
+    shapes = [(experts, *(shape[::-1] if transposed else shape)) for shape in (blocks, (rows, 1), (1, 1))]
+    names = [name + suffix for suffix in ("_scale_inv", "_scale", "_weight_scale")]
+    scales = tensors.claim(
+        next((each for each in names if each in tensors), names[0]), (*FLOATS, *E8M0), *shapes, (experts,)
+    )
+
+    def matrix(expert: int) -> Matrix:
+        def part(entry: Entry) -> Entry:
+            shape = entry.shape[:0:-1] if transposed else entry.shape[1:]
+            flip = transposed and len(shape) == 2
+            return replace(
+                entry, shape=shape, fetch=lambda key: entry.fetch(key)[expert].T if flip else entry.fetch(key)[expert]
+            )
+
+        own = {f"{name}[{expert}].weight": part(codes), f"{name}[{expert}].scale": part(scales)}
+        block_rows = FP8_BLOCK if scales.shape == shapes[0] else None
+        return read_fp8(
+            Tensors(own, own.__getitem__, tensors.where), f"{name}[{expert}]", rows, columns, "scale", block_rows
+        )
+
+    return [matrix(expert) for expert in range(experts)]
 
 
 def read_stacked_mxfp4(tensors: Tensors, name: str, experts: int, rows: int, columns: int, halves: int) -> list[Matrix]:

@@ -21,46 +21,61 @@ def gptq_reader(tensors: Tensors, settings: Settings) -> Reader:
     settings.choice("is_marlin_format", (False,), None)
     versions = ("gptq", "gptq_v2")
     version = settings.choice("checkpoint_format", versions, None) or settings.choice("format", versions, "gptq")
-    return partial(_read_gptq, tensors, version == "gptq")
+    return partial(_read_gptq, tensors, settings, version == "gptq")
 
 
 def awq_reader(tensors: Tensors, settings: Settings) -> Reader:
     for key, supported in (("bits", 4), ("w_bit", 4), ("version", "gemm"), ("format", "gemm"), ("zero_point", True)):
         settings.choice(key, (supported,), None)
-    return partial(_read_awq, tensors)
+    return partial(_read_awq, tensors, settings)
 
 
 def autoround_reader(tensors: Tensors, settings: Settings) -> Reader:
     settings.choice("data_type", ("int", "int_sym", "int_asym"), None)
     readers: dict[str, Reader] = {
-        "auto_round:auto_gptq": partial(_read_gptq, tensors, True),
-        "auto_round": partial(_read_gptq, tensors, False),
-        "auto_round:gptqmodel": partial(_read_gptq, tensors, False),
-        "auto_round:auto_awq": partial(_read_awq, tensors),
+        "auto_round:auto_gptq": partial(_read_gptq, tensors, settings, True),
+        "auto_round": partial(_read_gptq, tensors, settings, False),
+        "auto_round:gptqmodel": partial(_read_gptq, tensors, settings, False),
+        "auto_round:auto_awq": partial(_read_awq, tensors, settings),
     }
     key = "packing_format" if "packing_format" in settings.values else "backend"  # its name in older exports
     return readers[settings.choice(key, list(readers), "auto_round:auto_gptq")]
 
 
-def _claim_groups(tensors: Tensors, name: str, rows: int, columns: int, bits: int) -> tuple[int, Entry, Entry]:
-    shape = tensors[f"{name}.scales"].shape
+def _claim_groups(
+    tensors: Tensors, settings: Settings, name: str, rows: int, columns: int, bits: int
+) -> tuple[int, Entry, Entry]:
+    shape, format = tensors[f"{name}.scales"].shape, FORMATS[f"int{bits}"]
     groups = shape[0] if shape else 0
-    if not groups or columns % groups:
-        raise ValueError(f"{name}.scales: its groups must divide the {columns} columns, got shape {list(shape)}")
+    stated = settings.get("group_size", int, 0) or settings.get("q_group_size", int, 0)
+    even = columns // groups if groups and columns % groups == 0 else 0
+    fitting = [size for size in (stated, even, *format.group_sizes) if size > 0 and ceil_div(columns, size) == groups]
+    if not fitting:
+        raise ValueError(f"{name}.scales: its groups must cover the {columns} columns, got shape {list(shape)}")
     scales = tensors.claim(f"{name}.scales", FLOATS, (groups, rows))
     zeros = tensors.claim(f"{name}.qzeros", ("I32",), (groups, ceil_div(rows * bits, 32)))
-    return usual_group_size(columns // groups, columns, FORMATS[f"int{bits}"]), scales, zeros
+    return usual_group_size(fitting[0], columns, format), scales, zeros
 
 
-def _read_gptq(tensors: Tensors, zeros_less_one: bool, name: str, rows: int, columns: int) -> Matrix | None:
+def _read_gptq(
+    tensors: Tensors, settings: Settings, zeros_less_one: bool, name: str, rows: int, columns: int
+) -> Matrix | None:
     words = tensors.claim_if_present(f"{name}.qweight", ("I32",), (columns // 8, rows), (columns // 4, rows))
     if words is None:
         return None
     bits = 32 * words.shape[0] // columns
-    group_size, scales, zeros = _claim_groups(tensors, name, rows, columns, bits)
+    group_size, scales, zeros = _claim_groups(tensors, settings, name, rows, columns, bits)
     g_idx = tensors.claim_if_present(f"{name}.g_idx", ("I32", "I64"), (columns,))
     # Version 1 subtracts from the whole word, so a zero point of 0 has borrowed from its neighbour.
     ones = (0x11111111 if bits == 4 else 0x01010101) * zeros_less_one
+    symmetric = settings.values.get("sym") is True
+
+    def zero_points() -> Tensor:
+        values = split_words((zeros.read().long() + ones).int(), bits)[:, :rows].T
+        # Some writers name one version and store the other. A symmetric weight has only one right answer.
+        middle, first = 2 ** (bits - 1), int(values[0, 0])
+        return values - first + middle if symmetric and abs(first - middle) == 1 and (values == first).all() else values
+
     return Matrix(
         name,
         FORMATS[f"int{bits}"],
@@ -68,7 +83,7 @@ def _read_gptq(tensors: Tensors, zeros_less_one: bool, name: str, rows: int, col
         (rows, columns),
         codes=lambda device, n, k: split_words(words.read(device, in_units(k, 32 // bits), n).T, bits),
         scales=lambda: scales.read().T,
-        zeros=lambda: split_words((zeros.read().long() + ones).int(), bits)[:, :rows].T,
+        zeros=zero_points,
         g_idx=g_idx.read if g_idx else None,
     )
 
@@ -77,11 +92,11 @@ def _split_awq(words: Tensor) -> Tensor:
     return split_words(words, 4).unflatten(-1, (-1, 8))[..., _AWQ_FIELDS].flatten(-2).T
 
 
-def _read_awq(tensors: Tensors, name: str, rows: int, columns: int) -> Matrix | None:
+def _read_awq(tensors: Tensors, settings: Settings, name: str, rows: int, columns: int) -> Matrix | None:
     words = tensors.claim_if_present(f"{name}.qweight", ("I32",), (columns, ceil_div(rows, 8)))
     if words is None:
         return None
-    group_size, scales, zeros = _claim_groups(tensors, name, rows, columns, 4)
+    group_size, scales, zeros = _claim_groups(tensors, settings, name, rows, columns, 4)
     return Matrix(
         name,
         FORMATS["int4"],

@@ -1,6 +1,6 @@
 """What every reader produces."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -55,14 +55,38 @@ class Matrix:
         part = self._cut((0, columns.start), (self.shape[0], columns.stop - columns.start), (slice(None), groups))
         return replace(part, g_idx=None)
 
+    def widened(self, format: Format, group_size: int) -> "Matrix":
+        """Integers with the same values, in as many bits or more and in groups as small or smaller."""
+        offset, scales, zeros = 2 ** (format.bits - 1) - 2 ** (self.format.bits - 1), self.scales, self.zeros
+        old_groups: Tensor | slice = slice(None)
+        if group_size != self.group_size:
+            old_groups = replace(self, g_idx=None).groups()[::group_size]
+        wide = replace(self, format=format, group_size=group_size, scales=lambda: scales()[:, old_groups])
+        if self.g_idx and group_size != self.group_size:
+            wide = replace(wide, g_idx=lambda: self.groups().argsort(stable=True).argsort() // group_size)
+        wide_zeros = None if zeros is None else lambda: zeros()[:, old_groups] + offset
+        return replace(wide, codes=lambda *where: self.codes(*where) + offset, zeros=wide_zeros)
+
     def _cut(self, origin: tuple[int, int], shape: tuple[int, int], sides: tuple[slice, slice]) -> "Matrix":
         scales, zeros = self.scales, self.zeros
         cut_zeros = None if zeros is None else lambda: zeros()[sides]
+        origin = (self.origin[0] + origin[0], self.origin[1] + origin[1])
         return replace(self, origin=origin, shape=shape, scales=lambda: scales()[sides], zeros=cut_zeros)
 
 
 # Given a projection's name and [N, K]; returns None if the checkpoint holds it unquantized.
 Reader = Callable[[str, int, int], Matrix | None]
+
+
+def in_one_format(matrices: Sequence[Matrix]) -> list[Matrix] | None:
+    """The matrices in a format and group size that holds them all exactly, if there is one."""
+    if len({(matrix.format.name, matrix.group_size) for matrix in matrices}) == 1:
+        return list(matrices)
+    if not all(matrix.format.is_integer for matrix in matrices):
+        return None
+    format = max((matrix.format for matrix in matrices), key=lambda format: format.bits)
+    group_size = min((matrix.group_size for matrix in matrices if matrix.group_size > 0), default=PER_CHANNEL)
+    return [matrix.widened(format, group_size) for matrix in matrices]
 
 
 def usual_group_size(group_size: int, columns: int, format: Format) -> int:

@@ -14,7 +14,7 @@ def _no_reader(tensors: Tensors, settings: Settings) -> Reader:
     return lambda name, rows, columns: None
 
 
-_READERS: dict[str, Callable[[Tensors, Settings], Reader]] = {
+READERS: dict[str, Callable[[Tensors, Settings], Reader]] = {
     "gptq": gptq_reader,
     "awq": awq_reader,
     "auto-round": autoround_reader,
@@ -32,4 +32,25 @@ def choose_reader(tensors: Tensors, settings: Settings) -> Reader:
         return _no_reader(tensors, settings)
     if "quant_algo" in settings.values and "quant_method" not in settings.values:
         return modelopt_reader(tensors, settings)
-    return _READERS[settings.choice("quant_method", list(_READERS))](tensors, settings)
+    return READERS[settings.choice("quant_method", list(READERS))](tensors, settings)
+
+
+def quantized_projection(tensors: Tensors, name: str) -> str | None:
+    """The projection whose codes this tensor holds, in whatever format."""
+    projection, _, suffix = name.rpartition(".")
+    entry = tensors[name]
+    in_bytes = suffix == "weight" and len(entry.shape) == 2 and entry.dtype.startswith(("F8", "U8", "I8"))
+    return projection if in_bytes or suffix in ("qweight", "weight_packed") else None
+
+
+def stored_shape(tensors: Tensors, name: str) -> tuple[int, int]:
+    """A quantized projection's (N, K), for where the model does not tell."""
+    if f"{name}.weight_shape" in tensors:
+        rows, columns = tensors[f"{name}.weight_shape"].read().tolist()
+        return rows, columns
+    if f"{name}.qweight" in tensors:
+        (height, width), rows = tensors[f"{name}.qweight"].shape, tensors[f"{name}.scales"].shape[1]
+        return rows, height * (rows // tensors[f"{name}.qzeros"].shape[1] if width == rows else 1)  # GPTQ, or AWQ
+    codes = tensors[f"{name}.weight_packed" if f"{name}.weight_packed" in tensors else f"{name}.weight"]
+    two_to_a_byte = codes.dtype == "U8" or (codes.dtype == "I8" and f"{name}.weight_scale" not in tensors)
+    return codes.shape[0], codes.shape[1] * (1 + two_to_a_byte)

@@ -1,11 +1,16 @@
 """A checkpoint's quantization settings, wherever and however they were saved."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from .files import read_json
+from .folder import Folder
 
+SIDE_FILES = {  # and the method that each implies
+    "quant_config.json": "awq",
+    "quantize_config.json": "gptq",
+    "quantization_config.json": None,
+    "hf_quant_config.json": "modelopt",
+}
 _REQUIRED = object()
 
 
@@ -41,19 +46,13 @@ class Settings:
         return Settings(f"{self.where}.{key}", self.values.get(key, {}))
 
 
-def take_settings(folder: Path, config: dict[str, Any]) -> Settings:
+def take_settings(folder: Folder, config: dict[str, Any]) -> Settings:
     """Removes the settings from `config`. A side file supplies what it lacks. Empty if nothing is quantized."""
     values: dict[str, Any] = {}
     where = "quantization_config"
-    side_files = {
-        "quant_config.json": "awq",
-        "quantize_config.json": "gptq",
-        "quantization_config.json": None,
-        "hf_quant_config.json": "modelopt",
-    }
-    for name, method in side_files.items():
-        if (folder / name).is_file():
-            side = Settings(name, read_json(folder / name))
+    for name, method in SIDE_FILES.items():
+        if name in folder.files:
+            side = Settings(name, folder.json(name))
             values |= ({"quant_method": method} if method else {}) | side.values | side.section("quantization").values
             where = name
     for holder in (config.get("text_config"), config):

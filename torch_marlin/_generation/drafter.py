@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from .._checkpoints.files import FLOATS, Tensors, check_sizes, find_folder, read_json
+from .._checkpoints.files import FLOATS, Tensors
+from .._checkpoints.folder import find_folder
+from .._checkpoints.sizes import check_sizes
 from .._hf.experts import require_transformers
 from ..nn import CandidateSelector, ConfidenceHead, MarkovHead
 from .attention import PositionCache
@@ -76,10 +78,13 @@ class Drafter(torch.nn.Module):
     ) -> "Drafter":
         """Loads a folder, or a name on the Hugging Face Hub. `dtype` is the checkpoint's unless given."""
         folder = find_folder(name_or_folder, revision=revision)
-        config, tensors = read_json(folder / "config.json"), Tensors.in_folder(folder)
+        config, tensors = (
+            folder.json("config.json"),
+            Tensors.in_files(folder.weight_files(), folder.path, folder.weight_map()),
+        )
         check_sizes(
             {key: value for key, value in config.items() if key != "num_target_layers"},
-            folder / "config.json",
+            folder.path / "config.json",
             len(tensors),
         )
         with torch.device("meta"):

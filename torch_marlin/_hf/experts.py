@@ -8,6 +8,9 @@ from torch import Tensor
 
 from .. import _activations
 from ..nn import Experts
+from . import blocks
+
+GATED_WORDS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))  # an expert's projections in checkpoints
 
 
 def require_transformers() -> Any:
@@ -20,6 +23,7 @@ def require_transformers() -> Any:
 
 def is_experts(module: torch.nn.Module) -> bool:
     """Whether it follows transformers' experts interface."""
+    blocks.add_interface_flags(module)
     return all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed", "is_concatenated"))
 
 
@@ -36,9 +40,13 @@ class FloatExperts:
     def projections(self) -> tuple[str, str]:
         return "gate_up_proj" if self.gated else "up_proj", "down_proj"
 
+    @property
+    def count(self) -> int:
+        return len(self.module.down_proj)
+
     def matrices(self, projection: str) -> Tensor:
         """[E, N, K], a view; gate and up rows may still alternate."""
-        weight = getattr(self.module, projection).detach()
+        weight = getattr(self.module, projection).detach()[: self.count]
         return weight.mT if self.module.is_transposed else weight
 
     def bias(self, projection: str) -> Tensor | None:
@@ -70,6 +78,8 @@ class FloatExperts:
         values = torch.cat((gate, up), 1) if self.gated else gate
         if not self.gated:
             got = self.module.act_fn(values)
+        elif not hasattr(self.module, "_apply_gate"):
+            got = self.module.act_fn(gate) * up
         else:
             got = self.module._apply_gate(
                 values if self.module.is_concatenated else torch.stack((gate, up), 2).flatten(1)
@@ -78,7 +88,7 @@ class FloatExperts:
             settings = _activations.resolve(options["activation"], options.get("alpha"), options.get("limit"))
             want = _activations.apply(values, options["activation"], *settings)
             if ((got - want).abs() <= 1e-5 * (want.abs() + up.abs() + 1)).all():
-                return options
+                return options | {"apply_router_weight_on_input": blocks.weights_the_input(self.module)}
         activation = getattr(self.module, "act_fn", None)
         raise ValueError(
             f"{label}: its activation must compute one of {list(_activations.NAMES)}, "
@@ -95,7 +105,11 @@ class FloatExperts:
 
         return [
             *({"activation": name} for name in ("silu", "gelu", "gelu_tanh")),
-            *({"activation": "swiglu_clamp", "limit": limit} for limit in numbers("limit")),
+            *(
+                {"activation": name, "limit": limit}
+                for limit in numbers("limit")
+                for name in ("swiglu_clamp", "swiglu_step")
+            ),
             *(
                 {"activation": "swiglu_oai", "alpha": alpha, "limit": limit}
                 for limit in numbers("limit")
@@ -104,10 +118,24 @@ class FloatExperts:
         ]
 
 
-def put_in_place(model: torch.nn.Module, name: str, layer: torch.nn.Module) -> None:
+def put_in_place(model: Any, name: str, layer: torch.nn.Module) -> None:
+    floats = model.get_submodule(name)
     layer.train(model.training)
     for module in layer.modules():
         module._is_hf_initialized = True  # type: ignore[assignment]
+    if isinstance(layer, Experts):
+        blocks.fit_in(model.get_submodule(name.rpartition(".")[0]), floats, layer)
+    if hook := getattr(floats, "_hf_hook", None):  # accelerate's, which brings the inputs to its device
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(layer, hook)
+    if hasattr(model, "all_tied_weights_keys"):
+        ties = model.all_tied_weights_keys.items()
+        model.all_tied_weights_keys = {
+            a: b for a, b in ties if name not in (a.rpartition(".")[0], b.rpartition(".")[0])
+        }
+        if floats is model.get_output_embeddings():
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     model.set_submodule(name, layer)
 
 

@@ -1,187 +1,302 @@
-"""Matches a model's modules with a checkpoint's tensors, from the headers alone.
+"""What happens to each of a model's tensors, decided from the checkpoint's headers alone.
 
-Each module gets a step that fills or replaces it, so every missing or misshapen tensor is found
-before the first weight is read.
+transformers loads those that are plain floats. The others are withheld from it, and afterwards packed or expanded
+here. Every missing, unused or misshapen tensor is found before the first weight is read.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._checkpoints.files import FLOATS, Entry, Tensors
-from .._checkpoints.floats import read_stacked_mxfp4
-from .._checkpoints.matrix import Matrix, Reader
+from .._checkpoints.matrix import Matrix, Reader, in_one_format
+from .._checkpoints.readers import stored_shape
 from .._checkpoints.stored import StoredWeight
 from .._parallel import Share
+from .._weights.layout import Layout
 from ..nn import Experts, Linear
+from .accounting import check_nothing_is_missing, is_spare
 from .experts import FloatExperts, is_experts, put_in_place
-from .names import GATED_NAMES, UNGATED_NAMES, spellings
+from .linears import obstacle
+from .quantize import Conversion, plan_conversions
+from .recipe import Recipe
+from .sources import Source, Sources
+from .stored_experts import Stored, StoredProjection, as_floats, read_apart, read_stacked
+from .summary import leave
 
-Step = Callable[[], None]
-_WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed")
+_META = torch.device("meta")
+_NUMBERS = (*FLOATS, "F64", "I64", "I32", "I16", "I8", "U8", "BOOL")
+Floats = Callable[[torch.device], dict[str, Tensor]]  # by their names in the model
 
 
-@dataclass
-class Planner:
-    model: Any  # on the meta device
-    tensors: Tensors
-    reader: Reader
-    device: torch.device
-    options: dict[str, Any]
-    share: Share | None
+class Packing(NamedTuple):
+    build: Callable[[torch.device], torch.nn.Module]
+    nbytes: int
 
-    def steps(self) -> list[Step]:
-        steps: list[Step] = []
-        for name, module in self.model.named_modules():
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _packed_bytes(matrices: Sequence[Matrix]) -> int:
+    first = matrices[0]
+    layout = Layout(
+        first.format, *first.shape, first.group_size, first.format.scale_types[0], bool(first.zeros), False, 0
+    )
+    return len(matrices) * layout.expert_bytes
+
+
+class Plan:
+    def __init__(
+        self,
+        model: Any,
+        tensors: Tensors,
+        reader: Reader,
+        conversions: Sequence[Any],
+        recipe: Recipe,
+        share: Share | None,
+    ) -> None:
+        self.model, self.tensors, self.reader, self.recipe, self.share = model, tensors, reader, recipe, share
+        self.sources = Sources(model, tensors, conversions)
+        self.wanted = self.sources.wanted
+        self.packings: dict[str, Packing] = {}  # by module
+        self.floats: dict[str, Floats] = {}  # how each tensor that stays a float is read
+        self.withheld: set[str] = set()  # from transformers
+        self._devices: dict[str, torch.device] = {}
+        self.passed_on: dict[str, tuple[str, ...]] = {}  # the stored names behind each that transformers loads
+
+        for name, module in model.named_modules():
             if is_experts(module):
-                steps += self._experts(FloatExperts(name, module))
-            elif own := [key for key in module.state_dict() if "." not in key]:
-                steps += self._module(name, module, own)
-        return steps
+                self._plan_experts(FloatExperts(name, module))
+        for target, source in self.sources.by_target.items():
+            if target.endswith(".weight") and {key for key, _ in source.keys} <= self.sources.quantized:
+                self._plan_linear(_owner(target), source)
+        for target, source in self.sources.by_target.items():
+            if target not in self.withheld:
+                self._plan_floats(source)
+        self.ties = {target: source for target, source in model.all_tied_weights_keys.items() if target in self.wanted}
+        check_nothing_is_missing(model, {*self.floats, *self.withheld}, tensors)
+        tensors.check_all_used(partial(is_spare, model, tensors))
+        if recipe.quantizes:
+            for name, conversion in plan_conversions(model, recipe, taken=self.packings).items():
+                if any(key in self.floats for key in self._tensors_of(name)):
+                    self._pack(name, partial(self._quantize, name, conversion), conversion.nbytes)
+                elif tied_to := self.ties.get(f"{name}.weight"):  # a head of its own, from the embeddings' values
+                    self.floats[f"{name}.weight"] = partial(self._copy_of, tied_to, f"{name}.weight")
+                    self._pack(name, partial(self._quantize, name, conversion), conversion.nbytes)
+        self._plan_ties()
 
-    def _stored(self, name: str, *suffixes: str) -> str | None:
-        """The spelling of `name` that the checkpoint has a tensor for."""
-        return next((found for found in spellings(name) if any(found + end in self.tensors for end in suffixes)), None)
+    def _tensors_of(self, name: str) -> list[str]:
+        return [f"{name}.{key}" for key in self.model.get_submodule(name).state_dict()]
 
-    def _stored_module(self, name: str) -> str | None:
-        return self._stored(name, *(f".{suffix}" for suffix in _WEIGHT_SUFFIXES))
+    def _pack(self, name: str, build: Callable[[torch.device], torch.nn.Module], nbytes: int) -> None:
+        self.packings[name] = Packing(build, nbytes)
+        self.withheld.update(self._tensors_of(name))
 
-    def _assign(self, name: str, module: torch.nn.Module, key: str, values: Tensor) -> None:
-        old = getattr(module, key)
-        in_float32 = any(word in f"{name}.{key}" for word in self.model._keep_in_fp32_modules_strict or ())
-        values = values.to(self.device, torch.float32 if in_float32 else old.dtype, copy=True)
-        setattr(
-            module,
-            key,
-            torch.nn.Parameter(values, old.requires_grad) if isinstance(old, torch.nn.Parameter) else values,
-        )
+    def _plan_ties(self) -> None:
+        """A module that is not stored, and is tied to one that gets packed, becomes the same layer."""
+        for pair in self.ties.items():
+            for absent, present in (pair, pair[::-1]):
+                twin, stored = _owner(absent), absent in self.floats or absent in self.withheld
+                if present not in self.withheld or stored:
+                    continue
+                if _owner(present) not in self.packings:
+                    self.floats[absent] = partial(self._same_parameter, present, absent)
+                    self.withheld.add(absent)
+                elif type(self.model.get_submodule(twin)) is type(self.model.get_submodule(_owner(present))):
+                    self._pack(twin, partial(self._same_layer, _owner(present)), 0)
+                elif present in self.floats:
+                    self.floats[absent] = partial(self._copy_of, present, absent)
+                    self.withheld.add(absent)
+                else:
+                    raise ValueError(f"{absent}: must be stored, since the {present} that it is tied to is quantized")
 
-    def _copy(self, name: str, module: torch.nn.Module, key: str) -> Step:
-        full, old = f"{name}.{key}".lstrip("."), getattr(module, key)
-        dtypes = FLOATS if old.is_floating_point() else ("I64", "I32", "U8", "BOOL")
-        entry = self.tensors.claim(self._stored(full, "") or full, dtypes, old.shape)
-        return lambda: self._assign(name, module, key, entry.read())
+    def _same_layer(self, name: str, device: torch.device) -> torch.nn.Module:
+        return self.model.get_submodule(name)
 
-    def _module(self, name: str, module: Any, keys: list[str]) -> list[Step]:
-        stored = self._stored_module(name)
-        if stored is None and f"{name}.weight" in self.model.all_tied_weights_keys:
-            keys.remove("weight")
-        is_projection = "weight" in keys and module.weight.dim() == 2
-        matrix = self.reader(stored, *module.weight.shape) if stored and is_projection else None
-        if matrix is None:
-            return [self._copy(name, module, key) for key in keys]
-        rows, columns = matrix.shape
-        if type(module) is not torch.nn.Linear or rows % 8 or columns % 16:  # a router, or a gate of one row
-            others = [self._copy(name, module, key) for key in keys if key != "weight"]
-            return [
-                *others,
-                lambda: self._assign(name, module, "weight", StoredWeight([matrix], self.device).dequantize()),
-            ]
-        bias = self._bias(matrix.name, rows, required=module.bias is not None)
+    def _same_parameter(self, source: str, target: str, device: torch.device) -> dict[str, Tensor]:
+        return {target: self.model.get_parameter(source)}
 
-        def step() -> None:
-            weight = StoredWeight([matrix], self.device).read()
-            layer = Linear(weight, bias.read(self.device) if bias else None, self.options.get("batch_invariant", False))
-            put_in_place(self.model, name, layer)
+    def _copy_of(self, source: str, target: str, device: torch.device) -> dict[str, Tensor]:
+        return {target: self.floats[source](device)[source]}
 
-        return [step]
+    # Tensors that stay floats.
 
-    def _bias(self, name: str, rows: int, required: bool) -> Entry | None:
-        """Older GPTQ exports store a bias, of zeros, where the model has none."""
-        claim = self.tensors.claim if required else self.tensors.claim_if_present
-        return claim(f"{name}.bias", FLOATS, (rows,))
+    def _plan_floats(self, source: Source) -> None:
+        stored: dict[str, Stored] = {}
+        for key, _ in source.keys:
+            shape = (
+                self.tensors[key].shape
+                if source.converter and key in self.tensors
+                else self.wanted[source.target].shape
+            )
+            if key not in self.sources.quantized:
+                stored[key] = self.tensors.claim(
+                    key, FLOATS if self.wanted[source.target].is_floating_point() else _NUMBERS, shape
+                )
+            else:
+                name = key.removesuffix(".weight")
+                stored[key] = self._matrix(name, stored_shape(self.tensors, name) if source.converter else shape)
 
-    def _experts(self, experts: FloatExperts) -> list[Step]:
-        module, (first, second) = experts.module, experts.projections
-        if self._stored(f"{experts.name}.{first}", ""):
-            return [self._copy(experts.name, module, key) for key in module.state_dict()]
-        count, hidden, inner = experts.matrices(second).shape
-        shapes = {first: (inner, hidden), second: (hidden, inner)}
-        halves = {first: 1 + experts.gated, second: 1}
-        if stacked := self._stored(f"{experts.name}.{first}", "_blocks"):
-            prefix = stacked.removesuffix(first)
-            matrices = {
-                key: read_stacked_mxfp4(self.tensors, prefix + key, count, *shapes[key], halves[key]) for key in shapes
-            }
-            return [
-                self._pack_experts(experts, matrices, {key: self._stacked_bias(experts, prefix, key) for key in shapes})
-            ]
+        def read(device: torch.device) -> dict[str, Tensor]:
+            return source.convert(lambda key: as_floats(stored[key], device), self.model)
 
-        prefix, words = self._find_experts(experts)
-        by_projection = {first: words[:-1], second: words[-1:]}
-        names = {key: [f"{prefix}.{e}.{word}" for e in range(count) for word in by_projection[key]] for key in shapes}
-        found = {name: self.reader(name, *shapes[key]) for key in shapes for name in names[key]}
-        floats = {
-            name: self.tensors.claim(f"{name}.weight", FLOATS, shapes[key])
-            for key in shapes
-            for name in names[key]
-            if found[name] is None
-        }
-        if len(floats) == len(found):
-            return [self._stack_floats(experts, key, names[key], floats) for key in shapes]
-        if floats:
-            raise ValueError(f"{next(iter(floats))}: must be quantized like the other experts of its layer, got floats")
-        matrices = {key: [matrix for name in names[key] if (matrix := found[name])] for key in shapes}
-        biases = {key: self._joined_bias(names[key], count, shapes[key][0], module.has_bias) for key in shapes}
-        return [self._pack_experts(experts, matrices, biases)]
+        targets = self._checked_targets(source, stored) if source.converter else [source.target]
+        self.floats |= dict.fromkeys(targets, read)
+        if any(isinstance(each, Matrix) or each.name in self.tensors.stored_twice for each in stored.values()):
+            self.withheld.update(targets)
+        else:
+            self.passed_on |= dict.fromkeys(targets, tuple(stored))
 
-    def _find_experts(self, experts: FloatExperts) -> tuple[str, tuple[str, ...]]:
-        choices = GATED_NAMES if experts.gated else UNGATED_NAMES
-        for words in choices:
-            for word in words:
-                if stored := self._stored_module(f"{experts.name}.0.{word}"):
-                    return stored.removesuffix(f".0.{word}"), words
-        return experts.name, choices[0]
+    def _checked_targets(self, source: Source, stored: dict[str, Stored]) -> list[str]:
+        shapes = ", ".join(f"{key} {list(each.shape)}" for key, each in list(stored.items())[:3])
+        try:
+            results = source.convert(lambda key: torch.empty(stored[key].shape, device=_META), self.model)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise ValueError(f"{source.target}: cannot be made from {shapes} ({error})") from None
+        for target, result in results.items():
+            if target not in self.wanted or result.shape != self.wanted[target].shape:
+                need = f"be {list(self.wanted[target].shape)}" if target in self.wanted else "be a tensor of the model"
+                raise ValueError(f"{target}: must {need}, got {list(result.shape)} from {shapes}")
+        return list(results)
 
-    def _stacked_bias(self, experts: FloatExperts, prefix: str, key: str) -> Callable[[], Tensor | None]:
-        if (bias := experts.bias(key)) is None:
-            return lambda: None
-        entry = self.tensors.claim(f"{prefix}{key}_bias", FLOATS, bias.shape)
-        return lambda: experts.gate_first(key, entry.read(self.device))
+    def _matrix(self, name: str, shape: Sequence[int]) -> Matrix:
+        if len(shape) != 2 or (matrix := self.reader(name, *shape)) is None:
+            raise ValueError(f"{name}: is stored quantized, but not in a way that the quantization settings describe")
+        return matrix
 
-    def _joined_bias(self, names: list[str], count: int, rows: int, required: bool) -> Callable[[], Tensor | None]:
-        if not required and not any(f"{name}.bias" in self.tensors for name in names):
-            return lambda: None
-        entries = [self.tensors.claim(f"{name}.bias", FLOATS, (rows,)) for name in names]
-        return lambda: torch.stack([entry.read() for entry in entries]).view(count, -1).to(self.device)
+    def _fill(self, target: str) -> None:
+        """Sets a withheld tensor, and those that come with it, unless that has been done."""
+        if target not in self.withheld:
+            return
+        for name, values in self.floats[target](self._devices[_owner(target)]).items():
+            if name in self.withheld:
+                self.withheld.remove(name)
+                module, key = self.model.get_submodule(_owner(name)), name.rpartition(".")[2]
+                old = getattr(module, key)
+                if not isinstance(values, torch.nn.Parameter):
+                    place = self._devices[_owner(name)]
+                    values = values.to(place, old.dtype, copy=values.is_cpu, memory_format=torch.contiguous_format)
+                    values = torch.nn.Parameter(values, old.requires_grad) if key in module._parameters else values
+                setattr(module, key, values)
+
+    # Modules that are packed.
+
+    def _quantize(self, name: str, conversion: Conversion, device: torch.device) -> torch.nn.Module:
+        for target in self._tensors_of(name):
+            self._fill(target)
+        try:
+            layer = conversion.convert(self.model.get_submodule(name), device)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+        return self.share.take(layer) if self.share and isinstance(layer, Experts) else layer
+
+    def _plan_linear(self, name: str, source: Source) -> None:
+        module, keys = self.model.get_submodule(name), source.in_order()
+        if name in self.packings:
+            return
+        joined = source.operations() == ["Concatenate"] and source.converter.operations[0].dim == 0 and len(keys) == 2
+        if reason := obstacle(self.model, name) or (source.converter and not joined and "it is stored rearranged"):
+            leave(module, reason)
+            return
+        shape = (module.out_features // len(keys), module.in_features)
+        stems = [key.removesuffix(".weight") for key in keys]
+        if (matrices := in_one_format([self._matrix(stem, shape) for stem in stems])) is None:
+            leave(module, "its halves differ in format")
+            return
+        # Older GPTQ exports store a bias, of zeros, where the model has none.
+        has_bias = module.bias is not None or f"{stems[0]}.bias" in self.tensors
+        biases = [self.tensors.claim(f"{stem}.bias", FLOATS, shape[:1]) for stem in stems if has_bias]
+
+        def build(device: torch.device) -> Linear:
+            bias = torch.cat([entry.read(device) for entry in biases]) if biases else None
+            return Linear(StoredWeight(matrices, device, gated=joined).read(), bias, self.recipe.batch_invariant)
+
+        self._pack(name, build, _packed_bytes(matrices))
+
+    def _plan_experts(self, experts: FloatExperts) -> None:
+        stored: dict[str, StoredProjection] = {}
+        for projection in experts.projections:
+            source = self.sources.by_target.get(f"{experts.name}.{projection}")
+            if source and source.keys[0][0] in self.sources.quantized:
+                stored[projection] = read_stacked(experts, projection, source, self.tensors)
+                if bias := self.sources.by_target.get(f"{source.target}_bias"):
+                    entry = self.tensors.claim(bias.keys[0][0], FLOATS, self.wanted[bias.target].shape)
+                    stored[projection].bias = partial(_gate_first, entry, experts.alternates(projection))
+            elif not source and (names := self.sources.by_expert.get(experts.name)):
+                stored[projection] = read_apart(experts, projection, names, self.tensors, self.reader)
+        quantized = [[each for each in part.matrices if isinstance(each, Matrix)] for part in stored.values()]
+        are_all = [len(some) for some in quantized] == [len(part.matrices) for part in stored.values()]
+        alike = [in_one_format(matrices) for matrices in quantized] if are_all else []
+        if len(alike) == 2 and alike[0] and alike[1]:
+            self._pack_experts(experts, alike[0], alike[1], [part.bias for part in stored.values()])
+            return
+        if any(quantized):
+            leave(experts.module, "its experts are stored in formats that no one format holds")
+        for projection, part in stored.items():
+            self._expand_experts(experts.name, projection, part)
+
+    def _expand_experts(self, name: str, projection: str, stored: StoredProjection) -> None:
+        target = f"{name}.{projection}"
+        targets = [key for key in (target, f"{target}_bias") if key in self.wanted]
+        if stored.bias and len(targets) == 1 and stored.bias().any():
+            raise ValueError(f"{target}: the model has no bias here, got one that is not zero")
+
+        def read(device: torch.device) -> dict[str, Tensor]:
+            experts = FloatExperts(name, self.model.get_submodule(name))
+            values = {target: stored.floats(experts, projection, self.wanted[target], device)}
+            if stored.bias and len(targets) == 2:
+                bias = stored.bias()
+                values[targets[1]] = (
+                    torch.stack(bias.chunk(2, 1), 2).flatten(1) if experts.alternates(projection) else bias
+                )
+            return values
+
+        present = targets[: 1 + bool(stored.bias)]
+        self.floats |= dict.fromkeys(present, read)
+        self.withheld.update(present)
 
     def _pack_experts(
-        self, experts: FloatExperts, matrices: dict[str, list[Matrix]], biases: dict[str, Callable[[], Tensor | None]]
-    ) -> Step:
-        first, second = experts.projections
-        options = experts.options() | self.options
-        gate_up = StoredWeight(matrices[first], self.device, stacked=True, gated=experts.gated)
-        down = StoredWeight(matrices[second], self.device, stacked=True)
-        if self.share:
-            self.share.check(down)
+        self,
+        experts: FloatExperts,
+        first: list[Matrix],
+        second: list[Matrix],
+        biases: list[Callable[[], Tensor] | None],
+    ) -> None:
+        options, gated, share = experts.options() | self.recipe.layer_options(), experts.gated, self.share
+        for projection, bias in zip(experts.projections, biases, strict=True):
+            if experts.module.has_bias and bias is None:
+                self.tensors[f"{experts.name}.{projection}_bias"]  # raises
+        if share:
+            share.check(StoredWeight(second, _META, stacked=True))
 
-        def step() -> None:
-            both: dict[str, Any] = {"gate_up_bias": biases[first](), "down_bias": biases[second]()}
-            if self.share:
-                layer = self.share.experts(gate_up, down, **both, **options)
-            else:
-                layer = Experts(gate_up.read(), down.read(), **both, **options)
-            put_in_place(self.model, experts.name, layer)
+        def build(device: torch.device) -> Experts:
+            gate_up, down = (
+                StoredWeight(first, device, stacked=True, gated=gated),
+                StoredWeight(second, device, stacked=True),
+            )
+            gate_up_bias, down_bias = (bias().to(device) if bias else None for bias in biases)
+            if share:
+                return share.experts(gate_up, down, gate_up_bias, down_bias, **options)
+            return Experts(gate_up.read(), down.read(), gate_up_bias=gate_up_bias, down_bias=down_bias, **options)
 
-        return step
+        self._pack(experts.name, build, (_packed_bytes(first) + _packed_bytes(second)) // (share.ranks if share else 1))
 
-    def _stack_floats(self, experts: FloatExperts, key: str, names: list[str], floats: dict[str, Entry]) -> Step:
-        module = experts.module
-        entries = {key: [floats[name] for name in names]}
-        if module.has_bias:
-            entries[f"{key}_bias"] = [
-                self.tensors.claim(f"{name}.bias", FLOATS, floats[name].shape[:1]) for name in names
-            ]
+    def run(self, devices: dict[str, torch.device], shown: Callable[[list[str]], Iterable[str]]) -> None:
+        """Once transformers has loaded the rest. `devices` has one for each module with a withheld tensor."""
+        self._devices = devices
+        for name in shown(list(self.packings)):
+            layer = self.packings.pop(name).build(devices[name])
+            self.withheld.difference_update(self._tensors_of(name))
+            put_in_place(self.model, name, layer)
+        for target in list(self.floats):
+            self._fill(target)
+        self.floats.clear()  # they refer to this plan, and so would keep the model alive
 
-        def step() -> None:
-            for own, sources in entries.items():
-                old = getattr(module, own)
-                setattr(module, own, torch.nn.Parameter(torch.empty_like(old, device=self.device)))
-                parts = experts.parts(key, experts.matrices(key) if own == key else getattr(module, own).detach())
-                for index, entry in enumerate(sources):
-                    parts[index % len(parts)][index // len(parts)].copy_(entry.read())
 
-        return step
+def _gate_first(entry: Entry, alternates: bool) -> Tensor:
+    values = entry.read()
+    return torch.cat((values[:, 0::2], values[:, 1::2]), 1) if alternates else values

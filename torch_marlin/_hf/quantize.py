@@ -1,23 +1,32 @@
 """`quantize_model`."""
 
-from collections.abc import Callable
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from tqdm.auto import tqdm
 
-from .._weights.formats import find_format
 from .._weights.weight import layout_for, quantize
 from ..meta.experts import check_activation_format
 from ..nn import Experts, Linear
+from . import linears as linear_layers
 from .experts import FloatExperts, has_experts, is_experts, put_in_place
+from .recipe import Recipe, Scheme, matches
 from .save import route_saving
+from .summary import leave, summary
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-Scheme = tuple[str, int | None, bool]  # format, group_size, symmetric
-Converter = Callable[[Any], torch.nn.Module]
-_ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
+
+
+class Conversion(NamedTuple):
+    """It keeps no module, and so no floats, alive."""
+
+    convert: Callable[[Any, Any], torch.nn.Module]  # from the module, and a device or None
+    nbytes: int
 
 
 def quantize_model(
@@ -29,13 +38,21 @@ def quantize_model(
     *,
     device: torch.device | str | None = None,
     progress: bool = True,
+    ignore: Sequence[str] = (),
+    overrides: Mapping[str, str | Mapping[str, Any]] | None = None,
+    search_clipping: bool = False,
     **options: Any,
 ) -> Model:
     """Replaces a transformers model's experts by `nn.Experts`, in place and one layer at a time. Returns the model.
 
-    linears: also replace the decoder layers' linear layers by `nn.Linear`. Routers and the LM head stay.
-    device: where each layer is quantized and the whole model ends up, so that a model too large for
-        the GPU in 16 bits can be loaded on the CPU. By default every layer stays where it is.
+    linears: also replace the decoder layers' linear layers by `nn.Linear`. Routers, towers and the LM head stay,
+        as does a layer that the format does not fit. `summary` tells which and why.
+    device: where each layer is quantized and the whole model ends up. By default every layer stays where it is.
+    ignore: patterns of modules to leave in floats. "layers.0" and "*_proj" match whole parts anywhere in a
+        module's name; "re:" starts a regular expression.
+    overrides: from such patterns to a format, or to a dict of `format`, `group_size` and `symmetric`. The first
+        match wins. A linear layer that one matches is quantized without `linears`, "lm_head" too.
+    search_clipping: as in `quantize`.
     options: `activation_format` and `batch_invariant`, as in `nn.Experts`.
 
     Every layer's shapes and activation are checked before the first is changed.
@@ -44,68 +61,108 @@ def quantize_model(
         raise TypeError(f"model: must be a torch.nn.Module, got {type(model).__name__}")
     if unknown := set(options) - {"activation_format", "batch_invariant"}:
         raise TypeError(f"options: must be activation_format or batch_invariant, got {sorted(unknown)}")
-    find_format(format)
+    recipe = Recipe(str(format), group_size, symmetric, linears, ignore, overrides, search_clipping, **options)
     offloaded = [name for name, parameter in model.named_parameters() if parameter.is_meta]
     if 0 < len(offloaded) < len(list(model.parameters())):
         raise ValueError(f"model: every weight must be in memory, got {offloaded[0]} on the meta device")
-    scheme = (format, group_size, symmetric)
-    jobs = _plan(model, scheme, linears, device, options)
-    if not jobs:
-        state = "is quantized already" if has_experts(model) else "has none (linears=True converts linear layers)"
-        raise ValueError(f"model: must have unquantized experts, but this {type(model).__name__} {state}")
+    return pack_floats(model, recipe, device, progress)
 
-    for name, convert in tqdm(jobs.items(), "Quantizing", unit="module", disable=not progress):
+
+def pack_floats(model: Model, recipe: Recipe, device: torch.device | str | None, progress: bool) -> Model:
+    conversions = plan_conversions(model, recipe)
+    sharing = defaultdict(list)  # modules whose weights are tied become one layer
+    for name, module in model.named_modules():
+        sharing[(type(module), *map(id, module.parameters(recurse=False)))].append(name)
+    twins = {name: names for names in sharing.values() for name in names if name in conversions}
+    del module
+    for name, conversion in tqdm(conversions.items(), "Quantizing", unit="module", disable=not progress):
+        if isinstance(model.get_submodule(name), Experts | Linear):
+            continue
         try:
-            put_in_place(model, name, convert(model.get_submodule(name)))
+            layer = conversion.convert(model.get_submodule(name), device)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
+        for twin in twins[name]:
+            put_in_place(model, twin, layer)
     route_saving(model)
+    if progress:
+        print(summary(model), file=sys.stderr)
     return model if device is None else model.to(device)
 
 
-def _plan(
-    model: torch.nn.Module, scheme: Scheme, linears: bool, device: Any, options: dict[str, Any]
-) -> dict[str, Converter]:
-    """A converter for each module's name. None of them keeps a module, and so its floats, alive."""
-    jobs: dict[str, Converter] = {}
-    for name, module in model.named_modules():
-        if is_experts(module):
-            experts = FloatExperts(name, module)
-            for projection in experts.projections:
-                _check(f"{name}.{projection}", experts.matrices(projection), scheme, options.get("activation_format"))
-            jobs[name] = partial(_convert_experts, scheme=scheme, device=device, options=experts.options() | options)
-        elif linears and _is_decoder_linear(name, module):
-            _check(name, module.weight, scheme)
-            jobs[name] = partial(_convert_linear, scheme=scheme, device=device, options=options)
-        elif type(module).__name__.endswith("Experts") and list(module.parameters(recurse=False)):
-            raise ValueError(f"{name}: must follow transformers' experts interface, got {type(module).__name__}")
-    return jobs
+def plan_conversions(model: torch.nn.Module, recipe: Recipe, taken: Collection[str] = ()) -> dict[str, Conversion]:
+    """By the name of each module to quantize, other than those `taken`. It notes why the others stay."""
+    modules = dict(model.named_modules())
+    candidates = {name: each for name, each in modules.items() if is_experts(each) or isinstance(each, torch.nn.Linear)}
+    for argument, pattern in recipe.patterns():
+        if not any(matches(pattern, name) for name in (modules if argument == "ignore" else candidates)):
+            raise ValueError(f"{argument}: each pattern must match a module that can be quantized, got {pattern!r}")
+    conversions: dict[str, Conversion] = {}
+    for name, module in candidates.items():
+        if name in taken or not name or (scheme := recipe.scheme_for(name)) is None:
+            continue
+        if recipe.ignores(name):
+            leave(module, "ignored")
+        elif is_experts(module):
+            conversions[name] = _experts_conversion(FloatExperts(name, module), scheme, recipe)
+        elif (overridden := recipe.override_for(name) is not None) or recipe.linears:
+            reason = (None if overridden else linear_layers.outside_the_decoder(model, name)) or linear_layers.obstacle(
+                model, name
+            )
+            try:
+                if reason is None:
+                    nbytes = layout_for(module.weight, *scheme, gated=False).expert_bytes
+                    conversions[name] = Conversion(partial(_convert_linear, scheme, recipe), nbytes)
+            except ValueError as error:
+                reason = str(error)
+            if reason:
+                leave(module, reason)
+    if not conversions and not taken:
+        raise ValueError(_nothing_to_quantize(model, recipe))
+    return conversions
 
 
-def _is_decoder_linear(name: str, module: torch.nn.Module) -> bool:
-    parts = name.split(".")
-    in_layer = any(part.isdigit() for part in parts) and not any("vis" in part or "audio" in part for part in parts)
-    return type(module) is torch.nn.Linear and in_layer and not any(part in _ROUTER_NAMES for part in parts)
+def _nothing_to_quantize(model: torch.nn.Module, recipe: Recipe) -> str:
+    kind, modules = type(model).__name__, dict(model.named_modules())
+    if has_experts(model):
+        return f"model: must have unquantized experts, but this {kind} is quantized already"
+    if any(map(is_experts, modules.values())):
+        return f"ignore: must leave something to quantize, got {list(recipe.ignore)}"
+    advice = "" if recipe.linears else " (linears=True converts linear layers)"
+    for name, module in modules.items():
+        if name and re.search("Expert|MoE|Moe|SparseMLP", type(module).__name__.removeprefix(kind.partition("For")[0])):
+            return (
+                f"{name}: experts must follow transformers' experts interface, of two stacked projections, "
+                f"got a {type(module).__name__}{advice}"
+            )
+    return f"model: must have unquantized experts, but this {kind} has none{advice}"
 
 
-def _check(name: str, weight: Any, scheme: Scheme, activation_format: str | None = None) -> None:
-    try:
-        check_activation_format(activation_format, layout_for(weight, *scheme, gated=False))
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
+def _experts_conversion(experts: FloatExperts, scheme: Scheme, recipe: Recipe) -> Conversion:
+    nbytes = 0
+    for projection in experts.projections:
+        try:
+            layout = layout_for(experts.matrices(projection), *scheme, gated=False)
+            check_activation_format(recipe.activation_format, layout)
+        except ValueError as error:
+            raise ValueError(f"{experts.name}.{projection}: {error}") from None
+        nbytes += experts.count * layout.expert_bytes
+    return Conversion(partial(_convert_experts, scheme, recipe, experts.options()), nbytes)
 
 
-def _convert_experts(module: Any, scheme: Scheme, device: Any, options: dict[str, Any]) -> Experts:
+def _convert_experts(scheme: Scheme, recipe: Recipe, options: dict[str, Any], module: Any, device: Any) -> Experts:
     experts = FloatExperts("", module)
     weights, biases = [], []
     for projection in experts.projections:
         floats = experts.gate_first(projection, experts.matrices(projection).to(device))
-        weights.append(quantize(floats, *scheme, gated=projection == "gate_up_proj"))
+        gated = projection == "gate_up_proj"
+        weights.append(quantize(floats, *scheme, gated=gated, search_clipping=recipe.search_clipping))
         bias = experts.bias(projection)
         biases.append(None if bias is None else experts.gate_first(projection, bias.to(device)))
+    options = options | recipe.layer_options()
     return Experts(weights[0], weights[1], gate_up_bias=biases[0], down_bias=biases[1], **options)
 
 
-def _convert_linear(module: Any, scheme: Scheme, device: Any, options: dict[str, Any]) -> Linear:
-    bias = None if module.bias is None else module.bias.to(device)
-    return Linear(quantize(module.weight.to(device), *scheme), bias, options.get("batch_invariant", False))
+def _convert_linear(scheme: Scheme, recipe: Recipe, module: Any, device: Any) -> Linear:
+    weight = quantize(module.weight.to(device), *scheme, search_clipping=recipe.search_clipping)
+    return Linear(weight, None if module.bias is None else module.bias.to(device), recipe.batch_invariant)

@@ -1,10 +1,11 @@
-"""`save_pretrained`."""
+"""`save_pretrained`, and the route from transformers' method of that name to it."""
 
+import functools
+import inspect
 import json
 import os
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,106 +13,118 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from .._checkpoints.writer import Shards, describe, encode, replacing
-from .._weights.plain import Plain
+from .._checkpoints.folder import CONFIG_FILE
+from .._checkpoints.replacing import replacing
+from .._checkpoints.shards import Shards
 from ..nn import Experts, Linear
-from .experts import FloatExperts, is_experts, require_transformers
-from .names import saved_name, saved_projections
+from .experts import require_transformers
 
-Projection = tuple[str, Plain | Tensor, Tensor | None]  # its name, weight and bias
+# As `transformers_weights` in a config, this makes transformers raise with this text. Other readers do not look there.
+NOT_FOR_TRANSFORMERS = "transformers alone cannot read these experts: use torch_marlin.from_pretrained, or enable()"
 
 
 def save_pretrained(
-    model: Any, folder: str | os.PathLike[str], *, max_shard_bytes: int = 5 << 30, progress: bool = True
+    model: Any,
+    folder: str | os.PathLike[str] | None = None,
+    *,
+    max_shard_bytes: int = 5 << 30,
+    progress: bool = True,
+    **options: Any,
 ) -> None:
-    """Writes a transformers model in the compressed-tensors format. `from_pretrained` gives the same bits back.
+    """Writes a transformers model for transformers, vLLM and SGLang. `from_pretrained` gives the same bits back.
 
-    The folder is complete or unchanged, whatever happens. Other files in it, such as a tokenizer, stay.
+    Only the model's own files in the folder are touched, and it holds the old model or the new one, whatever happens.
+    options: those of transformers' `save_pretrained`, which comes here for a model with packed layers. Of a
+        `state_dict`, the floats are used.
     """
-    if not isinstance(model, require_transformers().PreTrainedModel):
+    transformers = require_transformers()
+    if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(f"model: must be a transformers PreTrainedModel, got {type(model).__name__}")
-    schemes: dict[str, dict[str, Any]] = {}
-    unquantized: list[str] = []
-    with replacing(Path(folder)) as draft:
-        shards = Shards(draft, max_shard_bytes)
-        for name, module in tqdm(list(model.named_modules()), "Saving", unit="module", disable=not progress):
-            stored = saved_name(name, model.config.model_type)
-            projections = _projections(stored, module, model.config.model_type)
-            for own_name, weight, bias in projections or ():
-                if isinstance(weight, Plain):
-                    tensors, schemes[own_name] = encode(own_name, weight)
-                else:
-                    tensors = {"weight": weight}
-                    unquantized.append(own_name)
-                for suffix, tensor in (tensors if bias is None else tensors | {"bias": bias}).items():
-                    shards.add(f"{own_name}.{suffix}", tensor)
-            if projections is None:
-                for key, tensor in _own_tensors(model, name, module):
-                    shards.add(f"{stored}.{key}".lstrip("."), tensor)
-                if getattr(getattr(module, "weight", None), "ndim", None) == 2:
-                    unquantized += dict.fromkeys((stored, name))
-        shards.finish()
-        config = json.loads(model.config.to_json_string())
-        config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
-        if schemes:
-            config["quantization_config"] = describe(schemes, unquantized)
-        (draft / "config.json").write_text(json.dumps(config, indent=2))
-        if model.can_generate():
-            (draft / "generation_config.json").write_text(model.generation_config.to_json_string())
+    folder = options.pop("save_directory", folder)
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"folder: must be a path, got {folder!r}")
+    if getattr(model, "_hf_peft_config_loaded", False):  # transformers then saves only the adapter
+        inspect.unwrap(transformers.PreTrainedModel.save_pretrained)(model, folder, **options)
+        return
+    if not options.get("is_main_process", True):
+        return
+    if (size := options.get("max_shard_size")) is not None:
+        max_shard_bytes = transformers.utils.hub.convert_file_size_to_int(size)
+    with replacing(Path(folder), model.config.model_type, options.get("variant")) as draft:
+        _write(model, draft, max_shard_bytes, options.get("variant"), options.get("state_dict"), progress)
+        written = [file.name for file in draft.iterdir()]
+    if options.get("push_to_hub"):
+        _push(Path(folder).expanduser(), written, options)
+
+
+def _write(
+    model: Any, draft: Path, max_bytes: int, variant: str | None, state: Mapping[str, Tensor] | None, progress: bool
+) -> None:
+    from .export import Export
+
+    export = Export(model, state)
+    with Shards(draft, max_bytes, variant) as shards, torch.no_grad():
+        for step in tqdm(export.steps(), "Saving", unit="module", disable=not progress):
+            for name, tensor in step():
+                shards.add(name, tensor)
+    config = json.loads(model.config.to_json_string())
+    for holder in (config, config.get("text_config") or {}):
+        holder.pop("quantization_config", None)
+    config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
+    if settings := export.settings():
+        config["quantization_config"] = settings
+    if reason := export.unreadable_by_transformers():
+        config["transformers_weights"] = NOT_FOR_TRANSFORMERS
+        warnings.warn(
+            f"transformers alone cannot load this {model.config.model_type} checkpoint, and will refuse it: {reason}. "
+            "Open it with torch_marlin.from_pretrained, or after torch_marlin.integrations.transformers.enable().",
+            stacklevel=3,
+        )
+    (draft / CONFIG_FILE).write_text(json.dumps(config, indent=2))
+    if model.can_generate():
+        (draft / "generation_config.json").write_text(model.generation_config.to_json_string())
+
+
+def _push(folder: Path, files: list[str], options: dict[str, Any]) -> None:
+    from huggingface_hub import HfApi
+
+    api = HfApi(token=options.get("token"))
+    repo = api.create_repo(options.get("repo_id", folder.name), private=options.get("private"), exist_ok=True).repo_id
+    chosen = {key: options[key] for key in ("commit_message", "create_pr") if key in options}
+    api.upload_folder(repo_id=repo, folder_path=folder, allow_patterns=files, **chosen)
+
+
+@functools.cache
+def _route_for(base: Any) -> None:
+    theirs = base.save_pretrained
+
+    @functools.wraps(theirs)
+    def routed(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(module, Experts | Linear) for module in self.modules()):
+            return theirs(self, *args, **kwargs)
+        names = list(inspect.signature(theirs).parameters)[1:]
+        return save_pretrained(self, **dict(zip(names, args, strict=False)), **kwargs)
+
+    base.save_pretrained = routed
+
+
+class _Routed:
+    """Kept on a model, so that unpickling it in another process routes its saving there too."""
+
+    def __init__(self) -> None:
+        _route_for(require_transformers().PreTrainedModel)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Routed, ()
 
 
 def route_saving(model: Any) -> None:
-    """transformers' own method would write files that it then loads with random experts."""
-    if hasattr(model, "save_pretrained"):
-        model.save_pretrained = partial(save_pretrained, model)
+    """transformers' own method would write files that it then loads with random experts.
 
-
-def _own_tensors(model: Any, name: str, module: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-        source = model.all_tied_weights_keys.get(f"{name}.{key}")
-        if key not in module._non_persistent_buffers_set and not (source and model.get_parameter(source) is tensor):
-            yield key, tensor
-
-
-def _projections(name: str, module: torch.nn.Module, model_type: str) -> Iterator[Projection] | None:
-    if isinstance(module, Linear):
-        return iter([(name, module.weight._plain(slice(1)), module.bias)])
-    if isinstance(module, Experts):
-        if module.expert_map is not None or module._sum_over is not None:
-            raise ValueError(f"{name}: must be whole, got one rank's share of the layer")
-        return _packed_experts(name, module, saved_projections(module.gate_up.gated, model_type))
-    if is_experts(module):
-        experts = FloatExperts(name, module)
-        return _float_experts(experts, saved_projections(experts.gated, model_type))
-    return None
-
-
-def _halves(plain: Plain) -> list[Plain]:
-    rows = plain.codes.shape[1] // 2
-    halves = [replace(plain, g_idx=None).map(lambda tensor, at=at: tensor[:, at : at + rows]) for at in (0, rows)]  # type: ignore[misc]
-    if plain.g_idx is None:
-        return halves
-    return [replace(halves[0], g_idx=plain.g_idx[:, :1]), replace(halves[1], g_idx=plain.g_idx[:, -1:])]
-
-
-def _packed_experts(name: str, layer: Experts, words: tuple[str, ...]) -> Iterator[Projection]:
-    for expert in range(layer.num_experts):
-        gate_up, down = (weight._plain(slice(expert, expert + 1)) for weight in (layer.gate_up, layer.down))
-        weights = [*(_halves(gate_up) if layer.gate_up.gated else [gate_up]), down]
-        first = len(words) - 1
-        biases = [None] * first if layer.gate_up_bias is None else list(layer.gate_up_bias[expert].chunk(first))
-        down_bias = None if layer.down_bias is None else layer.down_bias[expert]
-        yield from zip([f"{name}.{expert}.{word}" for word in words], weights, [*biases, down_bias], strict=True)
-
-
-def _float_experts(experts: FloatExperts, words: tuple[str, ...]) -> Iterator[Projection]:
-    weights = [part for key in experts.projections for part in experts.parts(key, experts.matrices(key))]
-    biases = [
-        part
-        for key in experts.projections
-        if (bias := experts.bias(key)) is not None
-        for part in experts.parts(key, bias)
-    ]
-    for expert in range(len(weights[0])):
-        for index, word in enumerate(words):
-            yield f"{experts.name}.{expert}.{word}", weights[index][expert], biases[index][expert] if biases else None
+    The method is replaced on the base class, and defers to the original for a model without packed layers. On the
+    model it would keep the model alive, and miss a larger model of which this is a part.
+    """
+    if any(hasattr(module, "base_model_prefix") for module in model.modules()) or type(model).__module__.startswith(
+        "transformers."
+    ):
+        model._marlin_saving = _Routed()

@@ -41,8 +41,8 @@ def fused_moe(
     topk_weights: floats [tokens, top_k].
     gate_up: [E, 2I, H] with the gate's rows first, made with `gated=True`; [E, I, H] for "relu2".
     down: [E, H, I].
-    activation: "silu", "gelu", "gelu_tanh", "relu2", "swiglu_clamp" (needs `limit`), or gpt-oss's
-        "swiglu_oai" (`alpha` 1.702 and `limit` 7 unless given).
+    activation: "silu", "gelu", "gelu_tanh", "relu2", "swiglu_clamp" or "swiglu_step" (these need `limit`),
+        or gpt-oss's "swiglu_oai" (`alpha` 1.702 and `limit` 7 unless given).
     gate_up_bias, down_bias: [E, 2I] and [E, H]. The down bias is added before the routing weight.
     expert_map: integers [global experts]: the local index of each id, or -1.
     batch_invariant: a token gets the same bits alone and in any batch; a few tokens run slower.

@@ -1,0 +1,193 @@
+"""Takes a tiny random model of every MoE family through each step.
+
+python tests/families.py [FAMILY ...] prints the results. With --write it regenerates docs/families.md from them.
+"""
+
+import copy
+import os
+import sys
+import tempfile
+import warnings
+from functools import cached_property
+from pathlib import Path
+
+import torch
+import transformers
+from family_sizes import FAMILIES, TEXT, TOWER
+from reference import error
+
+import torch_marlin as tm
+
+PAGE = Path(__file__).parents[1] / "docs" / "families.md"
+IDS = torch.arange(3, 27).view(2, 12)
+HEADS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "TOKEN_CLASSIFICATION")
+STEPS = {
+    "quantize": "Quantizes",
+    "quantize_while_loading": "While loading",
+    "save": "Saves and loads",
+    "transformers_reads": "transformers reads the save",
+    "compile": "`fullgraph`",
+}
+
+
+def _fields(kind, sizes):
+    return {key: copy.deepcopy(value) for key, value in sizes.items() if key in kind.__dataclass_fields__}
+
+
+def _tower(config):
+    parts = {key: _tower(part) for key in config.sub_configs if (part := getattr(config, key, None))}
+    return _fields(type(config), TOWER) | parts | ({"model_type": config.model_type} if config.model_type else {})
+
+
+def tiny_family(family, **overrides):
+    kind, own = transformers.CONFIG_MAPPING[family], copy.deepcopy(FAMILIES[family]) | overrides
+    if "text_config" in kind.sub_configs:
+        text, parts = type(kind().text_config), _tower(kind())
+        if family == "diffusion_gemma":
+            parts["vision_config"] = _tower(transformers.Gemma4VisionConfig())
+        parts = {key: part for key, part in parts.items() if key in kind.sub_configs}
+        config, heads = (
+            kind(**parts | {"text_config": _fields(text, TEXT) | own | {"model_type": text.model_type}}),
+            HEADS[1:],
+        )
+    else:
+        config, heads = kind(**_fields(kind, TEXT) | own), HEADS
+    tables = (getattr(transformers.models.auto.modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in heads)
+    torch.manual_seed(0)
+    model = getattr(transformers, next(table[family] for table in tables if family in table))._from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias") or not parameter.any():
+            parameter.data.normal_(std=0.05)
+    return model.float().eval()
+
+
+@torch.no_grad()
+def logits(model, call=None):
+    torch.manual_seed(0)
+    return (call or model)(input_ids=IDS.to(model.device), use_cache=False).logits
+
+
+@torch.no_grad()
+def with_values_of(packed, floats):
+    """A copy of the float model that holds the packed one's values."""
+    floats = copy.deepcopy(floats)
+    for name, layer in packed.named_modules():
+        if isinstance(layer, tm.nn.Linear):
+            floats.get_submodule(name).weight.copy_(layer.weight.dequantize())
+        elif isinstance(layer, tm.nn.Experts):
+            theirs, (first, down) = floats.get_submodule(name), layer.dequantize()
+            if theirs.has_gate and not theirs.is_concatenated:
+                first = torch.stack(first.chunk(2, 1), 2).flatten(1, 2)
+            for key, values in (("gate_up_proj" if theirs.has_gate else "up_proj", first), ("down_proj", down)):
+                getattr(theirs, key).copy_(values.mT if theirs.is_transposed else values)
+    return floats
+
+
+class Family:
+    """Each step returns its cell of the table, or raises."""
+
+    def __init__(self, name, folder, format="int4", group_size=32, **options):
+        self.floats, self.folder = tiny_family(name), Path(folder)
+        self.options = {"format": format, "group_size": group_size, "linears": True, "progress": False} | options
+
+    @cached_property
+    def model(self):
+        tm.quantize_model(copy.deepcopy(self.floats), **self.options | {"linears": False})  # it must have experts
+        return tm.quantize_model(copy.deepcopy(self.floats), **self.options)
+
+    @cached_property
+    def saved(self):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self.model.save_pretrained(self.folder / "packed", progress=False)
+        return self.folder / "packed"
+
+    def quantize(self):
+        assert error(logits(self.model), logits(with_values_of(self.model, self.floats))) < 1e-4
+        return "yes"
+
+    def quantize_while_loading(self):
+        copy.deepcopy(self.floats).save_pretrained(self.folder / "floats")
+        loaded = tm.from_pretrained(self.folder / "floats", **self.options)
+        assert tm.summary(loaded) == tm.summary(self.model) and torch.equal(logits(loaded), logits(self.model))
+        return "yes"
+
+    def save(self):
+        loaded = tm.from_pretrained(self.saved, progress=False)
+        assert type(loaded) is type(self.model) and torch.equal(logits(loaded), logits(self.model))
+        return "yes"
+
+    def transformers_reads(self):
+        try:
+            loaded, report = type(self.floats).from_pretrained(self.saved, output_loading_info=True)
+            got = logits(loaded)
+        except (ValueError, RuntimeError, AttributeError, KeyError):
+            return "raises"
+        assert not report["missing_keys"] and error(got, logits(self.model)) < 0.05  # it rounds the weights to 16 bits
+        return "yes"
+
+    def compile(self):
+        def run(model):
+            torch.compiler.reset()
+            return logits(model, torch.compile(model, fullgraph=True, backend="aot_eager"))
+
+        try:
+            got = run(self.model)
+        except torch._dynamo.exc.TorchDynamoException:
+            self.floats.set_experts_implementation("batched_mm")
+            try:
+                run(self.floats)
+            except torch._dynamo.exc.TorchDynamoException:
+                return "nor in floats"
+            raise
+        assert error(got, logits(self.model)) < 1e-4
+        return "yes"
+
+
+def sweep(name, steps=STEPS, **options):
+    """The cells of a family's row, or the reason for which it is refused."""
+    with tempfile.TemporaryDirectory() as folder:
+        family = Family(name, folder, **options)
+        try:
+            family.model  # noqa: B018
+        except ValueError as refusal:
+            return str(refusal).partition(": ")[2].partition(" (linears")[0]
+        cells = []
+        for step in steps:
+            try:
+                cells.append(getattr(family, step)())
+            except Exception as failure:
+                cells.append(f"FAILS ({type(failure).__name__}: {str(failure)[:150]})")
+        return cells
+
+
+def render(results):
+    rows = [f"| `{name}` | {' | '.join(cells)} |" for name, cells in results.items() if isinstance(cells, list)]
+    refused = [f"| `{name}` | Its {reason} |" for name, reason in results.items() if isinstance(reason, str)]
+    return "\n".join(
+        (
+            "# Model families\n",
+            "<!-- Generated by python tests/families.py --write. -->\n",
+            f"A tiny random model of each MoE family of transformers {transformers.__version__}, with int4 experts and linear layers, on",
+            "the CPU. Its logits must match those of the float model that holds the same values.",
+            "[checkpoints.md](checkpoints.md#saving) explains where transformers raises.\n",
+            f"| `model_type` | {' | '.join(STEPS.values())} |\n|{'---|' * (1 + len(STEPS))}",
+            *rows,
+            "\nThese are refused, except that `linears=True` packs their linear layers:\n\n| `model_type` | Reason |\n|---|---|",
+            *refused,
+            "",
+        )
+    )
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    steps = os.environ.get("STEPS", ",".join(STEPS)).split(",")
+    results = {}
+    for name in [each for each in sys.argv[1:] if each != "--write"] or FAMILIES:
+        results[name] = sweep(name, steps)
+        print(f"{name:24} {results[name]}", flush=True)
+    if "--write" in sys.argv:
+        PAGE.write_text(render(results))

@@ -1,0 +1,45 @@
+"""`summary`."""
+
+import re
+from collections import defaultdict
+
+import torch
+
+from ..nn import Experts, Linear
+
+
+def leave(module: torch.nn.Module, reason: str) -> None:
+    """Notes, for the summary, why a module stays in floats."""
+    module._marlin_left = reason  # type: ignore[assignment]
+
+
+def summary(model: torch.nn.Module) -> str:
+    """A table of what is packed and how, and of the matrices that were left in floats and why."""
+    rows: dict[tuple[str, str], list[int]] = defaultdict(list)
+    seen: set[int] = set()
+    for name, module in model.named_modules():
+        weights = (
+            (module.gate_up, module.down)
+            if isinstance(module, Experts)
+            else [module.weight]
+            if isinstance(module, Linear)
+            else ()
+        )
+        floats = [each for each in module.parameters(recurse=False) if each.dim() > 1 and id(each) not in seen]
+        seen.update(map(id, floats))
+        if weights:
+            schemes = (f"{each.format}, group {each.group_size}".replace("group -1", "per row") for each in weights)
+            state, size = " and ".join(dict.fromkeys(schemes)), sum(each.nbytes for each in weights)
+        elif floats:
+            reason = getattr(module, "_marlin_left", None)
+            state = str(floats[0].dtype).removeprefix("torch.") + (f": {reason}" if reason else "")
+            size = sum(each.nbytes for each in floats)
+        else:
+            continue
+        rows[re.sub(r"\b\d+\b", "*", name), state].append(size)
+    width = max((len(name) for name, _ in rows), default=0)
+    lines = [
+        f"{name:{width}} {len(sizes):4} x {sum(sizes) / len(sizes) / 1e6:8.1f} MB  {state}"
+        for (name, state), sizes in rows.items()
+    ]
+    return "\n".join((*lines, f"{sum(map(sum, rows.values())) / 1e9:.2f} GB in all"))

@@ -1,0 +1,1 @@
+"""torch_marlin inside other libraries. Importing one of these modules imports its library."""
