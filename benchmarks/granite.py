@@ -26,8 +26,8 @@ def load(device: str) -> tuple[Any, Tensor]:
 def perplexity(args: argparse.Namespace) -> None:
     model, input_ids = load(args.device)
     if args.format != "none":
-        options = {"activation_format": args.activation_format, "progress": False}
-        tm.quantize_model(model, args.format, args.group_size, not args.zero_points, **options)
+        options = {"activation_format": args.activation_format, "search_clipping": args.search_clipping}
+        tm.quantize_model(model, args.format, args.group_size, not args.zero_points, progress=False, **options)
     print(f"perplexity {model(input_ids, labels=input_ids).loss.exp():.3f}")
 
 
@@ -66,6 +66,7 @@ def main() -> None:
     command.add_argument("--format", default="int4", help="a weight format, or none")
     command.add_argument("--group-size", type=int)
     command.add_argument("--zero-points", action="store_true")
+    command.add_argument("--search-clipping", action="store_true")
     command.add_argument("--activation-format")
     command.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     for name, run in (("record-layer", record_layer), ("check-layer", check_layer)):

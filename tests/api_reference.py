@@ -1,6 +1,7 @@
 """Writes docs/api.md from the docstrings and the ops' schemas: python tests/api_reference.py."""
 
 import ast
+import dataclasses
 import inspect
 import textwrap
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import torch
 
 import torch_marlin as tm
+import torch_marlin.integrations.transformers
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 INTRODUCTION = """\
@@ -42,13 +44,13 @@ def described(heading, item):
 
 
 def describe_class(name, kind):
-    if "__init__" in vars(kind) and issubclass(kind, torch.nn.Module):
+    if "__init__" in vars(kind) and not dataclasses.is_dataclass(kind):
         heading = signature(name, kind.__init__)
     else:
         heading = wrapped(f"{name}({', '.join(kind.__annotations__)})")
     yield described(heading, kind)
     for key, member in vars(kind).items():
-        if key.startswith("_") or key in ("extra_repr", "state_dict"):
+        if key.startswith("_") or key in ("extra_repr", "state_dict", "to_dict", "from_dict", "get_loading_attributes"):
             continue
         if isinstance(member, property):
             yield described(f".{key}", member)
@@ -72,7 +74,12 @@ def section(title, prefix, space):
 
 
 def render():
-    sections = (("Weights and models", "tm", tm), ("Modules", "tm.nn", tm.nn), ("Ops", "tm.ops", tm.ops))
+    sections = (
+        ("Weights and models", "tm", tm),
+        ("Modules", "tm.nn", tm.nn),
+        ("Ops", "tm.ops", tm.ops),
+        ("transformers", "tm.integrations.transformers", tm.integrations.transformers),
+    )
     return "\n".join((INTRODUCTION, *(f"{part}\n" for each in sections for part in section(*each))))
 
 

@@ -89,6 +89,8 @@ def activate(values, activation="silu", alpha=1.702, limit=7.0):
     if activation == "relu2":
         return values.relu() ** 2
     gate, up = values.chunk(2, -1)
+    if activation == "swiglu_step":
+        return (gate * gate.sigmoid()).clamp(max=limit) * up.clamp(-limit, limit)
     if activation.startswith("swiglu"):
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     if activation == "swiglu_oai":

@@ -35,6 +35,7 @@ def test_float32_on_cpu():
         {"activation": "gelu_tanh"},
         {"activation": "relu2"},
         {"activation": "swiglu_clamp", "limit": 0.5},
+        {"activation": "swiglu_step", "limit": 0.5},
         {"activation": "swiglu_oai"},
         {"activation": "swiglu_oai", "alpha": 1.1, "limit": 0.8},
     ],

@@ -18,7 +18,7 @@ def gradients(function, *inputs):
 @pytest.mark.parametrize(
     "options",
     [{"activation": name} for name in ("silu", "gelu", "gelu_tanh", "relu2")]
-    + [{"activation": name, "limit": 0.7} for name in ("swiglu_clamp", "swiglu_oai")]
+    + [{"activation": name, "limit": 0.7} for name in ("swiglu_clamp", "swiglu_oai", "swiglu_step")]
     + [{"apply_router_weight_on_input": True}],
     ids=str,
 )

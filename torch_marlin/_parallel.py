@@ -78,7 +78,7 @@ class Share:
 
     def take(self, layer: Experts) -> Experts:
         weights = layer.gate_up, layer.down, layer.gate_up_bias, layer.down_bias
-        return self.experts(*weights, **layer._options()).train(layer.training)
+        return layer._as_share(self.experts(*weights, **layer._options()).train(layer.training))
 
     def _take_experts(
         self, gate_up: Sliceable, down: Sliceable, gate_up_bias: Tensor | None, down_bias: Tensor | None

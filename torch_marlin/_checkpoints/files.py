@@ -46,7 +46,8 @@ class Entry:
 
     def read(self, device: torch.device = CPU, *index: int | slice) -> Tensor:
         """A file is mapped, so only the indexed part is touched."""
-        return self.fetch(self.name)[index].to(device)
+        tensor = self.fetch(self.name)
+        return (tensor[index] if index else tensor).to(device)
 
 
 class Tensors:

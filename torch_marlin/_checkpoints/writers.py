@@ -106,7 +106,7 @@ class Gptq:
 
     def describe(self, schemes: dict[str, Scheme], unquantized: list[str]) -> dict[str, Any]:
         (usual, _), *others = _by_commonness(schemes)
-        dynamic = {f"-:{re.escape(name)}$": {} for name in unquantized}
+        dynamic: Scheme = {f"-:{re.escape(name)}$": {} for name in unquantized}
         dynamic |= {f"+:{re.escape(name)}$": scheme for scheme, names in others for name in names}
         settings = {"desc_act": True, "lm_head": "lm_head" in schemes, "checkpoint_format": "gptq", "dynamic": dynamic}
         return {"quant_method": "gptq"} | usual | settings

@@ -34,10 +34,18 @@ class WithIdentityExperts(Experts):
         passed = (topk_weights * (topk_ids >= routed)).sum(-1, keepdim=True)
         return super().forward(x, topk_ids, topk_weights) + (x * passed).to(x.dtype)
 
+    def _as_share(self, share: Experts) -> Experts:
+        return _with_identities(share, self.identity_experts)
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
         """In the shapes of the module that it replaces, which holds an unused gate_up for each identity expert."""
         gate_up, down = super().dequantize(dtype)
         return pad(gate_up, (0, 0, 0, 0, 0, self.identity_experts)), down
+
+
+def _with_identities(layer: Any, count: int) -> Experts:
+    layer.__class__, layer.identity_experts = WithIdentityExperts, count
+    return layer
 
 
 def fit_in(block: Any, floats: Any, layer: Experts) -> None:
@@ -47,4 +55,4 @@ def fit_in(block: Any, floats: Any, layer: Experts) -> None:
 
         block.__class__ = PackedLlama4TextMoe
     elif identities := getattr(floats, "zero_expert_num", 0):
-        layer.__class__, layer.identity_experts = WithIdentityExperts, identities
+        _with_identities(layer, identities)

@@ -133,7 +133,9 @@ class Export:
                 continue
             self._stacked_only.append(name)
             for expert in range(len(tags)):  # in capitals, so that the mapping renames only the prefix
-                tensors |= {f"{name}.{expert}.{word.upper()}.weight": tags[expert, run, None] for run, word in enumerate(words)}
+                tensors |= {
+                    f"{name}.{expert}.{word.upper()}.weight": tags[expert, run, None] for run, word in enumerate(words)
+                }
         return tensors
 
     def _reverted(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -146,7 +148,9 @@ class Export:
             model._weight_conversions = used
         for name in [name for name, tensor in stored.items() if tensor.dtype == _TAG]:
             part, expert, run = self._tagged[int(stored.pop(name))]
-            part.stored[expert][run] = re.sub(r"[A-Z]+_PROJ$", lambda word: word[0].lower(), name.removesuffix(".weight"))
+            part.stored[expert][run] = re.sub(
+                r"[A-Z]+_PROJ$", lambda word: word[0].lower(), name.removesuffix(".weight")
+            )
         return stored
 
     def steps(self) -> list[Callable[[], Named]]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -103,13 +103,17 @@ def from_pretrained(
             model = model_class(config)._from_config(config, dtype=dtype, **options).eval()
         return pack_floats(model, recipe, None, progress) if recipe.quantizes else model
 
+    if device.type == "meta":
+        options["use_kernels"] = False
     tensors = Tensors.in_files(files, folder.path, folder.weight_map())
     located = Located(tensors, files, settings, device if device_map is None else None, share, progress)
     config.transformers_weights = files[0].relative_to(folder.path).as_posix()
     kind = model_class(config)
     if kind.can_generate():
         options.setdefault("generation_config", read_generation_config(kind, config, folder))
-    with torch.inference_mode(False), torch.device("cpu"), _progress_bars(transformers, progress):
+    # transformers takes another default device for a device map. The context slows every call, so only then.
+    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with torch.inference_mode(False), on_cpu, _progress_bars(transformers, progress):
         model = kind.from_pretrained(
             folder.path,
             config=config,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._checkpoints.files import FLOATS, Entry, Tensors
 from .._checkpoints.matrix import Matrix, Reader, in_one_format
-from .._checkpoints.readers import stored_shape
+from .._checkpoints.readers import quantized_projection, stored_shape
 from .._checkpoints.stored import StoredWeight
 from .._parallel import Share
 from .._weights.layout import Layout
@@ -163,6 +163,14 @@ class Plan:
                 raise ValueError(f"{target}: must {need}, got {list(result.shape)} from {shapes}")
         return list(results)
 
+    def _if_quantized(self, name: str, rows: int, columns: int) -> Matrix | None:
+        keys = (key for key in (f"{name}.qweight", f"{name}.weight_packed", f"{name}.weight") if key in self.tensors)
+        return (
+            self._matrix(name, (rows, columns))
+            if any(quantized_projection(self.tensors, key) for key in keys)
+            else None
+        )
+
     def _matrix(self, name: str, shape: Sequence[int]) -> Matrix:
         if len(shape) != 2 or (matrix := self.reader(name, *shape)) is None:
             raise ValueError(f"{name}: is stored quantized, but not in a way that the quantization settings describe")
@@ -227,7 +235,7 @@ class Plan:
                     entry = self.tensors.claim(bias.keys[0][0], FLOATS, self.wanted[bias.target].shape)
                     stored[projection].bias = partial(_gate_first, entry, experts.alternates(projection))
             elif not source and (names := self.sources.by_expert.get(experts.name)):
-                stored[projection] = read_apart(experts, projection, names, self.tensors, self.reader)
+                stored[projection] = read_apart(experts, projection, names, self.tensors, self._if_quantized)
         quantized = [[each for each in part.matrices if isinstance(each, Matrix)] for part in stored.values()]
         are_all = [len(some) for some in quantized] == [len(part.matrices) for part in stored.values()]
         alike = [in_one_format(matrices) for matrices in quantized] if are_all else []

@@ -121,14 +121,14 @@ def enable() -> AbstractContextManager[Any]:
 
 
 class _Withholding(WeightRenaming):
-    """Hides from transformers every stored tensor that it is not to load."""
+    """Hides stored tensors from transformers. It is emptied afterwards, since an adapter is loaded through it too."""
 
-    def __init__(self, passed_on: set[str]) -> None:
+    def __init__(self, hidden: set[str]) -> None:
         super().__init__(_IGNORED, _IGNORED)
-        self.passed_on = passed_on
+        self.hidden = hidden
 
     def rename_source_key(self, source_key: str) -> tuple[str, None]:
-        return (source_key if source_key in self.passed_on else _IGNORED), None
+        return (_IGNORED if source_key in self.hidden else source_key), None
 
 
 @auto.register_quantizer(METHOD)
@@ -225,7 +225,9 @@ class MarlinQuantizer(HfQuantizer):
                 del model.all_tied_weights_keys[target]
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _IGNORED}
         passed_on = {key for target, keys in plan.passed_on.items() if target not in plan.withheld for key in keys}
-        return [_Withholding(passed_on), *weight_conversions]
+        hidden = set(found.tensors.names) - passed_on
+        self._restore.append(hidden.clear)
+        return [_Withholding(hidden), *weight_conversions]
 
     def _withhold(self, model: Any, name: str, dtype: torch.dtype | None) -> None:
         """As a plain attribute, a tensor is neither loaded nor allocated, but the code that initializes finds it."""

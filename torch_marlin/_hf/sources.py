@@ -62,7 +62,7 @@ class Sources:
         conversions = copy.deepcopy(conversions)  # they keep a state
         self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
-        self._experts = {name: module for name, module in model.named_modules() if is_experts(module)}
+        self._experts = {name: len(module.down_proj) for name, module in model.named_modules() if is_experts(module)}
         self.by_target: dict[str, Source] = {}
         self.by_expert: dict[str, ExpertNames] = {}  # by the name of the module
         self.quantized: set[str] = set()  # keys
@@ -120,5 +120,5 @@ class Sources:
         words, first = next(words for words in GATED_WORDS if word in words), 0
         for owner in owners:
             self.by_expert.setdefault(owner, ExpertNames(prefix, words, index_first, first))
-            first += len(self._experts[owner].down_proj)
+            first += self._experts[owner]
         return True

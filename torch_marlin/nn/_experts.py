@@ -138,6 +138,10 @@ class Experts(torch.nn.Module):
         names = ("activation", "alpha", "limit", "activation_format", "batch_invariant", "apply_router_weight_on_input")
         return {name: getattr(self, name) for name in names}
 
+    def _as_share(self, share: "Experts") -> "Experts":
+        """For a subclass to bring its own behaviour to a rank's share of it."""
+        return share
+
     def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
         layouts, fp8 = (self.gate_up.layout, self.down.layout), self.activation_format == "fp8"
         return ExpertsPlan(target, dtype, *layouts, self.activation, fp8, self.apply_router_weight_on_input).specs
