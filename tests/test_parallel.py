@@ -40,14 +40,14 @@ def test_split_that_cuts_a_group():
 @pytest.fixture
 def matrices_read(monkeypatch):
     """The routed experts' matrices whose codes have been read."""
-    seen, read_codes = [], Matrix.read_codes
+    seen, read_stored = [], Matrix.read_stored
 
-    def recording(matrix, device):
+    def recording(matrix):
         if ".experts." in matrix.name:
             seen.append(matrix)
-        return read_codes(matrix, device)
+        return read_stored(matrix)
 
-    monkeypatch.setattr(Matrix, "read_codes", recording)
+    monkeypatch.setattr(Matrix, "read_stored", recording)
     return seen
 
 

@@ -1,5 +1,6 @@
 """Reads the compressed-tensors format."""
 
+import functools
 import re
 from functools import partial
 
@@ -7,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .._weights.formats import FORMATS, FP8_BLOCK, PER_CHANNEL, ceil_div, group_count, in_units
-from .files import FLOATS, Tensors
+from .files import CPU, FLOATS, Tensors
 from .floats import SCALAR_SHAPES, block_rows_of, has_fp8_weight, read_fp4, read_fp8, read_mxfp8, weight_dtype
-from .matrix import Matrix, Reader, split_words, usual_group_size
+from .matrix import Decode, Matrix, Reader, split_words, usual_group_size, word_decoder
 from .settings import Settings
 
 _FORMATS = (
@@ -81,6 +82,11 @@ def _read(
     return read_fp8(tensors, name, rows, columns, "weight_scale", block_rows)
 
 
+@functools.cache
+def _unsigned(bits: int) -> Decode:
+    return lambda values: values.view(torch.uint8) + 2 ** (bits - 1)
+
+
 def _read_integers(tensors: Tensors, weights: Settings, name: str, rows: int, columns: int) -> Matrix:
     bits = weights.choice("num_bits", (4, 8), 8)
     format = FORMATS[f"int{bits}"]
@@ -112,27 +118,18 @@ def _read_integers(tensors: Tensors, weights: Settings, name: str, rows: int, co
         and unused.read().any()
     ):
         raise ValueError(f"{unused.name}: must be zero in a symmetric weight, got {int(unused.read().abs().max())}")
-    shape = tensors.claim_if_present(f"{name}.weight_shape", ("I64", "I32"), (2,))
-    if shape and shape.read().tolist() != [rows, columns]:
-        raise ValueError(f"{shape.name}: must be {[rows, columns]}, got {shape.read().tolist()}")
-
-    def unsigned(values: Tensor) -> Tensor:
-        return values.view(torch.uint8) + 2 ** (bits - 1)
-
-    def codes(device: torch.device, n: slice, k: slice) -> Tensor:
-        if packed:
-            return split_words(stored.read(device, n, in_units(k, 32 // bits)), bits)[:, : k.stop - k.start]
-        return unsigned(stored.read(device, n, k))
+    tensors.claim_if_present(f"{name}.weight_shape", ("I64", "I32"), (2,))
 
     def zero_points(values: Tensor) -> Tensor:
-        return split_words(values.T, bits)[:, :rows].T if packed else unsigned(values).expand(rows, groups)
+        return split_words(values.T, bits)[:, :rows].T if packed else _unsigned(bits)(values).expand(rows, groups)
 
     return Matrix(
         name,
         format,
         group_size,
         (rows, columns),
-        codes=codes,
+        stored=lambda n, k: stored.read(CPU, n, in_units(k, 32 // bits) if packed else k),
+        decode=word_decoder(bits) if packed else _unsigned(bits),
         scales=lambda: scales.read().expand(rows, groups),
         zeros=(lambda: zero_points(zeros.read())) if zeros else None,
         g_idx=g_idx.read if g_idx else None,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 FLOATS = ("BF16", "F16", "F32")
 CPU = torch.device("cpu")
-_DTYPE_NAMES = {
+DTYPE_NAMES = {
     torch.bfloat16: "BF16",
     torch.float16: "F16",
     torch.float32: "F32",
@@ -22,6 +22,8 @@ _DTYPE_NAMES = {
     torch.int8: "I8",
     torch.int32: "I32",
     torch.int64: "I64",
+    torch.int16: "I16",
+    torch.bool: "BOOL",
 }
 
 
@@ -63,7 +65,7 @@ class Tensors:
         @functools.cache
         def entry(name: str) -> Entry:
             tensor = tensors[name]
-            return Entry(name, lambda _: tensor, _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape))
+            return Entry(name, lambda _: tensor, DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape))
 
         return Tensors(tensors, entry, "the mapping")
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._weights.codes import split_nibbles
 from .._weights.formats import FORMATS, FP8_BLOCK, PER_CHANNEL, ceil_div, in_units
 from .._weights.scales import scale_values
-from .files import FLOATS, Entry, Tensors
+from .files import CPU, FLOATS, Entry, Tensors
 from .matrix import Matrix, Reader
 from .settings import Settings
 
@@ -20,7 +20,11 @@ _MODELOPT_ALGORITHMS = ("fp8", "fp8_per_channel_per_token", "mxfp8", "nvfp4", "w
 
 
 def _bytes(entry: Entry) -> Callable[..., Tensor]:
-    return lambda *where: entry.read(*where).view(torch.uint8)
+    return lambda *where: entry.read(CPU, *where).view(torch.uint8)
+
+
+def _as_they_are(codes: Tensor) -> Tensor:
+    return codes
 
 
 def weight_dtype(tensors: Tensors, name: str) -> str:
@@ -58,14 +62,20 @@ def read_fp8(tensors: Tensors, name: str, rows: int, columns: int, scale_name: s
         return values[torch.arange(rows, device=values.device) // block_rows] if block_rows else values.expand(rows, 1)
 
     return Matrix(
-        name, FORMATS["fp8"], FP8_BLOCK if block_rows else PER_CHANNEL, (rows, columns), _bytes(codes), scales
+        name,
+        FORMATS["fp8"],
+        FP8_BLOCK if block_rows else PER_CHANNEL,
+        (rows, columns),
+        _bytes(codes),
+        _as_they_are,
+        scales,
     )
 
 
 def read_mxfp8(tensors: Tensors, name: str, rows: int, columns: int, scale_name: str) -> Matrix:
     codes = tensors.claim(f"{name}.weight", ("F8_E4M3",), (rows, columns))
     scales = tensors.claim(f"{name}.{scale_name}", E8M0, (rows, columns // 32))
-    return Matrix(name, FORMATS["mxfp8"], 32, (rows, columns), _bytes(codes), _bytes(scales))
+    return Matrix(name, FORMATS["mxfp8"], 32, (rows, columns), _bytes(codes), _as_they_are, _bytes(scales))
 
 
 def read_fp4(
@@ -89,7 +99,8 @@ def read_fp4(
         format,
         group_size,
         (rows, columns),
-        codes=lambda device, n, k: split_nibbles(_bytes(pairs)(device, n, in_units(k, 2))),
+        stored=lambda n, k: _bytes(pairs)(n, in_units(k, 2)),
+        decode=split_nibbles,
         scales=_bytes(scales),
         global_scale=global_scale,
     )
@@ -174,16 +185,17 @@ def read_stacked_mxfp4(tensors: Tensors, name: str, experts: int, rows: int, col
     scales = tensors.claim(f"{name}_scales", E8M0, (experts, halves * rows, columns // 32))
 
     def matrix(expert: int, half: int) -> Matrix:
-        def codes(device: torch.device, n: slice, k: slice) -> Tensor:
+        def stored(n: slice, k: slice) -> Tensor:
             own = slice(halves * n.start + half, halves * n.stop, halves)
-            return split_nibbles(blocks.read(device, expert, own, in_units(k, 32)).flatten(1))
+            return blocks.read(CPU, expert, own, in_units(k, 32)).flatten(1)
 
         return Matrix(
             f"{name}_blocks[{expert}]",
             FORMATS["mxfp4"],
             32,
             (rows, columns),
-            codes=codes,
+            stored=stored,
+            decode=split_nibbles,
             scales=lambda: _bytes(scales)()[expert, half::halves],
         )
 

@@ -8,8 +8,8 @@ from functools import partial
 from torch import Tensor
 
 from .._weights.formats import FORMATS, ceil_div, in_units
-from .files import FLOATS, Entry, Tensors
-from .matrix import Matrix, Reader, split_words, usual_group_size
+from .files import CPU, FLOATS, Entry, Tensors
+from .matrix import Matrix, Reader, split_words, usual_group_size, word_decoder
 from .settings import Settings
 
 _AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # the field that holds each of eight neighbouring columns
@@ -81,7 +81,8 @@ def _read_gptq(
         FORMATS[f"int{bits}"],
         group_size,
         (rows, columns),
-        codes=lambda device, n, k: split_words(words.read(device, in_units(k, 32 // bits), n).T, bits),
+        stored=lambda n, k: words.read(CPU, in_units(k, 32 // bits), n),
+        decode=word_decoder(bits, transposed=True),
         scales=lambda: scales.read().T,
         zeros=zero_points,
         g_idx=g_idx.read if g_idx else None,
@@ -89,7 +90,7 @@ def _read_gptq(
 
 
 def _split_awq(words: Tensor) -> Tensor:
-    return split_words(words, 4).unflatten(-1, (-1, 8))[..., _AWQ_FIELDS].flatten(-2).T
+    return split_words(words, 4).unflatten(-1, (-1, 8))[..., _AWQ_FIELDS].flatten(-2).mT
 
 
 def _read_awq(tensors: Tensors, settings: Settings, name: str, rows: int, columns: int) -> Matrix | None:
@@ -102,7 +103,8 @@ def _read_awq(tensors: Tensors, settings: Settings, name: str, rows: int, column
         FORMATS["int4"],
         group_size,
         (rows, columns),
-        codes=lambda device, n, k: _split_awq(words.read(device, k, in_units(n, 8)))[: n.stop - n.start],
+        stored=lambda n, k: words.read(CPU, k, in_units(n, 8)),
+        decode=_split_awq,
         scales=lambda: scales.read().T,
         zeros=lambda: _split_awq(zeros.read())[:rows],
     )

@@ -1,5 +1,7 @@
 """What every reader produces."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +12,9 @@ from .._weights.codes import split_nibbles
 from .._weights.formats import PER_CHANNEL, Format, in_units
 from .files import CPU
 
+# From a stack of stored tensors to codes [..., N or more, K or more]. Matrices that share one are decoded together.
+Decode = Callable[[Tensor], Tensor]
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -19,7 +24,8 @@ class Matrix:
     format: Format
     group_size: int
     shape: tuple[int, int]
-    codes: Callable[[torch.device, slice, slice], Tensor]  # of these rows and columns, which start at multiples of 16
+    stored: Callable[[slice, slice], Tensor]  # on the CPU: what holds these rows and columns, from multiples of 16
+    decode: Decode
     scales: Callable[[], Tensor]
     zeros: Callable[[], Tensor] | None = None
     g_idx: Callable[[], Tensor] | None = None
@@ -32,9 +38,9 @@ class Matrix:
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from None
 
-    def read_codes(self, device: torch.device) -> Tensor:
+    def read_stored(self) -> Tensor:
         (top, left), (rows, columns) = self.origin, self.shape
-        return self.codes(device, slice(top, top + rows), slice(left, left + columns))
+        return self.stored(slice(top, top + rows), slice(left, left + columns))
 
     def groups(self) -> Tensor:
         """Each column's group."""
@@ -65,7 +71,7 @@ class Matrix:
         if self.g_idx and group_size != self.group_size:
             wide = replace(wide, g_idx=lambda: self.groups().argsort(stable=True).argsort() // group_size)
         wide_zeros = None if zeros is None else lambda: zeros()[:, old_groups] + offset
-        return replace(wide, codes=lambda *where: self.codes(*where) + offset, zeros=wide_zeros)
+        return replace(wide, decode=lambda stored: self.decode(stored) + offset, zeros=wide_zeros)
 
     def _cut(self, origin: tuple[int, int], shape: tuple[int, int], sides: tuple[slice, slice]) -> "Matrix":
         scales, zeros = self.scales, self.zeros
@@ -76,6 +82,16 @@ class Matrix:
 
 # Given a projection's name and [N, K]; returns None if the checkpoint holds it unquantized.
 Reader = Callable[[str, int, int], Matrix | None]
+
+
+def read_codes(matrices: Sequence[Matrix], device: torch.device) -> Tensor:
+    """uint8 [matrices, N, K]."""
+    rows, columns = matrices[0].shape
+    runs = [
+        decode(torch.stack([matrix.read_stored().to(device) for matrix in run]))[:, :rows, :columns]
+        for decode, run in itertools.groupby(matrices, lambda matrix: matrix.decode)
+    ]
+    return (runs[0] if len(runs) == 1 else torch.cat(runs)).contiguous()
 
 
 def in_one_format(matrices: Sequence[Matrix]) -> list[Matrix] | None:
@@ -99,3 +115,8 @@ def split_words(words: Tensor, bits: int) -> Tensor:
     """int32 [..., W] to its unsigned fields, the lowest first: uint8 [..., W * 32 / bits]."""
     fields = words.new_empty(words.shape).copy_(words).view(torch.uint8)
     return fields if bits == 8 else split_nibbles(fields)
+
+
+@functools.cache
+def word_decoder(bits: int, transposed: bool = False) -> Decode:
+    return lambda words: split_words(words.mT if transposed else words, bits)

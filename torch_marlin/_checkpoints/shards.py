@@ -1,4 +1,8 @@
-"""Writing tensors into safetensors files of a bounded size."""
+"""Writing tensors into safetensors files of a bounded size, as they come.
+
+safetensors' own writer needs a whole file's tensors in memory first, which halves the rate. Here a file starts with
+room for its header, which is filled in last and padded with spaces, as the format allows.
+"""
 
 import json
 import os
@@ -6,62 +10,97 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from .files import DTYPE_NAMES
 from .folder import index_file, single_file
 
+ENTRY_BYTES = 128  # of the header, for a tensor besides its name
+_MAX_HEADER_BYTES = 4 << 20
+_PIECE_BYTES = 16 << 20  # copied from a device at a time
+_SYNC_BYTES = 128 << 20  # the disk takes these while the next are prepared
 
-def _write(tensors: dict[str, Tensor], path: Path) -> None:
-    from safetensors.torch import save_file
 
-    save_file(tensors, path, {"format": "pt"})
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
+class _Shard:
+    def __init__(self, path: Path, header_bytes: int, syncing: ThreadPoolExecutor) -> None:
+        self.names: list[str] = []
+        self.nbytes, self.room = 0, header_bytes - ENTRY_BYTES
+        self.file = path.open("wb", buffering=_PIECE_BYTES)
+        self.file.seek(8 + header_bytes)
+        self._header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        self._header_bytes, self._written, self._synced = header_bytes, 0, 0
+        self._uneven: dict[str, Tensor] = {}  # they go last, so that every tensor stays aligned
+        self._syncing, self._syncs = syncing, list[Future[None]]()
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        self.names.append(name)
+        self.nbytes += tensor.nbytes
+        self.room -= len(json.dumps(name)) + ENTRY_BYTES
+        if tensor.nbytes % 8:
+            self._uneven[name] = tensor
+        else:
+            self._write(name, tensor)
+
+    def _write(self, name: str, tensor: Tensor) -> None:
+        start, self._written = self._written, self._written + tensor.nbytes
+        entry = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, self._written)}
+        self._header[name] = entry
+        for piece in tensor.flatten().contiguous().view(torch.uint8).split(_PIECE_BYTES) if tensor.numel() else ():
+            self.file.write(piece.cpu().numpy().data)
+        if self._written - self._synced >= _SYNC_BYTES and (not self._syncs or self._syncs[-1].done()):
+            self._synced = self._written
+            self._syncs.append(self._syncing.submit(os.fsync, self.file.fileno()))
+
+    def finish(self) -> None:
+        for name in sorted(self._uneven, key=lambda name: -self._uneven[name].itemsize):
+            self._write(name, self._uneven[name])
+        header = json.dumps(self._header, separators=(",", ":")).encode().ljust(self._header_bytes)
+        assert len(header) == self._header_bytes
+        self.file.seek(0)
+        self.file.write(len(header).to_bytes(8, "little") + header)
+        for sync in self._syncs:
+            sync.result()
+        self.file.close()
 
 
 class Shards:
-    """Collects contiguous CPU tensors. One shard is written while the next fills."""
+    """header_bytes: enough for the entries of all the tensors, or else more files are begun."""
 
-    def __init__(self, folder: Path, max_bytes: int, variant: str | None) -> None:
+    def __init__(self, folder: Path, max_bytes: int, header_bytes: int, variant: str | None) -> None:
         self._folder, self._max_bytes, self._variant = folder, max_bytes, variant
-        self._pending: dict[str, Tensor] = {}
-        self._pending_bytes = self._total_bytes = 0
-        self._names: list[list[str]] = []
-        self._writer = ThreadPoolExecutor(1)
-        self._writing: Future[None] | None = None
+        self._header_bytes = min(header_bytes + 1024, _MAX_HEADER_BYTES) // 8 * 8
+        self._syncing = ThreadPoolExecutor(1)
+        self._shards: list[_Shard] = []
+        self._begin()
+
+    def _begin(self) -> None:
+        self._shards.append(_Shard(self._folder / f"{len(self._shards)}.part", self._header_bytes, self._syncing))
 
     def add(self, name: str, tensor: Tensor) -> None:
-        if self._pending and self._pending_bytes + tensor.nbytes > self._max_bytes:
-            self._flush()
-        self._pending[name] = tensor
-        self._pending_bytes += tensor.nbytes
-        self._total_bytes += tensor.nbytes
-
-    def _flush(self) -> None:
-        if self._writing:
-            self._writing.result()
-        self._writing = self._writer.submit(_write, self._pending, self._folder / f"{len(self._names)}.part")
-        self._names.append(list(self._pending))
-        self._pending, self._pending_bytes = {}, 0
+        shard = self._shards[-1]
+        is_full = shard.nbytes + tensor.nbytes > self._max_bytes or shard.room < len(json.dumps(name)) + ENTRY_BYTES
+        if shard.names and is_full:
+            shard.finish()
+            self._begin()
+        self._shards[-1].add(name, tensor)
 
     def __enter__(self) -> "Shards":
         return self
 
     def __exit__(self, error_type: Any, *details: Any) -> None:
-        with self._writer:
+        with self._shards[-1].file, self._syncing:
             if error_type is None:
-                self._flush()
-        if error_type is None and self._writing:
-            self._writing.result()
-            self._name_files()
+                self._shards[-1].finish()
+                self._name_files()
 
     def _name_files(self) -> None:
-        count, whole = len(self._names), single_file(self._variant)
+        count, whole = len(self._shards), single_file(self._variant)
         weight_map: dict[str, str] = {}
-        for number, names in enumerate(self._names):
+        for number, shard in enumerate(self._shards):
             file = whole if count == 1 else whole.replace(".safetensors", f"-{number + 1:05}-of-{count:05}.safetensors")
             (self._folder / f"{number}.part").rename(self._folder / file)
-            weight_map |= dict.fromkeys(names, file)
+            weight_map |= dict.fromkeys(shard.names, file)
         if count > 1:
-            index = {"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map}
+            index = {"metadata": {"total_size": sum(shard.nbytes for shard in self._shards)}, "weight_map": weight_map}
             (self._folder / index_file(self._variant)).write_text(json.dumps(index, indent=2))

@@ -14,7 +14,7 @@ from .._weights.slicing import Index, indexes
 from .._weights.weight import QuantizedWeight, build
 from .files import CPU, Tensors
 from .floats import read_stacked_mxfp4
-from .matrix import Matrix
+from .matrix import Matrix, read_codes
 from .readers import choose_reader
 from .settings import Settings
 
@@ -119,7 +119,7 @@ class StoredWeight:
     def _source(self, sides: Plain) -> Callable[[builtins.slice], Plain]:
         def read(part: slice) -> Plain:
             matrices = self.matrices[self._halves * part.start : self._halves * part.stop]
-            codes = torch.stack([matrix.read_codes(self.device) for matrix in matrices])
+            codes = read_codes(matrices, self.device)
             sides.format.code.check(codes)
             plain = replace(sides.select(part), codes=codes.view(-1, *sides.codes.shape[1:]))
             return plain.map(lambda tensor: tensor.to(self.device))

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, revert_weight_conversion
 
+from .._checkpoints.shards import ENTRY_BYTES
 from .._checkpoints.writers import CompressedTensors, Gptq, Scheme, stacked_mxfp4
 from .._weights.plain import Plain
 from .._weights.tiling import chunks
@@ -29,10 +30,6 @@ class _Part(NamedTuple):
     weight: QuantizedWeight
     bias: Tensor | None  # of experts; a linear layer's goes with the floats
     stored: list[list[str]]  # [experts][runs]
-
-
-def _on_cpu(tensor: Tensor) -> Tensor:
-    return tensor.detach().contiguous().to("cpu", copy=True)
 
 
 def _run_of_rows(plain: Plain, run: int, runs: int) -> Plain:
@@ -153,10 +150,18 @@ class Export:
             )
         return stored
 
+    def header_bytes(self) -> int:
+        """At most. A stored matrix has up to six tensors."""
+        names = [
+            *self._floats,
+            *6 * [f"{name}.weight_global_scale" for part in self._parts for each in part.stored for name in each],
+        ]
+        return sum(len(name) + 2 + ENTRY_BYTES for name in names)
+
     def steps(self) -> list[Callable[[], Named]]:
         encode = self._encode_as_gpt_oss if self._as_gpt_oss else self._encode
         return [
-            lambda: ((name, _on_cpu(each)) for name, each in self._floats.items()),
+            lambda: iter(self._floats.items()),
             *(partial(encode, part) for part in self._parts),
         ]
 
@@ -174,7 +179,7 @@ class Export:
                 names = [each[run] for each in part.stored[some]]
                 self._schemes |= dict.fromkeys(names, scheme)
                 for suffix, stack in tensors.items():
-                    yield from zip((f"{name}.{suffix}" for name in names), _on_cpu(stack), strict=True)
+                    yield from zip((f"{name}.{suffix}" for name in names), stack.contiguous().cpu(), strict=True)
 
     def _encode_as_gpt_oss(self, part: _Part) -> Named:
         weight = part.weight
@@ -183,11 +188,11 @@ class Export:
             for some in chunks(len(part.stored), weight.shape[-2:].numel(), weight.device)
         ]
         for key in pieces[0]:
-            yield f"{part.name}_{key}", torch.cat([piece[key] for piece in pieces]).cpu()
+            yield f"{part.name}_{key}", torch.cat([piece[key] for piece in pieces])
         if part.bias is not None:
             yield (
                 f"{part.name}_bias",
-                _on_cpu(torch.stack(part.bias.chunk(2, 1), 2).flatten(1) if weight.gated else part.bias),
+                (torch.stack(part.bias.chunk(2, 1), 2).flatten(1) if weight.gated else part.bias),
             )
 
     def settings(self) -> dict[str, Any] | None:

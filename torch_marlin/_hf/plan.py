@@ -82,12 +82,18 @@ class Plan:
         tensors.check_all_used(partial(is_spare, model, tensors))
         if recipe.quantizes:
             for name, conversion in plan_conversions(model, recipe, taken=self.packings).items():
-                if any(key in self.floats for key in self._tensors_of(name)):
-                    self._pack(name, partial(self._quantize, name, conversion), conversion.nbytes)
-                elif tied_to := self.ties.get(f"{name}.weight"):  # a head of its own, from the embeddings' values
-                    self.floats[f"{name}.weight"] = partial(self._copy_of, tied_to, f"{name}.weight")
-                    self._pack(name, partial(self._quantize, name, conversion), conversion.nbytes)
+                self._plan_conversion(name, conversion)
         self._plan_ties()
+
+    def _plan_conversion(self, name: str, conversion: Conversion) -> None:
+        if not any(key in self.floats for key in self._tensors_of(name)):
+            if (tied_to := self.ties.get(f"{name}.weight")) is None:
+                return
+            if type(self.model.get_submodule(_owner(tied_to))) is type(self.model.get_submodule(name)):
+                name = _owner(tied_to)  # the twin that is stored
+            else:  # a head of its own, from the embeddings' values
+                self.floats[f"{name}.weight"] = partial(self._copy_of, tied_to, f"{name}.weight")
+        self._pack(name, partial(self._quantize, name, conversion), conversion.nbytes)
 
     def _tensors_of(self, name: str) -> list[str]:
         return [f"{name}.{key}" for key in self.model.get_submodule(name).state_dict()]

@@ -63,7 +63,7 @@ def _write(
     from .export import Export
 
     export = Export(model, state)
-    with Shards(draft, max_bytes, variant) as shards, torch.no_grad():
+    with Shards(draft, max_bytes, export.header_bytes(), variant) as shards, torch.no_grad():
         for step in tqdm(export.steps(), "Saving", unit="module", disable=not progress):
             for name, tensor in step():
                 shards.add(name, tensor)
