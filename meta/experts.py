@@ -26,7 +26,7 @@ _ARGUMENTS = (
     "str down_layout, Tensor? gate_up_bias=None, Tensor? down_bias=None, Tensor? expert_map=None, "
     "str activation='silu', float? alpha=None, float? limit=None, bool batch_invariant=False, "
     "str? activation_format=None, Tensor? x_scales=None, ScalarType? out_dtype=None, "
-    "bool apply_router_weight_on_input=False"
+    "bool apply_router_weight_on_input=False, Tensor? residual=None"
 )
 
 
@@ -51,6 +51,7 @@ class FusedMoe(NamedTuple):
     x_scales: Tensor | None = None
     out_dtype: torch.dtype | None = None
     apply_router_weight_on_input: bool = False
+    residual: Tensor | None = None
 
 
 def check_activation_format(activation_format: str | None, layout: Layout) -> None:
@@ -114,6 +115,8 @@ def fused_moe(call: FusedMoe) -> Tensor:
         raise ValueError(f"out_dtype: must be {' or '.join(map(str, dtypes))} on {device}, got {dtype}")
     check_tensor("topk_ids", call.topk_ids, ID_DTYPES, (x.shape[0], "top_k"), device)
     check_tensor("topk_weights", call.topk_weights, FLOAT_DTYPES, call.topk_ids.shape, device)
+    if call.residual is not None:
+        check_tensor("residual", call.residual, (dtype,), x.shape, device)
     return x.new_empty(x.shape, dtype=dtype)
 
 

@@ -82,7 +82,7 @@ def _register(name: str, op: Op) -> None:
     _library.impl(name, _filling(allocate, torch.autocast("cpu", enabled=False)(cpu)), "CPU")
     _library.impl(name, (repeating if op.repeats else _filling)(allocate, cuda), "CUDA")
     _library.impl(name, _elsewhere(name, allocate), "CompositeExplicitAutograd")
-    if not schema.is_mutable:
+    if schema.returns:
         _library.impl(name, autograd_kernel(packet.default, op.gradient), "Autograd", with_keyset=True)
     if op.narrows_x:
         _library.impl(name, _narrowing(packet.default, "cpu"), "AutocastCPU")

@@ -87,3 +87,39 @@ struct Half {
 };
 
 #undef TM_HALF_ASM
+
+// The eight floats in 16 bytes.
+template <typename H>
+struct Eight {
+  float values[8];
+
+  TM_DEVICE explicit Eight(uint4 words) {
+    const Pair pairs[4] = {words.x, words.y, words.z, words.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = H::to_float(pairs[i / 2], i % 2);
+  }
+
+  TM_DEVICE static uint4 pack(const float (&v)[8]) {
+    return {H::to_pair(v[0], v[1]), H::to_pair(v[2], v[3]), H::to_pair(v[4], v[5]), H::to_pair(v[6], v[7])};
+  }
+
+  TM_DEVICE void add_to(float (&sums)[8]) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i] += values[i];
+  }
+
+  TM_DEVICE float sum_of_squares() const {
+    float sum = 0.0f;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sum = fmaf(values[i], values[i], sum);
+    return sum;
+  }
+
+  // Each value times `factor` and its own gain.
+  TM_DEVICE uint4 scaled(float factor, uint4 gains) const {
+    Eight out(gains);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) out.values[i] *= values[i] * factor;
+    return pack(out.values);
+  }
+};

@@ -54,6 +54,15 @@ TM_DEVICE float fast_reciprocal(float value) {
   return value;
 }
 
+constexpr float kLog2E = 1.44269504f;
+
+TM_DEVICE float fast_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+TM_DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
+
 // NaN if either is.
 TM_DEVICE float larger(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -69,8 +78,10 @@ TM_DEVICE u32 sort_key(float value) {
 
 TM_DEVICE float from_sort_key(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffffu : ~key); }
 
+// Over each run of kLanes lanes.
+template <int kLanes = 32>
 TM_DEVICE float warp_sum(float value) {
 #pragma unroll
-  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  for (int distance = kLanes / 2; distance; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
   return value;
 }

@@ -190,3 +190,21 @@ TM_DEVICE void load_matrices(u32 (&out)[4], const void* row) {
                : "r"(shared_address(row))
                : "memory");
 }
+
+// The same, each matrix transposed.
+TM_DEVICE void load_matrices_transposed(u32 (&out)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// Past L1, and first in line to leave L2.
+TM_DEVICE uint4 load_16_once(const void* global) {
+  uint4 out;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(out.x), "=r"(out.y), "=r"(out.z), "=r"(out.w)
+               : "l"(global), "l"(cache_policy(true))
+               : "memory");
+  return out;
+}

@@ -18,13 +18,8 @@ enum class Destination {
 TM_DEVICE float at_most(float value, float limit) { return value > limit ? limit : value; }
 TM_DEVICE float at_least(float value, float limit) { return value < limit ? limit : value; }
 
-TM_DEVICE float fast_exp2(float value) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
-
 TM_DEVICE float times_sigmoid(float value, float argument) {
-  return value * fast_reciprocal(1.0f + fast_exp2(argument * -1.44269504f));
+  return value * fast_reciprocal(1.0f + fast_exp2(argument * -kLog2E));
 }
 
 // Abramowitz and Stegun's formula 26.2.19, good to 1e-6 in float32. With erff the widest tile spills.

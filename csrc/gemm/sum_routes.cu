@@ -7,6 +7,7 @@ using H = Half<settings::kDtype>;
 struct Params {
   const uint4* routes;  // by position
   const int* positions;
+  const uint4* residual;  // or null
   uint4* out;
   int row_chunks;
   int top_k;
@@ -15,7 +16,9 @@ struct Params {
 extern "C" __global__ void __launch_bounds__(256) sum_routes(const __grid_constant__ Params p) {
   constexpr int kBatch = 8;  // loads in flight
   const int chunk = blockIdx.y * blockDim.x + threadIdx.x;
+  const i64 place = i64(blockIdx.x) * p.row_chunks + chunk;
   float sums[8] = {};
+  uint4 residual = {};
   for (int first = 0; first < p.top_k; first += kBatch) {
     int positions[kBatch];
 #pragma unroll
@@ -23,6 +26,7 @@ extern "C" __global__ void __launch_bounds__(256) sum_routes(const __grid_consta
       positions[i] = first + i < p.top_k ? __ldcg(p.positions + blockIdx.x * p.top_k + first + i) : -1;
     }
     if (first == 0) follow_previous_kernel();
+    if (first == 0 && p.residual && chunk < p.row_chunks) residual = __ldcg(p.residual + place);
     uint4 parts[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -32,13 +36,10 @@ extern "C" __global__ void __launch_bounds__(256) sum_routes(const __grid_consta
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (first + i >= p.top_k) break;
-      const Pair pairs[4] = {parts[i].x, parts[i].y, parts[i].z, parts[i].w};
-#pragma unroll
-      for (int j = 0; j < 8; ++j) sums[j] += H::to_float(pairs[j / 2], j % 2);
+      Eight<H>(parts[i]).add_to(sums);
     }
   }
-  if (chunk < p.row_chunks) {
-    p.out[i64(blockIdx.x) * p.row_chunks + chunk] = {H::to_pair(sums[0], sums[1]), H::to_pair(sums[2], sums[3]),
-                                                     H::to_pair(sums[4], sums[5]), H::to_pair(sums[6], sums[7])};
-  }
+  if (chunk >= p.row_chunks) return;
+  Eight<H>(residual).add_to(sums);
+  p.out[place] = Eight<H>::pack(sums);
 }

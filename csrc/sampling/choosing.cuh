@@ -6,8 +6,6 @@
 constexpr int kThreads = 256;  // of a block that uses the block_ functions
 constexpr int kBatch = 16;     // loads that a thread keeps in flight
 
-TM_DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
-
 // Rows [outer, inner, columns] of floats, with any strides.
 struct Rows {
   const void* data;

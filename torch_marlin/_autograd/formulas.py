@@ -12,10 +12,10 @@ from .kernel import Gradients
 @gradient
 def fused_moe(of_out: Tensor, arguments: dict[str, Any], integers: list[Tensor]) -> Gradients:
     if arguments["x_scales"] is not None:
-        return {}
+        return {"residual": of_out}
     # With FP8 activations this is the gradient of the layer without their rounding.
     of_x, of_weights = torch.ops.marlin._fused_moe_backward(of_out, **arguments)
-    return {"x": of_x, "topk_weights": of_weights}
+    return {"x": of_x, "topk_weights": of_weights, "residual": of_out}
 
 
 @gradient

@@ -44,4 +44,4 @@ def fused_moe(out: Tensor, call: FusedMoe) -> None:
             inner = _round_to_fp8(inner.to(out.dtype))
         y = project(inner, call.down, call.down_layout, call.down_bias, expert, call.batch_invariant)
         total.index_add_(0, tokens, y if on_input else y * gains)
-    out.copy_(total)
+    out.copy_(total if call.residual is None else total + call.residual)

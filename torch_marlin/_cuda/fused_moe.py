@@ -1,6 +1,7 @@
 """`fused_moe`: which kernels run, and in what order."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from .._weights.layout import parse_layout
 from ..meta.experts import FusedMoe
 from ..meta.registry import on_cuda_repeating
 from .gemm.few_tokens import FewTokens
+from .gemm.fusion import ResidualParams
 from .gemm.grouped_gemm import GroupedGemm
 from .gemm.operands import EpilogueSettings, FormatSettings, Tokens, Weights
 from .gemm.reorder_columns import ReorderColumns, reorder_columns
@@ -22,9 +24,15 @@ from .gemm.sum_routes import SumRoutes, sum_routes
 from .quantize.quantize_tokens import QuantizeTokens, quantize_tokens
 from .routing.routing import RoutingParams
 from .routing.sort_routes import SortRoutes, sort_routes
-from .tensors import aligned_rows
+from .tensors import aligned, aligned_rows
 from .tuning import rules
 from .tuning.tables import table_for
+
+
+class Layer(NamedTuple):
+    up: Weights
+    down: Weights
+    settings: tuple[float, float]  # the activation's alpha and limit
 
 
 class ExpertsPlan:
@@ -74,9 +82,8 @@ class ExpertsPlan:
             return Tokens.empty_fp8(routes, self.down.columns, like.device)
         return Tokens(like.new_empty(routes, self.down.columns))
 
-    def few(
-        self, out: Tensor, x: Tokens, routing: RoutingParams, up: Weights, down: Weights, settings: tuple[float, float]
-    ) -> Work:
+    def few(self, out: Tensor, x: Tokens, routing: RoutingParams, layer: Layer, residual: Tensor | None) -> Work:
+        up, down, settings = layer
         chain = Chain(out.get_device())
         inner = self._empty_inner(routing.routes, out)
         scratch, routes_per_row = [*inner], routing.top_k
@@ -90,12 +97,12 @@ class ExpertsPlan:
         first.launch(chain, self.target, inner.as_output(*settings), x, up, routing, routes_per_row, scatters_for)
         if self.down.orders == 2:
             inner = reorder_columns(chain, inner, down, routing)
-        self._few_down.launch(chain, self.target, Tokens(out).as_output(), inner, down, routing)
+        output = Tokens(out).as_output()
+        self._few_down.launch(chain, self.target, output, inner, down, routing, residual=ResidualParams(residual))
         return Work(chain.launches, [tensor for tensor in scratch if tensor is not None])
 
-    def grouped(
-        self, out: Tensor, x: Tokens, routing: RoutingParams, up: Weights, down: Weights, settings: tuple[float, float]
-    ) -> None:
+    def grouped(self, out: Tensor, x: Tokens, routing: RoutingParams, layer: Layer, residual: Tensor | None) -> None:
+        up, down, settings = layer
         chain = Chain(out.get_device())
         which = rules.pick_grouped([spec.tile for spec in self._grouped_up], routing.routes, routing.global_experts)
         first, second = self._grouped_up[which], self._grouped_down[which]
@@ -113,7 +120,7 @@ class ExpertsPlan:
             inner = reorder_columns(chain, inner, down, routing, routes_per_row=0, positions=tables.positions)
         routes = out.new_empty(routing.routes, self.down.rows)
         second.launch(chain, self.target, Tokens(routes).as_output(), inner, down, tables, gains=down_gains)
-        sum_routes(chain, out, routes, tables.positions)
+        sum_routes(chain, out, routes, tables.positions, residual)
 
 
 @functools.cache
@@ -134,21 +141,22 @@ def fused_moe(out: Tensor, call: FusedMoe) -> Work | None:
     plan = _loaded_plan(out.get_device(), out.dtype, layouts, call.activation, fp8, call.apply_router_weight_on_input)
     routing = RoutingParams.of(call.topk_ids, call.topk_weights, call.expert_map, experts=len(call.gate_up))
     if not (routing.routes and routing.experts and routing.global_experts):
-        out.zero_()
+        out.zero_() if call.residual is None else out.copy_(call.residual)
         return None
     x, tokens = aligned_rows(call.x), len(out)
     up = Weights("gate_up", call.gate_up, plan.up, call.gate_up_bias)
     down = Weights("down", call.down, plan.down, call.down_bias)
-    settings = _activations.resolve(call.activation, call.alpha, call.limit)
+    layer = Layer(up, down, _activations.resolve(call.activation, call.alpha, call.limit))
+    residual = None if call.residual is None else aligned(call.residual)
     are_few = rules.takes_few_path(tokens, routing.top_k, routing.global_experts)
     if are_few and plan.has_few_path and not call.batch_invariant:
-        return plan.few(out, Tokens(x, call.x_scales), routing, up, down, settings)
+        return plan.few(out, Tokens(x, call.x_scales), routing, layer, residual)
     if tokens <= rules.CHUNK_TOKENS:
-        plan.grouped(out, Tokens(x, call.x_scales), routing, up, down, settings)
+        plan.grouped(out, Tokens(x, call.x_scales), routing, layer, residual)
         return None
     for start in range(0, tokens, rules.CHUNK_TOKENS):
         part = slice(start, start + rules.CHUNK_TOKENS)
         routing = RoutingParams.of(call.topk_ids[part], call.topk_weights[part], call.expert_map, routing.experts)
         scales = None if call.x_scales is None else call.x_scales[part]
-        plan.grouped(out[part], Tokens(x[part], scales), routing, up, down, settings)
+        plan.grouped(out[part], Tokens(x[part], scales), routing, layer, None if residual is None else residual[part])
     return None

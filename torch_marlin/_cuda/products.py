@@ -21,7 +21,7 @@ from .gemm.reorder_columns import ReorderColumns, reorder_columns
 from .routing.adopt_tables import AdoptParams, AdoptTables
 from .routing.routing import RoutingParams, check_route_count
 from .routing.tables import Tables
-from .tensors import aligned_rows, contiguous
+from .tensors import aligned_rows, as_rows, contiguous
 from .tuning import rules
 from .tuning.tables import table_for
 
@@ -31,7 +31,7 @@ class ProductPlan:
 
     def __init__(self, target: Target, dtype: torch.dtype, layout: str, dense: bool) -> None:
         self.target, self.layout = target, parse_layout(layout)
-        format = FormatSettings.of(self.layout, dtype, fp8=False)
+        self.format = format = FormatSettings.of(self.layout, dtype, fp8=False)
         self.grouped = GroupedGemm.family(self.layout, format, EpilogueSettings(dtype, gain="output"), target)
         few_tiles = table_for(target).few_dense if dense else ()
         self.few = [FewTokens.of(self.layout, format, tile, EpilogueSettings(dtype)) for tile in few_tiles]
@@ -40,6 +40,23 @@ class ProductPlan:
             self.specs.append(AdoptTables())
         if self.layout.orders:
             self.specs.append(ReorderColumns())
+
+    @property
+    def kind(self) -> tuple[FormatSettings, int]:
+        """Products of one kind run the same kernels."""
+        return self.format, self.layout.orders
+
+    def launch(self, chain: Chain, out: Tensor, rows: Tokens, weights: Weights, batch_invariant: bool = False) -> None:
+        """The dense product."""
+        tokens, output = len(rows.values), Tokens(out).as_output()
+        if self.layout.orders:
+            rows = reorder_columns(chain, rows, weights)
+        few = None if batch_invariant else rules.pick_dense_few(tokens, self.layout, self.target)
+        if few is None:
+            product = self.grouped[rules.pick_dense_grouped(tokens, self.layout, self.target)]
+            product.launch(chain, self.target, output, rows, weights)
+        else:
+            self.few[few].launch(chain, self.target, output, rows, weights)
 
 
 @functools.cache
@@ -57,20 +74,11 @@ def marlin_gemm(
     out: Tensor, x: Tensor, weight: Tensor, layout: str, bias: Tensor | None = None, batch_invariant: bool = False
 ) -> Work | None:
     plan = _loaded_plan(x.get_device(), x.dtype, layout, dense=True)
-    weights, rows = Weights("weight", weight, plan.layout, bias), Tokens(aligned_rows(x.reshape(-1, x.shape[-1])))
-    tokens = len(rows.values)
-    check_route_count("x", tokens)
-    if not tokens:
+    weights, rows = Weights("weight", weight, plan.layout, bias), Tokens(as_rows(x))
+    check_route_count("x", len(rows.values))
+    if not len(rows.values):
         return None
-    chain, output = Chain(x.get_device()), Tokens(out).as_output()
-    if plan.layout.orders:
-        rows = reorder_columns(chain, rows, weights)
-    few = None if batch_invariant else rules.pick_dense_few(tokens, plan.layout, plan.target)
-    if few is None:
-        product = plan.grouped[rules.pick_dense_grouped(tokens, plan.layout, plan.target)]
-        product.launch(chain, plan.target, output, rows, weights)
-    else:
-        plan.few[few].launch(chain, plan.target, output, rows, weights)
+    plan.launch(chain := Chain(x.get_device()), out, rows, weights, batch_invariant)
     return Work(chain.launches)
 
 

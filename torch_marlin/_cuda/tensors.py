@@ -13,3 +13,14 @@ def aligned_rows(x: Tensor) -> Tensor:
     if strides[-1] == 1 and strides[-2] < 1 << 30 and not ((strides[0] | strides[-2]) * x.itemsize | x.data_ptr()) % 16:
         return x
     return x.new_empty(x.shape).copy_(x)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return aligned_rows(x.reshape(-1, x.shape[-1]))
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Contiguous, from a multiple of 16 bytes."""
+    if tensor.is_contiguous() and not tensor.data_ptr() % 16:
+        return tensor
+    return tensor.new_empty(tensor.shape).copy_(tensor)

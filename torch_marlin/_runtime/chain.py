@@ -1,5 +1,6 @@
 """The launches of one call, checked against each other."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from . import driver
@@ -14,18 +15,21 @@ class Chain:
 
     Nothing is known of the kernel before the first, so it may write anything. Make every copy that the
     kernels need before starting a chain: it does not see PyTorch's own kernels.
+
+    settled: what the op's caller promises that kernel does not write.
     """
 
-    def __init__(self, device_index: int) -> None:
+    def __init__(self, device_index: int, settled: Iterable[Pointer] = ()) -> None:
         self.device_index = device_index
         self.launches: list[driver.Launch] = []
-        self._follows_unknown = True
+        self._follows_unknown, self._promised = True, set(map(address, settled))
         self._being_written: set[int] = set()
 
     def is_settled(self, *pointers: Pointer) -> bool:
         """Whether the next kernel may read these before it waits."""
         addresses = set(map(address, pointers)) - {0}
-        return not addresses or (not self._follows_unknown and addresses.isdisjoint(self._being_written))
+        are_known = not self._follows_unknown or addresses <= self._promised
+        return are_known and addresses.isdisjoint(self._being_written)
 
     def launch(self, spec: Spec, params: Any, grid: Dims, block: Dims, shared_bytes: int = 0) -> None:
         """An empty grid only loads the kernel, so that any call warms its op up."""

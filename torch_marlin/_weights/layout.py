@@ -2,7 +2,7 @@
 
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from .formats import FORMATS, PER_CHANNEL, Format, ceil_div
@@ -44,6 +44,9 @@ class Layout:
     def __str__(self) -> str:
         flags = f"z{self.has_zeros:d} a{self.gated:d} o{self.orders} t{TILING}"
         return f"{self.format.name} {self.rows}x{self.columns} g{self.group_size} {self.scale_type.name} {flags}"
+
+    def with_rows(self, rows: int) -> "Layout":
+        return replace(self, rows=rows)
 
     @cached_property
     def stored_columns(self) -> int:

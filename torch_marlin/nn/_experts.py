@@ -100,10 +100,13 @@ class Experts(torch.nn.Module):
         topk_weights: Tensor,
         x_scales: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
+        *,
+        residual: Tensor | None = None,
     ) -> Tensor:
         """x: [tokens, hidden]; topk_ids and topk_weights: [tokens, top_k]. Returns [tokens, hidden].
 
         x_scales, out_dtype: for an x that is already FP8.
+        residual: added to the result.
         """
         if self._sum_over is not None and torch.is_grad_enabled():
             require_tensors(x=x, topk_weights=topk_weights)
@@ -127,8 +130,12 @@ class Experts(torch.nn.Module):
             x_scales=x_scales,
             out_dtype=out_dtype,
             apply_router_weight_on_input=self.apply_router_weight_on_input,
+            residual=residual if self._sum_over is None else None,
         )
-        return y if self._sum_over is None else Gather.apply(y, self._sum_over)
+        if self._sum_over is None:
+            return y
+        y = Gather.apply(y, self._sum_over)
+        return y if residual is None else residual + y
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
         """gate_up [E, 2I, H] with the gate's rows first, and down [E, H, I]."""

@@ -1,10 +1,11 @@
 """Typed functions over `torch.ops.marlin.*`.
 
 Activations are float16 or bfloat16 on CUDA devices; the CPU also takes float32. Sums are float32.
-No op waits for the device, the same call gives the same bits, and only `capture_hidden` changes an argument.
+No op waits for the device, the same call gives the same bits, and no argument changes but a cache or a capture buffer.
 """
 
 from .. import _library  # noqa: F401  (registers the ops)
+from ._decoder import decode_attention, fused_linear, fused_qkv, fused_router, prepare_attention, rms_norm
 from ._moe import fused_moe, marlin_gemm, moe_align_block_size, moe_wna16_marlin_gemm, topk_route
 from ._quantization import per_token_group_quant
 from ._speculative import (
@@ -19,12 +20,18 @@ from ._speculative import (
 
 __all__ = [
     "capture_hidden",
+    "decode_attention",
+    "fused_linear",
     "fused_moe",
+    "fused_qkv",
+    "fused_router",
     "markov_walk",
     "marlin_gemm",
     "moe_align_block_size",
     "moe_wna16_marlin_gemm",
     "per_token_group_quant",
+    "prepare_attention",
+    "rms_norm",
     "schedule_verify_lens",
     "selector_walk",
     "topk_lse",

@@ -33,6 +33,7 @@ def fused_moe(
     x_scales: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     apply_router_weight_on_input: bool = False,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """A whole expert layer: the sum over a token's slots of weight * down(activation(gate_up(x))).
 
@@ -51,12 +52,13 @@ def fused_moe(
     x_scales: with "fp8", x may be float8_e4m3fn codes with these scales, in any layout of
         `per_token_group_quant` at group size 128. The result is then `out_dtype`, by default bfloat16.
     apply_router_weight_on_input: the sum of down(activation(gate_up(weight * x))), as in Llama 4.
+    residual: shaped as the result, and added to it before it is rounded.
     """
     # The dispatcher takes longer to read an argument than to fill in its default, which shows at one token.
     options: tuple[Any, ...] = (gate_up_bias, down_bias, expert_map, activation, alpha, limit)
     rare = (batch_invariant, activation_format, x_scales, out_dtype, apply_router_weight_on_input)
-    if x_scales is not None or rare != (False, None, None, None, False):
-        options += rare
+    if residual is not None or x_scales is not None or rare != (False, None, None, None, False):
+        options += (*rare, residual)
     weights = (*_parts("gate_up", gate_up), *_parts("down", down))
     return torch.ops.marlin.fused_moe.default(x, topk_ids, topk_weights, *weights, *options)
 

@@ -2,12 +2,20 @@
 #pragma once
 
 #include "gemm/epilogue.cuh"
+#include "gemm/fusion.cuh"
 #include "gemm/operands.cuh"
 #include "routing/routing.cuh"
 
 enum class Role { up, down, dense };
 
 namespace few {
+
+// A further matrix that multiplies the same tokens, from block `first_block` on.
+struct Joined {
+  Weights weights;
+  u16* output;
+  int first_block;
+};
 
 struct Params {
   Weights weights;
@@ -19,6 +27,9 @@ struct Params {
   int tokens;
   int warp_k_tiles;   // holds whole groups
   int row_per_route;  // up: 2^16 / (routes that share a row of x), rounded up
+  Residual residual;
+  Norm norm;
+  Joined second, third;
 };
 
 // `Tile` is `FewTile` of _cuda/tuning/tiles.py.
@@ -35,18 +46,23 @@ struct Config {
   static constexpr int kRegisters = Tile::kRegisters;
   static constexpr int kCluster = Tile::kCluster;
   static constexpr bool kEarly = Tile::kEarly;  // reads all but x while the previous kernel runs
+  static constexpr bool kNormed = Tile::kNormed;
+  static constexpr bool kJoined = Tile::kJoined;
 
   static constexpr int kTokenBlocks = ceil_div(kMaxTokens, 8);
   static constexpr int kLineBytes = kTileK * F::kElementBytes;
   static constexpr int kTokenBytes = kLineBytes + 16;  // padded against bank conflicts; an FP8 token's scale lies there
 
-  // A stage: the tiles' codes, their scales and zeros, then kMaxTokens rows of x.
+  // A stage: the tiles' codes, their scales and zeros, then kMaxTokens rows of x and one of the norm's weight.
   static constexpr int kCodeBytes = kTiles * F::kTileCodeBytes;
   static constexpr int kScaleChunks = kTiles * F::kTileScaleBytes / 16;
   static constexpr int kSideChunks = kScaleChunks + kTiles * F::kTileZeroBytes / 16;
   static constexpr int kWeightBytes = kCodeBytes + 16 * kSideChunks;
-  static constexpr int kStageBytes = kWeightBytes + kMaxTokens * kTokenBytes;
+  static constexpr int kNormStart = kWeightBytes + kMaxTokens * kTokenBytes;
+  static constexpr int kStageBytes = kNormStart + kNormed * kLineBytes;
   static constexpr int kRingBytes = kStages * kStageBytes;
+  static constexpr int kSquaresStart = kMaxTokens * kTiles * kTileRows * 4;  // in a ring, after its partial sums
+  static_assert(kRole == Role::dense || !(kNormed || kJoined), "the router has normalized the experts' tokens");
   static_assert(kStages % 2 == 0, "a ring holds whole groups");
 };
 

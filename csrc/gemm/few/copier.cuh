@@ -17,6 +17,7 @@ struct Copier {
   const u8* codes;
   const u8* side[2];          // scales and zeros
   const u8* x[kTokenPasses];  // FP8: the lane after a token's chunks points at its scale
+  const u8* norm;
   int bytes_left;             // of x, from this lane's chunk on
   int count;
 
@@ -40,6 +41,7 @@ struct Copier {
                        : p.weights.zeros<F>(0, slab) + (in_side * F::kTileZeroBytes + 16 * (chunk - C::kScaleChunks));
     }
     bytes_left = p.x.valid_bytes - (k_tile * C::kLineBytes + 16 * (lane % 8));
+    if (C::kNormed) norm = reinterpret_cast<const u8*>(p.norm.weight) + (p.x.valid_bytes - bytes_left);
     asm volatile("" : "+l"(codes), "+l"(side[0]), "+r"(bytes_left));  // or the compiler moves them past the wait
   }
 
@@ -64,6 +66,7 @@ struct Copier {
 #pragma unroll
     for (int pass = 0; pass < kTokenPasses; ++pass)
       x[pass] += copies_scale() ? kStages / 2 * 4 : kStages * C::kLineBytes;
+    if (C::kNormed) norm += kStages * C::kLineBytes;
     bytes_left -= kStages * C::kLineBytes;
   }
 
@@ -78,6 +81,9 @@ struct Copier {
       if (stage % F::kSpanTiles == 0 && 32 * pass + int(threadIdx.x) < C::kSideChunks) {
         copy_16(target + C::kCodeBytes + 512 * pass, side[pass] + stage / F::kSpanTiles * span_bytes(pass));
       }
+    }
+    if (C::kNormed && 16 * threadIdx.x < C::kLineBytes) {
+      copy_16_cached(target + C::kNormStart, norm + stage * C::kLineBytes, stage * C::kLineBytes >= bytes_left);
     }
   }
 

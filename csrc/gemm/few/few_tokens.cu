@@ -8,7 +8,8 @@
 //          expert is read once. Writes a row for each route.
 //   down   grid (tokens, tiles). Sums a token's slots times their routing weights. Tokens that
 //          share an expert run side by side, and meet its weights in L2.
-//   dense  grid (token blocks, tiles). One matrix, no routing.
+//   dense  grid (token blocks, tiles). No routing. It can normalize its tokens, and take up to three
+//          matrices, whose tiles follow each other in the grid.
 #include "gemm/few/product.cuh"
 #include "gemm/few/store.cuh"
 #include "gemm/few/store_fp8.cuh"
@@ -17,8 +18,8 @@
 namespace few {
 
 template <typename C>
-TM_DEVICE void run_block(const Params& p, u8* rings) {
-  const int tile = C::kTiles * (C::kRole == Role::up ? blockIdx.x : blockIdx.y);
+TM_DEVICE void run_block(const Params& p, int row_block, u8* rings) {
+  const int tile = C::kTiles * row_block;
   const int warp = threadIdx.z * blockDim.y + threadIdx.y;
   u8* ring = rings + warp * C::kRingBytes;
   Store<C> store(rings);
@@ -33,13 +34,26 @@ TM_DEVICE void run_block(const Params& p, u8* rings) {
   const int row = first_row(tile + threadIdx.x / 8 % C::kTiles, threadIdx.x % 8);
   store.prepare(p, job, row);
   if (warp_uniform(job.expert) >= 0) {
-    run_warp<C>(p, job, tile, copier);
+    run_warp<C>(p, job, tile, copier, [&] { store.fetch_residuals(p, job, row); });
   } else {
     follow_previous_kernel();
     if (C::kRole == Role::up) return;
+    store.fetch_residuals(p, job, row);
     if (int(threadIdx.x) < 8 * C::kTiles) reinterpret_cast<float2*>(ring)[int(threadIdx.x)] = {};
   }
   store.finish(p, job, row);
+}
+
+template <typename C>
+TM_DEVICE void run_joined(const Params& p, u8* rings) {
+  Params own = p;
+  int row_block = blockIdx.y;
+  if (row_block >= p.second.first_block) {
+    const Joined& part = row_block >= p.third.first_block ? p.third : p.second;
+    own.weights = part.weights, own.output.data = part.output, own.output.width = part.weights.rows;
+    row_block -= part.first_block;
+  }
+  run_block<C>(own, row_block, rings);
 }
 
 }  // namespace few
@@ -50,5 +64,6 @@ static_assert(few::Store<Config>::kSharedBytes <= settings::kStoreBytes, "and th
 
 extern "C" __global__ void __maxnreg__(Config::kRegisters) few_tokens(const __grid_constant__ few::Params p) {
   extern __shared__ __align__(16) u8 rings[];
-  few::run_block<Config>(p, rings);
+  if constexpr (Config::kJoined) few::run_joined<Config>(p, rings);
+  else few::run_block<Config>(p, Config::kRole == Role::up ? blockIdx.x : blockIdx.y, rings);
 }

@@ -47,8 +47,8 @@ TM_DEVICE void multiply_tile_fp8(float (&sums)[4], const typename C::Lane& weigh
 
 // A group's scales come with its first stage, and stay in `weights`.
 template <typename C>
-TM_DEVICE void multiply_stage(Sums<C>& sums, typename C::Lane (&weights)[C::kTiles], const u8* stage, bool starts_group,
-                              int count) {
+TM_DEVICE void multiply_stage(Sums<C>& sums, Squares (&squares)[C::kTokenBlocks], typename C::Lane (&weights)[C::kTiles],
+                              const u8* stage, bool starts_group, int count) {
   using F = typename C::F;
   const int lane = threadIdx.x;
   const u8 *scales = stage + C::kCodeBytes, *zeros = scales + 16 * C::kScaleChunks, *x = stage + C::kWeightBytes;
@@ -58,6 +58,15 @@ TM_DEVICE void multiply_stage(Sums<C>& sums, typename C::Lane (&weights)[C::kTil
     const u8* row = x + min(8 * block + lane % 8, count - 1) * C::kTokenBytes + 16 * (lane / 8);
 #pragma unroll
     for (int i = 0; i < F::kElementBytes; ++i) load_matrices(tokens[block][i], row + 64 * i);
+  }
+  if constexpr (C::kNormed) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      Pair gains[4];
+      load_matrices(gains, stage + C::kNormStart + 16 * (lane / 8) + 64 * i);
+#pragma unroll
+      for (int block = 0; block < C::kTokenBlocks; ++block) squares[block].template weigh<typename F::H>(tokens[block][i], gains);
+    }
   }
 #pragma unroll
   for (int tile = 0; tile < C::kTiles; ++tile) {
@@ -85,7 +94,7 @@ struct LaneRows {
     for (int i = 0; i < C::kTiles; ++i) {
       const int row = first_row(tile + i, int(threadIdx.x) / 4);
       scales[i] = __ldca(reinterpret_cast<const float2*>(p.weights.row_scales(job.expert) + row));
-      if (threadIdx.y == 0 && row < p.weights.rows) p.weights.load_bias(biases[i], job.expert, row, E::kGated);
+      if (!C::kNormed && threadIdx.y == 0 && row < p.weights.rows) p.weights.load_bias(biases[i], job.expert, row, E::kGated);
     }
     if constexpr (E::kGain != Gain::none && C::kMaxTokens == 1) {
       gains[0] = p.routing.gain_of(job.first);
@@ -113,8 +122,8 @@ struct LaneRows {
 };
 
 // Multiplies this warp's share of K, and leaves its partial sums at the start of its ring.
-template <typename C>
-TM_DEVICE void run_warp(const Params& p, const Job<C>& job, int tile, Copier<C> copier) {
+template <typename C, typename Fetch>
+TM_DEVICE void run_warp(const Params& p, const Job<C>& job, int tile, Copier<C> copier, Fetch fetch_after_wait) {
   constexpr int kStages = C::kStages;
   u8* ring = copier.ring;
   int left = min(p.warp_k_tiles, p.weights.k_tiles - copier.k_tile);
@@ -134,8 +143,10 @@ TM_DEVICE void run_warp(const Params& p, const Job<C>& job, int tile, Copier<C> 
       commit_copies();
     }
   }
+  fetch_after_wait();
 
   Sums<C> sums = {};
+  Squares squares[C::kTokenBlocks];
   typename C::Lane weights[C::kTiles];
   for (; left > 0; left -= kStages) {
     copier.next_round();
@@ -144,7 +155,7 @@ TM_DEVICE void run_warp(const Params& p, const Job<C>& job, int tile, Copier<C> 
       if (stage >= left) break;
       wait_for_copies<kStages - 1>();
       __syncwarp();  // the other lanes' copies have landed too
-      multiply_stage<C>(sums, weights, ring + stage * C::kStageBytes, stage % C::F::kSpanTiles == 0, job.count);
+      multiply_stage<C>(sums, squares, weights, ring + stage * C::kStageBytes, stage % C::F::kSpanTiles == 0, job.count);
       __syncwarp();  // every lane has read the stage
       if (stage + kStages < left) {
         copier.copy_weights(stage);
@@ -154,6 +165,11 @@ TM_DEVICE void run_warp(const Params& p, const Job<C>& job, int tile, Copier<C> 
     }
   }
   rows.write(ring, sums, job.count);
+  if constexpr (C::kNormed) {
+#pragma unroll
+    for (int block = 0; block < C::kTokenBlocks; ++block)
+      squares[block].write(reinterpret_cast<float*>(ring + C::kSquaresStart) + 8 * block);
+  }
 }
 
 }  // namespace few

@@ -58,11 +58,13 @@ struct Store<C, Destination::fp8> {
 
   TM_DEVICE void prepare(const Params&, const Job<C>&, int) const {}
 
+  TM_DEVICE void fetch_residuals(const Params&, const Job<C>&, int) const {}
+
   TM_DEVICE void finish(const Params& p, const Job<C>& job, int row) const {
     wait_for_cluster();
     __syncthreads();  // every warp's partial sums are in its ring
     add_warps<C>(rings, row < p.weights.rows ? job.count : 0,
-                 [&](int token, float a, float b) { gathered.send(p.output, token, row, a, b); });
+                 [&](int token, float a, float b, float) { gathered.send(p.output, token, row, a, b); });
     if (blockIdx.x % C::kCluster || threadIdx.y >= job.count) return;
     const u32 group = blockIdx.x / C::kCluster, groups = gridDim.x / C::kCluster;
     const int columns = min(kTokenGroup, (p.weights.rows >> kGated) - int(group) * kTokenGroup);

@@ -1,10 +1,13 @@
 """The product for a handful of tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import Tensor
+
 from ..._runtime.chain import Chain
-from ..._runtime.params import I64, Reads
+from ..._runtime.params import I64, Reads, Writes
 from ..._runtime.spec import Order, Spec
 from ..._runtime.target import Target
 from ..._weights.formats import ceil_div
@@ -12,7 +15,14 @@ from ..._weights.layout import Layout
 from ..routing.routing import NO_ROUTING, RoutingParams
 from ..tuning import rules
 from ..tuning.tiles import FewTile
+from .fusion import NO_NORM, NO_RESIDUAL, NormParams, ResidualParams
 from .operands import EpilogueSettings, FormatSettings, OutputParams, Tokens, TokensParams, Weights, WeightsParams
+
+
+class JoinedParams(NamedTuple):
+    weights: WeightsParams = WeightsParams()
+    output: Writes = None
+    first_block: int = (1 << 31) - 1
 
 
 class FewParams(NamedTuple):
@@ -25,6 +35,10 @@ class FewParams(NamedTuple):
     tokens: int
     warp_k_tiles: int
     row_per_route: int
+    residual: ResidualParams
+    norm: NormParams
+    second: JoinedParams
+    third: JoinedParams
 
 
 @dataclass(frozen=True)
@@ -55,10 +69,9 @@ class FewTokens(Spec):
     def order(self, params: FewParams) -> Order:
         if not self.tile.early:
             return Order()
-        weights, routing = params.weights, params.routing
-        return Order(
-            early=(weights.data, weights.bias, routing.ids, routing.weights, routing.expert_map, params.places)
-        )
+        matrices, routing = (params.weights, params.second.weights, params.third.weights), params.routing
+        constants = (*(each.data for each in matrices), *(each.bias for each in matrices), params.norm.weight)
+        return Order(early=(*constants, routing.ids, routing.weights, routing.expert_map, params.places))
 
     def launch(
         self,
@@ -70,11 +83,19 @@ class FewTokens(Spec):
         routing: RoutingParams = NO_ROUTING,
         routes_per_row: int = 1,
         next_weights: Weights | None = None,
+        *,
+        residual: ResidualParams = NO_RESIDUAL,
+        norm: NormParams = NO_NORM,
+        joined: Sequence[tuple[Weights, Tensor]] = (),
     ) -> None:
-        """next_weights: those whose activation order a scattered output takes."""
+        """next_weights: those whose activation order a scattered output takes. joined: more weights and outputs."""
         tile, layout = self.tile, weights.layout
         tokens = len(x.values) if tile.role == "dense" else routing.routes // routing.top_k
         row_blocks, token_blocks = tile.row_blocks(layout), ceil_div(tokens, tile.max_tokens)
+        others = [JoinedParams(), JoinedParams()]
+        for index, (other, out) in enumerate(joined):
+            others[index] = JoinedParams(other.params, out, first_block=row_blocks)
+            row_blocks += tile.row_blocks(other.layout)
         grid = (row_blocks, routing.routes, 1) if tile.role == "up" else (token_blocks, row_blocks, 1)
         slots = routing.top_k if tile.role == "down" else 1
         share = rules.warp_k_tiles(tile, layout, target, grid[0] * grid[1], slots)
@@ -89,5 +110,9 @@ class FewTokens(Spec):
             tokens=tokens,
             warp_k_tiles=share,
             row_per_route=ceil_div(1 << 16, routes_per_row),
+            residual=residual,
+            norm=norm,
+            second=others[0],
+            third=others[1],
         )
         chain.launch(self, params, grid, (32, splits, slots), splits * slots * self.warp_bytes + self.store_bytes)

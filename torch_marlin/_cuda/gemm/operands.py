@@ -39,15 +39,15 @@ class EpilogueSettings(NamedTuple):
 
 
 class WeightsParams(NamedTuple):
-    data: Reads
-    expert_bytes: I64
-    scales_offset: I64
-    zeros_offset: I64
-    row_scales_offset: I64
-    bias: Reads
-    bias_type: FloatType
-    rows: int
-    k_tiles: int
+    data: Reads = None
+    expert_bytes: I64 = 0
+    scales_offset: I64 = 0
+    zeros_offset: I64 = 0
+    row_scales_offset: I64 = 0
+    bias: Reads = None
+    bias_type: FloatType = 0
+    rows: int = 0
+    k_tiles: int = 0
 
 
 class TokensParams(NamedTuple):

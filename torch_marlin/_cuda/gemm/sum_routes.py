@@ -15,6 +15,7 @@ from ..._weights.formats import ceil_div
 class SumParams(NamedTuple):
     routes: Reads
     positions: Reads
+    residual: Reads
     out: Writes
     row_chunks: int
     top_k: int
@@ -31,8 +32,8 @@ class SumRoutes(Spec):
         return Order(early=(params.positions,))
 
 
-def sum_routes(chain: Chain, out: Tensor, routes: Tensor, positions: Pointer) -> None:
+def sum_routes(chain: Chain, out: Tensor, routes: Tensor, positions: Pointer, residual: Tensor | None) -> None:
     tokens, chunks = len(out), out.shape[1] // 8
-    params = SumParams(routes=routes, positions=positions, out=out, row_chunks=chunks, top_k=len(routes) // tokens)
+    params = SumParams(routes, positions, residual, out, row_chunks=chunks, top_k=len(routes) // tokens)
     pieces = ceil_div(chunks, 128)
     chain.launch(SumRoutes(out.dtype), params, (tokens, pieces, 1), (32 * ceil_div(chunks, 32 * pieces), 1, 1))

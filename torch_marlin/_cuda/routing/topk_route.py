@@ -13,21 +13,44 @@ from ...meta.registry import on_cuda
 from ..tensors import contiguous
 
 
-class RouteParams(NamedTuple):
-    logits: Reads
-    correction_bias: Reads
-    ids: Writes
-    weights: Writes
-    logits_type: FloatType
-    bias_type: FloatType
-    tokens: int
+class RuleParams(NamedTuple):
     experts: int
     top_k: int
     sigmoid: bool
     renormalize: bool
     groups: int
     kept_groups: int
+
+    @staticmethod
+    def of(
+        experts: int, top_k: int, scoring: str, renormalize: bool, groups: int, kept_groups: int | None
+    ) -> "RuleParams":
+        return RuleParams(experts, top_k, scoring == "sigmoid", renormalize, groups, kept_groups or groups)
+
+    @property
+    def warp_bytes(self) -> int:
+        return 4 * (2 * self.experts + self.groups + self.top_k)
+
+
+class ChoicesParams(NamedTuple):
+    ids: Writes
+    weights: Writes
+    ids_are_64_bit: bool
     scale: float
+
+    @staticmethod
+    def of(ids: Tensor, weights: Tensor, scale: float) -> "ChoicesParams":
+        return ChoicesParams(ids, weights, ids_are_64_bit=ids.itemsize == 8, scale=scale)
+
+
+class RouteParams(NamedTuple):
+    logits: Reads
+    correction_bias: Reads
+    choices: ChoicesParams
+    rule: RuleParams
+    logits_type: FloatType
+    bias_type: FloatType
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -35,6 +58,21 @@ class TopkRoute(Spec):
     source = "routing/topk_route.cu"
     params = RouteParams
     dynamic_shared = True
+
+
+def choose_experts(logits: Tensor, correction_bias: Tensor | None, rule: RuleParams, choices: ChoicesParams) -> None:
+    params = RouteParams(
+        logits=logits.contiguous(),
+        correction_bias=contiguous(correction_bias),
+        choices=choices,
+        rule=rule,
+        logits_type=float_type(logits),
+        bias_type=float_type(correction_bias),
+        tokens=len(logits),
+    )
+    warps = min(4 if rule.warp_bytes <= 16384 else 1, max(1, len(logits)))
+    grid = (ceil_div(len(logits), warps), 1, 1)
+    Chain(logits.get_device()).launch(TopkRoute(), params, grid, (32, warps, 1), warps * rule.warp_bytes)
 
 
 @on_cuda
@@ -49,24 +87,5 @@ def topk_route(
     kept_groups: int | None = None,
     scale: float = 1.0,
 ) -> None:
-    tokens, experts = logits.shape
-    params = RouteParams(
-        logits=logits.contiguous(),
-        correction_bias=contiguous(correction_bias),
-        ids=out[0],
-        weights=out[1],
-        logits_type=float_type(logits),
-        bias_type=float_type(correction_bias),
-        tokens=tokens,
-        experts=experts,
-        top_k=top_k,
-        sigmoid=scoring == "sigmoid",
-        renormalize=renormalize,
-        groups=groups,
-        kept_groups=kept_groups or groups,
-        scale=scale,
-    )
-    warp_bytes = 4 * (2 * experts + groups + top_k)
-    warps = min(4 if warp_bytes <= 16384 else 1, max(1, tokens))
-    grid = (ceil_div(tokens, warps), 1, 1)
-    Chain(logits.get_device()).launch(TopkRoute(), params, grid, (32, warps, 1), warps * warp_bytes)
+    rule = RuleParams.of(logits.shape[1], top_k, scoring, renormalize, groups, kept_groups)
+    choose_experts(logits, correction_bias, rule, ChoicesParams.of(*out, scale))

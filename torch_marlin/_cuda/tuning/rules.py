@@ -12,7 +12,13 @@ from .tiles import FewTile, GroupedTile
 MAX_FEW_ROUTES = 64  # few_tokens.cu keeps a bit for each route
 MAX_FEW_TOP_K = 16  # and a warp for each slot
 CHUNK_TOKENS = 16384  # longer batches go in pieces, which bounds the scratch memory
+MAX_NORMED_TOKENS = 16  # with more, a launch for the norm costs less than repeating it in every block
+MAX_FLOAT_TOKENS = 16
+MAX_ROUTER_TOKENS = 256
+MAX_ROUTER_BLOCK_BYTES = 512 << 10
 _MAX_GRID_Y = 65535
+_FLOAT_PIECE, _MAX_FLOAT_WARPS = 128, 16  # see csrc/gemm/floats/product.cuh
+_UNSPLIT_KEYS, _LEAST_SPLIT_KEYS = 512, 64
 
 
 def pick_grouped(tiles: Sequence[GroupedTile], routes: int, experts: int) -> int:
@@ -31,9 +37,9 @@ def takes_few_path(tokens: int, top_k: int, experts: int) -> bool:
     return top_k <= MAX_FEW_TOP_K and routes <= MAX_FEW_ROUTES and (tokens == 1 or 2 * routes <= experts)
 
 
-def fits_grid(tile: FewTile, layout: Layout) -> bool:
+def fits_grid(tile: FewTile, *layouts: Layout) -> bool:
     """For the down and dense roles, whose blocks of rows lie along the grid's y."""
-    return tile.row_blocks(layout) <= _MAX_GRID_Y
+    return sum(map(tile.row_blocks, layouts)) <= _MAX_GRID_Y
 
 
 def warp_k_tiles(tile: FewTile, layout: Layout, target: Target, blocks: int, slots: int) -> int:
@@ -71,3 +77,23 @@ def pick_dense_grouped(tokens: int, layout: Layout, target: Target) -> int:
     """The widest tile that still gives most SMs some work."""
     items = [ceil_div(tokens, tile.max_tokens) * tile.row_blocks(layout) for tile in table_for(target).grouped]
     return max((index for index, count in enumerate(items) if 2 * count >= target.sm_count), default=0)
+
+
+def float_warps(target: Target, blocks: int, columns: int, registers: int) -> int:
+    """As many as let all blocks run at once, but at least four. Then the fewest that take as few rounds along K."""
+    sm_warps = 65536 // (32 * registers) // 4 * 4
+    most = max(4, min(_MAX_FLOAT_WARPS, sm_warps // ceil_div(max(blocks, 1), target.sm_count)))
+    pieces = ceil_div(columns, _FLOAT_PIECE)
+    return ceil_div(pieces, ceil_div(pieces, most))
+
+
+def attention_stages(stage_bytes: int) -> int:
+    """Few enough that two blocks share an H100's SM."""
+    return min(4, max(2, (96 << 10) // stage_bytes))
+
+
+def key_splits(target: Target, blocks: int, keys: int) -> int:
+    """Two blocks for each SM, unless the keys are so few that the launch to merge the splits would cost more."""
+    if keys <= _UNSPLIT_KEYS or not blocks:
+        return 1
+    return max(1, min(2 * target.sm_count // blocks, keys // _LEAST_SPLIT_KEYS))

@@ -17,9 +17,11 @@ class FewTile(NamedTuple):
     registers: int = 64
     early: bool = False  # it fetches its weights while the previous kernel runs
     cluster: int = 1  # blocks that share a group of an FP8 output
+    normed: bool = False  # it normalizes its tokens
+    joined: bool = False  # it takes up to three matrices
 
     def fitted_to(self, layout: Layout, fp8: bool) -> "FewTile":
-        tile = self._replace(early=self.role == "down" or fp8 or layout.orders > 0)
+        tile = self._replace(early=self.early or self.role == "down" or fp8 or layout.orders > 0)
         # After a small kernel, a burst of early loads would hold up that kernel's own. More tiles share the work of
         # widening FP8 tokens, which is how Hopper's mma.sync takes them.
         if fp8 and self.role == "up":
@@ -30,11 +32,13 @@ class FewTile(NamedTuple):
             tile = tile._replace(stages=2, tiles=2, registers=96)
         if layout.has_zeros and 0 < layout.group_size < TILE_K:  # two scales and two zero points a tile
             tile = tile._replace(max_warps=min(tile.max_warps, 24), registers=max(tile.registers, 80))
+        if tile.normed or tile.joined:
+            tile = tile._replace(registers=max(tile.registers, 80))
         return tile
 
     def warp_bytes(self, layout: Layout) -> int:
         token_bytes = 2 * TILE_K + 16
-        return self.stages * (self.tiles * layout.tile_bytes + self.max_tokens * token_bytes)
+        return self.stages * (self.tiles * layout.tile_bytes + self.max_tokens * token_bytes + self.normed * 2 * TILE_K)
 
     def store_bytes(self) -> int:
         """What a cluster gathers an FP8 output in."""

@@ -1,0 +1,117 @@
+// New queries, keys and values on their way into attention: the norm, the rotation, and their place in the cache.
+//
+// A run of lanes takes one head of one token, eight columns a lane.
+#pragma once
+
+#include "common/half.cuh"
+
+enum class HeadNorm {
+  none,
+  head,   // over each head, with one weight for all heads
+  token,  // over all of a token's heads
+};
+
+// [requests, tokens, heads * width]
+struct Projected {
+  const u16* data;
+  const u16* norm;  // or null
+  i64 request_stride, token_stride;
+  int heads;
+};
+
+struct NewTokens {
+  Projected queries, keys, values;
+  const i64* positions;  // of each request's first new token
+  const float* cos;      // [requests, positions, rotated / 2]
+  const float* sin;
+  i64 table_request_stride;
+  int table_positions;
+  int tokens;
+  float eps;
+
+  TM_DEVICE int first_position(int request) const { return max(0ll, min(__ldcg(positions + request), 1ll << 30)); }
+};
+
+// [requests, heads, capacity, width]. Position p lies in slot p % capacity.
+struct Cache {
+  u16* keys;
+  u16* values;
+  int requests, capacity;
+};
+
+// `Settings` is `HeadSettings` of _cuda/attention/heads.py.
+template <typename Settings>
+struct Head {
+  using H = Half<Settings::kDtype>;
+  static constexpr int kWidth = Settings::kWidth;
+  static constexpr int kChunks = kWidth / 8;
+  static constexpr int kLanes = kChunks <= 2 ? 2 : kChunks <= 4 ? 4 : kChunks <= 8 ? 8 : 16;
+  static constexpr int kHalfChunks = Settings::kRotated / 16;  // a column turns with the one this many chunks away
+  static constexpr HeadNorm kNorm = Settings::kHeadNorm;
+  static_assert(kWidth % 16 == 0 && kWidth <= 128 && Settings::kRotated % 16 == 0, "lanes take whole chunks");
+
+  uint4 words = {}, gains = {};
+  float4 cos[2] = {}, sin[2] = {};
+  float squares = 0.0f, inverse_columns = 1.0f / kWidth;
+  bool is_normed = false, turns = false;
+
+  TM_DEVICE static int chunk() { return threadIdx.x % kLanes; }
+  TM_DEVICE static bool has_chunk() { return chunk() < kChunks; }
+
+  TM_DEVICE static i64 table_place(const NewTokens& in, int request, int position) {
+    return request * in.table_request_stride + i64(min(position, in.table_positions - 1)) * (8 * kHalfChunks);
+  }
+
+  TM_DEVICE static i64 cache_place(const NewTokens& in, const Cache& cache, int request, int head, int slot) {
+    return ((i64(request) * in.keys.heads + head) * cache.capacity + slot) * kWidth;
+  }
+
+  // Starts all the loads. A lane that skips this ends with zeros.
+  TM_DEVICE void load(const NewTokens& in, const Projected& from, bool rotates, int request, int token, int head,
+                      int position) {
+    if (!has_chunk()) return;
+    const u16* row = from.data + request * from.request_stride + token * from.token_stride;
+    const uint4* chunks = reinterpret_cast<const uint4*>(row) + chunk();
+    words = __ldcg(chunks + head * kChunks);
+    is_normed = kNorm != HeadNorm::none && from.norm;
+    if (is_normed) {
+      gains = __ldca(reinterpret_cast<const uint4*>(from.norm) + (kNorm == HeadNorm::token) * head * kChunks + chunk());
+    }
+    turns = rotates && chunk() < 2 * kHalfChunks;
+    if (turns) {
+      const i64 place = table_place(in, request, position) + 8 * (chunk() - (chunk() >= kHalfChunks) * kHalfChunks);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        cos[i] = __ldca(reinterpret_cast<const float4*>(in.cos + place) + i);
+        sin[i] = __ldca(reinterpret_cast<const float4*>(in.sin + place) + i);
+      }
+    }
+    if (kNorm == HeadNorm::token && is_normed) {
+      inverse_columns /= from.heads;
+#pragma unroll 8
+      for (int other = 0; other < from.heads; ++other) squares += Eight<H>(__ldca(chunks + other * kChunks)).sum_of_squares();
+    }
+  }
+
+  // The whole warp calls this.
+  TM_DEVICE uint4 finish(float eps) const {
+    uint4 own = words;
+    if (kNorm != HeadNorm::none) {
+      const Eight<H> values(words);
+      const float sum = warp_sum<kLanes>(kNorm == HeadNorm::head ? values.sum_of_squares() : squares);
+      if (is_normed) own = values.scaled(rsqrtf(fmaf(sum, inverse_columns, eps)), gains);
+    }
+    if (kHalfChunks == 0) return own;
+    const bool is_low = chunk() < kHalfChunks;
+    const int partner = lane_id() + (is_low ? kHalfChunks : -kHalfChunks);
+    const auto fetch = [&](u32 word) { return __shfl_sync(kAllLanes, word, partner); };
+    const Eight<H> other(uint4{fetch(own.x), fetch(own.y), fetch(own.z), fetch(own.w)});
+    Eight<H> turned(own);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float cosine = (&cos[i / 4].x)[i % 4], sine = (&sin[i / 4].x)[i % 4];
+      turned.values[i] = fmaf(turned.values[i], cosine, other.values[i] * (is_low ? -sine : sine));
+    }
+    return turns ? Eight<H>::pack(turned.values) : own;
+  }
+};

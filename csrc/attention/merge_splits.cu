@@ -1,0 +1,39 @@
+// Adds up what the splits of decode_attention.cu found, in a fixed order. A block takes a row, and a lane four columns.
+#include "attention/partial.cuh"
+#include "settings.cuh"
+
+struct Params {
+  Results results;
+  int heads;
+  int quads;  // of a row
+};
+
+extern "C" __global__ void __launch_bounds__(512) merge_splits(const __grid_constant__ Params p) {
+  constexpr int kBatch = 4;  // loads in flight
+  __shared__ Partial by_warp[16][32];
+  const Results& results = p.results;
+  const int quad = min(threadIdx.x, p.quads - 1), head = blockIdx.x % p.heads;
+  results.prefetch_sink(head);
+  follow_previous_kernel();
+
+  const float sink = results.load_sink(head);
+  Partial whole;
+  for (int first = kBatch * threadIdx.y; first < results.splits; first += kBatch * blockDim.y) {
+    Partial parts[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i >= results.splits) break;
+      const i64 place = i64(blockIdx.x) * results.splits + first + i;
+      const float2 stats = __ldcg(results.split_stats + place);
+      parts[i] = {stats.x, stats.y, __ldcg(results.split_sums + place * p.quads + quad)};
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) whole.add(parts[i]);
+  }
+  by_warp[threadIdx.y][quad] = whole;
+  __syncthreads();  // every warp's part is written
+  if (threadIdx.y || threadIdx.x >= p.quads) return;
+#pragma unroll 4
+  for (int warp = 1; warp < blockDim.y; ++warp) whole.add(by_warp[warp][quad]);
+  results.finish<Half<settings::kDtype>>(i64(blockIdx.x) * p.quads + quad, whole, sink);
+}

@@ -1,0 +1,177 @@
+"""The products around attention and the experts, with the norm before and the residual after."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._weights.layout import parse_layout
+from .checks import FLOAT_DTYPES, ID_DTYPES, activation_dtypes, check_finite, check_gating, check_tensor, check_weight
+from .registry import op
+from .routing import check_rule
+
+_NORM = "Tensor? norm_weight=None, float eps=1e-06"
+
+
+class Projection(NamedTuple):
+    weight: Tensor
+    layout: str | None  # None: the weight is floats [rows, columns]
+    bias: Tensor | None
+
+    @property
+    def rows(self) -> int:
+        return self.weight.shape[0] if self.layout is None else parse_layout(self.layout).rows
+
+
+class FusedLinear(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    layout: str | None
+    bias: Tensor | None = None
+    norm_weight: Tensor | None = None
+    eps: float = 1e-6
+    residual: Tensor | None = None
+    scale: float = 1.0
+    settled: bool = False
+
+    @property
+    def projection(self) -> Projection:
+        return Projection(self.weight, self.layout, self.bias)
+
+
+class FusedQkv(NamedTuple):
+    x: Tensor
+    q: Tensor
+    q_layout: str | None
+    k: Tensor
+    k_layout: str | None
+    v: Tensor
+    v_layout: str | None
+    q_bias: Tensor | None = None
+    k_bias: Tensor | None = None
+    v_bias: Tensor | None = None
+    norm_weight: Tensor | None = None
+    eps: float = 1e-6
+    settled: bool = False
+
+    @property
+    def projections(self) -> tuple[Projection, ...]:
+        return (
+            Projection(self.q, self.q_layout, self.q_bias),
+            Projection(self.k, self.k_layout, self.k_bias),
+            Projection(self.v, self.v_layout, self.v_bias),
+        )
+
+
+class FusedRouter(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    top_k: int
+    bias: Tensor | None = None
+    norm_weight: Tensor | None = None
+    eps: float = 1e-6
+    scoring: str = "softmax"
+    renormalize: bool = True
+    correction_bias: Tensor | None = None
+    groups: int = 1
+    kept_groups: int | None = None
+    scale: float = 1.0
+    float32_logits: bool = False
+    ids_dtype: torch.dtype | None = None
+    settled: bool = False
+
+
+def check_eps(eps: float) -> None:
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps: must be finite and not negative, got {eps}")
+
+
+def _check_input(x: Tensor, norm_name: str, norm_weight: Tensor | None, eps: float) -> None:
+    check_tensor("x", x, activation_dtypes(x.device), (*x.shape[:-1], "columns"), x.device)
+    if x.shape[-1] == 0 or (x.is_cuda and x.shape[-1] % 8):
+        raise ValueError(f"x: last dimension must be positive, and a multiple of 8 on CUDA, got {x.shape[-1]}")
+    check_eps(eps)
+    if norm_weight is not None:
+        check_tensor(norm_name, norm_weight, (x.dtype,), x.shape[-1:], x.device)
+
+
+def _product(x: Tensor, projection: Projection, name: str, bias_name: str) -> Tensor:
+    weight, layout, bias = projection
+    if layout is None:
+        check_tensor(name, weight, (x.dtype,), ("rows", x.shape[-1]), x.device)
+    else:
+        shape = check_weight(name, weight, layout, 1, x.device)
+        check_gating(name, shape, False)
+        check_tensor("x", x, (x.dtype,), (*x.shape[:-1], shape.columns), x.device)
+    if bias is not None:
+        check_tensor(bias_name, bias, FLOAT_DTYPES, (projection.rows,), x.device)
+    return x.new_empty(*x.shape[:-1], projection.rows)
+
+
+def _flops(x: Any, *projections: Any) -> int:
+    rows = sum(weight[0] if layout is None else parse_layout(layout).rows for weight, layout, _ in projections)
+    return 2 * math.prod(x) * rows
+
+
+@op("(Tensor x, Tensor weight, float eps=1e-06) -> Tensor")
+def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    _check_input(x, "weight", weight, eps)
+    return x.new_empty(x.shape)
+
+
+@op(
+    f"(Tensor x, Tensor weight, str? layout, Tensor? bias=None, {_NORM}, Tensor? residual=None, float scale=1.0, "
+    "bool settled=False) -> Tensor",
+    record=FusedLinear,
+    flops=lambda call: _flops(call.x, call.projection),
+)
+def fused_linear(call: FusedLinear) -> Tensor:
+    _check_input(call.x, "norm_weight", call.norm_weight, call.eps)
+    out = _product(call.x, call.projection, "weight", "bias")
+    check_finite("scale", call.scale)
+    if call.residual is not None:
+        check_tensor("residual", call.residual, (out.dtype,), out.shape, out.device)
+    elif call.scale != 1:
+        raise ValueError(f"scale: must be 1 without a residual, got {call.scale}")
+    return out
+
+
+@op(
+    "(Tensor x, Tensor q, str? q_layout, Tensor k, str? k_layout, Tensor v, str? v_layout, Tensor? q_bias=None, "
+    f"Tensor? k_bias=None, Tensor? v_bias=None, {_NORM}, bool settled=False) -> (Tensor, Tensor, Tensor)",
+    record=FusedQkv,
+    flops=lambda call: _flops(call.x, *call.projections),
+)
+def fused_qkv(call: FusedQkv) -> tuple[Tensor, ...]:
+    _check_input(call.x, "norm_weight", call.norm_weight, call.eps)
+    named = zip("qkv", call.projections, strict=True)
+    return tuple(_product(call.x, projection, name, f"{name}_bias") for name, projection in named)
+
+
+@op(
+    f"(Tensor x, Tensor weight, int top_k, Tensor? bias=None, {_NORM}, str scoring='softmax', bool renormalize=True, "
+    "Tensor? correction_bias=None, int groups=1, int? kept_groups=None, float scale=1.0, bool float32_logits=False, "
+    "ScalarType? ids_dtype=None, bool settled=False) -> (Tensor, Tensor, Tensor, Tensor)",
+    record=FusedRouter,
+    flops=lambda call: _flops(call.x, (call.weight, None, None)),
+)
+def fused_router(call: FusedRouter) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    x, device = call.x, call.x.device
+    check_tensor("x", x, activation_dtypes(device), ("tokens", "hidden"), device)
+    _check_input(x, "norm_weight", call.norm_weight, call.eps)
+    check_tensor("weight", call.weight, (x.dtype, torch.float32), ("experts", x.shape[1]), device)
+    tokens, experts = x.shape[0], call.weight.shape[0]
+    has_correction = call.correction_bias is not None
+    check_rule(experts, call.top_k, call.scoring, has_correction, call.groups, call.kept_groups, call.scale)
+    for name, bias in (("bias", call.bias), ("correction_bias", call.correction_bias)):
+        if bias is not None:
+            check_tensor(name, bias, FLOAT_DTYPES, (experts,), device)
+    if call.ids_dtype not in (None, *ID_DTYPES):
+        raise ValueError(f"ids_dtype: must be torch.int32 or torch.int64, got {call.ids_dtype}")
+    return (
+        x.new_empty(tokens, call.top_k, dtype=call.ids_dtype or torch.int32),
+        x.new_empty(tokens, call.top_k, dtype=torch.float32),
+        x.new_empty(tokens, experts, dtype=torch.float32 if call.float32_logits else call.weight.dtype),
+        x.new_empty(0 if call.norm_weight is None else tokens, x.shape[1]),
+    )

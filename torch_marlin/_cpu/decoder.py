@@ -1,0 +1,51 @@
+"""The norm and the products around it, on the CPU."""
+
+import torch
+from torch import Tensor
+
+from ..meta.decoder import FusedLinear, FusedQkv, FusedRouter, Projection
+from ..meta.registry import on_cpu
+from .products import project
+from .routing import topk_route
+
+
+def normalize(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    if weight is None:
+        return x
+    return torch.nn.functional.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
+
+
+def _product(x: Tensor, projection: Projection) -> Tensor:
+    """Float32 [..., rows]."""
+    weight, layout, bias = projection
+    y = (x @ weight.T).float() if layout is None else project(x, weight, layout, None, 0)
+    return y if bias is None else y + bias.float()
+
+
+@on_cpu
+def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float = 1e-6) -> None:
+    out.copy_(normalize(x, weight, eps))
+
+
+@on_cpu
+def fused_linear(out: Tensor, call: FusedLinear) -> None:
+    y = _product(normalize(call.x, call.norm_weight, call.eps), call.projection)
+    out.copy_(y if call.residual is None else call.residual + call.scale * y)
+
+
+@on_cpu
+def fused_qkv(out: tuple[Tensor, Tensor, Tensor], call: FusedQkv) -> None:
+    x = normalize(call.x, call.norm_weight, call.eps)
+    for target, projection in zip(out, call.projections, strict=True):
+        target.copy_(_product(x, projection))
+
+
+@on_cpu
+def fused_router(out: tuple[Tensor, Tensor, Tensor, Tensor], call: FusedRouter) -> None:
+    ids, weights, logits, normalized = out
+    x = normalize(call.x, call.norm_weight, call.eps)
+    if call.norm_weight is not None:
+        normalized.copy_(x)
+    logits.copy_(_product(x.float(), Projection(call.weight.float(), None, call.bias)))
+    rule = (call.scoring, call.renormalize, call.correction_bias, call.groups, call.kept_groups, call.scale)
+    topk_route((ids, weights), logits, call.top_k, *rule)

@@ -1,0 +1,155 @@
+"""What a decoder layer needs around its experts."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._weights.weight import QuantizedWeight
+from ._moe import _parts
+
+
+def _weight(name: str, weight: QuantizedWeight | Tensor) -> tuple[Tensor, str | None]:
+    return (weight, None) if isinstance(weight, Tensor) else _parts(name, weight)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    """x [..., K] over the root of its mean square plus `eps`, times weight [K]. It is rounded once."""
+    return torch.ops.marlin.rms_norm.default(x, weight, eps)
+
+
+def fused_linear(
+    x: Tensor,
+    weight: QuantizedWeight | Tensor,
+    bias: Tensor | None = None,
+    *,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    residual: Tensor | None = None,
+    scale: float = 1.0,
+    settled: bool = False,
+) -> Tensor:
+    """residual + scale * linear(rms_norm(x)), where the norm and the residual are optional.
+
+    x: [..., K]. weight: [N, K], quantized or in x's dtype. bias: [N]. norm_weight: [K]. residual: [..., N].
+    settled: a promise that the kernel just before on this stream writes none of the weights. They are then
+        fetched while it runs.
+    """
+    return torch.ops.marlin.fused_linear.default(
+        x, *_weight("weight", weight), bias, norm_weight, eps, residual, scale, settled
+    )
+
+
+def fused_qkv(
+    x: Tensor,
+    weights: Sequence[QuantizedWeight | Tensor],
+    biases: Sequence[Tensor | None] = (None, None, None),
+    *,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    settled: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Three products of the same x, each as in `fused_linear`. Weights of one format share a launch."""
+    for name, three in (("weights", weights), ("biases", biases)):
+        if len(three) != 3:
+            raise ValueError(f"{name}: must be three, for q, k and v, got {len(three)}")
+    q, k, v = (_weight("weights", weight) for weight in weights)
+    return torch.ops.marlin.fused_qkv.default(x, *q, *k, *v, *biases, norm_weight, eps, settled)
+
+
+def fused_router(
+    x: Tensor,
+    weight: Tensor,
+    top_k: int,
+    bias: Tensor | None = None,
+    *,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    scoring: str = "softmax",
+    renormalize: bool = True,
+    correction_bias: Tensor | None = None,
+    groups: int = 1,
+    kept_groups: int | None = None,
+    scale: float = 1.0,
+    float32_logits: bool = False,
+    ids_dtype: torch.dtype | None = None,
+    settled: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """An optional `rms_norm`, a linear layer and `topk_route`. Returns (topk_ids, topk_weights, logits, normalized x).
+
+    x: [tokens, H]. weight: [E, H], in x's dtype or float32. bias: [E].
+    float32_logits: otherwise they are rounded to the weight's dtype before the choice.
+    ids_dtype: torch.int32 unless torch.int64 is given.
+    settled: as in `fused_linear`.
+    """
+    rule = (scoring, renormalize, correction_bias, groups, kept_groups, scale)
+    ids, weights, logits, normalized = torch.ops.marlin.fused_router.default(
+        x, weight, top_k, bias, norm_weight, eps, *rule, float32_logits, ids_dtype, settled
+    )
+    return ids, weights, logits, x if norm_weight is None else normalized
+
+
+def decode_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    positions: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    *,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 1e-6,
+    sinks: Tensor | None = None,
+    window: int | None = None,
+    scale: float | None = None,
+    causal: bool = True,
+    settled: bool = False,
+) -> Tensor:
+    """Adds up to 32 tokens a request to a cache, and returns their attention over it, shaped as q.
+
+    q: [B, T, heads, width]; k, v: [B, T, key heads, width], as the projections give them. On CUDA the width is a
+        multiple of 16, up to 128.
+    key_cache, value_cache: [B, key heads, capacity, width], contiguous. Position p lies in slot p % capacity, so a
+        layer with a window needs only window + T - 1 slots. No slot is read that is not attended to.
+    positions: int64 [B], of each request's first new token. Going back to an earlier one takes tokens back.
+    cos, sin: float32 [positions, angles], or one such table for each request. Column i of a head turns with column
+        i + angles, and those from 2 * angles on stay. On CUDA `angles` is a multiple of 8.
+    q_norm, k_norm: the weights of RMS norms before the rotation: [width], or over all heads, [heads * width].
+    sinks: [heads], a score that takes its share of the softmax and has no value.
+    window: the keys that a token sees, its own included.
+    scale: of the scores, by default width ** -0.5.
+    causal: False lets each new token see all the new ones.
+    settled: a promise that the kernel just before on this stream writes neither the caches nor the positions.
+    """
+    return torch.ops.marlin.decode_attention.default(
+        q, k, v, key_cache, value_cache, positions, cos, sin, q_norm, k_norm, eps, sinks, window, scale, causal, settled
+    )
+
+
+def prepare_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    positions: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    *,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 1e-6,
+    lengths: Tensor | None = None,
+    cache_rows: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The first half of `decode_attention`, for any number of tokens: fills the cache, and returns the rotated q and k.
+
+    lengths: int64 [B], each request's tokens before its padding. Of these the last `capacity` are kept.
+    cache_rows: int64 [B], each request's place in a cache of more requests. One outside it is not stored.
+    """
+    return torch.ops.marlin.prepare_attention.default(
+        q, k, v, key_cache, value_cache, positions, cos, sin, q_norm, k_norm, eps, lengths, cache_rows
+    )
