@@ -54,8 +54,8 @@ class DecodeAttention(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """The window, or else all that the cache still holds once the new tokens are in it."""
-        return min(self.window or _MAX_CAPACITY, self.key_cache.shape[2] - self.q.shape[1] + 1)
+        """The most keys that a token sees."""
+        return self.window or self.key_cache.shape[2]
 
     @property
     def score_scale(self) -> float:

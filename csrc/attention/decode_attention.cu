@@ -26,7 +26,7 @@ struct Params {
   NewTokens fresh;
   Cache cache;
   Results results;
-  int window;  // at most capacity - tokens + 1, so that no new key lands on one that is read
+  int window;
   int causal;
   int early;  // all but the queries, keys and values may be read while the previous kernel runs
   float scale;
@@ -60,7 +60,8 @@ struct Block {
 
   TM_DEVICE void find_keys() {
     position = p.fresh.first_position(request);
-    const int oldest = max(0, position - p.window + 1);
+    const int oldest_kept = position + p.fresh.tokens - p.cache.capacity;  // the new keys land on those before it
+    const int oldest = max(max(0, oldest_kept), position - p.window + 1);
     const int share = ceil_div(position - oldest, kTile * gridDim.y) * kTile;
     begin = min(oldest + int(blockIdx.y) * share, position), end = min(begin + share, position);
     begin_slot = begin % p.cache.capacity;
