@@ -107,5 +107,51 @@ def _capture_hidden(device):
     return call, lambda n: (torch.randn(n, 8, device=device), torch.randn(n, 8, device=device))
 
 
+def _floats(device, *shape):
+    return torch.randn(*shape, device=device).bfloat16()
+
+
+def _rms_norm(device):
+    weight = _floats(device, 96)
+    return lambda x: tm.ops.rms_norm(x, weight), lambda n: (_floats(device, n, 96),)
+
+
+def _fused_linear(device):
+    weight, bias, norm = random_weight((72, 96), device=device)[0], torch.randn(72, device=device), _floats(device, 96)
+
+    def call(x, residual):
+        return tm.ops.fused_linear(x, weight, bias, norm_weight=norm, residual=residual, scale=0.5)
+
+    return call, lambda n: (_floats(device, n, 96), _floats(device, n, 72))
+
+
+def _fused_qkv(device):
+    weights, norm = [random_weight((rows, 96), device=device)[0] for rows in (64, 32, 32)], _floats(device, 96)
+    return lambda x: tm.ops.fused_qkv(x, weights, norm_weight=norm), lambda n: (_floats(device, n, 96),)
+
+
+def _fused_router(device):
+    weight, norm = _floats(device, 24, 96), _floats(device, 96)
+    return lambda x: tm.ops.fused_router(x, weight, 3, norm_weight=norm), lambda n: (_floats(device, n, 96),)
+
+
+def _attention(op, device):
+    cos, sin = torch.randn(2, 8, 8, device=device)
+
+    def inputs(n):
+        heads = [_floats(device, n, 2, count, 16) for count in (2, 1, 1)]
+        return *heads, *(_floats(device, n, 1, 8, 16) for _ in "kv"), torch.randint(6, (n,), device=device)
+
+    return lambda *tensors: op(*tensors, cos, sin), inputs
+
+
+def _decode_attention(device):
+    return _attention(tm.ops.decode_attention, device)
+
+
+def _prepare_attention(device):
+    return _attention(tm.ops.prepare_attention, device)
+
+
 # name -> device -> (function of the inputs, the inputs for a token count)
 SAMPLES = {name: globals()[f"_{name}"] for name in tm.ops.__all__}

@@ -105,12 +105,12 @@ FIELDS = list(get_type_hints(SumParams, include_extras=True).items())
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ([*FIELDS[:3], FIELDS[4], FIELDS[3]], "Python packs top_k at 24"),
+        ([*FIELDS[:4], FIELDS[5], FIELDS[4]], "Python packs top_k at 32"),
         ([FIELDS[1], FIELDS[0], *FIELDS[2:]], "Python packs positions at 0"),
-        ([*FIELDS[:4], ("top_k", U32)], "Python packs top_k as uint32"),
+        ([*FIELDS[:5], ("top_k", U32)], "Python packs top_k as uint32"),
         ([("routes", Writes), *FIELDS[1:]], "Python packs routes as writes"),
         ([*FIELDS, ("extra", Reads)], 'no member "extra"'),
-        (FIELDS[:4], "has_no_other_field|binding"),
+        (FIELDS[:5], "has_no_other_field|binding"),
     ],
 )
 def test_parameters_that_differ_do_not_compile(fields, message, monkeypatch):

@@ -12,7 +12,7 @@ from .._runtime.repeats import Work
 from .._runtime.spec import Spec
 from .._runtime.target import Target, target_of
 from ..meta.decoder import FusedLinear, FusedQkv, Projection
-from ..meta.registry import on_cuda, on_cuda_repeating
+from ..meta.registry import on_cuda_repeating
 from .gemm.few_floats import FewFloats, InputParams, MatrixParams
 from .gemm.few_tokens import FewTokens
 from .gemm.fusion import NO_NORM, NO_RESIDUAL, NormParams, ResidualParams, takes_norm
@@ -177,6 +177,6 @@ def fused_linear(out: Tensor, call: FusedLinear) -> Work | None:
     return _project([out], call, [call.projection], residual)
 
 
-@on_cuda
-def fused_qkv(out: tuple[Tensor, Tensor, Tensor], call: FusedQkv) -> None:
-    _project(out, call, call.projections, NO_RESIDUAL)
+@on_cuda_repeating
+def fused_qkv(out: tuple[Tensor, Tensor, Tensor], call: FusedQkv) -> Work | None:
+    return _project(out, call, call.projections, NO_RESIDUAL)

@@ -25,8 +25,7 @@ class Work(NamedTuple):
 
 
 class _Repeat(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+    outputs: list[tuple[tuple[int, ...], torch.dtype]]
     scratch_elements: int  # of one allocation that holds all the scratch tensors, in the first argument's dtype
     launches: Sequence[Launch]
     # A launch's words, one of them, the number of the tensor that it points into, and how many bytes into it.
@@ -42,24 +41,26 @@ _kept = _Kept()
 on_forget(lambda: _kept.repeats.clear())
 
 
-def _as_repeat(work: Work, inputs: list[Tensor], out: Tensor) -> _Repeat | None:
+def _as_repeat(work: Work, inputs: list[Tensor], outputs: Sequence[Tensor]) -> _Repeat | None:
     """None if a pointer is not that of exactly one tensor, as when an input had to be copied."""
-    places = {tensor.data_ptr(): (number, 0) for number, tensor in enumerate((*inputs, out))}
+    named = (*inputs, *outputs)
+    places = {tensor.data_ptr(): (number, 0) for number, tensor in enumerate(named)}
     scratch_bytes = 0
     for tensor in work.scratch:
-        places[tensor.data_ptr()] = (len(inputs) + 1, scratch_bytes)
+        places[tensor.data_ptr()] = (len(named), scratch_bytes)
         scratch_bytes += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
     used = [(words, index) for kernel, words in work.launches for index in kernel.pointer_words if words[index]]
-    if len(places) < len(inputs) + 1 + len(work.scratch) or any(words[index] not in places for words, index in used):
+    if len(places) < len(named) + len(work.scratch) or any(words[index] not in places for words, index in used):
         return None
     pointers = [(words, index, *places[words[index]]) for words, index in used]
-    return _Repeat(tuple(out.shape), out.dtype, scratch_bytes // inputs[0].itemsize, work.launches, pointers)
+    kinds = [(tuple(out.shape), out.dtype) for out in outputs]
+    return _Repeat(kinds, scratch_bytes // inputs[0].itemsize, work.launches, pointers)
 
 
-def repeating(allocate: Callable[..., Tensor], compute: Callable[..., Work | None]) -> Callable[..., Tensor]:
-    """The CUDA implementation of an op with one contiguous output."""
+def repeating(allocate: Callable[..., Any], compute: Callable[..., Work | None]) -> Callable[..., Any]:
+    """The CUDA implementation of an op whose outputs are contiguous."""
 
-    def implementation(*args: Any) -> Tensor:
+    def implementation(*args: Any) -> Any:
         kinds, addresses, odd_bits = [], [], 0
         for arg in args:
             if type(arg) in _NOT_TENSORS:
@@ -70,15 +71,20 @@ def repeating(allocate: Callable[..., Tensor], compute: Callable[..., Work | Non
                 odd_bits |= address
         key = (compute, odd_bits % 16 == 0 or tuple(address % 16 for address in addresses), *kinds)
         if repeat := _kept.repeats.get(key):
-            out = args[0].new_empty(*repeat.shape, dtype=repeat.dtype)
-            scratch = args[0].new_empty(repeat.scratch_elements) if repeat.scratch_elements else out
-            addresses += (out.data_ptr(), scratch.data_ptr())
+            outputs = []
+            for shape, dtype in repeat.outputs:
+                outputs.append(out := args[0].new_empty(*shape, dtype=dtype))
+                addresses.append(out.data_ptr())
+            if repeat.scratch_elements:
+                scratch = args[0].new_empty(repeat.scratch_elements)
+                addresses.append(scratch.data_ptr())
             for words, index, number, offset in repeat.pointers:
                 words[index] = addresses[number] + offset
             launch_again(repeat.launches)
-            return out
+            return out if len(outputs) == 1 else tuple(outputs)
         work = compute(out := allocate(*args), *args)
-        if work and (repeat := _as_repeat(work, [arg for arg in args if isinstance(arg, Tensor)], out)):
+        inputs = [arg for arg in args if isinstance(arg, Tensor)]
+        if work and (repeat := _as_repeat(work, inputs, out if isinstance(out, tuple) else [out])):
             if len(_kept.repeats) >= _MAX_KEPT:
                 _kept.repeats.clear()
             _kept.repeats[key] = repeat

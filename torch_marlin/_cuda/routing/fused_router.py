@@ -8,11 +8,12 @@ from torch import Tensor
 
 from ..._runtime.chain import Chain
 from ..._runtime.params import FloatType, Reads, Writes, float_type
+from ..._runtime.repeats import Work
 from ..._runtime.spec import Order, Spec
 from ..._runtime.target import Target, target_of
 from ..._weights.formats import ceil_div
 from ...meta.decoder import FusedRouter
-from ...meta.registry import on_cuda
+from ...meta.registry import on_cuda_repeating
 from ..gemm.few_floats import TILE_ROWS, FloatSettings, InputParams, MatrixParams
 from ..gemm.fusion import NO_NORM, NormParams, takes_norm
 from ..gemm.rms_norm import RmsNorm, normalize
@@ -87,8 +88,8 @@ def _multiply_many(logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | Non
         _multiply_many(logits, x, weight.float(), bias)
 
 
-@on_cuda
-def fused_router(out: tuple[Tensor, Tensor, Tensor, Tensor], call: FusedRouter) -> None:
+@on_cuda_repeating
+def fused_router(out: tuple[Tensor, Tensor, Tensor, Tensor], call: FusedRouter) -> Work | None:
     ids, weights, logits, normalized = out
     x, device, norm = aligned_rows(call.x), call.x.get_device(), NormParams.of(call.norm_weight, call.eps)
     rule = RuleParams.of(len(call.weight), call.top_k, call.scoring, call.renormalize, call.groups, call.kept_groups)
@@ -104,7 +105,7 @@ def fused_router(out: tuple[Tensor, Tensor, Tensor, Tensor], call: FusedRouter) 
     if kernel is None or not is_few:
         _multiply_many(logits, x, call.weight, call.bias)
         choose_experts(logits, correction, rule, choices)
-        return
+        return None
     early = chain.is_settled(matrix.data, matrix.bias, norm.weight, correction)
     params = FusedRouterParams(
         matrix=matrix,
@@ -119,3 +120,4 @@ def fused_router(out: tuple[Tensor, Tensor, Tensor, Tensor], call: FusedRouter) 
     grid = (kernel.blocks, ceil_div(len(x), _TOKENS), 1)
     warps = rules.float_warps(target_of(device), grid[0] * grid[1], x.shape[1], kernel.registers)
     chain.launch(kernel, params, grid, (32 * warps, 1, 1), kernel.shared_bytes)
+    return Work(chain.launches)
