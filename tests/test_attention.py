@@ -72,14 +72,19 @@ class Sequences:
         return tm.ops.prepare_attention(*arguments, lengths=lengths, **self.norms)
 
     def check_step(self, starts, tokens, settled=False):
-        new = [torch.stack([row[at : at + tokens] for row, at in zip(each, starts, strict=True)]) for each in (self.q, self.k, self.v)]
+        new = [
+            torch.stack([row[at : at + tokens] for row, at in zip(each, starts, strict=True)])
+            for each in (self.q, self.k, self.v)
+        ]
         positions = torch.tensor(starts, device=self.q.device)
         options = {"sinks": self.sinks, "window": self.shape.window, "causal": self.shape.causal} | self.norms
         poison(self.q.device)
         got = tm.ops.decode_attention(*new, *self.caches, positions, *self.tables, settled=settled, **options)
         for request, start in enumerate(starts):
             # Queries, keys and weights are each rounded to 16 bits on the way.
-            assert_right(got[request].flatten(0, 1), self.want(request, start, tokens).flatten(0, 1), 2 * LIMITS[got.dtype])
+            assert_right(
+                got[request].flatten(0, 1), self.want(request, start, tokens).flatten(0, 1), 2 * LIMITS[got.dtype]
+            )
 
 
 SHAPES = {
@@ -98,7 +103,9 @@ SHAPES = {
 def test_steps_at_unequal_lengths(device, dtype, name, tokens):
     shape, starts = SHAPES[name], [0, 1, 39, 64, 211]
     length = max(starts) + 2 * tokens
-    sequences = Sequences(shape, len(starts), length, shape.window + tokens - 1 if shape.window else length, dtype, device)
+    sequences = Sequences(
+        shape, len(starts), length, shape.window + tokens - 1 if shape.window else length, dtype, device
+    )
     sequences.fill(starts)
     sequences.check_step(starts, tokens)
     sequences.check_step([start + tokens for start in starts], tokens, settled=True)
@@ -134,7 +141,10 @@ def test_prepared_queries_and_keys(device, dtype, name):
 def test_rows_of_a_larger_cache_and_a_table_for_each_request(device):
     with torch.device(device):
         q, k, v = torch.randn(3, 3, 2, 1, 16, dtype=torch.bfloat16)
-        caches, cos = torch.zeros(2, 4, 1, 8, 16, dtype=torch.bfloat16), torch.tensor([1.0, 2, 4]).view(3, 1, 1).repeat(1, 8, 8)
+        caches, cos = (
+            torch.zeros(2, 4, 1, 8, 16, dtype=torch.bfloat16),
+            torch.tensor([1.0, 2, 4]).view(3, 1, 1).repeat(1, 8, 8),
+        )
         positions, rows = torch.tensor([0, 5, 1]), torch.tensor([3, 0, 4])
     _, keys = tm.ops.prepare_attention(q, k, v, *caches, positions, cos, 0 * cos, cache_rows=rows)
     want = torch.zeros_like(caches[0])

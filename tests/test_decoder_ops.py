@@ -24,7 +24,9 @@ def some_weight(rows, columns, scheme, dtype, device):
 
 def tokens_of(count, columns, dtype, device):
     """Each has a size of its own, so that a norm taken from another token shows."""
-    return (torch.randn(count, columns, device=device) * 4 ** torch.randn(count, 1, device=device).clamp(-1, 1)).to(dtype)
+    return (torch.randn(count, columns, device=device) * 4 ** torch.randn(count, 1, device=device).clamp(-1, 1)).to(
+        dtype
+    )
 
 
 @pytest.mark.parametrize("columns", [8, 2880, 16392])
@@ -70,7 +72,9 @@ def test_columns_that_end_within_a_tile(device):
 @pytest.mark.parametrize("tokens", [1, 5, 16, 40])
 def test_qkv(device, dtype, schemes, tokens):
     sizes = (136, 40, 72)
-    weights, values = zip(*(some_weight(*each, dtype, device) for each in zip(sizes, [640] * 3, schemes, strict=True)), strict=True)
+    weights, values = zip(
+        *(some_weight(*each, dtype, device) for each in zip(sizes, [640] * 3, schemes, strict=True)), strict=True
+    )
     biases = [torch.randn(136, device=device), None, torch.randn(72, device=device, dtype=dtype)]
     x = tokens_of(tokens, 640, dtype, device)
     for norm in (None, torch.randn(640, device=device, dtype=dtype)):

@@ -7,10 +7,10 @@ import torch
 from models import DRAFTERS, drafter_config, tiny_model
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch_marlin._generation.attention import PositionCache
 from vectors import FOLDER, load_case
 
 import torch_marlin as tm
-from torch_marlin._generation.attention import PositionCache
 from torch_marlin._generation.drafter_layers import Convolution
 
 

@@ -4,13 +4,13 @@ import weakref
 import pytest
 import torch
 from models import DRAFTERS, FAMILIES, drafter_config, tiny_model
+from torch_marlin._generation.attention import PositionCache
+from torch_marlin._generation.target import run_target
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import torch_marlin as tm
-from torch_marlin._generation.attention import PositionCache
 from torch_marlin._generation.drafter import Draft
 from torch_marlin._generation.loop import Loop
-from torch_marlin._generation.target import run_target
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [3], [20, 21, 22]]
 

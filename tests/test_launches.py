@@ -170,10 +170,10 @@ def test_an_early_read_of_unsettled_memory_is_refused(monkeypatch):
     routes = torch.empty(32, 2048, dtype=x.dtype)
     with standing_in("H100") as stand_in:
         with pytest.raises(RuntimeError, match="sum_routes would read before its wait .* after another op's kernel"):
-            sum_routes(Chain(-1), x, routes, ids)
+            sum_routes(Chain(-1), x, routes, ids, None)
         tables = sort_routes(chain := Chain(-1), RoutingParams.of(ids, weights, None, 128), 16, x.device)
         with pytest.raises(RuntimeError, match="sum_routes would read before its wait .* after sort_routes"):
-            sum_routes(chain, x, routes, tables.positions)
+            sum_routes(chain, x, routes, tables.positions, None)
         assert [launch.spec.name for launch in stand_in.take()] == ["sort_routes"]
 
         # A kernel that releases the next before it waits settles nothing.

@@ -6,7 +6,7 @@ Importing registers `torch.ops.marlin.*`. It compiles nothing and touches no GPU
 from . import nn, ops
 from ._checkpoints.stored import read_weight
 from ._generation.drafter import Drafter
-from ._generation.generate import GenerationStats, generate
+from ._generation.generate import GenerationStats, Logprobs, generate
 from ._hf.load import from_pretrained
 from ._hf.quantize import quantize_model
 from ._hf.save import save_pretrained
@@ -19,6 +19,7 @@ from ._weights.weight import QuantizedWeight, UnpackedWeight, pack, quantize
 __all__ = [
     "Drafter",
     "GenerationStats",
+    "Logprobs",
     "QuantizedWeight",
     "UnpackedWeight",
     "from_pretrained",
@@ -35,4 +36,5 @@ __all__ = [
     "warm_up",
 ]
 
-Drafter.__module__ = UnpackedWeight.__module__ = __name__  # pickles then name the public place, which stays
+# Pickles then name the public place, which stays.
+Drafter.__module__ = Logprobs.__module__ = UnpackedWeight.__module__ = __name__

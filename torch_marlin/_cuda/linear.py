@@ -62,9 +62,7 @@ class _Floats:
 class _Packed:
     """Quantized weights of one format. Up to some hundred tokens, they are one launch."""
 
-    def __init__(
-        self, target: Target, dtype: torch.dtype, layouts: Sequence[str], normed: bool, settled: bool
-    ) -> None:
+    def __init__(self, target: Target, dtype: torch.dtype, layouts: Sequence[str], normed: bool, settled: bool) -> None:
         self.target, self.plain = target, [ProductPlan(target, dtype, layout, dense=True) for layout in layouts]
         first, fuses_norm = self.plain[0], normed and takes_norm(dtype)
         tiles = [

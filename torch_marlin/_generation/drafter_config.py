@@ -5,7 +5,27 @@ from typing import Any
 
 from .._checkpoints.settings import Settings
 
-_ARCHITECTURES = ("DFlashDraftModel", "DFlash2DraftModel", "Qwen3DSparkModel")
+_ARCHITECTURES = ("DFlashDraftModel", "DFlash2DraftModel", "Qwen3DSparkModel", "DSparkDraftModel")
+_ONLY = {"hidden_act": "silu", "attention_mode": "gqa"}
+
+
+def flattened(raw: dict[str, Any]) -> dict[str, Any]:
+    """The speculators library nests the layers' sizes, and counts the taps from the embedding."""
+    top = Settings("config", raw)
+    flat = top.section("transformer_layer_config").values | top.values
+    if "target_layer_ids" not in flat and "aux_hidden_state_layer_ids" in flat:
+        flat["target_layer_ids"] = [each - 1 for each in top.get("aux_hidden_state_layer_ids", list)]
+    return flat
+
+
+def check_supported(raw: dict[str, Any]) -> None:
+    """For a checkpoint, whose weights would draft badly in layers of another kind."""
+    top = Settings("config", flattened(raw))
+    settings = Settings("config", top.values | top.section("dflash_config").values)
+    for key, value in _ONLY.items():
+        settings.choice(key, (value,), value)
+    if (count := settings.get("draft_vocab_size", int, None)) not in (None, settings.get("vocab_size", int)):
+        raise ValueError(f"config.draft_vocab_size: must be the vocab_size, got {count}")
 
 
 @dataclass(frozen=True)
@@ -25,6 +45,8 @@ class DrafterConfig:
     target_layers: int | None
     mask_token_id: int
     input_embedding_scale: float
+    attention_value_scale: float
+    has_own_lm_head: bool
     slots: int
     skips_anchor_row: bool
     conv: tuple[int, int] | None  # kernel size, group size
@@ -34,7 +56,7 @@ class DrafterConfig:
 
     @staticmethod
     def parse(raw: dict[str, Any]) -> "DrafterConfig":
-        top = Settings("config", raw)
+        top = Settings("config", flattened(raw))
         own = top.section("dflash_config")
         settings = Settings("config", top.values | own.values)
         get = settings.get
@@ -48,7 +70,7 @@ class DrafterConfig:
         named = (get("architectures", list, None) or [guess])[0]
         if named not in _ARCHITECTURES:
             raise ValueError(f"config.architectures: must be one of {list(_ARCHITECTURES)}, got {named!r}")
-        dspark, dflash2 = named == "Qwen3DSparkModel", named == "DFlash2DraftModel"
+        dspark, dflash2 = "DSpark" in named, named == "DFlash2DraftModel"
         layers, hidden, heads = size("num_hidden_layers"), size("hidden_size"), size("num_attention_heads")
         types = get("layer_types", list, ["full_attention"] * layers)
         if len(types) != layers or set(types) - {"full_attention", "sliding_attention"}:
@@ -91,6 +113,8 @@ class DrafterConfig:
             target_layers=get("num_target_layers", int, None),
             mask_token_id=get("mask_token_id", int),
             input_embedding_scale=get("input_embedding_scale", float, 1.0),
+            attention_value_scale=get("attention_value_scale", float, 1.0),
+            has_own_lm_head=get("has_own_lm_head", bool, False),
             slots=size("block_size") if dspark else size("block_size", least=2) - 1,
             skips_anchor_row=not (dspark and get("sample_from_anchor", bool, True)),
             conv=conv,

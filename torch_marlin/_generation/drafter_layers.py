@@ -1,27 +1,26 @@
 """The block drafter's layers, named as in its checkpoints."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Linear, Module, RMSNorm
 from torch.nn.functional import pad, silu
 
-from .attention import PositionCache, attend
+from .._attention import Heads, LayerCache, Place
 from .drafter_config import DrafterConfig
+from .products import normalize, project, project_three
 
-Rotation = tuple[Tensor, Tensor]  # cosines and sines, [B, 1, tokens, head_dim]
-
-
-def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
-    first, second = heads.chunk(2, -1)
-    return (heads * rotation[0] + torch.cat((-second, first), -1) * rotation[1]).to(heads.dtype)
+Rotation = tuple[Tensor, Tensor]  # cosines and sines, [positions, angles]
 
 
 class Attention(Module):
     def __init__(self, config: DrafterConfig, index: int) -> None:
         super().__init__()
-        self.index, self.head_dim = index, config.head_dim
+        self.head_dim, self.eps, self.value_scale = config.head_dim, config.rms_norm_eps, config.attention_value_scale
+        self.causal = config.windows[index] is not None if config.is_causal is None else config.is_causal
         hidden, bias = config.hidden_size, config.attention_bias
         self.q_proj = Linear(hidden, config.heads * self.head_dim, bias)
         self.k_proj = Linear(hidden, config.key_value_heads * self.head_dim, bias)
@@ -30,17 +29,29 @@ class Attention(Module):
         self.q_norm = RMSNorm(self.head_dim, config.rms_norm_eps)
         self.k_norm = RMSNorm(self.head_dim, config.rms_norm_eps)
 
-    def _heads(self, values: Tensor) -> Tensor:
-        return values.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+    def _split(self, values: Tensor) -> Tensor:
+        return values.unflatten(-1, (-1, self.head_dim))
 
-    def store(self, x: Tensor, rotation: Rotation, cache: PositionCache) -> tuple[Tensor, ...]:
-        keys = _rotate(self.k_norm(self._heads(self.k_proj(x))), rotation)
-        return cache.update(keys, self._heads(self.v_proj(x)), self.index)
+    def _heads(self, rotation: Rotation) -> Heads:
+        return Heads(*rotation, self.q_norm.weight, self.k_norm.weight, self.eps)
 
-    def forward(self, x: Tensor, rotation: Rotation, cache: PositionCache, mask: Tensor) -> Tensor:
-        keys, values = self.store(x, rotation, cache)
-        queries = _rotate(self.q_norm(self._heads(self.q_proj(x))), rotation)
-        return self.o_proj(attend(queries, keys, values, mask, None).flatten(2))
+    def store(self, context: Tensor, rotation: Rotation, cache: LayerCache, place: Place) -> None:
+        k, v = (self._split(project(linear, context)) for linear in (self.k_proj, self.v_proj))
+        cache.store(k[:, :, :0], k, v, place, self._heads(rotation))
+
+    def forward(
+        self,
+        x: Tensor,
+        rotation: Rotation,
+        cache: LayerCache,
+        positions: Tensor,
+        norm: Any = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        q, k, v = map(self._split, project_three((self.q_proj, self.k_proj, self.v_proj), x, norm))
+        attended = cache.decode(q, k, v, positions, self._heads(rotation), self.causal).flatten(2)
+        attended = attended if self.value_scale == 1 else attended * self.value_scale
+        return project(self.o_proj, attended, residual=residual)
 
 
 class Mlp(Module):
@@ -50,8 +61,9 @@ class Mlp(Module):
         self.up_proj = Linear(config.hidden_size, config.intermediate_size, bias=False)
         self.down_proj = Linear(config.intermediate_size, config.hidden_size, bias=False)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(silu(self.gate_proj(x)) * self.up_proj(x))
+    def forward(self, x: Tensor, norm: Any = None, residual: Tensor | None = None) -> Tensor:
+        inner = silu(project(self.gate_proj, x, norm)) * project(self.up_proj, x, norm)
+        return project(self.down_proj, inner, residual=residual)
 
 
 class Convolution(Module):
@@ -84,11 +96,12 @@ class DrafterLayer(Module):
         self.attention_conv = Convolution(config.hidden_size, *config.conv) if config.conv else None
         self.mlp_conv = Convolution(config.hidden_size, *config.conv) if config.conv else None
 
-    def forward(self, x: Tensor, rotation: Rotation, cache: PositionCache, mask: Tensor) -> Tensor:
-        def attention(rows: Tensor) -> Tensor:
-            return self.self_attn(rows, rotation, cache, mask)
-
-        rows = self.input_layernorm(x)
-        x = x + (attention(rows) if self.attention_conv is None else self.attention_conv(rows, attention))
-        rows = self.post_attention_layernorm(x)
-        return x + (self.mlp(rows) if self.mlp_conv is None else self.mlp_conv(rows, self.mlp))
+    def forward(self, x: Tensor, rotation: Rotation, cache: LayerCache, positions: Tensor) -> Tensor:
+        attention = partial(self.self_attn, rotation=rotation, cache=cache, positions=positions)
+        sublayers: tuple[tuple[Any, RMSNorm, Convolution | None], ...] = (
+            (attention, self.input_layernorm, self.attention_conv),
+            (self.mlp, self.post_attention_layernorm, self.mlp_conv),
+        )
+        for sublayer, norm, conv in sublayers:
+            x = sublayer(x, norm=norm, residual=x) if conv is None else x + conv(normalize(norm, x), sublayer)
+        return x

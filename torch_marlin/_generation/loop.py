@@ -5,130 +5,109 @@ newest one emitted. A plain step is a speculative step with no drafts.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from .. import ops
-from ..nn import AuxHiddenCapture
-from .attention import PositionCache
-from .drafter import Draft, Drafter, Sampling
-from .target import run_target
-
-_PREFILL_TOKENS = 4096  # in one pass, over the whole batch
+from .drafter import Draft, Drafter, DrafterCache
+from .options import Options
+from .sampler import Sampler, SamplerKind
+from .targets import Sizes, Taps, Target
 
 
 @dataclass(frozen=True)
-class Shape:
-    """All that a compiled step depends on, besides the model and the capacity."""
+class LoopKind:
+    """All of the options that a captured step depends on."""
 
-    batch: int
-    valid_vocab: int
+    sampler: SamplerKind
     stop_count: int
-    sampled: bool
-    top_k: int | None
-    with_top_p: bool
+    logprobs: int | None
+
+    @staticmethod
+    def of(options: Options) -> "LoopKind":
+        return LoopKind(SamplerKind.of(options), max(map(len, options.stop_tokens)), options.logprobs)
 
 
 class Loop:
-    def __init__(self, model: Any, drafter: Drafter | None, shape: Shape, capacity: int) -> None:
-        table, batch = model.get_input_embeddings().weight, shape.batch
-        self.shape, self.capacity, self.slots = shape, capacity, 0 if drafter is None else drafter.slots
-        self.cache, self.drafter_cache = PositionCache(capacity), PositionCache(capacity)
-        self.chunk = max(self.slots + 1, min(capacity, _PREFILL_TOKENS // batch))
-        self.taps = None
-        if drafter is not None:
-            self.taps = AuxHiddenCapture(
-                drafter.target_layer_ids, table.shape[1], batch * self.chunk, table.dtype, table.device
-            )
-        with torch.device(table.device):
-            self.tokens = torch.zeros(batch, capacity, dtype=torch.int64)  # by position
-            self.anchor = torch.zeros(batch, dtype=torch.int64)  # its position
-            self.end = torch.zeros(batch, dtype=torch.int64)  # the position of the last token to emit
-            self.stop_tokens = torch.zeros(shape.stop_count, dtype=torch.int64)
-            self.temperatures = torch.zeros(batch, dtype=torch.float32)
-            self.top_p = torch.zeros((), dtype=torch.float32)
-            # Each step takes the row at its anchor's position: for the walk, the verdicts and the bonus.
-            self.uniforms = torch.zeros(
-                batch, capacity if shape.sampled else 1, 2 * self.slots + 1, dtype=torch.float32
-            )
-            self.tally = torch.zeros(2, dtype=torch.int64)  # over unfinished requests: steps, and accepted drafts
+    def __init__(
+        self, kind: LoopKind, sizes: Sizes, target: Target, drafter_cache: DrafterCache | None, device: torch.device
+    ) -> None:
+        self.kind, self.sizes, self.target, self.drafter_cache = kind, sizes, target, drafter_cache
+        batch, capacity, slots = sizes
+        self.sampler = Sampler(kind.sampler, batch, capacity, slots, device)
+        integers: dict[str, Any] = {"dtype": torch.int64, "device": device}
+        self.tokens = torch.zeros(batch, capacity, **integers)  # by position; the prompts are left out
+        self.bounds = torch.zeros(2, batch, **integers)
+        self.anchor, self.end = self.bounds  # the positions of the anchor and of the last token to emit
+        self.stop_tokens = torch.zeros(batch, 1, kind.stop_count, **integers)
+        self.tally = torch.zeros(2, **integers)  # over unfinished requests: steps, and accepted drafts
+        self._after_anchor = torch.arange(1, slots + 2, **integers)
+        # By position: the emitted token's, then the best tokens'.
+        recorded = (batch, 0 if kind.logprobs is None else capacity, 1 + (kind.logprobs or 0))
+        self.logprobs = torch.zeros(recorded, dtype=torch.float32, device=device)
+        self.logprob_ids = torch.zeros(recorded, **integers)
+
+    @property
+    def nbytes(self) -> int:
+        return self.sampler.nbytes + self.tokens.nbytes + self.logprobs.nbytes + self.logprob_ids.nbytes
+
+    def _taps(self, drafter: Drafter | None) -> Taps | None:
+        if drafter is None or self.drafter_cache is None:
+            return None
+        return Taps(drafter.target_layer_ids, partial(drafter._append, self.drafter_cache))
 
     def prefill(
-        self, model: Any, drafter: Drafter | None, input_ids: Tensor, lengths: Tensor, max_new_tokens: int
+        self, model: Any, drafter: Drafter | None, rows: list[Tensor], kept: list[int], options: Options
     ) -> None:
-        """input_ids: [B, width], padded on the left. Emits the first token."""
-        for cache in (self.cache, self.drafter_cache):
-            cache.clear()
-        width = input_ids.shape[1]
-        positions = torch.arange(width, device=lengths.device) - (width - lengths[:, None])
-        rows = torch.where(positions < 0, self.capacity - 1, positions)  # a row that no real token sees
-        self.anchor.copy_(lengths - 1)
-        self.end.copy_(self.anchor + max_new_tokens)
-        for part in zip(
-            *(tensor.split(self.chunk, 1) for tensor in (input_ids, positions.clamp(min=0), rows)), strict=True
-        ):
-            logits = self._run(model, drafter, part[0], part[1], part[2], keep=1)
-        self._verify_and_emit(Draft(input_ids[:, :0]), logits, self._uniforms())
+        """Emits the first token."""
+        anchors = [len(row) - 1 for row in rows]
+        ends = [anchor + count for anchor, count in zip(anchors, options.max_new_tokens, strict=True)]
+        self.bounds.copy_(torch.tensor([anchors, ends], device="cpu"))
+        if self.kind.stop_count:
+            stops = [torch.tensor(each, dtype=torch.int64, device="cpu") for each in options.stop_tokens]
+            self.stop_tokens.copy_(pad_sequence(stops, True, -2)[:, None])
+        self.sampler.start(options, rows, max(ends) + 1)
+        logits = self.target.prefill(model, rows, kept, max(ends) + 1, self._taps(drafter))
+        self._emit(Draft(self.tokens[:, :0]), logits, self.sampler.uniforms_at(self.anchor))
         self.tally.zero_()
 
     def step(self, model: Any, drafter: Drafter | None) -> None:
-        anchor_ids, uniforms = self.tokens.gather(1, self.anchor[:, None]), self._uniforms()
-        draft = Draft(anchor_ids[:, :0])
-        if drafter is not None:
-            shape = self.shape
-            sampling = Sampling(
-                uniforms[:, : self.slots], self.temperatures, self.temperatures == 0, shape.valid_vocab, shape.sampled
-            )
-            draft = drafter._propose(model, self.drafter_cache, anchor_ids[:, 0], self.anchor, sampling)
-        positions = self.anchor[:, None] + torch.arange(self.slots + 1, device=anchor_ids.device)
-        logits = self._run(
-            model, drafter, torch.cat((anchor_ids, draft.tokens), 1), positions, positions, self.slots + 1
-        )
-        self._verify_and_emit(draft, logits, uniforms)
+        ids, uniforms = self.tokens.gather(1, self.anchor[:, None]), self.sampler.uniforms_at(self.anchor)
+        draft = Draft(ids[:, :0])
+        if drafter is not None and self.drafter_cache is not None:
+            sampling = self.sampler.for_drafter(uniforms)
+            draft = drafter._propose(model, self.drafter_cache, ids[:, 0], self.anchor, sampling)
+            ids = torch.cat((ids, draft.tokens), 1)
+        self._emit(draft, self.target.step(model, ids, self.anchor, self._taps(drafter)), uniforms)
 
-    def _uniforms(self) -> Tensor:
-        return self.uniforms.take_along_dim(self.anchor[:, None, None] * self.shape.sampled, 1)[:, 0]
-
-    def _run(
-        self, model: Any, drafter: Drafter | None, input_ids: Tensor, positions: Tensor, rows: Tensor, keep: int
-    ) -> Tensor:
-        logits = run_target(model, self.cache, input_ids, positions, rows, keep)
-        if drafter is not None and self.taps is not None:
-            drafter._append(
-                self.drafter_cache, self.taps.read(input_ids.numel()).unflatten(0, input_ids.shape), positions, rows
-            )
-        return logits
-
-    def _probabilities(self, logits: Tensor) -> Tensor:
-        scores = logits.float().masked_fill(
-            torch.arange(logits.shape[2], device=logits.device) >= self.shape.valid_vocab, -torch.inf
-        )
-        scores = (scores - scores.amax(-1, keepdim=True)) / self.temperatures[:, None, None]
-        if top_k := self.shape.top_k:
-            best = ops.topk_lse(scores, top_k)[0] if top_k <= 64 else scores.topk(top_k).values
-            scores = scores.masked_fill(scores < best[..., -1:], -torch.inf)
-        if self.shape.with_top_p:  # keeps the fewest best tokens whose probabilities reach top_p
-            ordered, order = scores.softmax(-1).sort(descending=True, stable=True)
-            dropped = ordered.cumsum(-1) - ordered >= self.top_p
-            scores = scores.masked_fill(dropped.scatter(-1, order, dropped), -torch.inf)
-        return scores.softmax(-1)
-
-    def _verify_and_emit(self, draft: Draft, logits: Tensor, uniforms: Tensor) -> None:
+    def _emit(self, draft: Draft, logits: Tensor, uniforms: Tensor) -> None:
         slots = draft.tokens.shape[1]
-        if self.shape.sampled:
-            verdicts = uniforms[:, self.slots : self.slots + slots]
-            accepted, _, new = ops.verify_sampling(
-                draft.tokens, self._probabilities(logits), verdicts, uniforms[:, -1], *draft[1:]
-            )
-        else:
-            accepted, _, new = ops.verify_greedy(draft.tokens, logits, valid_vocab=self.shape.valid_vocab)
-        unfinished = self.anchor < self.end
-        positions = self.anchor[:, None] + 1 + torch.arange(slots + 1, device=new.device)
+        accepted, new = self.sampler.choose(draft, logits, uniforms)
+        positions = self.anchor[:, None] + self._after_anchor[: slots + 1]
+        if slots:
+            unfinished = self.anchor < self.end
+            if self.target.in_lockstep:
+                accepted = torch.where(unfinished, accepted, slots).amin().expand_as(accepted)
+                new = new.masked_fill(self._after_anchor > accepted[:, None] + 1, -1)
+                self.target.take_back(slots - accepted[0])
+            self.tally += torch.stack((unfinished.sum(), (accepted * unfinished).sum()))
         self.tokens.scatter_(1, positions, new)
-        self.tally += torch.stack((unfinished.sum(), (accepted * unfinished).sum()))
-        if self.shape.stop_count:
+        self.sampler.count(new)
+        if self.kind.logprobs is not None:
+            self._record(logits, new, positions)
+        if self.kind.stop_count:
             stops = (new[..., None] == self.stop_tokens).any(-1)
-            self.end.copy_(torch.where(stops, positions, self.capacity).amin(1).minimum(self.end))
-        self.anchor.copy_((self.anchor + accepted + 1).minimum(self.end))
+            self.end.clamp_(max=torch.where(stops, positions, self.sizes.capacity).amin(1))
+        self.anchor.copy_((positions[:, 0] + accepted if slots else positions[:, 0]).minimum(self.end))
+
+    def _record(self, logits: Tensor, new: Tensor, positions: Tensor) -> None:
+        count = self.kind.logprobs or 0
+        _, best, lse = ops.topk_lse(logits, max(1, count), self.kind.sampler.vocab)
+        ids = torch.cat((new.clamp(min=0)[..., None], best[..., :count]), 2)
+        places = positions[..., None].expand_as(ids)
+        self.logprobs.scatter_(1, places, logits.gather(2, ids) - lse[..., None])
+        self.logprob_ids.scatter_(1, places, ids)

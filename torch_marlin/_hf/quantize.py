@@ -15,6 +15,7 @@ from ..meta.experts import check_activation_format
 from ..nn import Experts, Linear
 from . import linears as linear_layers
 from .experts import FloatExperts, has_experts, is_experts, put_in_place
+from .fusing import fuse_blocks
 from .recipe import Recipe, Scheme, matches
 from .save import route_saving
 from .summary import leave, summary
@@ -84,6 +85,7 @@ def pack_floats(model: Model, recipe: Recipe, device: torch.device | str | None,
             raise ValueError(f"{name}: {error}") from None
         for twin in twins[name]:
             put_in_place(model, twin, layer)
+    fuse_blocks(model)
     route_saving(model)
     if progress:
         print(summary(model), file=sys.stderr)

@@ -23,6 +23,7 @@ from .._checkpoints.settings import Settings, take_settings
 from .._parallel import Share
 from .accounting import check_top_k
 from .experts import is_experts
+from .fusing import fuse_blocks
 from .plan import Plan
 from .recipe import Recipe
 from .save import NOT_FOR_TRANSFORMERS, route_saving
@@ -265,6 +266,7 @@ class MarlinQuantizer(HfQuantizer):
         with torch.no_grad():
             plan.run(devices, lambda names: tqdm(names, "Packing", unit="module", disable=not found.progress))
         vars(model.config).pop("transformers_weights", None)
+        fuse_blocks(model)
         route_saving(model)
         if found.progress and plan.recipe.quantizes:
             print(summary(model), file=sys.stderr)

@@ -1,6 +1,7 @@
 """Modules over the ops."""
 
 from ._capture import AuxHiddenCapture
+from ._decoder import CachedAttention, FusedLinear, FusedQKV, FusedRouter
 from ._experts import Experts
 from ._group_quant import GroupQuant
 from ._heads import CandidateSelector, ConfidenceHead, MarkovHead
@@ -9,9 +10,13 @@ from ._moe import MoE, Router
 
 __all__ = [
     "AuxHiddenCapture",
+    "CachedAttention",
     "CandidateSelector",
     "ConfidenceHead",
     "Experts",
+    "FusedLinear",
+    "FusedQKV",
+    "FusedRouter",
     "GroupQuant",
     "Linear",
     "MarkovHead",

@@ -16,6 +16,7 @@ class Linear(torch.nn.Module):
     """`torch.nn.Linear` on a quantized weight [out_features, in_features]."""
 
     bias: Tensor | None
+    _known: tuple[Tensor, Tensor] | None = None  # an input and its result, from a launch shared with other layers
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None, batch_invariant: bool = False) -> None:
         super().__init__()
@@ -40,6 +41,8 @@ class Linear(torch.nn.Module):
         return cls(quantize(weight, format, group_size, symmetric), bias, batch_invariant)
 
     def forward(self, x: Tensor) -> Tensor:
+        if (known := self._known) is not None and known[0] is x and not self._forward_pre_hooks:  # one may write to x
+            return known[1]
         return ops.marlin_gemm(x, self.weight, self.bias, batch_invariant=self.batch_invariant)
 
     def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:

@@ -102,6 +102,8 @@ class MoE(torch.nn.Module):
 
     def __init__(self, router: Router, experts: Experts, shared_expert: torch.nn.Module | None = None) -> None:
         super().__init__()
+        if getattr(router, "_normalizes", False):
+            raise TypeError("router: must return ids and weights; give a FusedRouter's results to Experts yourself")
         if isinstance(router, Router):
             wanted = [
                 experts.num_experts if experts.expert_map is None else len(experts.expert_map),

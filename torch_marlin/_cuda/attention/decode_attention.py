@@ -79,7 +79,9 @@ class MergeSplits(Spec):
     dtype: torch.dtype
 
 
-def attention_kernels(target: Target, heads: HeadSettings, group: int, token_counts: range | tuple[int, ...]) -> list[Spec]:
+def attention_kernels(
+    target: Target, heads: HeadSettings, group: int, token_counts: range | tuple[int, ...]
+) -> list[Spec]:
     decoding = dict.fromkeys(DecodeKernel.of(target, heads, group, tokens) for tokens in token_counts)
     return [*decoding, MergeSplits(heads.dtype), PrepareKernel(heads)]
 

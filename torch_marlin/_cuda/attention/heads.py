@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.params import I64, Reads, Writes
-from ...meta.attention import NewTokens, norms_whole_tokens
+from ...meta.attention import NewTokens
 from ..tensors import aligned
 
 
@@ -17,10 +17,14 @@ class HeadSettings(NamedTuple):
     head_norm: str
 
     @staticmethod
+    def with_norms(dtype: torch.dtype, width: int, rotated: int, *norms: Tensor | None) -> "HeadSettings":
+        sizes = {len(norm) for norm in norms if norm is not None}
+        return HeadSettings(dtype, width, rotated, "token" if sizes - {width} else "head" if sizes else "none")
+
+    @staticmethod
     def of(call: NewTokens) -> "HeadSettings":
-        is_normed = call.q_norm is not None or call.k_norm is not None
-        norm = "token" if norms_whole_tokens(call) else "head" if is_normed else "none"
-        return HeadSettings(call.q.dtype, call.q.shape[3], 0 if call.cos is None else 2 * call.cos.shape[-1], norm)
+        rotated = 0 if call.cos is None else 2 * call.cos.shape[-1]
+        return HeadSettings.with_norms(call.q.dtype, call.q.shape[3], rotated, call.q_norm, call.k_norm)
 
 
 class ProjectedParams(NamedTuple):

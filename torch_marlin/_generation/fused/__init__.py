@@ -1,0 +1,1 @@
+"""The step that runs on our ops alone, for decoders with plain attention."""

@@ -1,0 +1,150 @@
+"""A model's own code on transformers' static cache, so that a step can be a CUDA graph."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._hf.experts import require_transformers
+from ..survey import Survey, frozen
+from ..targets import Sizes, Taps, Target, fixed_rope_length
+from .passes import Tapping, cache_keyword, forward_options, keywords, left_padded, rollback_error
+
+_PREFILL_TOKENS = 4096  # in one pass, over the whole batch
+# A window's layer counts its tokens in Python, so one of full length takes its place. The masks keep the window.
+_WITHOUT_WINDOW = {
+    "StaticSlidingWindowLayer": "StaticLayer",
+    "LinearAttentionAndStaticSlidingWindowAttentionLayer": "LinearAttentionAndStaticFullAttentionLayer",
+}
+_KNOWN_LAYERS = {
+    *_WITHOUT_WINDOW,
+    *_WITHOUT_WINDOW.values(),
+    "LinearAttentionLayer",
+    "DummyLayer",
+    "StaticIndexedLayer",
+}
+
+
+def static_obstacle(model: Any) -> str | None:
+    if cache_keyword(model) is None or not model._supports_default_dynamic_cache():
+        return "the model has a cache of its own"
+    try:
+        layers = require_transformers().StaticCache(config=model.config, max_cache_len=1).layers
+    except (KeyError, AttributeError, TypeError, ValueError):
+        return "transformers has no static cache for the model"
+    if others := sorted({type(layer).__name__ for layer in layers} - _KNOWN_LAYERS):
+        return f"the masks of a {others[0]} grow with each step"
+    has_linear_layers = any(hasattr(layer, "conv_states") for layer in layers)
+    if not (model._can_compile_fullgraph or model._supports_attention_backend or has_linear_layers):
+        return "the model does not declare that it runs on a static cache"
+    return "the model keeps state outside its cache" if model._is_stateful and not has_linear_layers else None
+
+
+def _new_cache(model: Any, capacity: int) -> Any:
+    transformers = require_transformers()
+    cache = transformers.StaticCache(config=model.config, max_cache_len=capacity)
+    for index, layer in enumerate(cache.layers):
+        if name := _WITHOUT_WINDOW.get(type(layer).__name__):
+            states = {"number_of_states": layer.number_of_states} if hasattr(layer, "number_of_states") else {}
+            cache.layers[index] = getattr(transformers.cache_utils, name)(max_cache_len=capacity, **states)
+    return cache
+
+
+def _tensors(layer: Any) -> Iterator[tuple[str, Tensor]]:
+    for name, value in vars(layer).items():
+        for each in value.values() if isinstance(value, dict) else (value,):
+            if isinstance(each, Tensor):
+                yield name, each
+
+
+class StaticTarget(Target):
+    """The prompts are padded on the left, so that all requests write the same slot."""
+
+    path = "static"
+
+    def __init__(self, model: Any, sizes: Sizes) -> None:
+        self._sizes, self._cache = sizes, _new_cache(model, sizes.capacity)
+        self._keyword, self._options = cache_keyword(model), forward_options(model)
+        self._takes = keywords(type(model))
+        self._mask = torch.ones(sizes.batch, sizes.capacity, dtype=torch.int64, device=model.device)
+        self._last_position = torch.zeros((), dtype=torch.int64, device=model.device)
+        self._has_only_keys = not any(hasattr(layer, "conv_states") for layer in self._cache.layers)
+        self._counters: list[Tensor] = []
+        self._convolved: list[tuple[Tensor, Tensor]] = []  # the step's states, each with all that it was cut from
+        self.tapping = Tapping()
+        if sizes.slots:
+            for layer in self._cache.layers:
+                if hasattr(layer, "update_conv_state"):
+                    layer.update_conv_state = partial(_note_convolution, self._convolved, layer)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for layer in self._cache.layers for _, tensor in _tensors(layer))
+
+    def python_state(self, model: Any) -> Any:
+        return frozen([vars(layer) for layer in self._cache.layers]), Survey.of(model).fingerprint
+
+    def keep(self, wanted: list[int], held: list[int]) -> list[int]:
+        return wanted if len(wanted) == 1 and self._has_only_keys else [0] * len(wanted)
+
+    def prefill(self, model: Any, rows: list[Tensor], kept: list[int], total: int, taps: Taps | None) -> Tensor:
+        ids, mask, positions = left_padded(rows, self._mask.device)
+        width = ids.shape[1]
+        self._mask.fill_(1)[:, :width] = mask
+        self._last_position.fill_(total - 2)
+        if kept[0]:
+            for counter in self._counters:
+                counter.fill_(kept[0])
+        else:
+            self._cache.reset()
+        in_parts = self._has_only_keys and fixed_rope_length(model.config.get_text_config()) is None
+        chunk = max(1, _PREFILL_TOKENS // len(rows)) if in_parts else width
+        for start in range(kept[0], width, chunk):
+            end = min(width, start + chunk)
+            given = {"attention_mask": mask[:, :end], "position_ids": positions[:, :end], "logits_to_keep": 1}
+            options = {name: value for name, value in given.items() if name in self._takes}
+            inputs = model.prepare_inputs_for_generation(
+                ids[:, :end],
+                next_sequence_length=end - start,
+                is_first_iteration=start == 0,
+                **options | {self._keyword: self._cache, "use_cache": True},
+            )
+            logits = model(**inputs | self._options).logits
+            self.tapping.hand_over(taps, positions[:, start:end], mask[:, start:end])
+        named = [each for layer in self._cache.layers for each in _tensors(layer)]
+        if taps and any(name == "recurrent_states" for name, _ in named):
+            raise rollback_error(model)
+        self._counters = [tensor for name, tensor in named if "cumulative_length" in name]
+        return logits[:, -1:]
+
+    def step(self, model: Any, ids: Tensor, positions: Tensor, taps: Taps | None) -> Tensor:
+        self._convolved.clear()
+        positions = positions[:, None] + torch.arange(ids.shape[1], device=ids.device)
+        # Drafts can reach past the model's last position. They are never emitted.
+        given = {"attention_mask": self._mask, "position_ids": positions.minimum(self._last_position)}
+        options = {name: value for name, value in given.items() if name in self._takes}
+        logits = model(input_ids=ids, **options | self._options | {self._keyword: self._cache}).logits
+        self.tapping.hand_over(taps, positions)
+        return logits
+
+    def take_back(self, rejected: Tensor) -> None:
+        for counter in self._counters:
+            counter.sub_(rejected.to(counter.device))
+        for state, whole in self._convolved:
+            columns = torch.arange(whole.shape[-1] - state.shape[-1], whole.shape[-1], device=whole.device)
+            state.copy_(whole.index_select(-1, columns - rejected))
+        self._convolved.clear()
+
+    def finish(self) -> None:
+        self._convolved.clear()
+
+
+def _note_convolution(
+    notes: list[tuple[Tensor, Tensor]], layer: Any, new: Tensor, state_idx: int = 0, **kw: Any
+) -> Any:
+    whole = type(layer).update_conv_state(layer, new, state_idx, **kw)
+    if whole.shape[-1] == new.shape[-1] + layer.conv_states[state_idx].shape[-1]:
+        notes.append((layer.conv_states[state_idx], whole))
+    return whole

@@ -1,0 +1,73 @@
+"""Copies of modules with their code and settings but random float32 tensors, on which to try what they compute."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .swaps import original_class
+
+_MAX_ELEMENTS = 1 << 24
+_OFFSETS = 1 << 12
+
+
+@contextmanager
+def trial_conditions() -> Iterator[None]:
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
+        yield
+
+
+@functools.lru_cache(maxsize=4)
+def _pool(bits: int) -> Tensor:
+    generator = torch.Generator("cpu").manual_seed(bits)
+    return torch.randn((1 << bits) + _OFFSETS, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def noise(shape: tuple[int, ...], salt: int) -> Tensor:
+    """Standard normal numbers that cost next to nothing and leave the global generator alone."""
+    count = torch.Size(shape).numel()
+    if count > _MAX_ELEMENTS:
+        raise ValueError(f"a tensor of shape {list(shape)} is too large to try")
+    return _pool(max(20, count.bit_length()))[salt * 37 % _OFFSETS :][:count].view(shape)
+
+
+class Skeletons:
+    """stand_in: gives what takes a module's place, or None to copy it. setting: gives an attribute's copy."""
+
+    def __init__(
+        self,
+        stand_in: Callable[[torch.nn.Module, int], torch.nn.Module | None] = lambda module, salt: None,
+        setting: Callable[[str, Any], Any] = lambda name, value: value,
+    ) -> None:
+        self._stand_in, self._setting, self._salt = stand_in, setting, 0
+
+    def _like(self, tensor: Tensor) -> Tensor:
+        self._salt += 1
+        if not tensor.is_floating_point():
+            return tensor.to("cpu", copy=True)
+        values = noise(tensor.shape, self._salt)
+        return values * tensor.shape[-1] ** -0.5 if tensor.dim() > 1 else 0.7 + 0.1 * values
+
+    def of(self, module: torch.nn.Module) -> Any:
+        self._salt += 1
+        if (other := self._stand_in(module, self._salt)) is not None:
+            return other
+        copy = object.__new__(original_class(module))
+        vars(copy).update({name: self._setting(name, value) for name, value in vars(module).items()})
+        vars(copy).pop("_compiled_call_impl", None)
+        torch.nn.Module.__init__(copy)  # which leaves it without hooks, tensors and children
+        copy.training = False
+        for name, tensor in (module._parameters | module._buffers).items():
+            copy._buffers[name] = None if tensor is None else self._like(tensor)
+        copy._modules.update(
+            {name: None if child is None else self.of(child) for name, child in module._modules.items()}
+        )
+        return copy
+
+
+def wrong_rows(got: Tensor, want: Tensor) -> int:
+    """Those that differ by far more than float32 rounds."""
+    return int((~((got - want).norm(dim=-1) <= 1e-4 * want.norm(dim=-1))).sum())

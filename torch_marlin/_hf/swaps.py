@@ -1,0 +1,51 @@
+"""Gives a module of transformers a faster `forward`, and leaves its class's name, its tensors and its hooks."""
+
+import functools
+from typing import Any
+
+import torch
+
+
+class Swapped:
+    """The base of the classes that go before a module's own. What they note in `_marlin` is never saved."""
+
+    _mixin: type["Swapped"]
+    _original: type[torch.nn.Module]
+    _marlin: Any = None
+
+    def _look_over(self) -> None:
+        """Sets `_marlin`."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        state = self._original.__getstate__(self)  # type: ignore[arg-type]
+        return restore, (self._mixin.__name__, self._original), {key: state[key] for key in state if key != "_marlin"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._original.__setstate__(self, state)  # type: ignore[arg-type]
+        self._look_over()
+
+
+@functools.cache
+def _class_for(mixin: type[Swapped], original: type) -> type:
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    return type(original.__name__, (mixin, original), names | {"_mixin": mixin, "_original": original})
+
+
+def restore(mixin: str, original: type) -> Any:
+    """Pickles name this function and the mixins, so those names stay."""
+    return object.__new__(
+        _class_for(next(each for each in Swapped.__subclasses__() if each.__name__ == mixin), original)
+    )
+
+
+def original_class(module: torch.nn.Module) -> type[torch.nn.Module]:
+    return module._original if isinstance(module, Swapped) else type(module)
+
+
+def swap(module: Any, mixin: type[Swapped]) -> None:
+    module.__class__ = _class_for(mixin, original_class(module))
+    module._look_over()
+
+
+def needs_autograd(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
