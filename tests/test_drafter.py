@@ -7,10 +7,11 @@ import torch
 from models import DRAFTERS, drafter_config, tiny_model
 from safetensors import safe_open
 from safetensors.torch import save_file
-from torch_marlin._generation.attention import PositionCache
 from vectors import FOLDER, load_case
 
 import torch_marlin as tm
+from torch_marlin._attention import Place
+from torch_marlin._generation.drafter import Sampling
 from torch_marlin._generation.drafter_layers import Convolution
 
 
@@ -22,10 +23,9 @@ def write(folder, config, weights):
 
 @torch.no_grad()
 def block(drafter, taps, table, anchors):
-    cache, (requests, count, _) = PositionCache(32), taps.shape
-    positions = torch.arange(count, device=taps.device).expand(requests, -1)
-    drafter._append(cache, taps, positions, positions)
-    return drafter._block(cache, table, anchors, torch.full_like(anchors, count))
+    cache = drafter._new_cache(len(taps), 32)
+    drafter._append(cache, taps, Place(torch.zeros_like(anchors)))
+    return drafter._block(cache, table, anchors, torch.full_like(anchors, taps.shape[1]))
 
 
 @torch.no_grad()
@@ -117,3 +117,61 @@ def test_loading_and_copying(kind, tmp_path):
 def test_drafter_that_does_not_fit(overrides, message):
     with pytest.raises(ValueError, match=message):
         tm.generate(tiny_model("mixtral"), [[1]], 2, tm.Drafter(drafter_config("dspark", **overrides)))
+
+
+@pytest.mark.parametrize("name", ["glm-5.2-dspark", "inkling-dspark"])
+def test_specforge_configs(name):
+    with torch.device("meta"):
+        drafter = tm.Drafter(json.loads((FOLDER.parent / "drafters" / f"{name}.json").read_text()))
+    assert (drafter.slots, len(drafter.target_layer_ids), drafter.markov_head.markov_w2.in_features) == (7, 5, 256)
+    assert drafter.confidence_head is not None
+
+
+def test_nested_config(tmp_path):
+    drafter = tm.Drafter(flat := drafter_config("dspark"))
+    sizes = {key: flat.pop(key) for key in list(flat) if "hidden" in key or "heads" in key or key == "vocab_size"}
+    taps = [each + 1 for each in flat.pop("target_layer_ids")]
+    nested = flat | {"transformer_layer_config": sizes, "aux_hidden_state_layer_ids": taps, "draft_vocab_size": 128}
+    assert tm.Drafter.from_pretrained(write(tmp_path, nested, drafter.state_dict()))._config == drafter._config
+    for key, value in (("draft_vocab_size", 64), ("hidden_act", "gelu"), ("attention_mode", "mla")):
+        with pytest.raises(ValueError, match=f"config.{key}: .*got '?{value}"):
+            tm.Drafter.from_pretrained(write(tmp_path, nested | {key: value}, drafter.state_dict()))
+
+
+@torch.no_grad()
+def test_value_scale():
+    inputs = torch.randn(1, 6, 3 * 192), torch.randn(128, 192), torch.tensor([7])
+    scaled, plain = (
+        tm.Drafter(drafter_config("dflash", attention_value_scale=0.25)),
+        tm.Drafter(drafter_config("dflash")),
+    )
+    plain.load_state_dict(scaled.state_dict())
+    for layer in plain.layers:
+        layer.self_attn.v_proj.weight *= 0.25
+    torch.testing.assert_close(block(scaled, *inputs), block(plain, *inputs))
+
+
+@torch.no_grad()
+def test_own_lm_head(tmp_path):
+    config = drafter_config("dflash", has_own_lm_head=True)
+    weights = tm.Drafter(config).state_dict()
+    weights["lm_head.weight"].zero_()  # so that it drafts only token 0
+    drafter, model = tm.Drafter.from_pretrained(write(tmp_path, config, weights)), tiny_model("mixtral")
+    cache, sampling = drafter._new_cache(1, 32), Sampling(None, None, None, 128, False)
+    arguments = (model, cache, torch.tensor([7]), torch.tensor([0]), sampling)
+    assert not drafter._propose(*arguments).tokens.any()
+    drafter.lm_head = None
+    assert drafter._propose(*arguments).tokens.any()
+    assert pickle.loads(pickle.dumps(drafter)).lm_head is None  # as release 0.1 saved it
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", DRAFTERS)
+@pytest.mark.parametrize("head_dim", [64, 24])
+def test_block_on_the_kernels(kind, head_dim):
+    windows = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 4}
+    drafter = tm.Drafter(drafter_config(kind, head_dim=head_dim, **windows)).bfloat16().float()
+    taps, table, anchors = torch.randn(2, 6, 3 * 192).bfloat16(), torch.randn(128, 192).bfloat16(), torch.tensor([7, 9])
+    want = block(drafter, taps.float(), table.float(), anchors)
+    got = block(drafter.to("cuda", torch.bfloat16), taps.cuda(), table.cuda(), anchors.cuda())
+    assert (got.cpu() - want).norm() < 0.02 * want.norm()

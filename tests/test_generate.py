@@ -1,53 +1,16 @@
-import gc
-import weakref
+"""`generate` gives the model's own tokens, on each of its paths."""
 
 import pytest
 import torch
+from families import tiny_family
+from generating import PROMPTS, Oracle, assert_follows_the_model, ours, ours_with_stats, packed, target, theirs
 from models import DRAFTERS, FAMILIES, drafter_config, tiny_model
-from torch_marlin._generation.attention import PositionCache
-from torch_marlin._generation.target import run_target
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import torch_marlin as tm
-from torch_marlin._generation.drafter import Draft
 from torch_marlin._generation.loop import Loop
 
-PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [3], [20, 21, 22]]
-
-
-class Oracle(tm.Drafter):
-    """Knows the right continuations, but spoils each token whose position is a multiple of `every`."""
-
-    def __init__(self, config, sequences, every=10**6):
-        super().__init__(config)
-        known = torch.nn.utils.rnn.pad_sequence([*map(torch.tensor, sequences), torch.zeros(2048).long()], True)[:-1]
-        self.register_buffer("known", torch.where(torch.arange(2048) % every == 0, (known + 1) % 100, known))
-
-    def _propose(self, target, cache, anchor_ids, positions, sampling):
-        return Draft(self.known.gather(1, positions[:, None] + 1 + torch.arange(self.slots, device=positions.device)))
-
-
-def theirs(model, prompts, count, **options):
-    """transformers' greedy tokens, a prompt at a time."""
-    options |= {"max_new_tokens": count, "do_sample": False}
-    inputs = [torch.tensor([prompt], device=model.device) for prompt in prompts]
-    return [model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0].tolist() for ids in inputs]
-
-
-def ours(model, prompts, count, *args, **options):
-    width = max(map(len, prompts))
-    tokens = tm.generate(model, prompts, count, *args, **{"compile": False, "pad_token_id": -7} | options).tolist()
-    return [
-        [token for token in row[width - len(prompt) :] if token != -7]
-        for row, prompt in zip(tokens, prompts, strict=True)
-    ]
-
-
-def target(family, device, **overrides):
-    """float32, with a way through the experts that a CUDA graph can hold."""
-    model = tiny_model(family, **overrides).to(device)
-    model.set_experts_implementation("batched_mm")
-    return model
+SMALL = {"hidden_size": 128, "vocab_size": 128, "target_layer_ids": [-1, 1]}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -94,10 +57,168 @@ def test_stop_tokens_padding_and_streaming(device, speculative):
     assert torch.equal(streamer.whole, want.cpu()) and len(streamer) > 2 and want.shape[1] < 37
 
 
-def test_long_prompts_go_in_chunks(monkeypatch):
-    monkeypatch.setattr("torch_marlin._generation.loop._PREFILL_TOKENS", 80)
-    model, prompts = target("qwen3_moe", "cpu"), [list(range(1, 100)), [4, 5]]
-    assert ours(model, prompts, 4, tm.Drafter(drafter_config("dspark"))) == theirs(model, prompts, 4)
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
+def test_long_prompts_go_in_parts(monkeypatch, family):
+    model, drafter = target(family, "cpu", sliding_window=9), tm.Drafter(drafter_config("dspark"))
+    prompts, contexts = [list(range(1, 100)), [4, 5]], []
+
+    def propose(target, cache, anchor_ids, positions, sampling):
+        contexts.append(drafter._block(cache, target.get_input_embeddings().weight, anchor_ids, positions))
+        return tm.Drafter._propose(drafter, target, cache, anchor_ids, positions, sampling)
+
+    monkeypatch.setattr(drafter, "_propose", propose, raising=False)
+    ours(model, prompts, 2, drafter)
+    monkeypatch.setattr("torch_marlin._generation.general.static._PREFILL_TOKENS", 80)
+    monkeypatch.setattr("torch_marlin._generation.fused.target._PASS_ELEMENTS", 40 * 3 * 192)
+    assert ours(model, prompts, 4, drafter) == theirs(model, prompts, 4)
+    torch.testing.assert_close(contexts[1], contexts[0], atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_the_drafter_reads_the_residual_stream(device, family, monkeypatch):
+    model = packed(family, device, num_key_value_heads=4)
+    drafter = tm.Drafter(drafter_config("dspark", target_layer_ids=[-1, 1])).to(device, torch.bfloat16)
+    seen = torch.zeros(3, 64, 2 * 192, dtype=torch.bfloat16, device=device)
+
+    def append(cache, taps, place):
+        rows = torch.arange(3, device=device) if place.rows is None else place.rows
+        seen[rows[:, None], place.positions[:, None] + torch.arange(taps.shape[1], device=device)] = taps
+        tm.Drafter._append(drafter, cache, taps, place)
+
+    monkeypatch.setattr(drafter, "_append", append, raising=False)
+    for prompts in (PROMPTS, PROMPTS[::-1]):  # the second time, in graphs
+        for taps, text in zip(seen, ours(model, prompts, 6, drafter), strict=True):
+            states = model(torch.tensor([text[:-1]], device=device), output_hidden_states=True).hidden_states
+            want = torch.cat((states[0], states[2]), -1)[0].float()
+            assert ((taps[: len(want)] - want).norm(dim=-1) / want.norm(dim=-1)).max() < 0.03
+
+
+FUSED = [family for family in FAMILIES if family != "deepseek_v3"]
+
+
+@pytest.mark.parametrize("family", FUSED)
+def test_fused_logits(device, family):
+    """At unequal lengths, across a window's edge and around its ring, and again from the graphs."""
+    options = {"sliding_window": 12} if family in ("gpt_oss", "mixtral") else {}
+    options |= {"partial_rotary_factor": 0.5, "head_dim": 64, "use_qk_norm": True} if family == "glm4_moe" else {}
+    options |= {"residual_multiplier": 0.3, "embedding_multiplier": 4.0} if family == "granitemoe" else {}
+    model = packed(family, device, linears=family != "gpt_oss", **options)
+    drafter = tm.Drafter(drafter_config("dspark")).to(device, torch.bfloat16)
+    for lengths, helper in (((70, 1, 9), None), ((11, 75, 2), None), ((70, 1, 9), drafter)):
+        prompts = [torch.randint(128, (length,)).tolist() for length in lengths]
+        stats = assert_follows_the_model(model, prompts, 12, helper)
+        assert (stats.path, stats.cuda_graph, stats.reason) == ("fused", device == "cuda", None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_fused_logits_after_long_prompts(family, dtype, monkeypatch):
+    model = packed(family, "cuda", dtype, head_dim=64, max_position_embeddings=8192, num_hidden_layers=2)
+    prompts = [torch.randint(128, (length,)).tolist() for length in (2500, 2300, 700, 5)]
+    assert assert_follows_the_model(model, prompts, 5).path == "fused"
+    monkeypatch.setattr("torch_marlin._generation.fused.target._PASS_ELEMENTS", 1000 * 256)
+    assert_follows_the_model(model, prompts, 5)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "reason"),
+    [
+        ("olmoe", {"clip_qkv": 0.5}, "it has a clip_qkv"),
+        ("ernie4_5_moe", {}, "layer 0 computes something else than ours"),  # its RoPE turns neighbouring columns
+        ("exaone_moe", {}, "layer 1 computes something else than ours"),  # which has no RoPE
+    ],
+)
+def test_a_lookalike_is_not_fused(family, overrides, reason):
+    model = tiny_family(family, **overrides)
+    got, stats = ours_with_stats(model, PROMPTS, 6, stop_tokens=[])
+    assert (got, stats.path, stats.reason) == (theirs(model, PROMPTS, 6, eos_token_id=None), "static", reason)
+
+
+OWN_STATE = ["qwen3_next", "qwen3_5_moe", "nemotron_h", "deepseek_v32", "minimax", "lfm2_moe", "llama4_text", "gemma4"]
+
+
+@pytest.mark.parametrize("family", OWN_STATE)
+def test_models_on_their_own_state(device, family):
+    model = tiny_family(family, **{"index_topk": 32} if family == "deepseek_v32" else {}).to(device)
+    model.set_experts_implementation("batched_mm" if family != "llama4_text" else "eager")
+    for prompts in (PROMPTS, PROMPTS[::-1]):
+        got, stats = ours_with_stats(model, prompts, 10, stop_tokens=[])
+        assert got == theirs(model, prompts, 10, eos_token_id=None)
+    assert stats.path != "fused" and stats.reason
+    if family in ("qwen3_next", "qwen3_5_moe", "nemotron_h", "lfm2_moe"):
+        assert (stats.path, stats.cuda_graph) == ("static", device == "cuda"), stats
+
+
+@pytest.mark.parametrize("family", ["inkling_text", "lfm2_moe", "glm_moe_dsa"])
+def test_drafts_roll_back(device, family):
+    """Short convolutions, and a sparse attention's index."""
+    model = tiny_family(family, **{"index_topk": 32} if family == "glm_moe_dsa" else {}).to(device)
+    model.set_experts_implementation("batched_mm")
+    want = theirs(model, PROMPTS, 16, eos_token_id=None)
+    config = drafter_config("dspark", architectures=["DSparkDraftModel"], **SMALL)
+    got, stats = ours_with_stats(model, PROMPTS, 16, Oracle(config, want, every=7).to(device), stop_tokens=[])
+    assert got == want and stats.acceptance_length > 1.5
+    assert ours(model, PROMPTS, 16, tm.Drafter(config).to(device), stop_tokens=[]) == want
+
+
+def dense(family):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": 128, "initializer_range": 0.3}
+    if family not in ("mamba", "rwkv"):
+        sizes |= {"num_attention_heads": 2}
+    sizes |= {"opt": {"word_embed_proj_dim": 32, "init_std": 0.3}, "gptj": {"rotary_dim": 8}}.get(family, {})
+    config = AutoConfig.for_model(family, eos_token_id=None, bos_token_id=None, pad_token_id=0, **sizes)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.parametrize("family", ["opt", "falcon", "bloom", "gpt2", "gptj", "gpt_neox", "phi3", "mamba", "rwkv"])
+def test_dense_models(device, family):
+    model = dense(family).to(device)
+    prompts = PROMPTS[:1] if family == "rwkv" else PROMPTS  # it takes no mask
+    assert ours(model, prompts, 8) == theirs(model, prompts, 8)
+
+
+ROPES = {
+    "linear": {"factor": 2.0},
+    "dynamic": {"factor": 8.0},
+    "yarn": {"factor": 4.0, "original_max_position_embeddings": 16},
+    "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16},
+    "longrope": {"short_factor": [1.0] * 24, "long_factor": [8.0] * 24, "original_max_position_embeddings": 12},
+}
+
+
+def with_rope(kind):
+    rope = {"rope_type": kind, "rope_theta": 100.0} | ROPES[kind]
+    return {"rope_parameters": rope, "max_position_embeddings": 12 if kind == "dynamic" else 64}
+
+
+@pytest.mark.parametrize("kind", ROPES)
+def test_rope_scaling(device, kind):
+    """Requests cross the length at which some kinds change, each at another step."""
+    model, prompts = target("mixtral", device, initializer_range=0.15, **with_rope(kind)), [*PROMPTS, [*range(1, 16)]]
+    for count in (3, 14, 3):
+        want = theirs(model, prompts, count)
+        if device == "cpu":
+            assert ours(model, prompts, count) == want
+            assert ours(model, prompts, count, Oracle(drafter_config("dflash"), want, every=5)) == want
+        assert [ours(model, [prompt], count)[0] for prompt in prompts] == want
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+@torch.no_grad()
+def test_rope_scaling_in_16_bits(device, kind):
+    """The reference runs step by step on a cache, since earlier keys keep the frequencies that they got."""
+    model = packed("mixtral", device, **with_rope(kind))
+    tokens, logprobs, stats = tm.generate(model, PROMPTS, 14, logprobs=64, return_stats=True)
+    assert (stats.path, stats.cuda_graph) == ("fused", device == "cuda")
+    for row, prompt in enumerate(PROMPTS):
+        forced = prompt + tokens[row, -14:].tolist()
+        options = {"output_logits": True, "return_dict_in_generate": True, "max_new_tokens": 14}
+        options["prefix_allowed_tokens_fn"] = lambda _, ids, forced=forced: [forced[len(ids)]]
+        logits = torch.cat(model.generate(torch.tensor([prompt], device=device), **options).logits)
+        want = logits.gather(1, logprobs.top_ids[row])
+        got = logprobs.top[row] + logits.logsumexp(-1, keepdim=True)
+        assert ((got - want).norm(dim=-1) / want.norm(dim=-1)).max() < 0.03
 
 
 @torch.no_grad()
@@ -132,84 +253,26 @@ def test_sampling_follows_the_target(device, kind):
     assert ((got - want).abs() <= 5 * (want * (1 - want) / 8000).sqrt() + (want > 0) / 8000).all()
 
 
-@torch.no_grad()
-def test_taps_on_graph_replay(device):
-    model = target("qwen3_moe", device)
-    capture = tm.nn.AuxHiddenCapture([-1, 1], 192, 16, torch.float32, device)
-    replays = {}
-    with capture.attached(model.model.layers):
-        for count in (12, 1):  # a prefill and a decoding step
-            ids, positions = (
-                torch.ones(1, count, dtype=torch.int64, device=device),
-                torch.arange(count, device=device)[None],
-            )
-            arguments = (model, PositionCache(16), ids, positions, positions, 1)
-            run_target(*arguments)
-            if device == "cuda":
-                with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                    run_target(*arguments)
-            replays[count] = arguments, graph if device == "cuda" else None
-        for count in (12, 1, 12):
-            arguments, graph = replays[count]
-            states = model(arguments[2].random_(128), output_hidden_states=True).hidden_states
-            capture.buffer.fill_(torch.nan)
-            graph.replay() if graph else run_target(*arguments)
-            torch.testing.assert_close(
-                capture.read(count), torch.cat((states[0], states[2]), -1)[0], atol=1e-4, rtol=1e-4
-            )
-
-
 @pytest.mark.parametrize("kind", [None, "dflash2", "dspark"])
-def test_step_compiles_as_one_graph(device, kind):
-    model, drafter = target("qwen3_moe", device, num_hidden_layers=1), None
+def test_the_models_own_step_compiles_as_one_graph(device, kind):
+    model, drafter = target("deepseek_v3", device, num_hidden_layers=1, first_k_dense_replace=0), None
     if kind:
         drafter = tm.Drafter(drafter_config(kind, num_hidden_layers=1, target_layer_ids=[-1, 0])).to(device)
     options = {"temperature": 1.0, "top_k": 5, "top_p": 0.9, "seed": 0} if kind == "dspark" else {}
     want = ours(model, PROMPTS, 8, drafter, stop_tokens=[1], **options)
+    torch._dynamo.utils.counters.clear()
     with pytest.MonkeyPatch.context() as patch:
         if device == "cpu":  # where generate does not compile by itself
             patch.setattr(Loop, "step", torch.compile(Loop.step, fullgraph=True, backend="aot_eager"))
         assert ours(model, PROMPTS, 8, drafter, stop_tokens=[1], compile=True, **options) == want
-
-
-def test_a_changed_model_is_noticed_and_a_dropped_one_freed(device):
-    model = target("qwen3_moe", device).bfloat16()
-    before = ours(model, PROMPTS, 12)
-    tm.quantize_model(model, "int4", 32, linears=True, progress=False)
-    assert ours(model, PROMPTS, 12) == ours(model, PROMPTS, 12) != before
-    assert model.config._attn_implementation == "sdpa"
-    alive = weakref.ref(model)
-    del model
-    gc.collect()
-    assert alive() is None
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ({"input_ids": [[1] * 60]}, "must fit the model's 64 positions, got 60 \\+ 5"),
-        ({"input_ids": [[1], []]}, "prompt 1 must have tokens"),
-        ({"input_ids": [[128]]}, "all in 0..127"),
-        ({"input_ids": [1, 2]}, "input_ids: must be a tensor, or lists"),
-        ({"temperature": -1.0}, "temperature: "),
-        ({"top_p": 0.0}, "top_p: "),
-        ({"max_new_tokens": -1}, "max_new_tokens: "),
-    ],
-)
-def test_refusal(arguments, message):
-    with pytest.raises(ValueError, match=message):
-        tm.generate(
-            tiny_model("mixtral", max_position_embeddings=64), **{"input_ids": [[1]], "max_new_tokens": 5} | arguments
-        )
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 
 @pytest.mark.parametrize("family", ["mamba", "rwkv"])
 def test_cache_that_cannot_be_rolled_back(family):
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, hidden_size=16, num_hidden_layers=2, vocab_size=16)
-    )
-    with pytest.raises(ValueError, match="cache that can be rolled back"):
-        tm.generate(model, [[1]], 5)
+    drafter = tm.Drafter(drafter_config("dflash", hidden_size=32, target_layer_ids=[0]))
+    with pytest.raises(ValueError, match="drafter: needs a cache that can be rolled back"):
+        tm.generate(dense(family), [[1]], 5, drafter)
 
 
 def test_nothing_to_generate():

@@ -126,3 +126,45 @@ def test_compiled_weights_count_as_static():
 
     torch.compile(layer.module, backend=backend, fullgraph=True)(*layer.inputs(3))
     assert len(static) == 4
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("window", [None, 5])
+def test_a_decoder_layer_from_modules(device, window):
+    """A prompt and then single tokens give what PyTorch gives for the whole text."""
+    functional, hidden, heads, width = torch.nn.functional, 128, 4, 32
+    with torch.device(device):
+        q, k, v, o = (tm.quantize(torch.randn(rows, hidden) / 11, group_size=32) for rows in (128, 64, 64, 128))
+        first, second = (torch.rand(hidden).bfloat16() + 0.5 for _ in range(2))
+        gate, x = torch.randn(4, hidden).bfloat16() / 11, torch.randn(2, 12, hidden).bfloat16()
+        experts = tm.nn.Experts.from_float(torch.randn(4, 256, hidden) / 11, torch.randn(4, hidden, 128) / 11)
+        angles, lengths = torch.arange(12)[:, None] * torch.rand(16), torch.tensor([9, 9])
+    project, join = tm.nn.FusedQKV([q, k, v], norm_weight=first), tm.nn.FusedLinear(o)
+    attention = tm.nn.CachedAttention(2, 16, heads, 2, width, rotated=32, window=window, dtype=x.dtype, device=device)
+    router = tm.nn.FusedRouter(gate, 4, norm_weight=second)
+    tm.warm_up(torch.nn.ModuleList([project, join, attention, router, experts]), x.dtype, progress=False)
+
+    def layer(x, attend, where):
+        x = join(attend(*project(x), where, angles.cos(), angles.sin()), residual=x)
+        return experts(*router(x.flatten(0, 1)), residual=x.flatten(0, 1)).view(x.shape)
+
+    step = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    got = [
+        layer(x[:, :9], attention.prefill, lengths),
+        *(step(x[:, [9 + n]], attention, lengths + n) for n in range(3)),
+    ]
+
+    normed = functional.rms_norm(x.float(), [hidden], first.float())
+    queries, keys, values = (
+        (normed @ each.dequantize().T).view(2, 12, -1, width).transpose(1, 2) for each in (q, k, v)
+    )
+    turned = (
+        torch.complex(*each.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles) for each in (queries, keys)
+    )
+    mask = torch.ones(12, 12, dtype=torch.bool, device=device).tril().triu(1 - (window or 12))
+    queries, keys = (torch.cat((each.real, each.imag), -1) for each in turned)
+    attended = functional.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
+    middle = x + attended.transpose(1, 2).flatten(2) @ o.dequantize().T
+    moe = tm.nn.MoE(tm.nn.Router(gate, 4), experts)
+    want = middle + moe(functional.rms_norm(middle, [hidden], second.float()).bfloat16())
+    assert (torch.cat(got, 1) - want).norm() < 0.02 * want.norm()

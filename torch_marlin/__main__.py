@@ -1,4 +1,4 @@
-"""Builds kernels ahead of time, and shows where a process gets them from."""
+"""Chats with a model, builds kernels ahead of time, and shows where a process gets them from."""
 
 import argparse
 import contextlib
@@ -8,7 +8,10 @@ from pathlib import Path
 
 import torch
 
-from . import __version__, from_pretrained, quantize_model
+from . import Drafter, __version__, from_pretrained, quantize_model
+from ._generation import chat
+from ._generation.fused.recognize import recognize
+from ._generation.kernels import generation_kernels
 from ._runtime import cache, compiler, driver, prebuilt
 from ._runtime.target import target_of
 from ._warm_up import common_kernels, kernels_of
@@ -35,6 +38,12 @@ def _build(args: argparse.Namespace) -> None:
     if not needed:
         raise ValueError(f"model: {args.model} has no quantized layers; give --format to build for quantize_model")
     needed += [(spec, target) for target in targets for spec in common_kernels(dtypes)]
+    for dtype in dtypes if model.can_generate() else ():
+        drafter = Drafter.from_pretrained(args.drafter, "meta", dtype) if args.drafter else None
+        found = recognize(model.to(dtype), on_cuda=True)
+        decoder = None if isinstance(found, str) else found
+        for target in targets:
+            needed += [(spec, target) for spec in generation_kernels(model, decoder, drafter, dtype, target)]
     count = prebuilt.write(needed, args.output, args.nvcc)
     print(f"{count} kernels for {', '.join(target.arch for target in targets)}: set {cache.SETTING}={args.output}")
 
@@ -58,6 +67,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m torch_marlin", description=__doc__)
     commands = parser.add_subparsers(required=True)
     commands.add_parser("info", help="show the devices, the compiler and the cache").set_defaults(run=_info)
+    chat.add_arguments(commands.add_parser("chat", help="talk to a model; an empty input or Ctrl-D ends it"))
     build = commands.add_parser("build", help="compile every kernel that a model needs; takes no GPU")
     build.set_defaults(run=_build)
     build.add_argument("model", help="a checkpoint's folder or Hub name")
@@ -68,6 +78,7 @@ def main(arguments: list[str] | None = None) -> None:
     )
     build.add_argument("--dtype", nargs="+", choices=_DTYPES, help="of the activations; by default the model's")
     build.add_argument("--activation-format", choices=["fp8"])
+    build.add_argument("--drafter", help="the folder or Hub name of a drafter that generate will get")
     build.add_argument("--nvcc", action="store_true", help="compile with nvcc and ninja, not NVRTC")
     floats = build.add_argument_group("for a model that quantize_model will quantize")
     floats.add_argument("--format")

@@ -196,7 +196,7 @@ def _run(
         session = kept.take(model, drafter, setup, kind, rows, reach, versions)
         with sessions.running(kept, session, model, drafter):
             loop, reused = session.loop(kind), session.take_prefixes(rows, versions)
-            loop.prefill(model, drafter, rows, reused, options)
+            loop.prefill(model, drafter, prompts, reused, options)
             drive = new_drive(loop)
             drive.run(partial(session.step, loop, model, drafter))
             if versions is not None:

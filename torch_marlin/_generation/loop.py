@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from .. import ops
 from .drafter import Draft, Drafter, DrafterCache
 from .options import Options
+from .prompts import Prompts
 from .sampler import Sampler, SamplerKind
 from .targets import Sizes, Taps, Target
 
@@ -60,18 +61,16 @@ class Loop:
             return None
         return Taps(drafter.target_layer_ids, partial(drafter._append, self.drafter_cache))
 
-    def prefill(
-        self, model: Any, drafter: Drafter | None, rows: list[Tensor], kept: list[int], options: Options
-    ) -> None:
+    def prefill(self, model: Any, drafter: Drafter | None, prompts: Prompts, kept: list[int], options: Options) -> None:
         """Emits the first token."""
-        anchors = [len(row) - 1 for row in rows]
+        anchors = [length - 1 for length in prompts.lengths]
         ends = [anchor + count for anchor, count in zip(anchors, options.max_new_tokens, strict=True)]
         self.bounds.copy_(torch.tensor([anchors, ends], device="cpu"))
         if self.kind.stop_count:
             stops = [torch.tensor(each, dtype=torch.int64, device="cpu") for each in options.stop_tokens]
             self.stop_tokens.copy_(pad_sequence(stops, True, -2)[:, None])
-        self.sampler.start(options, rows, max(ends) + 1)
-        logits = self.target.prefill(model, rows, kept, max(ends) + 1, self._taps(drafter))
+        self.sampler.start(options, prompts.rows, max(ends) + 1)
+        logits = self.target.prefill(model, prompts, kept, max(ends) + 1, self._taps(drafter))
         self._emit(Draft(self.tokens[:, :0]), logits, self.sampler.uniforms_at(self.anchor))
         self.tally.zero_()
 

@@ -15,6 +15,7 @@ class Prompts:
 
     given: Tensor  # [B, T], as they are returned
     rows: list[Tensor]  # without their padding
+    table_rows: int  # of the model's embedding
 
     @property
     def lengths(self) -> list[int]:
@@ -46,7 +47,7 @@ class Prompts:
                 raise ValueError(
                     f"input_ids: prompt {index} must have tokens, all in 0..{table_rows - 1}, got {row.tolist()!r:.80}"
                 )
-        return Prompts(given, rows)
+        return Prompts(given, rows, table_rows)
 
 
 def _integers(values: Any) -> Tensor:

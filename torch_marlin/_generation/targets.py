@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._attention import Place
 from .._hf.experts import require_transformers
+from .prompts import Prompts
 
 
 class Taps(NamedTuple):
@@ -37,7 +38,7 @@ class Target:
         """How many of each request's `held` tokens of the last call can stay, where `wanted` are the same."""
         return [0] * len(wanted)
 
-    def prefill(self, model: Any, rows: list[Tensor], kept: list[int], total: int, taps: Taps | None) -> Tensor:
+    def prefill(self, model: Any, prompts: Prompts, kept: list[int], total: int, taps: Taps | None) -> Tensor:
         """Logits [B, 1, V] after the prompts. `total` is the length that the longest request can reach."""
         raise NotImplementedError
 

@@ -146,10 +146,10 @@ def _try(model: Any, described: list[Layer]) -> Decoder:
     return Decoder(tuple(checked), angles=rotation[0].shape[1])
 
 
-def recognize(model: Any, on_cuda: bool, dtype: torch.dtype | None = None) -> Decoder | str:
+def recognize(model: Any, on_cuda: bool) -> Decoder | str:
     """The model's decoder as the fused step needs it, or the reason for which that cannot run it."""
     config, decoder = model.config.get_text_config(), model.get_decoder()
-    dtype = dtype or model.get_input_embeddings().weight.dtype
+    dtype = model.get_input_embeddings().weight.dtype
     try:
         _require(dtype in (HALF_DTYPES if on_cuda else FLOAT_DTYPES), f"its dtype is {dtype}")
         _require({"layers", "norm", "rotary_emb"} <= set(decoder._modules), "it is no decoder with RoPE")

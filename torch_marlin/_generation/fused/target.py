@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._attention import Heads, LayerCache, Place
 from ..graphs import Graphs
+from ..prompts import Prompts
 from ..targets import Sizes, Taps, Target
 from . import layers
 from .layers import Decoder
@@ -107,8 +108,8 @@ class FusedTarget(Target):
 
         return layers.logits_of(model, self._run(model, ids, Place(positions), attend, taps, last_only=False))
 
-    def prefill(self, model: Any, rows: list[Tensor], kept: list[int], total: int, taps: Taps | None) -> Tensor:
-        lengths, hidden = [len(row) for row in rows], self._last_hidden
+    def prefill(self, model: Any, prompts: Prompts, kept: list[int], total: int, taps: Taps | None) -> Tensor:
+        rows, lengths, hidden = prompts.rows, prompts.lengths, self._last_hidden
         self._tables.fill(model.get_decoder().rotary_emb, lengths, total)
         widest = max(self._widest, len(taps.layer_ids) * hidden.shape[2] if taps else 0)
         for each in plan_passes(lengths, kept, max(1, _PASS_ELEMENTS // widest), in_buckets=hidden.is_cuda):

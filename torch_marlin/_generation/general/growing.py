@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..prompts import Prompts
 from ..targets import Taps, Target
 from .passes import Tapping, cache_keyword, forward_options, keywords, left_padded, rollback_error
 
@@ -20,8 +21,8 @@ class GrowingTarget(Target):
         self._cache: Any = None
         self.tapping = Tapping()
 
-    def prefill(self, model: Any, rows: list[Tensor], kept: list[int], total: int, taps: Taps | None) -> Tensor:
-        self._ids, mask, positions = left_padded(rows, model.device)
+    def prefill(self, model: Any, prompts: Prompts, kept: list[int], total: int, taps: Taps | None) -> Tensor:
+        self._ids, mask, positions = left_padded(prompts, model.device)
         self._last_position = total - 2
         given = {"attention_mask": mask, "position_ids": positions, "logits_to_keep": 1}
         self._state = {name: value for name, value in given.items() if name in keywords(type(model))}

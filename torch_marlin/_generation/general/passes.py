@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..._attention import Place
+from ..prompts import Prompts
 from ..targets import Taps, decoder_layers
 
 _CACHE_KEYWORDS = ("cache", "cache_params", "past_key_values")  # by version of transformers and kind of model
@@ -33,10 +34,12 @@ def forward_options(model: Any) -> dict[str, Any]:
     return outputs | {"use_cache": True, "return_dict": True}
 
 
-def left_padded(rows: list[Tensor], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def left_padded(prompts: Prompts, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """The ids, their mask and their positions."""
-    ids = pad_sequence(rows, True, 0, "left")
-    mask = pad_sequence([torch.ones_like(row) for row in rows], True, 0, "left")
+    mask = pad_sequence([torch.ones_like(row) for row in prompts.rows], True, 0, "left")
+    # The caller's padding, as in transformers: a few models let it leak through the mask.
+    padding = prompts.given[:, -mask.shape[1] :].clamp(0, prompts.table_rows - 1)
+    ids = torch.where(mask == 1, pad_sequence(prompts.rows, True, 0, "left"), padding)
     return ids.to(device), mask.to(device), (mask.cumsum(1) - 1).clamp(min=0).to(device)
 
 

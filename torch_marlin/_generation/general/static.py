@@ -1,13 +1,14 @@
 """A model's own code on transformers' static cache, so that a step can be a CUDA graph."""
 
+import functools
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._hf.experts import require_transformers
+from ..prompts import Prompts
 from ..survey import Survey, frozen
 from ..targets import Sizes, Taps, Target, fixed_rope_length
 from .passes import Tapping, cache_keyword, forward_options, keywords, left_padded, rollback_error
@@ -16,15 +17,10 @@ _PREFILL_TOKENS = 4096  # in one pass, over the whole batch
 # A window's layer counts its tokens in Python, so one of full length takes its place. The masks keep the window.
 _WITHOUT_WINDOW = {
     "StaticSlidingWindowLayer": "StaticLayer",
+    "StaticSlidingWindowCompressedLayer": "StaticCompressedLayer",
     "LinearAttentionAndStaticSlidingWindowAttentionLayer": "LinearAttentionAndStaticFullAttentionLayer",
 }
-_KNOWN_LAYERS = {
-    *_WITHOUT_WINDOW,
-    *_WITHOUT_WINDOW.values(),
-    "LinearAttentionLayer",
-    "DummyLayer",
-    "StaticIndexedLayer",
-}
+_KNOWN_LAYERS = {*_WITHOUT_WINDOW, *_WITHOUT_WINDOW.values(), "LinearAttentionLayer", "DummyLayer"}
 
 
 def static_obstacle(model: Any) -> str | None:
@@ -35,16 +31,27 @@ def static_obstacle(model: Any) -> str | None:
     except (KeyError, AttributeError, TypeError, ValueError):
         return "transformers has no static cache for the model"
     if others := sorted({type(layer).__name__ for layer in layers} - _KNOWN_LAYERS):
-        return f"the masks of a {others[0]} grow with each step"
+        return f"its cache has a {others[0]}"
     has_linear_layers = any(hasattr(layer, "conv_states") for layer in layers)
     if not (model._can_compile_fullgraph or model._supports_attention_backend or has_linear_layers):
         return "the model does not declare that it runs on a static cache"
-    return "the model keeps state outside its cache" if model._is_stateful and not has_linear_layers else None
+    keeps_state = getattr(model, "_is_stateful", False) and not has_linear_layers
+    return "the model keeps state outside its cache" if keeps_state else None
+
+
+@functools.cache
+def _cache_class() -> Any:
+    class Cache(require_transformers().StaticCache):  # type: ignore[misc]
+        def get_query_offset(self, layer_idx: int = 0) -> Any:
+            """A copy of the counter, since Inkling reads it only after its update."""
+            return self.get_seq_length(layer_idx) + 0
+
+    return Cache
 
 
 def _new_cache(model: Any, capacity: int) -> Any:
     transformers = require_transformers()
-    cache = transformers.StaticCache(config=model.config, max_cache_len=capacity)
+    cache = _cache_class()(config=model.config, max_cache_len=capacity)
     for index, layer in enumerate(cache.layers):
         if name := _WITHOUT_WINDOW.get(type(layer).__name__):
             states = {"number_of_states": layer.number_of_states} if hasattr(layer, "number_of_states") else {}
@@ -66,18 +73,18 @@ class StaticTarget(Target):
 
     def __init__(self, model: Any, sizes: Sizes) -> None:
         self._sizes, self._cache = sizes, _new_cache(model, sizes.capacity)
-        self._keyword, self._options = cache_keyword(model), forward_options(model)
+        self._keyword, self._options = cache_keyword(model) or "", forward_options(model)
         self._takes = keywords(type(model))
         self._mask = torch.ones(sizes.batch, sizes.capacity, dtype=torch.int64, device=model.device)
         self._last_position = torch.zeros((), dtype=torch.int64, device=model.device)
-        self._has_only_keys = not any(hasattr(layer, "conv_states") for layer in self._cache.layers)
+        self._has_only_keys = all(type(layer).__name__ in ("StaticLayer", "DummyLayer") for layer in self._cache.layers)
         self._counters: list[Tensor] = []
         self._convolved: list[tuple[Tensor, Tensor]] = []  # the step's states, each with all that it was cut from
         self.tapping = Tapping()
         if sizes.slots:
             for layer in self._cache.layers:
                 if hasattr(layer, "update_conv_state"):
-                    layer.update_conv_state = partial(_note_convolution, self._convolved, layer)
+                    layer.update_conv_state = functools.partial(_note_convolution, self._convolved, layer)
 
     @property
     def nbytes(self) -> int:
@@ -89,8 +96,8 @@ class StaticTarget(Target):
     def keep(self, wanted: list[int], held: list[int]) -> list[int]:
         return wanted if len(wanted) == 1 and self._has_only_keys else [0] * len(wanted)
 
-    def prefill(self, model: Any, rows: list[Tensor], kept: list[int], total: int, taps: Taps | None) -> Tensor:
-        ids, mask, positions = left_padded(rows, self._mask.device)
+    def prefill(self, model: Any, prompts: Prompts, kept: list[int], total: int, taps: Taps | None) -> Tensor:
+        ids, mask, positions = left_padded(prompts, self._mask.device)
         width = ids.shape[1]
         self._mask.fill_(1)[:, :width] = mask
         self._last_position.fill_(total - 2)
@@ -100,32 +107,29 @@ class StaticTarget(Target):
         else:
             self._cache.reset()
         in_parts = self._has_only_keys and fixed_rope_length(model.config.get_text_config()) is None
-        chunk = max(1, _PREFILL_TOKENS // len(rows)) if in_parts else width
+        chunk = max(1, _PREFILL_TOKENS // len(ids)) if in_parts else width
         for start in range(kept[0], width, chunk):
             end = min(width, start + chunk)
-            given = {"attention_mask": mask[:, :end], "position_ids": positions[:, :end], "logits_to_keep": 1}
-            options = {name: value for name, value in given.items() if name in self._takes}
-            inputs = model.prepare_inputs_for_generation(
-                ids[:, :end],
-                next_sequence_length=end - start,
-                is_first_iteration=start == 0,
-                **options | {self._keyword: self._cache, "use_cache": True},
-            )
-            logits = model(**inputs | self._options).logits
+            # ALiBi needs a mask as long as the cache, and recurrent layers one that ends with their tokens.
+            seen = self._mask if self._has_only_keys else mask
+            logits = self._run(model, ids[:, start:end], seen, positions[:, start:end], keep=1)
             self.tapping.hand_over(taps, positions[:, start:end], mask[:, start:end])
         named = [each for layer in self._cache.layers for each in _tensors(layer)]
-        if taps and any(name == "recurrent_states" for name, _ in named):
+        if taps and any(name in ("recurrent_states", "compression_tails") for name, _ in named):
             raise rollback_error(model)
         self._counters = [tensor for name, tensor in named if "cumulative_length" in name]
         return logits[:, -1:]
+
+    def _run(self, model: Any, ids: Tensor, mask: Tensor, positions: Tensor, keep: int) -> Tensor:
+        given = {"attention_mask": mask, "position_ids": positions, "logits_to_keep": keep}
+        options = {name: value for name, value in given.items() if name in self._takes}
+        return model(input_ids=ids, **options, **self._options, **{self._keyword: self._cache}).logits
 
     def step(self, model: Any, ids: Tensor, positions: Tensor, taps: Taps | None) -> Tensor:
         self._convolved.clear()
         positions = positions[:, None] + torch.arange(ids.shape[1], device=ids.device)
         # Drafts can reach past the model's last position. They are never emitted.
-        given = {"attention_mask": self._mask, "position_ids": positions.minimum(self._last_position)}
-        options = {name: value for name, value in given.items() if name in self._takes}
-        logits = model(input_ids=ids, **options | self._options | {self._keyword: self._cache}).logits
+        logits = self._run(model, ids, self._mask, positions.minimum(self._last_position), keep=0)
         self.tapping.hand_over(taps, positions)
         return logits
 
