@@ -28,5 +28,12 @@ layer.module(*layer.inputs(4096))  # so many items that the teams claim them
 weight, _ = random_weight((208, 352), device="cuda")
 for tokens in (1, 7, 500, 1001, 3000):
     tm.ops.marlin_gemm(torch.randn(tokens, 352, device="cuda").bfloat16(), weight)
+
+for tokens, window in ((1, None), (8, 100)):  # keys split over blocks, and a ring
+    attention = tm.nn.CachedAttention(2, 700, 8, 2, 64, window=window, dtype=torch.bfloat16, device="cuda")
+    q, k, v = (torch.randn(2, 650, width, device="cuda").bfloat16() for width in (512, 128, 128))
+    attention.prefill(q, k, v, lengths := torch.tensor([650, 3], device="cuda"))
+    attention(q[:, :tokens], k[:, :tokens], v[:, :tokens], lengths)
+tm.ops.fused_linear(q[:, :3], k[0, :72].repeat(1, 4), norm_weight=q[0, 0])
 torch.cuda.synchronize()
 print("every kernel family ran")

@@ -1,5 +1,7 @@
 """`generate` gives the model's own tokens, on each of its paths."""
 
+import copy
+
 import pytest
 import torch
 from families import tiny_family
@@ -59,7 +61,10 @@ def test_stop_tokens_padding_and_streaming(device, speculative):
 
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
 def test_long_prompts_go_in_parts(monkeypatch, family):
-    model, drafter = target(family, "cpu", sliding_window=9), tm.Drafter(drafter_config("dspark"))
+    model, drafter = (
+        target(family, "cpu", sliding_window=9 if family == "gpt_oss" else None),
+        tm.Drafter(drafter_config("dspark")),
+    )
     prompts, contexts = [list(range(1, 100)), [4, 5]], []
 
     def propose(target, cache, anchor_ids, positions, sampling):
@@ -189,7 +194,7 @@ ROPES = {
 
 def with_rope(kind):
     rope = {"rope_type": kind, "rope_theta": 100.0} | ROPES[kind]
-    return {"rope_parameters": rope, "max_position_embeddings": 12 if kind == "dynamic" else 64}
+    return {"rope_parameters": rope, "head_dim": 48, "max_position_embeddings": 12 if kind == "dynamic" else 64}
 
 
 @pytest.mark.parametrize("kind", ROPES)
@@ -197,11 +202,12 @@ def test_rope_scaling(device, kind):
     """Requests cross the length at which some kinds change, each at another step."""
     model, prompts = target("mixtral", device, initializer_range=0.15, **with_rope(kind)), [*PROMPTS, [*range(1, 16)]]
     for count in (3, 14, 3):
-        want = theirs(model, prompts, count)
+        # A dynamic module remembers the longest text that it has seen.
+        want = [theirs(copy.deepcopy(model), [prompt], count)[0] for prompt in prompts]
         if device == "cpu":
             assert ours(model, prompts, count) == want
             assert ours(model, prompts, count, Oracle(drafter_config("dflash"), want, every=5)) == want
-        assert [ours(model, [prompt], count)[0] for prompt in prompts] == want
+        assert [ours(copy.deepcopy(model), [prompt], count)[0] for prompt in prompts] == want
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "longrope"])

@@ -29,7 +29,7 @@ CHANGES = {
     "forward": lambda model: setattr(last(model).mlp, "forward", lambda x: x),
     "router": lambda model: vars(last(model).mlp.gate).update(top_k=11, norm_topk_prob=False),
     "activation": lambda model: setattr(last(model).mlp.experts, "activation", "swiglu_oai"),
-    "scaling": lambda model: setattr(last(model).self_attn, "scaling", 0.0),
+    "scaling": lambda model: setattr(last(model).self_attn, "scaling", 0.01),
     "eps": lambda model: setattr(model.model.norm, "variance_epsilon", 10.0),
     "in_place": lambda model: model.model.norm.weight.data.mul_(-1),
     "new_tensor": lambda model: setattr(model.lm_head.weight, "data", model.lm_head.weight.data.flip(0)),

@@ -52,7 +52,8 @@ def test_presence_and_frequency_penalties(model, device, presence, frequency):
 @pytest.mark.parametrize(
     "options", [{"min_p": 0.3}, {"top_k": 100, "top_p": 0.5}, {"top_k": 9, "top_p": 0.8, "min_p": 0.2}, {"top_k": 0}]
 )
-def test_filters_are_those_of_transformers(model, device, options):
+def test_filters_are_those_of_transformers(device, options):
+    model = target("mixtral", device, hidden_size=16, intermediate_size=16, num_hidden_layers=1, initializer_range=0.2)
     ids, kinds = torch.tensor([[5]], device=device), {"top_k": "TopK", "top_p": "TopP", "min_p": "MinP"}
     scores = model(ids).logits[:, -1] / 0.5
     for name, kind in kinds.items():

@@ -1,6 +1,6 @@
 """One layer's cache of keys and values, and attention over it: ours for a few tokens, PyTorch's for a prompt."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -67,7 +67,7 @@ class LayerCache(NamedTuple):
 
     def decode(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, heads: Heads, causal: bool = True) -> Tensor:
         """The kernel just before must be the one that made q, k or v."""
-        settings = heads._asdict() | {"window": self.window, "causal": causal, "settled": True}
+        settings: dict[str, Any] = heads._asdict() | {"window": self.window, "causal": causal, "settled": True}
         call = DecodeAttention(q, k, v, self.keys, self.values, positions, **settings)
         if self._has_kernels(heads) and q.shape[1] <= MAX_NEW_TOKENS:
             return torch.ops.marlin.decode_attention.default(*call)

@@ -39,7 +39,8 @@ def norm_options(norm: Any, dtype: torch.dtype) -> dict[str, Any]:
     if norm is None:
         return {"settled": True}
     weight = norm.weight
-    is_ready = weight.dtype == dtype and weight.is_contiguous() and weight.storage_offset() % 8 == 0
+    is_aligned = not torch.compiler.is_compiling() and weight.is_contiguous() and weight.storage_offset() % 8 == 0
+    is_ready = is_aligned and weight.dtype == dtype
     return {"norm_weight": weight if is_ready else weight.to(dtype), "eps": eps_of(norm), "settled": is_ready}
 
 

@@ -1,6 +1,7 @@
 """From logits to tokens: penalties, filters, and the verdict on the drafts."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,7 +38,7 @@ class SamplerKind:
 class Sampler:
     def __init__(self, kind: SamplerKind, batch: int, capacity: int, slots: int, device: torch.device) -> None:
         self.kind, self.slots = kind, slots
-        floats = {"dtype": torch.float32, "device": device}
+        floats: dict[str, Any] = {"dtype": torch.float32, "device": device}
         self._numbers = torch.zeros(6, batch, 1, 1, **floats)
         self.temperature, self.top_p, self.min_p, self.repetition, self.presence, self.frequency = self._numbers
         self.last_kept = torch.zeros(batch, 1, 1, dtype=torch.int64, device=device)  # top_k - 1

@@ -149,16 +149,14 @@ class Kept:
         needed = total + 2 * (setup.slots + 1)  # a finished request goes on writing its drafts past its end
         fitting = self._fitting(setup, kind, needed)
         shared = [sum(each.shared_prefixes(rows, versions)) for each in fitting]
+        roomy = needed if versions is None else 2 * needed  # for the turns to come
         if any(shared):
-            session = fitting[shared.index(max(shared))]
+            fitting = [fitting[shared.index(max(shared))]]
         else:
-            roomy = needed if versions is None else 2 * needed  # for the turns to come
-            session = next((each for each in fitting if roomy <= each.sizes.capacity <= max(1024, 4 * needed)), None)
-            if session is None:
-                del fitting
-                return self._new(model, drafter, setup, roomy)
-        self.sessions.remove(session)
-        return session
+            fitting = [each for each in fitting if roomy <= each.sizes.capacity <= max(1024, 4 * needed)]
+        if not fitting:
+            return self._new(model, drafter, setup, roomy)
+        return self.sessions.pop(self.sessions.index(fitting[0]))
 
     def _new(self, model: Any, drafter: Drafter | None, setup: Setup, needed: int) -> Session:
         while len(self.sessions) > _MAX_IDLE_SESSIONS or sum(each.nbytes for each in self.sessions) > _MAX_IDLE_BYTES:

@@ -27,7 +27,8 @@ class JoinedProjections(Swapped):
     """Makes q, k and v in one launch. Each layer is still called, and hands out its part if given that very input."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        x, linears = args[0] if args else kwargs.get("hidden_states"), _joinable(self)
+        x: Any = args[0] if args else kwargs.get("hidden_states")
+        linears = _joinable(self)
         if linears is None or not _op_takes(x, linears[0].in_features):
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         results = ops.fused_qkv(x, [linear.weight for linear in linears], [linear.bias for linear in linears])

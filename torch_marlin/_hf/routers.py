@@ -65,8 +65,10 @@ def _candidates(router: Any, top_k: int) -> list[Rule]:
     groupings = dict.fromkeys(((count, getattr(router, "topk_group", None) or count), (1, 1)))
     scales = dict.fromkeys((getattr(router, "routed_scaling_factor", None) or 1.0, 1.0))
     return [
-        Rule(top_k, scoring, renormalize, *grouping, float(scale))
-        for scoring, renormalize, grouping, scale in product(("softmax", "sigmoid"), (True, False), groupings, scales)
+        Rule(top_k, scoring, renormalize, groups, kept, float(scale))
+        for scoring, renormalize, (groups, kept), scale in product(
+            ("softmax", "sigmoid"), (True, False), groupings, scales
+        )
     ]
 
 

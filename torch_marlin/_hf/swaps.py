@@ -26,23 +26,22 @@ class Swapped:
 
 
 @functools.cache
-def _class_for(mixin: type[Swapped], original: type) -> type:
+def _class_for(mixin: Any, original: Any) -> Any:
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
     return type(original.__name__, (mixin, original), names | {"_mixin": mixin, "_original": original})
 
 
 def restore(mixin: str, original: type) -> Any:
     """Pickles name this function and the mixins, so those names stay."""
-    return object.__new__(
-        _class_for(next(each for each in Swapped.__subclasses__() if each.__name__ == mixin), original)
-    )
+    mixins: dict[str, Any] = {each.__name__: each for each in Swapped.__subclasses__()}
+    return object.__new__(_class_for(mixins[mixin], original))
 
 
-def original_class(module: torch.nn.Module) -> type[torch.nn.Module]:
+def original_class(module: torch.nn.Module) -> Any:
     return module._original if isinstance(module, Swapped) else type(module)
 
 
-def swap(module: Any, mixin: type[Swapped]) -> None:
+def swap(module: Any, mixin: Any) -> None:
     module.__class__ = _class_for(mixin, original_class(module))
     module._look_over()
 

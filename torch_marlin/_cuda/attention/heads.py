@@ -39,7 +39,8 @@ class ProjectedParams(NamedTuple):
         request, token, head, column = heads.stride()
         if (head, column) != (heads.shape[3], 1) or ((request | token) * heads.itemsize | heads.data_ptr()) % 16:
             heads = heads.new_empty(heads.shape).copy_(heads)
-        return ProjectedParams(heads, None if norm is None else aligned(norm), *heads.stride()[:2], heads.shape[2])
+        weight = None if norm is None else aligned(norm)
+        return ProjectedParams(heads, weight, heads.stride(0), heads.stride(1), heads.shape[2])
 
 
 class NewTokensParams(NamedTuple):

@@ -33,7 +33,7 @@ class Tables:
 
     def fill(self, rotary: Any, lengths: list[int], total: int) -> None:
         if not self._stretches:
-            self._write(self._as_new(rotary), (), 0, len(self.cos))
+            self._write(self._as_new(rotary), None, 0, len(self.cos))
             return
         assert self._fixed is not None
         for length in set(lengths):
@@ -42,7 +42,7 @@ class Tables:
             ends = range(stretched + 1, total + 1) if self._is_dynamic else [total]
             own = self._as_new(rotary)
             for start, end in pairwise(sorted({0, length, stretched, *ends})):
-                self._write(own, (first,), start, end)
+                self._write(own, first, start, end)
             self.cos[others], self.sin[others] = self.cos[first].clone(), self.sin[first].clone()
 
     def _as_new(self, rotary: Any) -> Any:
@@ -53,7 +53,7 @@ class Tables:
         angles_at(rotary, self.cos.new_zeros(1, dtype=torch.int64))
         return rotary
 
-    def _write(self, rotary: Any, row: tuple[int, ...], start: int, end: int) -> None:
+    def _write(self, rotary: Any, row: int | None, start: int, end: int) -> None:
         values = angles_at(rotary, torch.arange(start, end, device=self.cos.device))
         for table, new in zip((self.cos, self.sin), values, strict=True):
-            table[(*row, slice(start, end))] = new[:, : table.shape[-1]]
+            (table if row is None else table[row])[start:end] = new[:, : table.shape[-1]]

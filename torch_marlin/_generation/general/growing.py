@@ -25,7 +25,7 @@ class GrowingTarget(Target):
         self._ids, mask, positions = left_padded(prompts, model.device)
         self._last_position = total - 2
         given = {"attention_mask": mask, "position_ids": positions, "logits_to_keep": 1}
-        self._state = {name: value for name, value in given.items() if name in keywords(type(model))}
+        self._state = {name: value for name, value in given.items() if name in keywords(model)}
         self._state["use_cache"] = True
         logits = self._run(model, None)
         self.tapping.hand_over(taps, positions, mask)

@@ -1,6 +1,5 @@
 """What the two ways to run a model's own code share."""
 
-import functools
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,13 +17,12 @@ _CACHE_KEYWORDS = ("cache", "cache_params", "past_key_values")  # by version of 
 _OUTPUTS = ("output_router_logits", "output_attentions", "output_hidden_states")
 
 
-@functools.cache
-def keywords(kind: type) -> frozenset[str]:
-    return frozenset(inspect.signature(kind.forward).parameters)  # type: ignore[attr-defined]
+def keywords(model: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(type(model).forward).parameters)
 
 
 def cache_keyword(model: Any) -> str | None:
-    return next((name for name in _CACHE_KEYWORDS if name in keywords(type(model))), None)
+    return next((name for name in _CACHE_KEYWORDS if name in keywords(model)), None)
 
 
 def forward_options(model: Any) -> dict[str, Any]:

@@ -74,10 +74,11 @@ class StaticTarget(Target):
     def __init__(self, model: Any, sizes: Sizes) -> None:
         self._sizes, self._cache = sizes, _new_cache(model, sizes.capacity)
         self._keyword, self._options = cache_keyword(model) or "", forward_options(model)
-        self._takes = keywords(type(model))
+        self._takes = keywords(model)
         self._mask = torch.ones(sizes.batch, sizes.capacity, dtype=torch.int64, device=model.device)
         self._last_position = torch.zeros((), dtype=torch.int64, device=model.device)
         self._has_only_keys = all(type(layer).__name__ in ("StaticLayer", "DummyLayer") for layer in self._cache.layers)
+        self._has_keys = any(hasattr(layer, "max_cache_len") for layer in self._cache.layers)
         self._counters: list[Tensor] = []
         self._convolved: list[tuple[Tensor, Tensor]] = []  # the step's states, each with all that it was cut from
         self.tapping = Tapping()
@@ -120,7 +121,7 @@ class StaticTarget(Target):
         self._counters = [tensor for name, tensor in named if "cumulative_length" in name]
         return logits[:, -1:]
 
-    def _run(self, model: Any, ids: Tensor, mask: Tensor, positions: Tensor, keep: int) -> Tensor:
+    def _run(self, model: Any, ids: Tensor, mask: Tensor | None, positions: Tensor, keep: int) -> Tensor:
         given = {"attention_mask": mask, "position_ids": positions, "logits_to_keep": keep}
         options = {name: value for name, value in given.items() if name in self._takes}
         return model(input_ids=ids, **options, **self._options, **{self._keyword: self._cache}).logits
@@ -129,7 +130,8 @@ class StaticTarget(Target):
         self._convolved.clear()
         positions = positions[:, None] + torch.arange(ids.shape[1], device=ids.device)
         # Drafts can reach past the model's last position. They are never emitted.
-        logits = self._run(model, ids, self._mask, positions.minimum(self._last_position), keep=0)
+        mask = self._mask if self._has_keys else None
+        logits = self._run(model, ids, mask, positions.minimum(self._last_position), keep=0)
         self.tapping.hand_over(taps, positions)
         return logits
 
