@@ -1,7 +1,11 @@
 """What is launched on each GPU, without one: tiles, parameters, order and repeats."""
 
+from functools import partial
+
 import pytest
 import torch
+from generating import packed
+from models import drafter_config
 from reference import SCHEMES, Layer, Scheme
 from samples import SAMPLES
 from stand_in import CARDS, standing_in
@@ -11,8 +15,15 @@ from torch_marlin._cuda.gemm.sum_routes import sum_routes
 from torch_marlin._cuda.quantize.quantize_tokens import QuantizeTokens
 from torch_marlin._cuda.routing.routing import RoutingParams
 from torch_marlin._cuda.routing.sort_routes import sort_routes
+from torch_marlin._generation.fused.recognize import recognize
+from torch_marlin._generation.fused.target import FusedTarget
+from torch_marlin._generation.graphs import Graphs
+from torch_marlin._generation.kernels import generation_kernels
+from torch_marlin._generation.prompts import Prompts
+from torch_marlin._generation.targets import Sizes, Taps
 from torch_marlin._runtime.chain import Chain
 from torch_marlin._runtime.spec import Order
+from torch_marlin._runtime.target import target_of
 from torch_marlin._weights.layout import parse_layout
 
 each_card = pytest.mark.parametrize("card", CARDS)
@@ -187,3 +198,21 @@ def test_aligning_launches_at_most_a_block_for_each_sm():
         tm.ops.moe_align_block_size(torch.empty(1_600_000, 8, dtype=torch.int32), 16, 128)
     (launch,) = stand_in.take()
     assert launch.grid[0] <= 132 and launch.grid[0] * launch.params["block_pieces"] * launch.block[0] >= 12_800_000
+
+
+@pytest.mark.parametrize("card", ["A100", "H100"])
+@pytest.mark.parametrize(("family", "linears"), [("qwen3_moe", True), ("gpt_oss", False), ("glm4_moe", True)])
+@torch.no_grad()
+def test_generation_launches_only_what_it_has_listed(card, family, linears):
+    model = packed(family, "cpu", linears=linears, head_dim=64)
+    drafter, decoder = tm.Drafter(drafter_config("dspark")).bfloat16(), recognize(model, on_cuda=True)
+    for batch in (1, 40):
+        fused = FusedTarget(model, decoder, Sizes(batch, 1024, 4), Graphs(model.device, None), stretches_rope=False)
+        cache, ids = drafter._new_cache(batch, 1024), torch.ones(batch, 5, dtype=torch.int64)
+        taps = Taps(drafter.target_layer_ids, partial(drafter._append, cache))
+        with standing_in(card) as stand_in:
+            listed = generation_kernels(model, decoder, drafter, torch.bfloat16, target_of(-1))
+            fused.prefill(model, Prompts(ids, [*ids], 128), [0] * batch, 9, taps)
+            fused.step(model, ids, ids[:, 0], taps)
+            drafter._block(cache, model.lm_head.weight, ids[:, 0], ids[:, 0])
+        assert {launch.spec for launch in stand_in.take()} <= set(listed)

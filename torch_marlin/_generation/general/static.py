@@ -32,6 +32,9 @@ def static_obstacle(model: Any) -> str | None:
         return "transformers has no static cache for the model"
     if others := sorted({type(layer).__name__ for layer in layers} - _KNOWN_LAYERS):
         return f"its cache has a {others[0]}"
+    # An index scores the whole capacity, and its top-k breaks ties by that length. Only a graph pays for that.
+    if model.device.type != "cuda" and any(hasattr(layer, "compressed_states") for layer in layers):
+        return "its cache has an index"
     has_linear_layers = any(hasattr(layer, "conv_states") for layer in layers)
     if not (model._can_compile_fullgraph or model._supports_attention_backend or has_linear_layers):
         return "the model does not declare that it runs on a static cache"
