@@ -1,7 +1,7 @@
 // Attention of a few new tokens over a cache, to which it adds them.
 //
 // Grid (requests * key heads, splits of the live keys, blocks of rows). The rows are the queries that share a
-// key head: token * kGroup + head. A block has four warps, and a stage holds a tile of 16 old keys for each.
+// key head: token * kGroup + head. A stage holds a tile of 16 old keys for each of a block's warps.
 // With one tile of rows, each warp takes its own tile of keys. With more, as many warps form a team that
 // shares its keys.
 //
@@ -18,7 +18,7 @@ constexpr int kWidth = OneHead::kWidth;
 constexpr int kGroup = settings::kGroup;
 constexpr int kRowTiles = settings::kRowTiles;
 constexpr int kStages = settings::kStages;
-constexpr int kWarps = 4, kThreads = 32 * kWarps, kStageKeys = kWarps * kTile;
+constexpr int kWarps = settings::kWarps, kThreads = 32 * kWarps, kStageKeys = kWarps * kTile;
 constexpr int kTeams = kWarps / kRowTiles;
 constexpr int kNewTiles = kRowTiles == 1 ? 1 : 2;
 

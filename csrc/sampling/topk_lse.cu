@@ -9,7 +9,7 @@ constexpr int kMaxK = 64;
 struct Params {
   Rows logits;
   const Summary* summaries;
-  u64* kept;  // [rows, chunks, k]
+  u64* kept;  // [rows, k, chunks]: the best come first, so that the merge finds a high threshold
   float* values;
   i64* ids;
   float* lse;
@@ -82,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) topk_lse(const __grid_con
       }
       selection.add(entries, p.k);
     }
-    if (threadIdx.x < p.k) kept[blockIdx.y * p.k + threadIdx.x] = selection.top[threadIdx.x];
+    if (threadIdx.x < p.k) kept[threadIdx.x * p.chunks + blockIdx.y] = selection.top[threadIdx.x];
     return;
   }
 

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn.modules import module as torch_modules
 
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.Size, torch.device})
-# torch's own, and what transformers notes on a model while it runs.
+# torch's own, and what we and transformers note on a module.
 _NO_SETTINGS = frozenset(vars(torch.nn.Module())) | {
     "generation_config",
     "rope_deltas",
@@ -20,6 +21,7 @@ _NO_SETTINGS = frozenset(vars(torch.nn.Module())) | {
     "_is_hf_initialized",
     "_known",
     "_last_compile_config",
+    "_marlin",
     "_output_capturing_hooks_installed",
 }
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")  # transformers', which do nothing in generation
@@ -51,7 +53,7 @@ class Survey:
     tensors: list[Tensor] = field(default_factory=list)
     training: list[torch.nn.Module] = field(default_factory=list)
     hooked: str | None = None  # the class of a module with code attached that only a call of it would run
-    _configs: dict[int, Any] = field(default_factory=dict)
+    _seen: dict[int, Any] = field(default_factory=dict)
 
     @staticmethod
     def of(root: torch.nn.Module) -> "Survey":
@@ -59,37 +61,37 @@ class Survey:
         survey = Survey()
         if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
             survey.hooked = "Module"
-        modules = [root]
+        modules: list[Any] = [root]
         for module in modules:
-            survey._look_at(module)
-            modules += [child for child in module._modules.values() if child is not None]
+            if module is not None:
+                survey._look_at(module)
+                modules += module._modules.values()
         return survey
 
     def _look_at(self, module: torch.nn.Module) -> None:
-        own, kind, note = vars(module), type(module), self.fingerprint.append
+        own, kind, note = module.__dict__, type(module), self.fingerprint.extend
         note((kind, kind.forward, *own["_modules"]))
-        for name, value in own.items():
-            if name in _NO_SETTINGS:
-                continue
-            if type(value) in _PLAIN:
-                note((name, value))
-            elif name == "config":
-                if id(value) not in self._configs:
-                    self._configs[id(value)] = len(self._configs)
-                    note(frozen(value))
-                note(self._configs[id(value)])
-            else:
-                note((name, frozen(value)))
-        for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
-            if tensor is not None:
-                self.tensors.append(tensor)
-                note((tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()))
+        for name in filterfalse(_NO_SETTINGS.__contains__, own):
+            value = own[name]
+            note((name, value if type(value) in _PLAIN else self._frozen_once(value)))
+        for tensors in (own["_parameters"], own["_buffers"]):
+            for tensor in tensors.values():
+                if tensor is not None:
+                    self.tensors.append(tensor)
+                    note((tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.is_contiguous()))
         if own["training"]:
             self.training.append(module)
         if own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own:
             hooks = (*own["_forward_hooks"].values(), *own["_forward_pre_hooks"].values())
             if "forward" in own or any(getattr(hook, "__name__", None) not in _IDLE_HOOKS for hook in hooks):
                 self.hooked = kind.__name__
+
+    def _frozen_once(self, value: Any) -> Any:
+        """All layers share one config."""
+        if (key := id(value)) in self._seen:
+            return self._seen[key]
+        self._seen[key] = (len(self._seen),)
+        return frozen(value)
 
     def versions(self) -> list[int]:
         """These rise when a tensor is written in place."""

@@ -179,7 +179,7 @@ class Export:
                 names = [each[run] for each in part.stored[some]]
                 self._schemes |= dict.fromkeys(names, scheme)
                 for suffix, stack in tensors.items():
-                    yield from zip((f"{name}.{suffix}" for name in names), stack.contiguous().cpu(), strict=True)
+                    yield from zip((f"{name}.{suffix}" for name in names), stack.contiguous(), strict=True)
 
     def _encode_as_gpt_oss(self, part: _Part) -> Named:
         weight = part.weight

@@ -19,7 +19,6 @@ from .heads import CacheParams, HeadSettings, NewTokensParams
 from .prepare_attention import PrepareKernel
 
 _TILE = 16  # of keys, and of rows
-_WARPS = 4
 
 
 class ResultsParams(NamedTuple):
@@ -56,16 +55,19 @@ class DecodeKernel(Spec):
     heads: HeadSettings
     group: int
     row_tiles: int
+    warps: int
     stages: int
     shared_bytes: int
 
     @staticmethod
-    def of(target: Target, heads: HeadSettings, group: int, tokens: int) -> "DecodeKernel":
-        row_tiles = next((count for count in (1, 2) if group * tokens <= count * _TILE), _WARPS)
+    def of(target: Target, heads: HeadSettings, group: int, tokens: int, is_small: bool) -> "DecodeKernel":
+        """is_small: latency counts and traffic does not, so the rows go to more blocks and the keys to more warps."""
+        row_tiles = next((count for count in (1, 2) if group * tokens <= count * _TILE), 4)
+        row_tiles, warps = (1, rules.SMALL_ATTENTION_WARPS) if is_small and tokens <= _TILE else (row_tiles, 4)
         tile_bytes = _TILE * (2 * heads.width + (16 if heads.width % 64 else 0))
-        stage_bytes, other_bytes = 2 * _WARPS * tile_bytes, (2 * min(row_tiles, 2) + row_tiles) * tile_bytes
+        stage_bytes, other_bytes = 2 * warps * tile_bytes, (2 * min(row_tiles, 2) + row_tiles) * tile_bytes
         stages = min(rules.attention_stages(stage_bytes), (target.shared_bytes - other_bytes) // stage_bytes)
-        return DecodeKernel(heads, group, row_tiles, stages, stages * stage_bytes + other_bytes)
+        return DecodeKernel(heads, group, row_tiles, warps, stages, stages * stage_bytes + other_bytes)
 
     def order(self, params: DecodeParams) -> Order:
         return Order(early=(params.fresh.positions, params.cache.keys, params.cache.values) if params.early else ())
@@ -82,7 +84,9 @@ class MergeSplits(Spec):
 def attention_kernels(
     target: Target, heads: HeadSettings, group: int, token_counts: range | tuple[int, ...]
 ) -> list[Spec]:
-    decoding = dict.fromkeys(DecodeKernel.of(target, heads, group, tokens) for tokens in token_counts)
+    decoding = dict.fromkeys(
+        DecodeKernel.of(target, heads, group, tokens, is_small) for tokens in token_counts for is_small in (False, True)
+    )
     return [*decoding, MergeSplits(heads.dtype), PrepareKernel(heads)]
 
 
@@ -90,7 +94,8 @@ def attention_kernels(
 def decode_attention(out: Tensor, call: DecodeAttention) -> None:
     (requests, tokens, heads, width), key_heads, device = out.shape, call.k.shape[2], out.get_device()
     target, group = target_of(device), heads // key_heads
-    kernel = DecodeKernel.of(target, HeadSettings.of(call), group, tokens)
+    is_small = rules.is_small_attention(target, requests * key_heads * ceil_div(group * tokens, _TILE), call.reach)
+    kernel = DecodeKernel.of(target, HeadSettings.of(call), group, tokens, is_small)
     row_blocks, rows = ceil_div(group * tokens, kernel.row_tiles * _TILE), requests * tokens * heads
     splits = rules.key_splits(target, requests * key_heads * row_blocks, call.reach)
     results = ResultsParams(
@@ -105,6 +110,8 @@ def decode_attention(out: Tensor, call: DecodeAttention) -> None:
     chain = Chain(device, settled=(call.positions, call.key_cache, call.value_cache) if call.settled else ())
     early = chain.is_settled(fresh.positions, cache.keys, cache.values)
     params = DecodeParams(fresh, cache, results, call.reach, causal=call.causal, early=early, scale=call.score_scale)
-    chain.launch(kernel, params, (requests * key_heads, splits, row_blocks), (32 * _WARPS, 1, 1), kernel.shared_bytes)
+    chain.launch(
+        kernel, params, (requests * key_heads, splits, row_blocks), (32 * kernel.warps, 1, 1), kernel.shared_bytes
+    )
     merging = MergeParams(results, heads=heads, quads=width // 4)
     chain.launch(MergeSplits(out.dtype), merging, (rows * (splits > 1), 1, 1), (32, min(16, ceil_div(splits, 4)), 1))

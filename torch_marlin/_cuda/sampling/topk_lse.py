@@ -42,7 +42,7 @@ def topk_lse(out: tuple[Tensor, Tensor, Tensor], logits: Tensor, k: int, valid_v
     params = TopkParams(
         logits=RowsParams.of(logits),
         summaries=summaries,
-        kept=summaries.new_empty(rows, chunks.number, k),
+        kept=summaries.new_empty(rows, k, chunks.number),
         values=values,
         ids=ids,
         lse=lse,

@@ -16,6 +16,8 @@ MAX_NORMED_TOKENS = 16  # with more, a launch for the norm costs less than repea
 MAX_FLOAT_TOKENS = 16
 MAX_ROUTER_TOKENS = 256
 MAX_ROUTER_BLOCK_BYTES = 512 << 10
+MAX_ROUTER_WARPS = 16
+SMALL_ATTENTION_WARPS = 8
 _MAX_GRID_Y = 65535
 _FLOAT_PIECE, _MAX_FLOAT_WARPS = 128, 16  # see csrc/gemm/floats/product.cuh
 _UNSPLIT_KEYS, _LEAST_SPLIT_KEYS = 512, 64
@@ -79,10 +81,10 @@ def pick_dense_grouped(tokens: int, layout: Layout, target: Target) -> int:
     return max((index for index, count in enumerate(items) if 2 * count >= target.sm_count), default=0)
 
 
-def float_warps(target: Target, blocks: int, columns: int, registers: int) -> int:
+def float_warps(target: Target, blocks: int, columns: int, registers: int, most: int = _MAX_FLOAT_WARPS) -> int:
     """As many as let all blocks run at once, but at least four. Then the fewest that take as few rounds along K."""
     sm_warps = 65536 // (32 * registers) // 4 * 4
-    most = max(4, min(_MAX_FLOAT_WARPS, sm_warps // ceil_div(max(blocks, 1), target.sm_count)))
+    most = max(4, min(most, sm_warps // ceil_div(max(blocks, 1), target.sm_count)))
     pieces = ceil_div(columns, _FLOAT_PIECE)
     return ceil_div(pieces, ceil_div(pieces, most))
 
@@ -90,6 +92,11 @@ def float_warps(target: Target, blocks: int, columns: int, registers: int) -> in
 def attention_stages(stage_bytes: int) -> int:
     """Few enough that two blocks share an H100's SM."""
     return min(4, max(2, (96 << 10) // stage_bytes))
+
+
+def is_small_attention(target: Target, row_tiles: int, keys: int) -> bool:
+    """Whether each tile of rows can have an SM for all its keys."""
+    return keys <= _UNSPLIT_KEYS and row_tiles <= target.sm_count
 
 
 def key_splits(target: Target, blocks: int, keys: int) -> int:
