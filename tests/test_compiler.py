@@ -10,16 +10,20 @@ from typing import NamedTuple, get_type_hints
 
 import pytest
 import torch
+from generating import packed
 from reference import SCHEMES, Layer, Scheme, random_weight
 
 import torch_marlin as tm
 from torch_marlin._cuda.gemm.sum_routes import SumParams, SumRoutes
 from torch_marlin._cuda.quantize.per_token_group_quant import PerTokenGroupQuant
 from torch_marlin._cuda.sampling.markov_scores import MarkovScores
+from torch_marlin._generation.fused.layers import decoder_kernels
+from torch_marlin._generation.fused.recognize import recognize
 from torch_marlin._runtime import cache, compiler, driver, sources, target
 from torch_marlin._runtime.params import U32, Reads, Writes
 from torch_marlin._runtime.target import Target
 from torch_marlin._warm_up import common_kernels, kernels_of
+from torch_marlin.meta.checks import HALF_DTYPES
 
 pytestmark = pytest.mark.compiler
 
@@ -70,6 +74,19 @@ def test_every_format(index, scheme):
 def test_fp8_activations(chosen, scheme):
     module = Layer("cpu", 1, scheme=scheme, activation_format="fp8").module
     assert_compiles_cleanly(kernels_of(module, torch.bfloat16, chosen), chosen.arch)
+
+
+@pytest.mark.parametrize("chosen", TARGETS, ids=lambda chosen: chosen.arch)
+def test_the_fused_step_on_every_architecture(chosen):
+    """Each takes another family, dtype and head width. The experts' and the grouped kernels are built above."""
+    index = TARGETS.index(chosen)
+    family, dtype = ("gpt_oss", "olmoe", "qwen3_moe", "glm4_moe", "mixtral")[index], HALF_DTYPES[index % 2]
+    sizes = {"hidden_size": 512, "num_hidden_layers": 2} | ({} if family == "olmoe" else {"head_dim": 64 << index % 2})
+    model = packed(family, "cpu", dtype, linears=family != "gpt_oss", **sizes)
+    needed = decoder_kernels(model, recognize(model, on_cuda=True), dtype, chosen, new_tokens=12)
+    tiles = {spec: getattr(spec, "tile", None) for spec in needed}
+    needed = [spec for spec, tile in tiles.items() if tile is None or getattr(tile, "joined", False)]
+    assert_compiles_cleanly(needed, chosen.arch)
 
 
 def test_nvcc_builds_the_same_sources():

@@ -194,12 +194,14 @@ extern "C" __global__ void __launch_bounds__(kThreads) decode_attention(const __
   attention.scale = p.scale * kLog2E;
   attention.load_queries(shared.queries[row_tile]);
 #pragma unroll
-  for (int half = 0; half < 2; ++half) attention.spans[half] = block.span_of(row_tile * kTile + lane_id() / 4 + 8 * half);
+  for (int half = 0; half < 2; ++half)
+    attention.spans[half] = block.span_of(row_tile * kTile + lane_id() / 4 + 8 * half);
 
   // The new keys are one more stage, the last team's. It shares the loop, whose code is then fetched only once.
   const int stages = ceil_div(block.end - block.begin, kStageKeys);
   const bool attends_to_new = Block::takes_new_keys() && team == kTeams - 1;
-  for (int stage = 0, place = 0; stage < stages + attends_to_new; ++stage, place = place + 1 == kStages ? 0 : place + 1) {
+  for (int stage = 0, place = 0; stage < stages + attends_to_new;
+       ++stage, place = place + 1 == kStages ? 0 : place + 1) {
     const bool is_old = stage < stages;
     if (is_old) wait_for_copies<kStages - 1>(), sync_team();  // the team's other copies have landed too
     KeyTile<kWidth>* tiles = is_old ? shared.ring[place] + team * kRowTiles : shared.new_keys;

@@ -89,7 +89,8 @@ struct Head {
     if (kNorm == HeadNorm::token && is_normed) {
       inverse_columns /= from.heads;
 #pragma unroll 8
-      for (int other = 0; other < from.heads; ++other) squares += Eight<H>(__ldca(chunks + other * kChunks)).sum_of_squares();
+      for (int other = 0; other < from.heads; ++other)
+        squares += Eight<H>(__ldca(chunks + other * kChunks)).sum_of_squares();
     }
   }
 

@@ -27,7 +27,9 @@ struct Results {
   FloatType sinks_type;
   int splits;
 
-  TM_DEVICE float load_sink(int head) const { return sinks ? load_float(sinks, head, sinks_type) * kLog2E : -infinity(); }
+  TM_DEVICE float load_sink(int head) const {
+    return sinks ? load_float(sinks, head, sinks_type) * kLog2E : -infinity();
+  }
 
   TM_DEVICE void prefetch_sink(int head) const {
     if (sinks) prefetch_line(static_cast<const u16*>(sinks) + (head << (sinks_type == FloatType::float32)));

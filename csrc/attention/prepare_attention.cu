@@ -34,7 +34,8 @@ extern "C" __global__ void __launch_bounds__(256) prepare_attention(const __grid
     const uint4 words = head.finish(in.eps);
     if (item >= heads || !OneHead::has_chunk()) continue;
     if (!is_value) {
-      (is_query ? p.queries : p.keys)[(i64(blockIdx.x) * from.heads + index) * OneHead::kChunks + OneHead::chunk()] = words;
+      (is_query ? p.queries : p.keys)[(i64(blockIdx.x) * from.heads + index) * OneHead::kChunks + OneHead::chunk()] =
+          words;
     }
     if (!is_query && is_kept) {
       u16* target = (is_value ? p.cache.values : p.cache.keys) + OneHead::cache_place(in, p.cache, row, index, slot);

@@ -105,7 +105,8 @@ struct WarpResult {
       if (lane_id() % 4 == 0) stats[row] = {warp.top[half], total};
 #pragma unroll
       for (int i = 0; i < kWidth / 8; ++i)
-        reinterpret_cast<float2*>(sums[row])[4 * i + lane_id() % 4] = {warp.sums[i][2 * half], warp.sums[i][2 * half + 1]};
+        reinterpret_cast<float2*>(sums[row])[4 * i + lane_id() % 4] = {warp.sums[i][2 * half],
+                                                                       warp.sums[i][2 * half + 1]};
     }
   }
 

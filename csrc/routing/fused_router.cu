@@ -1,4 +1,5 @@
-// The norm, the router's product and the choice of experts, for a handful of tokens. Grid (cluster, blocks of 8 tokens).
+// The norm, the router's product and the choice of experts, for a handful of tokens. Grid (cluster, blocks of 8
+// tokens).
 //
 // A cluster's blocks share out the tiles of 16 experts, and send their logits to the first block. There a
 // warp takes each token. Meanwhile the other blocks write the normalized tokens.
@@ -79,7 +80,8 @@ extern "C" __global__ void __maxnreg__(settings::kRegisters) fused_router(const 
       const int expert = floats::kRows * tile + threadIdx.x % floats::kRows;
       if (expert >= S::kExperts) return;
       logit = store_logit(p, i64(product.first_token + token) * S::kExperts + expert, logit);
-      if constexpr (kCluster > 1) send_to_first_block(&shared.logits[token][expert], __float_as_uint(logit), shared.arrived);
+      if constexpr (kCluster > 1)
+        send_to_first_block(&shared.logits[token][expert], __float_as_uint(logit), shared.arrived);
       else shared.logits[token][expert] = logit;
     });
   }

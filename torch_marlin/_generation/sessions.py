@@ -111,7 +111,7 @@ class Session:
 class Kept:
     """It holds no reference to its model, so it goes when the model does."""
 
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    lock: Any = field(default_factory=threading.RLock)
     fingerprint: Any = None
     decoder: Decoder | str | None = None  # or why it is none that we can fuse
     sessions: list[Session] = field(default_factory=list)  # the last used comes last

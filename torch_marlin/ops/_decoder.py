@@ -32,8 +32,8 @@ def fused_linear(
     """residual + scale * linear(rms_norm(x)), where the norm and the residual are optional.
 
     x: [..., K]. weight: [N, K], quantized or in x's dtype. bias: [N]. norm_weight: [K]. residual: [..., N].
-    settled: a promise that the kernel just before on this stream writes none of the weights. They are then
-        fetched while it runs.
+    settled: a promise that no op which may still be running writes the weights. They are then fetched early. Such
+        ops are the one just before on this stream and, if that is a settled product, those that may run beside it.
     """
     return torch.ops.marlin.fused_linear.default(
         x, *_weight("weight", weight), bias, norm_weight, eps, residual, scale, settled
@@ -122,7 +122,7 @@ def decode_attention(
     window: the keys that a token sees, its own included.
     scale: of the scores, by default width ** -0.5.
     causal: False lets each new token see all the new ones.
-    settled: a promise that the kernel just before on this stream writes neither the caches nor the positions.
+    settled: as in `fused_linear`, for the caches and the positions.
     """
     return torch.ops.marlin.decode_attention.default(
         q, k, v, key_cache, value_cache, positions, cos, sin, q_norm, k_norm, eps, sinks, window, scale, causal, settled

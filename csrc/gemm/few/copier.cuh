@@ -18,7 +18,7 @@ struct Copier {
   const u8* side[2];          // scales and zeros
   const u8* x[kTokenPasses];  // FP8: the lane after a token's chunks points at its scale
   const u8* norm;
-  int bytes_left;             // of x, from this lane's chunk on
+  int bytes_left;  // of x, from this lane's chunk on
   int count;
 
   TM_DEVICE static bool copies_scale() { return F::kFp8 && threadIdx.x % 8 == 4; }

@@ -23,6 +23,8 @@ TM_DEVICE void run_block(const Params& p, int row_block, u8* rings) {
   const int warp = threadIdx.z * blockDim.y + threadIdx.y;
   u8* ring = rings + warp * C::kRingBytes;
   Store<C> store(rings);
+  // A lone product ends sooner than the next kernel can start and fetch its weights.
+  if (C::kRole == Role::dense && C::kEarly && !C::kJoined) release_next_kernel();
   if (!store.takes_part(p, tile)) return follow_previous_kernel();
 
   const Copier<C> copier(p, tile, warp_uniform(threadIdx.y) * p.warp_k_tiles, ring);

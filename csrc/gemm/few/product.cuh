@@ -47,8 +47,8 @@ TM_DEVICE void multiply_tile_fp8(float (&sums)[4], const typename C::Lane& weigh
 
 // A group's scales come with its first stage, and stay in `weights`.
 template <typename C>
-TM_DEVICE void multiply_stage(Sums<C>& sums, Squares (&squares)[C::kTokenBlocks], typename C::Lane (&weights)[C::kTiles],
-                              const u8* stage, bool starts_group, int count) {
+TM_DEVICE void multiply_stage(Sums<C>& sums, Squares (&squares)[C::kTokenBlocks],
+                              typename C::Lane (&weights)[C::kTiles], const u8* stage, bool starts_group, int count) {
   using F = typename C::F;
   const int lane = threadIdx.x;
   const u8 *scales = stage + C::kCodeBytes, *zeros = scales + 16 * C::kScaleChunks, *x = stage + C::kWeightBytes;
@@ -65,7 +65,8 @@ TM_DEVICE void multiply_stage(Sums<C>& sums, Squares (&squares)[C::kTokenBlocks]
       Pair gains[4];
       load_matrices(gains, stage + C::kNormStart + 16 * (lane / 8) + 64 * i);
 #pragma unroll
-      for (int block = 0; block < C::kTokenBlocks; ++block) squares[block].template weigh<typename F::H>(tokens[block][i], gains);
+      for (int block = 0; block < C::kTokenBlocks; ++block)
+        squares[block].template weigh<typename F::H>(tokens[block][i], gains);
     }
   }
 #pragma unroll
@@ -94,7 +95,8 @@ struct LaneRows {
     for (int i = 0; i < C::kTiles; ++i) {
       const int row = first_row(tile + i, int(threadIdx.x) / 4);
       scales[i] = __ldca(reinterpret_cast<const float2*>(p.weights.row_scales(job.expert) + row));
-      if (!C::kNormed && threadIdx.y == 0 && row < p.weights.rows) p.weights.load_bias(biases[i], job.expert, row, E::kGated);
+      if (!C::kNormed && threadIdx.y == 0 && row < p.weights.rows)
+        p.weights.load_bias(biases[i], job.expert, row, E::kGated);
     }
     if constexpr (E::kGain != Gain::none && C::kMaxTokens == 1) {
       gains[0] = p.routing.gain_of(job.first);
@@ -155,7 +157,8 @@ TM_DEVICE void run_warp(const Params& p, const Job<C>& job, int tile, Copier<C> 
       if (stage >= left) break;
       wait_for_copies<kStages - 1>();
       __syncwarp();  // the other lanes' copies have landed too
-      multiply_stage<C>(sums, squares, weights, ring + stage * C::kStageBytes, stage % C::F::kSpanTiles == 0, job.count);
+      multiply_stage<C>(sums, squares, weights, ring + stage * C::kStageBytes, stage % C::F::kSpanTiles == 0,
+                        job.count);
       __syncwarp();  // every lane has read the stage
       if (stage + kStages < left) {
         copier.copy_weights(stage);

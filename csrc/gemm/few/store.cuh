@@ -19,7 +19,8 @@ TM_DEVICE void add_warps(const u8* rings, int tokens, Visit store) {
     for (int other = 0; other < warps; ++other) {
       const float2 part = reinterpret_cast<const float2*>(rings + other * C::kRingBytes)[index];
       total = {total.x + part.x, total.y + part.y};
-      if (C::kNormed) squares += reinterpret_cast<const float*>(rings + other * C::kRingBytes + C::kSquaresStart)[token];
+      if (C::kNormed)
+        squares += reinterpret_cast<const float*>(rings + other * C::kRingBytes + C::kSquaresStart)[token];
     }
     store(token, total.x, total.y, squares);
   }

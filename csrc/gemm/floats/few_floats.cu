@@ -31,7 +31,8 @@ extern "C" __global__ void __maxnreg__(settings::kRegisters) few_floats(const __
   const u16 own_residual = adds && own_token < product.count ? __ldcg(p.residual.data + place(own_token)) : 0;
   product.multiply();
   product.each_value([&](int token, float value) {
-    if (adds) value = p.residual.add<H>(value, token == own_token ? own_residual : __ldcg(p.residual.data + place(token)), 0);
+    if (adds)
+      value = p.residual.add<H>(value, token == own_token ? own_residual : __ldcg(p.residual.data + place(token)), 0);
     if (row < part.matrix.rows) part.output[place(token)] = H::to_pair(value, 0.0f);
   });
 }

@@ -79,7 +79,8 @@ struct Product {
 
   TM_DEVICE void prefetch(int column) const {
     column += lane_id() % 4 * 24;  // a quad's lanes take the piece's steps
-    if (column < x.columns) prefetch_line(rows[0] + column * kElementBytes), prefetch_line(rows[1] + column * kElementBytes);
+    if (column < x.columns)
+      prefetch_line(rows[0] + column * kElementBytes), prefetch_line(rows[1] + column * kElementBytes);
   }
 
   TM_DEVICE void load_weights(int column) {
@@ -117,7 +118,8 @@ struct Product {
       for (int i = 0; i < kSteps * kTokenBlocks; ++i) {
         const int step = i / kTokenBlocks, block = i % kTokenBlocks, token = 8 * block + lane_id() / 4;
         const bool exists = token < count && column + 32 * step < x.columns;
-        tokens[step][block] = exists ? __ldca(reinterpret_cast<const uint4*>(token_row(token) + column) + 4 * step) : uint4{};
+        tokens[step][block] =
+            exists ? __ldca(reinterpret_cast<const uint4*>(token_row(token) + column) + 4 * step) : uint4{};
       }
 #pragma unroll
       for (int i = 0; i < kSteps * kTokenBlocks; ++i) {
@@ -142,13 +144,15 @@ struct Product {
 
   TM_DEVICE void multiply_step(float (&sums)[4], Squares& squares, int step, uint4 words) const {
     Pair token[4] = {words.x, words.y, words.z, words.w};
-    if constexpr (kNormed) squares.template weigh<H>(token, {gains[step].x, gains[step].y, gains[step].z, gains[step].w});
+    if constexpr (kNormed)
+      squares.template weigh<H>(token, {gains[step].x, gains[step].y, gains[step].z, gains[step].w});
     const Weights &top = weights[step][0], &bottom = weights[step][1];
 #pragma unroll
     for (int term = 0; term < Weights::kTerms; ++term) {
 #pragma unroll
       for (int i = 0; i < 4; i += 2) {
-        const Pair fragment[4] = {top.pair(i, term), bottom.pair(i, term), top.pair(i + 1, term), bottom.pair(i + 1, term)};
+        const Pair fragment[4] = {top.pair(i, term), bottom.pair(i, term), top.pair(i + 1, term),
+                                  bottom.pair(i + 1, term)};
         H::mma(sums, fragment, token[i], token[i + 1]);
       }
     }

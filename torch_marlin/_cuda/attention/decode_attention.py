@@ -62,9 +62,10 @@ class DecodeKernel(Spec):
     @staticmethod
     def of(target: Target, heads: HeadSettings, group: int, tokens: int, is_small: bool) -> "DecodeKernel":
         """is_small: latency counts and traffic does not, so the rows go to more blocks and the keys to more warps."""
-        row_tiles = next((count for count in (1, 2) if group * tokens <= count * _TILE), 4)
-        row_tiles, warps = (1, rules.SMALL_ATTENTION_WARPS) if is_small and tokens <= _TILE else (row_tiles, 4)
         tile_bytes = _TILE * (2 * heads.width + (16 if heads.width % 64 else 0))
+        row_tiles, warps = next((count for count in (1, 2) if group * tokens <= count * _TILE), 4), 4
+        if is_small and tokens <= _TILE:
+            row_tiles, warps = 1, 8 if (2 * 2 * 8 + 3) * tile_bytes <= target.shared_bytes else 4  # two stages must fit
         stage_bytes, other_bytes = 2 * warps * tile_bytes, (2 * min(row_tiles, 2) + row_tiles) * tile_bytes
         stages = min(rules.attention_stages(stage_bytes), (target.shared_bytes - other_bytes) // stage_bytes)
         return DecodeKernel(heads, group, row_tiles, warps, stages, stages * stage_bytes + other_bytes)

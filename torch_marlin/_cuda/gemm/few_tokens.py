@@ -71,7 +71,8 @@ class FewTokens(Spec):
             return Order()
         matrices, routing = (params.weights, params.second.weights, params.third.weights), params.routing
         constants = (*(each.data for each in matrices), *(each.bias for each in matrices), params.norm.weight)
-        return Order(early=(*constants, routing.ids, routing.weights, routing.expert_map, params.places))
+        early = (*constants, routing.ids, routing.weights, routing.expert_map, params.places)
+        return Order(early, releases_first=self.tile.role == "dense" and not self.tile.joined)
 
     def launch(
         self,

@@ -118,8 +118,6 @@ def fused_router(out: tuple[Tensor, Tensor, Tensor, Tensor], call: FusedRouter) 
         logits_type=float_type(logits),
     )
     grid = (kernel.blocks, ceil_div(len(x), _TOKENS), 1)
-    warps = rules.float_warps(
-        target_of(device), grid[0] * grid[1], x.shape[1], kernel.registers, rules.MAX_ROUTER_WARPS
-    )
+    warps = rules.router_warps(target_of(device), grid[0] * grid[1], x.shape[1], kernel.registers)
     chain.launch(kernel, params, grid, (32 * warps, 1, 1), kernel.shared_bytes)
     return Work(chain.launches)

@@ -16,8 +16,6 @@ MAX_NORMED_TOKENS = 16  # with more, a launch for the norm costs less than repea
 MAX_FLOAT_TOKENS = 16
 MAX_ROUTER_TOKENS = 256
 MAX_ROUTER_BLOCK_BYTES = 512 << 10
-MAX_ROUTER_WARPS = 16
-SMALL_ATTENTION_WARPS = 8
 _MAX_GRID_Y = 65535
 _FLOAT_PIECE, _MAX_FLOAT_WARPS = 128, 16  # see csrc/gemm/floats/product.cuh
 _UNSPLIT_KEYS, _LEAST_SPLIT_KEYS = 512, 64
@@ -87,6 +85,12 @@ def float_warps(target: Target, blocks: int, columns: int, registers: int, most:
     most = max(4, min(most, sm_warps // ceil_div(max(blocks, 1), target.sm_count)))
     pieces = ceil_div(columns, _FLOAT_PIECE)
     return ceil_div(pieces, ceil_div(pieces, most))
+
+
+def router_warps(target: Target, blocks: int, columns: int, registers: int) -> int:
+    """Eight warps fit an SM beside the product before them, and so start early. That pays for a second round."""
+    most = 8 if columns <= 2 * 8 * _FLOAT_PIECE else _MAX_FLOAT_WARPS
+    return float_warps(target, blocks, columns, registers, most)
 
 
 def attention_stages(stage_bytes: int) -> int:

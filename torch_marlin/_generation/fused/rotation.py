@@ -24,7 +24,7 @@ class Tables:
 
     def __init__(self, config: Any, batch: int, capacity: int, angles: int, stretches: bool, device: Any) -> None:
         self._fixed, self._is_dynamic = fixed_rope_length(config), has_dynamic_rope(config)
-        self._stretches = stretches
+        self._stretches, self.are_constant = stretches, self._fixed is None
         shape = (batch, capacity) if stretches else (min(capacity, self._fixed or capacity),)
         self.cos, self.sin = (torch.zeros(*shape, angles, dtype=torch.float32, device=device) for _ in range(2))
 

@@ -110,7 +110,11 @@ class FusedTarget(Target):
 
     def prefill(self, model: Any, prompts: Prompts, kept: list[int], total: int, taps: Taps | None) -> Tensor:
         rows, lengths, hidden = prompts.rows, prompts.lengths, self._last_hidden
-        self._tables.fill(model.get_decoder().rotary_emb, lengths, total)
+        fill_tables = partial(self._tables.fill, model.get_decoder().rotary_emb, lengths, total)
+        if self._tables.are_constant:
+            self._graphs.run("tables", fill_tables)
+        else:
+            fill_tables()
         widest = max(self._widest, len(taps.layer_ids) * hidden.shape[2] if taps else 0)
         for each in plan_passes(lengths, kept, max(1, _PASS_ELEMENTS // widest), in_buckets=hidden.is_cuda):
             inputs = self._pack(rows, each)
