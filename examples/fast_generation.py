@@ -19,7 +19,7 @@ else:
     )
 
 prompts = [[5, 6, 7, 8], [9, 10]]  # token ids; the lengths may differ
-for call in ("first call, which compiles on a GPU", "second call"):
+for call in ("first call, which builds kernels and a graph on a GPU", "second call"):
     start = time.perf_counter()
     tokens = tm.generate(model, prompts, max_new_tokens=16, temperature=0.8, top_k=50, seed=0)
     print(f"{call}: {time.perf_counter() - start:.3f} s")
