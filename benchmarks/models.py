@@ -53,10 +53,9 @@ DRAFTER = {"architectures": ["Qwen3DSparkModel"], "num_hidden_layers": 5, "inter
 
 def build(kind: Model) -> Any:
     settings = kind.sizes | kind.experts | {"max_position_embeddings": 131072, "eos_token_id": None}
+    config = AutoConfig.for_model(kind.model_type, **settings)
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(kind.model_type, **settings), dtype=torch.bfloat16
-        )
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.get_input_embeddings().weight.data.normal_(std=30)  # tokens then stay distinct, and routing even
     return tm.quantize_model(model.eval(), kind.format, linears=kind.linears, progress=False)
 
@@ -69,12 +68,8 @@ def generator(model: Any, kind: Model, mode: str) -> Callable[..., torch.Tensor]
     if mode == "greedy":
         return partial(tm.generate, model)
     # A random drafter is always wrong, so each token takes a step. That step costs what a trained drafter's does.
-    layers = kind.sizes["num_hidden_layers"]
-    own = {
-        "markov_rank": 256,
-        "mask_token_id": 1,
-        "target_layer_ids": [*[*range(1, layers, layers // 4)][:4], layers - 2],
-    }
+    taps = [1 + index * (kind.sizes["num_hidden_layers"] - 4) // 4 for index in range(5)]
+    own = {"markov_rank": 256, "mask_token_id": 1, "target_layer_ids": taps}
     with torch.device("cuda"):
         return partial(tm.generate, model, drafter=tm.Drafter(kind.sizes | DRAFTER | own).bfloat16())
 
