@@ -23,12 +23,18 @@ def test_schemas():
         "\n".join(str(getattr(torch.ops.marlin, name).default._schema) for name in tm.ops.__all__),
         """\
 marlin::capture_hidden(Tensor(a!) buffer, int slot, Tensor hidden, Tensor? residual=None) -> ()
-marlin::fused_moe(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, str gate_up_layout, Tensor down, str down_layout, Tensor? gate_up_bias=None, Tensor? down_bias=None, Tensor? expert_map=None, str activation="silu", float? alpha=None, float? limit=None, bool batch_invariant=False, str? activation_format=None, Tensor? x_scales=None, ScalarType? out_dtype=None, bool apply_router_weight_on_input=False) -> Tensor
+marlin::decode_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor positions, Tensor? cos=None, Tensor? sin=None, Tensor? q_norm=None, Tensor? k_norm=None, float eps=9.9999999999999995e-07, Tensor? sinks=None, int? window=None, float? scale=None, bool causal=True, bool settled=False) -> Tensor
+marlin::fused_linear(Tensor x, Tensor weight, str? layout, Tensor? bias=None, Tensor? norm_weight=None, float eps=9.9999999999999995e-07, Tensor? residual=None, float scale=1., bool settled=False) -> Tensor
+marlin::fused_moe(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, str gate_up_layout, Tensor down, str down_layout, Tensor? gate_up_bias=None, Tensor? down_bias=None, Tensor? expert_map=None, str activation="silu", float? alpha=None, float? limit=None, bool batch_invariant=False, str? activation_format=None, Tensor? x_scales=None, ScalarType? out_dtype=None, bool apply_router_weight_on_input=False, Tensor? residual=None) -> Tensor
+marlin::fused_qkv(Tensor x, Tensor q, str? q_layout, Tensor k, str? k_layout, Tensor v, str? v_layout, Tensor? q_bias=None, Tensor? k_bias=None, Tensor? v_bias=None, Tensor? norm_weight=None, float eps=9.9999999999999995e-07, bool settled=False) -> (Tensor, Tensor, Tensor)
+marlin::fused_router(Tensor x, Tensor weight, int top_k, Tensor? bias=None, Tensor? norm_weight=None, float eps=9.9999999999999995e-07, str scoring="softmax", bool renormalize=True, Tensor? correction_bias=None, int groups=1, int? kept_groups=None, float scale=1., bool float32_logits=False, ScalarType? ids_dtype=None, bool settled=False) -> (Tensor, Tensor, Tensor, Tensor)
 marlin::markov_walk(Tensor base_logits, Tensor anchor_ids, Tensor w1, Tensor w2, Tensor uniforms, Tensor temperatures, Tensor greedy_mask, int? valid_vocab=None, bool return_q=True) -> (Tensor, Tensor)
 marlin::marlin_gemm(Tensor x, Tensor weight, str layout, Tensor? bias=None, bool batch_invariant=False) -> Tensor
 marlin::moe_align_block_size(Tensor topk_ids, int block_size, int experts, Tensor? expert_map=None) -> (Tensor, Tensor, Tensor)
 marlin::moe_wna16_marlin_gemm(Tensor x, Tensor weight, str layout, Tensor sorted_token_ids, Tensor expert_ids, Tensor num_tokens_post_padded, int block_size, int top_k=1, Tensor? bias=None, Tensor? topk_weights=None) -> Tensor
 marlin::per_token_group_quant(Tensor x, int group_size=128, ScalarType? dtype=None, str scale_layout="row", bool ue8m0=False, float eps=1e-10, bool silu_mul=False, Tensor? masked_m=None) -> (Tensor, Tensor)
+marlin::prepare_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor positions, Tensor? cos=None, Tensor? sin=None, Tensor? q_norm=None, Tensor? k_norm=None, float eps=9.9999999999999995e-07, Tensor? lengths=None, Tensor? cache_rows=None) -> (Tensor, Tensor)
+marlin::rms_norm(Tensor x, Tensor weight, float eps=9.9999999999999995e-07) -> Tensor
 marlin::schedule_verify_lens(Tensor confidence, Tensor budget, float survival_eps=9.9999999999999995e-07) -> Tensor
 marlin::selector_walk(Tensor candidate_ids, Tensor scores, Tensor uniforms, Tensor temperatures, Tensor greedy_mask) -> (Tensor, Tensor)
 marlin::topk_lse(Tensor logits, int k, int? valid_vocab=None) -> (Tensor, Tensor, Tensor)
@@ -74,9 +80,9 @@ gate_up: must be packed with gated=True here, got gated=False; convert it once w
 gate_up: must be a QuantizedWeight from quantize or pack, got Tensor
 gate_up: must be a QuantizedWeight (from_float takes floats), got Tensor
 down: matrices must be [256, 128] to follow gate_up's [256, 256] and 'silu', got [256, 256]
-activation: must be one of ['silu', 'gelu', 'gelu_tanh', 'swiglu_clamp', 'swiglu_oai', 'relu2'], got 'mish'
+activation: must be one of ['silu', 'gelu', 'gelu_tanh', 'swiglu_clamp', 'swiglu_oai', 'swiglu_step', 'relu2'], got 'mish'
 limit: 'swiglu_clamp' needs a positive one, got None
-limit: only 'swiglu_clamp' and 'swiglu_oai' take one, got 7.0 with 'silu'
+limit: only the 'swiglu_' activations take one, got 7.0 with 'silu'
 down_bias: shape must be [4, 256], got [0]
 expert_map: dtype must be torch.int32 or torch.int64 on cpu, got torch.float32
 router: its weight must be [4, 256] for these experts, got [5, 256]

@@ -120,7 +120,7 @@ class Shards:
 
     def __init__(self, folder: Path, max_bytes: int, header_bytes: int, variant: str | None) -> None:
         self._folder, self._max_bytes, self._variant = folder, max_bytes, variant
-        self._header_bytes = min(header_bytes + 1024, _MAX_HEADER_BYTES) // 8 * 8
+        self._header_bytes = min(header_bytes + 1024, _MAX_HEADER_BYTES) // 64 * 64 - 8  # mapped tensors are aligned
         self._shards: list[_Shard] = []
         self._begin()
 

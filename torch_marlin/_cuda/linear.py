@@ -29,7 +29,7 @@ class _Floats:
     """Unquantized weights. cuBLAS takes more than a handful of tokens."""
 
     def __init__(self, target: Target, dtype: torch.dtype, normed: bool) -> None:
-        self.target, self.few = target, FewFloats.family(dtype, normed and takes_norm(dtype))
+        self.target, self.few = target, FewFloats.family(target, dtype, normed and takes_norm(dtype))
         self.specs: list[Spec] = [*self.few]
 
     def run(

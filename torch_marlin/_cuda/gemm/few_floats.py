@@ -82,10 +82,11 @@ class FewFloats(Spec):
     registers: int
 
     @staticmethod
-    def family(dtype: torch.dtype, normed: bool) -> list["FewFloats"]:
+    def family(target: Target, dtype: torch.dtype, normed: bool) -> list["FewFloats"]:
         """From the fewest tokens to the most."""
         both = (FloatSettings(dtype, 8, normed), FloatSettings(dtype, 16, normed))
-        return [FewFloats(floats, floats.registers) for floats in both]
+        least = 96 if target.capability < 90 else 0  # it would spill on Ada
+        return [FewFloats(floats, max(least, floats.registers)) for floats in both]
 
     def order(self, params: FewFloatsParams) -> Order:
         matrices = (params.first.matrix, params.second.matrix, params.third.matrix)
