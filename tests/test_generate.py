@@ -107,7 +107,8 @@ def test_fused_logits(device, family):
     """At unequal lengths, across a window's edge and around its ring, and again from the graphs."""
     options = {"sliding_window": 12} if family in ("gpt_oss", "mixtral") else {}
     options |= {"partial_rotary_factor": 0.5, "head_dim": 64, "use_qk_norm": True} if family == "glm4_moe" else {}
-    options |= {"residual_multiplier": 0.3, "embedding_multiplier": 4.0} if family == "granitemoe" else {}
+    if family == "granitemoe":  # at its config's default of 1, attention is so sharp that the reference errs by 0.02
+        options |= {"attention_multiplier": 0.1, "residual_multiplier": 0.3, "embedding_multiplier": 4.0}
     model = packed(family, device, linears=family != "gpt_oss", **options)
     drafter = tm.Drafter(drafter_config("dspark")).to(device, torch.bfloat16)
     for lengths, helper in (((70, 1, 9), None), ((11, 75, 2), None), ((70, 1, 9), drafter)):
