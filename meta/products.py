@@ -37,12 +37,13 @@ def _grouped_flops(
     return top_k * _dense_flops(x, weight, layout)
 
 
-@op(
-    "(Tensor x, Tensor weight, str layout, Tensor sorted_token_ids, Tensor expert_ids, Tensor "
-    "num_tokens_post_padded, int block_size, int top_k=1, Tensor? bias=None, Tensor? topk_weights=None) -> Tensor",
-    narrows_x=True,
-    flops=_grouped_flops,
+_GROUPED = (
+    "Tensor x, Tensor weight, str layout, Tensor sorted_token_ids, Tensor expert_ids, Tensor num_tokens_post_padded, "
+    "int block_size, int top_k=1, Tensor? bias=None, Tensor? topk_weights=None"
 )
+
+
+@op(f"({_GROUPED}) -> Tensor", narrows_x=True, flops=_grouped_flops)
 def moe_wna16_marlin_gemm(
     x: Tensor,
     weight: Tensor,
@@ -73,6 +74,12 @@ def moe_wna16_marlin_gemm(
         if topk_weights.numel() != routes:
             raise ValueError(f"topk_weights: must hold {routes} routes' weights, got {list(topk_weights.shape)}")
     return x.new_empty(routes, shape.rows)
+
+
+@op(f"(Tensor gradient, {_GROUPED}) -> (Tensor, Tensor)", flops=lambda _, *args: _grouped_flops(*args))
+def _moe_wna16_marlin_gemm_backward(gradient: Tensor, x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    """Those of x and, in float32, of each route's weight."""
+    return x.new_empty(x.shape), x.new_empty(gradient.shape[0], dtype=torch.float32)
 
 
 @op(

@@ -32,6 +32,25 @@ def test_experts(device, options):
             assert error(got, expected) < LIMITS[x.dtype]
 
 
+def test_grouped_product(device):
+    layer = Layer(device, bias=torch.float32)
+    x, ids, gains = layer.inputs(9, dtype=torch.float32 if device == "cpu" else torch.bfloat16)
+    ids[1, 0] = -1
+    weight, bias = layer.module.gate_up.with_gating(False), layer.module.gate_up_bias
+    tables = tm.ops.moe_align_block_size(ids, 16, 4)
+
+    def ours(x, gains):
+        return tm.ops.moe_wna16_marlin_gemm(x, weight, *tables, 16, top_k=2, bias=bias, topk_weights=gains)
+
+    def plain(x, gains):
+        y = torch.einsum("tk,tsnk->tsn", x, weight.dequantize()[ids]) + bias[ids]
+        return (y * (gains * (ids >= 0))[..., None]).flatten(0, 1)
+
+    for function in (ours, torch.compile(ours, fullgraph=True, backend="aot_eager")):
+        for got, want in zip(gradients(function, x, gains), gradients(plain, x.float(), gains), strict=True):
+            assert error(got, want) < LIMITS[x.dtype]
+
+
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
 @pytest.mark.parametrize("renormalize", [False, True])
 def test_router(device, scoring, renormalize):

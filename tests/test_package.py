@@ -10,6 +10,7 @@ from pathlib import Path
 
 import api_reference
 import pytest
+from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[1]
 
@@ -57,18 +58,23 @@ def test_example_runs(name, output, tmp_path):
     assert output in python(ROOT / f"examples/{name}.py", path=ROOT, cwd=tmp_path)
 
 
-def test_torchrun_example(tmp_path, monkeypatch):
+def torchrun(example, *args, cwd, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    launcher = (
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-    )
-    output = python(
-        *launcher, "--local-addr=127.0.0.1", ROOT / "examples/parallel.py", "tensor", path=ROOT, cwd=tmp_path
-    )
+    launcher = ("--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+    return python("-m", "torch.distributed.run", *launcher, ROOT / "examples" / example, *args, path=ROOT, cwd=cwd)
+
+
+def test_finetuning_example_on_two_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    output = torchrun("finetune.py", "--tiny", "--steps=8", cwd=tmp_path, monkeypatch=monkeypatch)
+    first, last = map(float, re.search(r"went from (\S+) to (\S+)", output).groups())
+    saved = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    assert last < first - 0.3 and all(tensor.any() for tensor in saved.values())
+    assert sum("experts" in name for name in saved) == 2 * 4
+
+
+def test_torchrun_example(tmp_path, monkeypatch):
+    output = torchrun("parallel.py", "tensor", cwd=tmp_path, monkeypatch=monkeypatch)
     assert "intermediate=256" in output and float(output.rpartition("relative difference:")[2]) < 0.008
 
 

@@ -12,6 +12,7 @@ from ._hf.quantize import quantize_model
 from ._hf.save import save_pretrained
 from ._hf.summary import summary
 from ._parallel import shard
+from ._peft.load import load_adapter
 from ._version import __version__ as __version__
 from ._warm_up import warm_up
 from ._weights.weight import QuantizedWeight, UnpackedWeight, pack, quantize
@@ -24,6 +25,7 @@ __all__ = [
     "UnpackedWeight",
     "from_pretrained",
     "generate",
+    "load_adapter",
     "nn",
     "ops",
     "pack",

@@ -19,6 +19,14 @@ def fused_moe(of_out: Tensor, arguments: dict[str, Any], integers: list[Tensor])
 
 
 @gradient
+def moe_wna16_marlin_gemm(of_out: Tensor, arguments: dict[str, Any], integers: list[Tensor]) -> Gradients:
+    of_x, of_gains = torch.ops.marlin._moe_wna16_marlin_gemm_backward(of_out, **arguments)
+    if (gains := arguments["topk_weights"]) is None:
+        return {"x": of_x}
+    return {"x": of_x, "topk_weights": of_gains.view(gains.shape).to(gains.dtype)}
+
+
+@gradient
 def marlin_gemm(of_out: Tensor, arguments: dict[str, Any], integers: list[Tensor]) -> Gradients:
     of_x = torch.ops.marlin._marlin_gemm_backward(of_out, arguments["x"], arguments["weight"], arguments["layout"])
     if (bias := arguments["bias"]) is None:

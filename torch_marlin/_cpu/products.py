@@ -30,6 +30,17 @@ def by_expert(owners: Tensor) -> Iterator[tuple[int, Tensor]]:
             yield expert, (owners == expert).nonzero()[:, 0]
 
 
+def routes_in_tables(
+    tables: tuple[Tensor, Tensor, Tensor], block_size: int, experts: int, routes: int
+) -> Iterator[tuple[int, Tensor]]:
+    sorted_token_ids, expert_ids, num_tokens_post_padded = tables
+    used = max(0, min(int(num_tokens_post_padded), len(sorted_token_ids), len(expert_ids) * block_size))
+    entries = sorted_token_ids[:used].long()
+    owners = local_experts(expert_ids.repeat_interleave(block_size)[:used], experts, None)
+    for expert, positions in by_expert(torch.where((entries >= 0) & (entries < routes), owners, -1)):
+        yield expert, entries[positions]
+
+
 @on_cpu
 def moe_wna16_marlin_gemm(
     out: Tensor,
@@ -45,11 +56,8 @@ def moe_wna16_marlin_gemm(
     topk_weights: Tensor | None = None,
 ) -> None:
     out.zero_()
-    used = max(0, min(int(num_tokens_post_padded), len(sorted_token_ids), len(expert_ids) * block_size))
-    entries = sorted_token_ids[:used].long()
-    owners = local_experts(expert_ids.repeat_interleave(block_size)[:used], len(weight), None)
-    for expert, positions in by_expert(torch.where((entries >= 0) & (entries < len(out)), owners, -1)):
-        routes = entries[positions]
+    tables = (sorted_token_ids, expert_ids, num_tokens_post_padded)
+    for expert, routes in routes_in_tables(tables, block_size, len(weight), len(out)):
         y = project(x[routes // top_k], weight, layout, bias, expert)
         out[routes] = (y if topk_weights is None else y * topk_weights.flatten()[routes, None].float()).to(out.dtype)
 

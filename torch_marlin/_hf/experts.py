@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _activations
-from ..nn import Experts
+from ..nn import Experts, Linear
 from . import blocks
 
 GATED_WORDS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))  # an expert's projections in checkpoints
@@ -19,6 +19,10 @@ def require_transformers() -> Any:
     except ImportError as error:
         raise ImportError("this needs transformers: pip install 'transformers>=5.17,<6'") from error
     return transformers
+
+
+def is_float_linear(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.Linear) and not isinstance(module, Linear)
 
 
 def is_experts(module: torch.nn.Module) -> bool:
@@ -124,6 +128,7 @@ def put_in_place(model: Any, name: str, layer: torch.nn.Module) -> None:
     for module in layer.modules():
         module._is_hf_initialized = True  # type: ignore[assignment]
     if isinstance(layer, Experts):
+        vars(layer)["_rows_alternate"] = not floats.is_concatenated  # as they do in an adapter
         blocks.fit_in(model.get_submodule(name.rpartition(".")[0]), floats, layer)
     if hook := getattr(floats, "_hf_hook", None):  # accelerate's, which brings the inputs to its device
         from accelerate.hooks import add_hook_to_module

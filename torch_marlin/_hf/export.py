@@ -17,7 +17,7 @@ from .._weights.plain import Plain
 from .._weights.tiling import chunks
 from .._weights.weight import QuantizedWeight
 from ..nn import Experts, Linear
-from .experts import GATED_WORDS
+from .experts import GATED_WORDS, is_float_linear
 
 Named = Iterator[tuple[str, Tensor]]
 _TAG = torch.float64  # no model holds one, so it marks the stand-ins for packed weights among the floats
@@ -199,7 +199,7 @@ class Export:
         """The `quantization_config`, once the steps have run."""
         # transformers looks for its own names here, and the engines for the stored ones.
         stored = [name.rpartition(".")[0] for name, each in self._floats.items() if each.dim() == 2]
-        heads = [name for name, module in self._model.named_modules() if isinstance(module, torch.nn.Linear)]
+        heads = [name for name, module in self._model.named_modules() if is_float_linear(module)]
         unquantized = list(dict.fromkeys((*stored, *self._own_matrices, *heads)))
         if self._as_gpt_oss:
             return {

@@ -14,7 +14,7 @@ from .._weights.weight import layout_for, quantize
 from ..meta.experts import check_activation_format
 from ..nn import Experts, Linear
 from . import linears as linear_layers
-from .experts import FloatExperts, has_experts, is_experts, put_in_place
+from .experts import FloatExperts, has_experts, is_experts, is_float_linear, put_in_place
 from .fusing import fuse_blocks
 from .recipe import Recipe, Scheme, matches
 from .save import route_saving
@@ -95,7 +95,7 @@ def pack_floats(model: Model, recipe: Recipe, device: torch.device | str | None,
 def plan_conversions(model: torch.nn.Module, recipe: Recipe, taken: Collection[str] = ()) -> dict[str, Conversion]:
     """By the name of each module to quantize, other than those `taken`. It notes why the others stay."""
     modules = dict(model.named_modules())
-    candidates = {name: each for name, each in modules.items() if is_experts(each) or isinstance(each, torch.nn.Linear)}
+    candidates = {name: each for name, each in modules.items() if is_experts(each) or is_float_linear(each)}
     for argument, pattern in recipe.patterns():
         if not any(matches(pattern, name) for name in (modules if argument == "ignore" else candidates)):
             raise ValueError(f"{argument}: each pattern must match a module that can be quantized, got {pattern!r}")

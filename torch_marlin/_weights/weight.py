@@ -83,6 +83,11 @@ class QuantizedWeight(torch.nn.Module):
         return self.packed.device
 
     @property
+    def dtype(self) -> torch.dtype:
+        """That of the packed bytes, by which PEFT tells a quantized weight."""
+        return self.packed.dtype
+
+    @property
     def nbytes(self) -> int:
         return self.packed.nbytes
 

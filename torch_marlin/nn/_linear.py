@@ -12,14 +12,15 @@ from ..meta.checks import FLOAT_DTYPES, check_tensor
 from ._shared import check_quantized, own_copy
 
 
-class Linear(torch.nn.Module):
+class Linear(torch.nn.Linear):
     """`torch.nn.Linear` on a quantized weight [out_features, in_features]."""
 
-    bias: Tensor | None
+    weight: QuantizedWeight  # type: ignore[assignment]
+    bias: Tensor | None  # type: ignore[assignment]
     _known: tuple[Tensor, Tensor] | None = None  # an input and its result, from a launch shared with other layers
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None, batch_invariant: bool = False) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)
         check_quantized("weight", weight, ("out_features", "in_features"))
         self.out_features, self.in_features = weight.shape
         self.weight = weight.with_gating(False)
@@ -39,6 +40,9 @@ class Linear(torch.nn.Module):
         batch_invariant: bool = False,
     ) -> "Linear":
         return cls(quantize(weight, format, group_size, symmetric), bias, batch_invariant)
+
+    def reset_parameters(self) -> None:
+        """It has none."""
 
     def forward(self, x: Tensor) -> Tensor:
         if (known := self._known) is not None and known[0] is x and not self._forward_pre_hooks:  # one may write to x

@@ -69,7 +69,8 @@ def _light_copy(model: Any) -> Any:
     def stand_in(module: Any, salt: int) -> torch.nn.Module | None:
         if module is table:
             return _Embedding(module.weight.shape[1])
-        if isinstance(module, Experts) or is_experts(module):
+        base = module.get_base_layer() if hasattr(module, "get_base_layer") else module  # of an adapter
+        if isinstance(base, Experts) or is_experts(base):
             return _Experts()
         is_linear = hasattr(module, "in_features") and hasattr(module, "out_features")
         return _Columns(module.in_features, module.out_features, salt) if is_linear else None

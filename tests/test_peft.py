@@ -1,0 +1,171 @@
+"""LoRA through PEFT, against PEFT on a float model that holds the same values."""
+
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from families import IDS, logits, tiny_family, with_values_of
+from generating import PROMPTS, assert_follows_the_model, packed
+from reference import SCHEMES, Layer, error
+from safetensors.torch import load_file, save_file
+
+import torch_marlin as tm
+from torch_marlin._peft.low_rank import Factors, adapted_experts
+
+EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+BOTH = EXPERTS | {"target_modules": ["q_proj", "o_proj"]}
+
+
+def config(**options):
+    return peft.LoraConfig(**{"r": 4, "lora_alpha": 2, "init_lora_weights": False, "target_modules": []} | options)
+
+
+def pair(family="qwen3_moe", format="int4"):
+    floats = tiny_family(family)
+    model = tm.quantize_model(copy.deepcopy(floats), format, 32, linears=True, progress=False)
+    return model, with_values_of(model, floats)
+
+
+def gradients(model):
+    ids = IDS.to(model.device)
+    model(input_ids=ids, labels=ids).loss.backward()
+    return {name: weight.grad.cpu() for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_moe", BOTH),
+        ("qwen3_moe", {"target_modules": "all-linear"}),
+        ("qwen2_moe", {"target_modules": ["gate_proj", "up_proj", "down_proj"]}),
+        ("mixtral", {"target_parameters": ["experts.down_proj"], "use_rslora": True}),
+        ("gpt_oss", BOTH),  # its gate and up rows alternate, and it has biases
+        ("nemotron_h", {"target_parameters": ["experts.up_proj", "experts.down_proj"]}),
+    ],
+)
+def test_their_adapter_and_ours(family, options, tmp_path):
+    model, floats = pair(family)
+    theirs = peft.get_peft_model(floats, config(**options))
+    theirs.save_pretrained(tmp_path / "theirs")
+    ours = tm.load_adapter(model, tmp_path / "theirs", is_trainable=True)
+    assert error(logits(ours), logits(theirs)) < 1e-4
+    got, want = gradients(ours), gradients(theirs)
+    assert got.keys() == want.keys() and any("experts" in name for name in got)
+    assert max(error(got[name], want[name]) for name in want) < 1e-3
+
+    ours.save_pretrained(tmp_path / "ours")
+    torch.testing.assert_close(*(load_file(tmp_path / who / "adapter_model.safetensors") for who in ("ours", "theirs")))
+    fresh = peft.get_peft_model(pair(family)[0], config(**options))
+    assert {name for name, weight in fresh.named_parameters() if weight.requires_grad} == want.keys()
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(pair(family)[0], tmp_path / "ours")), logits(ours))
+
+
+@pytest.mark.parametrize("scheme", [scheme for scheme in SCHEMES if scheme.orders < 2], ids=str)
+def test_zero_terms_give_the_plain_layer(device, scheme):
+    expert_map = torch.tensor([2, -1, 0, 1, 3], device=device)
+    options = {"bias": torch.float32, "expert_map": expert_map, "apply_router_weight_on_input": scheme.zeros}
+    layer = Layer(device, scheme=scheme, **options)
+    module = layer.module
+    terms = [
+        [Factors(torch.randn(4, 2, each.shape[2], device=device), torch.zeros(4, each.shape[1], 2, device=device))]
+        for each in (module.gate_up, module.down)
+    ]
+    # A few tokens' gains have gradients that nearly cancel, which 16 bits do not resolve.
+    dtype, limit, counts = (torch.float32, 1e-4, (1, 200)) if device == "cpu" else (torch.bfloat16, 0.02, (30, 200))
+    for tokens in counts:
+        x, ids, weights = layer.inputs(tokens, dtype=dtype)
+        inputs = x.requires_grad_(), weights.requires_grad_()
+        got, want = adapted_experts(module, x, ids, weights, *terms), module(x, ids, weights)
+        results = [(y, *torch.autograd.grad(y, inputs, x.detach())) for y in (got, want)]
+        assert max(map(error, *results)) < limit
+
+
+def test_switching_disabling_and_compiling(tmp_path):
+    ours, theirs = (peft.get_peft_model(model, config(**BOTH)) for model in pair())
+    for model in (ours, theirs):
+        model.add_adapter("other", config(r=2, **EXPERTS))
+    ours.load_state_dict({key: value for key, value in theirs.state_dict().items() if "lora_" in key}, strict=False)
+    for names in (["other"], ["default", "other"]):
+        for model in (ours, theirs):
+            model.base_model.set_adapter(names)
+        assert error(logits(ours), logits(theirs)) < 1e-4
+    assert error(logits(ours, torch.compile(ours, fullgraph=True, backend="aot_eager")), logits(theirs)) < 1e-4
+    with ours.disable_adapter():
+        assert error(logits(ours), logits(pair()[0])) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_merging(family, tmp_path):
+    model = pair(family, "int8")[0]
+    plain, keys = logits(model), list(model.state_dict())
+    model = peft.get_peft_model(model, config(**BOTH))
+    adapted = logits(model)
+    with pytest.warns(UserWarning, match="Merging rounds the int8 weights again"):
+        model.merge_adapter()
+        model.unmerge_adapter()
+        assert torch.equal(logits(model), adapted)
+        merged = model.merge_and_unload()
+    assert error(logits(merged), adapted) < 0.2 * error(plain, adapted) and list(merged.state_dict()) == keys
+
+
+def test_generation(device):
+    model = peft.get_peft_model(packed("qwen3_moe", device), config(**BOTH))
+    stats = assert_follows_the_model(model, PROMPTS, 6)
+    assert (stats.path, stats.cuda_graph) == ("fused", device == "cuda")
+
+
+def test_prepared_for_kbit_training_under_autocast(device):
+    model = peft.prepare_model_for_kbit_training(packed("qwen3_moe", device))
+    model = peft.get_peft_model(model, config(**BOTH)).train()
+    with torch.autocast(device, torch.bfloat16):
+        want = gradients(model)
+        model.zero_grad()
+        model.gradient_checkpointing_enable()
+        torch.testing.assert_close(gradients(model), want, atol=1e-3, rtol=0.02)
+    assert all(gradient.any() for gradient in want.values())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target_modules": ["q_proj", "query"]}, "target_modules: each must match a part of the model, got 'query'"),
+        (BOTH | {"target_parameters": ["experts.w13"]}, "target_parameters: each must .* got 'experts.w13'"),
+        ({"target_modules": ["q_proj"], "use_dora": True}, "use_dora, init_lora_weights: .* got True and False"),
+        (EXPERTS | {"init_lora_weights": "pissa"}, "use_dora, init_lora_weights: .* got False and 'pissa'"),
+    ],
+)
+def test_refusal(options, message):
+    model = pair()[0]
+    before = repr(model), [name for name, weight in model.named_parameters() if weight.requires_grad]
+    with pytest.raises(ValueError, match=message):
+        peft.get_peft_model(model, config(**options))
+    assert (repr(model), [name for name, weight in model.named_parameters() if weight.requires_grad]) == before
+
+
+@pytest.mark.parametrize("change", ["extra", "missing"])
+def test_an_adapter_loads_whole_or_not_at_all(change, tmp_path):
+    model, floats = pair()
+    peft.get_peft_model(floats, config(**BOTH)).save_pretrained(tmp_path)
+    tensors = load_file(file := tmp_path / "adapter_model.safetensors")
+    name = next(name for name in tensors if "q_proj" in name)
+    tensors[name.replace("q_proj", "k_proj")] = tensors[name].clone() if change == "extra" else tensors.pop(name)
+    save_file(tensors, file)
+    before = repr(model), logits(model)
+    with pytest.raises(ValueError, match="folder: the tensors in .*k_proj"):
+        tm.load_adapter(model, tmp_path)
+    assert repr(model) == before[0] and torch.equal(logits(model), before[1])
+
+
+def test_peft_imported_after_the_model():
+    code = (
+        "import sys, torch_marlin as tm\n"
+        "model = tm.from_pretrained('tests/data/checkpoints/mixtral-awq-int4', progress=False)\n"
+        "assert 'peft' not in sys.modules; import peft\n"
+        "config = peft.LoraConfig(target_modules=[], target_parameters=['experts.down_proj'])\n"
+        "assert 'ParamWrapper' in repr(peft.get_peft_model(model, config))"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], check=True)

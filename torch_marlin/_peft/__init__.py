@@ -1,0 +1,1 @@
+"""LoRA on packed layers, through PEFT."""
