@@ -30,7 +30,7 @@ class BuildWithKernels(build_py):
 
 setup(
     packages=find_packages(include=["torch_marlin", "torch_marlin.*"]),
-    package_data={"torch_marlin": ["py.typed", "csrc/**/*.cu", "csrc/**/*.cuh"]},
+    package_data={"torch_marlin": ["py.typed", "csrc/**/*.cu", "csrc/**/*.cuh", "csrc/cpu/*"]},
     include_package_data=False,
     cmdclass={"build_py": BuildWithKernels},
 )

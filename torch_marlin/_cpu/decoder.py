@@ -18,7 +18,7 @@ def normalize(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 def _product(x: Tensor, projection: Projection) -> Tensor:
     """Float32 [..., rows]."""
     weight, layout, bias = projection
-    y = (x @ weight.T).float() if layout is None else project(x, weight, layout, None, 0)
+    y = (x @ weight.T).float() if layout is None else project(x, weight, layout)
     return y if bias is None else y + bias.float()
 
 

@@ -9,9 +9,11 @@ from .._weights.formats import FP8_BLOCK
 from .._weights.scales import scale_values
 from ..meta.experts import FusedMoe
 from ..meta.registry import on_cpu
-from .products import by_expert, project
+from .products import project_routes
 from .quantization import quantize_groups
 from .routing import local_experts
+
+_CHUNK_TOKENS = 1024  # bounds the routes' memory
 
 
 def _dequantize(codes: Tensor, scales: Tensor) -> Tensor:
@@ -26,22 +28,35 @@ def _round_to_fp8(x: Tensor) -> Tensor:
     return _dequantize(codes.flatten(1)[:, : x.shape[1]], scales)
 
 
+def _sum_experts(call: FusedMoe, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, dtype: torch.dtype) -> Tensor:
+    experts, routes = local_experts(topk_ids, len(call.gate_up), call.expert_map).sort(stable=True)
+    skipped = int((experts < 0).sum())
+    experts, routes = experts[skipped:], routes[skipped:]
+    tokens, gains = routes // max(1, topk_ids.shape[1]), topk_weights.flatten()[routes, None].float()
+    own_rows, on_input = torch.arange(len(routes), device=x.device), call.apply_router_weight_on_input
+    operands = torch.float32 if call.activation_format else dtype
+
+    rows, sources = (x[tokens] * gains, own_rows) if on_input else (x, tokens)
+    first = (call.gate_up, call.gate_up_layout, call.gate_up_bias)
+    inner = project_routes(rows, *first, sources, experts, operands, call.batch_invariant)
+    settings = _activations.resolve(call.activation, call.alpha, call.limit)
+    parts = inner.split(1) if call.batch_invariant else (inner,)
+    inner = torch.cat([_activations.apply(part, call.activation, *settings) for part in parts])
+    if call.activation_format:
+        inner = _round_to_fp8(inner.to(dtype))
+    second = (call.down, call.down_layout, call.down_bias)
+    y = project_routes(inner, *second, own_rows, experts, operands, call.batch_invariant)
+    return y.new_zeros(len(x), y.shape[1]).index_add_(0, tokens, y if on_input else y * gains)
+
+
 @on_cpu
 def fused_moe(out: Tensor, call: FusedMoe) -> None:
-    x, settings = call.x, _activations.resolve(call.activation, call.alpha, call.limit)
+    x = call.x
     if call.x_scales is not None:
         x = _dequantize(x, call.x_scales)
     elif call.activation_format:
         x = _round_to_fp8(x)
-    total, on_input = torch.zeros_like(out, dtype=torch.float32), call.apply_router_weight_on_input
-    for expert, routes in by_expert(local_experts(call.topk_ids, len(call.gate_up), call.expert_map)):
-        tokens, gains = routes // call.topk_ids.shape[1], call.topk_weights.flatten()[routes, None].float()
-        own = x[tokens] * gains if on_input else x[tokens]
-        inner = project(own, call.gate_up, call.gate_up_layout, call.gate_up_bias, expert, call.batch_invariant)
-        rows = inner.split(1) if call.batch_invariant else (inner,)
-        inner = torch.cat([_activations.apply(row, call.activation, *settings) for row in rows])
-        if call.activation_format:
-            inner = _round_to_fp8(inner.to(out.dtype))
-        y = project(inner, call.down, call.down_layout, call.down_bias, expert, call.batch_invariant)
-        total.index_add_(0, tokens, y if on_input else y * gains)
-    out.copy_(total if call.residual is None else total + call.residual)
+    for start in range(0, len(x), _CHUNK_TOKENS):
+        part = slice(start, start + _CHUNK_TOKENS)
+        total = _sum_experts(call, x[part], call.topk_ids[part], call.topk_weights[part], out.dtype)
+        out[part] = total if call.residual is None else total + call.residual[part]

@@ -1,4 +1,4 @@
-"""The quantized products on the CPU: float32 arithmetic on one expanded expert at a time."""
+"""The quantized products on the CPU."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from .._weights.layout import parse_layout
 from .._weights.tiling import untile
 from ..meta.registry import on_cpu
+from . import native
 from .routing import local_experts
 
 
@@ -15,13 +16,46 @@ def expand(packed: Tensor, layout: str, expert: int) -> Tensor:
     return untile(packed[expert : expert + 1], parse_layout(layout)).dequantize()[0]
 
 
-def project(
-    x: Tensor, packed: Tensor, layout: str, bias: Tensor | None, expert: int, row_by_row: bool = False
+def project_plainly(
+    x: Tensor, packed: Tensor, layout: str, sources: Tensor, experts: Tensor, row_by_row: bool
 ) -> Tensor:
-    weight = expand(packed, layout, expert)
-    # A matrix product's order of summation depends on its number of rows.
-    y = torch.stack([weight @ row.clone() for row in x.float()]) if row_by_row else x.float() @ weight.T
-    return y if bias is None else y + bias[expert].float()
+    """The definition of `project_routes`, less its bias. It runs where there is no C++ compiler."""
+    out = x.new_empty(len(experts), parse_layout(layout).rows, dtype=torch.float32)
+    for expert, routes in by_expert(experts):
+        rows, weight = x[sources[routes]].float(), expand(packed, layout, expert)
+        # A matrix product's order of summation depends on its number of rows.
+        out[routes] = torch.stack([weight @ row.clone() for row in rows]) if row_by_row else rows @ weight.T
+    return out
+
+
+def project_routes(
+    x: Tensor,
+    packed: Tensor,
+    layout: str,
+    bias: Tensor | None,
+    sources: Tensor,
+    experts: Tensor,
+    dtype: torch.dtype,
+    row_by_row: bool = False,
+) -> Tensor:
+    """Float32 [routes, N]: row sources[r] of x through expert experts[r]. Both are int64, and the experts sorted.
+
+    dtype: the operands and the result may be rounded to it.
+    row_by_row: a route gets the same bits among any others.
+    """
+    if (product := native.product_for(layout)) is None:
+        y = project_plainly(x, packed, layout, sources, experts, row_by_row)
+    else:
+        y = product(x, packed, sources, experts, dtype, row_by_row)
+    return y if bias is None else y + bias[experts].float()
+
+
+def project(x: Tensor, packed: Tensor, layout: str, row_by_row: bool = False) -> Tensor:
+    """Float32 [..., N], for one matrix."""
+    rows = x.reshape(-1, x.shape[-1])
+    sources = torch.arange(len(rows), device=x.device)
+    y = project_routes(rows, packed, layout, None, sources, torch.zeros_like(sources), x.dtype, row_by_row)
+    return y.view(*x.shape[:-1], y.shape[1])
 
 
 def by_expert(owners: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -58,7 +92,7 @@ def moe_wna16_marlin_gemm(
     out.zero_()
     tables = (sorted_token_ids, expert_ids, num_tokens_post_padded)
     for expert, routes in routes_in_tables(tables, block_size, len(weight), len(out)):
-        y = project(x[routes // top_k], weight, layout, bias, expert)
+        y = project_routes(x, weight, layout, bias, routes // top_k, torch.full_like(routes, expert), x.dtype)
         out[routes] = (y if topk_weights is None else y * topk_weights.flatten()[routes, None].float()).to(out.dtype)
 
 
@@ -66,6 +100,5 @@ def moe_wna16_marlin_gemm(
 def marlin_gemm(
     out: Tensor, x: Tensor, weight: Tensor, layout: str, bias: Tensor | None = None, batch_invariant: bool = False
 ) -> None:
-    if out.numel():
-        rows = x.reshape(-1, x.shape[-1])
-        out.copy_(project(rows, weight, layout, None if bias is None else bias[None], 0, batch_invariant).view_as(out))
+    y = project(x, weight, layout, batch_invariant)
+    out.copy_(y if bias is None else y + bias.float())

@@ -1,0 +1,142 @@
+// Decodes the packed weights of csrc/formats/layout.cuh, a slab at a time. One build takes one format, which
+// settings.h gives: kCode, kScale, kGroups in a k tile, kSpanTiles and kHasZeros.
+//
+// A slab's k tile is 64 lines, each of two rows by 64 columns. A row of a line is 16 words of four codes. Word
+// 4 * lane + step and code 2 * neighbour + pair is column 16 * step + 8 * pair + 2 * lane + neighbour. Vectors take one
+// code from each word, so the columns come out as [code][word], and the tokens are arranged to match.
+#pragma once
+
+#include "vectors.h"
+
+enum class Code { int4, int8, e2m1, e4m3 };
+enum class Scale { none, float16, bfloat16, float32, e4m3, e8m0 };
+
+#include "settings.h"
+
+constexpr int kSlabRows = 128, kLines = kSlabRows / 2, kTileK = 64, kLineWords = 16;
+constexpr int kPlanes = kCode == Code::int8 || kCode == Code::e4m3 ? 2 : 1;
+constexpr int kTileBytes = kLines * kTileK * kPlanes;
+constexpr int kSpanScales = kSlabRows * kGroups;
+constexpr int kScaleBytes = kScale == Scale::float32 ? 4 : kScale == Scale::e4m3 || kScale == Scale::e8m0 ? 1 : 2;
+
+// As `_Matrix` in _cpu/native.py.
+struct Matrix {
+  const u8* data;
+  i64 expert_bytes, scales, zeros, row_scales, order;  // the last four are offsets; `order` is 0 without one
+  i64 slabs, k_tiles, stored_tiles;
+  i64 columns, stored_columns;
+};
+
+constexpr int row_of(int line, int half) { return line / 16 * 32 + line % 8 * 4 + line / 8 % 2 * 2 + half; }
+
+constexpr int column_of(int place) {
+  const int code = place / kLineWords, word = place % kLineWords;
+  return word % 4 * 16 + code % 2 * 8 + word / 4 * 2 + code / 2;
+}
+
+// Part of a line: kLanes words of each row.
+struct Piece {
+  Words rows[2];
+
+  TM_INLINE Piece(const u8* tile, int line, int first_word) {
+    const u8* start = tile + line / 8 * 512 * kPlanes + line % 8 * 64 + 4 * first_word;
+    const Words low = load<Words>(start);
+    if constexpr (kPlanes == 1) {
+      rows[0] = rows[1] = low;
+    } else {
+      const Words high = load<Words>(start + 512);
+      rows[0] = every_other<0>(low, high), rows[1] = every_other<1>(low, high);
+    }
+  }
+
+  // The code in the low bits of each word, under others.
+  TM_INLINE Words code_bits(int half, int code) const {
+    if constexpr (kCode != Code::e2m1) return rows[half] >> (8 * code + (kPlanes == 1 ? 4 * half : 0));
+    constexpr int kSigns[] = {15, 12, 13, 14}, kSizes[] = {6, 3, 0, 9};  // see `_e2m1_table`
+    const int nibble = code % 2 * 2 + half, base = code / 2 * 16;
+    return (rows[half] >> (base + kSizes[nibble]) & 7) | (rows[half] >> (base + kSigns[nibble] - 3) & ~7u);
+  }
+
+  TM_INLINE static Floats value_of(Words bits) {
+    if constexpr (kCode == Code::e2m1) return small_floats<2, 1>(bits);
+    if constexpr (kCode == Code::e4m3) return small_floats<4, 3>(bits);
+    constexpr u32 kTop = kPlanes == 1 ? 15 : 255;
+    return to_floats((bits & kTop) - (kHasZeros ? 0 : (kTop + 1) / 2));
+  }
+
+  TM_INLINE Floats values(int half, int code) const {
+#ifdef __AVX512F__
+    if constexpr (kPlanes == 1) {
+      const Floats table = value_of(Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
+      return _mm512_permutexvar_ps(__m512i(code_bits(half, code)), table);
+    }
+#endif
+    return value_of(code_bits(half, code));
+  }
+};
+
+class Slab {
+ public:
+  Slab(const Matrix& matrix, i64 expert, i64 slab) : k_tiles(matrix.k_tiles) {
+    const u8* base = matrix.data + expert * matrix.expert_bytes;
+    const i64 first_scale = slab * matrix.stored_tiles / kSpanTiles * kSpanScales;
+    codes = base + slab * matrix.stored_tiles * kTileBytes;
+    stored_scales = base + matrix.scales + first_scale * kScaleBytes;
+    stored_zeros = base + matrix.zeros + first_scale;
+    for (int i = 0; i < kSpanScales; ++i) {
+      const i64 row = slab * kSlabRows + row_of(i / (2 * kGroups), i % 2);
+      row_scales[i] = load<float>(base + matrix.row_scales + 4 * row);
+    }
+  }
+
+  // Calls visit(k tile, line, half, first word, the four codes' values, their scales), in the order of the bytes.
+  template <typename Visit>
+  TM_INLINE void decode(Visit visit) {
+    for (i64 k_tile = 0; k_tile < k_tiles; ++k_tile) {
+      if (k_tile % kSpanTiles == 0) read_span(k_tile / kSpanTiles);
+      const u8* tile = codes + k_tile * kTileBytes;
+      for (int word = 0; word < kLineWords; word += kLanes) {
+        for (int line = 0; line < kLines; ++line) {
+          __builtin_prefetch(tile + kTileBytes + 64 * kPlanes * line);
+          const Piece piece(tile, line, word);
+#pragma GCC unroll 2
+          for (int half = 0; half < 2; ++half) {
+            const int side = 2 * kGroups * line + half;
+            Floats values[4];
+#pragma GCC unroll 4
+            for (int code = 0; code < 4; ++code) {
+              values[code] = piece.values(half, code);
+              if constexpr (kHasZeros) values[code] -= spread<kGroups>(zeros + side);
+            }
+            visit(k_tile, line, half, word, values, spread<kGroups>(scales + side));
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  // As `ScaleType.join` in _weights/scales.py.
+  TM_INLINE static Floats relative_scales(const u8* stored) {
+    if constexpr (kScale == Scale::none) return Floats{} + 1.0f;
+    if constexpr (kScale == Scale::float32) return load<Floats>(stored) * 0x1p-14f;
+    if constexpr (kScaleBytes == 2) {
+      const Words bits = __builtin_convertvector(load<Shorts>(stored), Words);
+      return (kScale == Scale::float16 ? small_floats<5, 10>(bits) : Floats(bits << 16)) * 0x1p-14f;
+    }
+    const Words bits = __builtin_convertvector(load<Bytes>(stored), Words);
+    return kScale == Scale::e4m3 ? small_floats<4, 3>(bits) * 0x1p-8f : Floats(bits << 23) * 0x1p-126f;
+  }
+
+  TM_INLINE void read_span(i64 span) {
+    for (int i = 0; i < kSpanScales; i += kLanes) {
+      const i64 place = span * kSpanScales + i;
+      store(scales + i, relative_scales(stored_scales + place * kScaleBytes) * load<Floats>(row_scales + i));
+      if (kHasZeros) store(zeros + i, to_floats(__builtin_convertvector(load<Bytes>(stored_zeros + place), Words)));
+    }
+  }
+
+  const i64 k_tiles;
+  const u8 *codes, *stored_scales, *stored_zeros;
+  alignas(64) float row_scales[kSpanScales], scales[kSpanScales], zeros[kSpanScales];  // [line][group][half]
+};

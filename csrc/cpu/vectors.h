@@ -1,0 +1,87 @@
+// Vectors as wide as the instruction set has them, in the notation of GCC and Clang.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
+using u8 = std::uint8_t;
+using u16 = std::uint16_t;
+using u32 = std::uint32_t;
+using i64 = std::int64_t;
+
+#define TM_INLINE inline __attribute__((always_inline))
+
+// TM_EACH_FOUR(f) lists f(first lane) for each run of four lanes.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#define TM_EACH_FOUR(f) f(0), f(4), f(8), f(12)
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#define TM_EACH_FOUR(f) f(0), f(4)
+#else
+constexpr int kLanes = 4;
+#define TM_EACH_FOUR(f) f(0)
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = u32 __attribute__((vector_size(4 * kLanes)));
+using Ints = int __attribute__((vector_size(4 * kLanes)));
+using Shorts = u16 __attribute__((vector_size(2 * kLanes)));
+using Bytes = u8 __attribute__((vector_size(kLanes)));
+
+template <typename T>
+TM_INLINE T load(const void* source) {
+  T value;
+  std::memcpy(&value, source, sizeof(T));
+  return value;
+}
+
+template <typename T>
+TM_INLINE void store(void* target, T value) {
+  std::memcpy(target, &value, sizeof(T));
+}
+
+TM_INLINE Floats to_floats(Words integers) { return __builtin_convertvector(Ints(integers), Floats); }
+
+// Each run of four lanes takes elements kFirst and kFirst + 2 of its run in `a`, then the same in `b`.
+template <int kFirst>
+TM_INLINE Words every_other(Words a, Words b) {
+#define TM_RUN(at) a[at + kFirst], a[at + kFirst + 2], b[at + kFirst], b[at + kFirst + 2]
+  return Words{TM_EACH_FOUR(TM_RUN)};
+#undef TM_RUN
+}
+
+// Each run of four lanes takes kCount values, which lie two floats apart.
+template <int kCount>
+TM_INLINE Floats spread(const float* values) {
+#define TM_RUN(at) values[0], values[kCount / 4 * 2], values[2 * kCount / 4 * 2], values[3 * kCount / 4 * 2]
+  return Floats{TM_EACH_FOUR(TM_RUN)};
+#undef TM_RUN
+}
+
+// A float of 1 + kExponent + kMantissa bits, from the low bits of each word. It meets no subnormal, which is slow.
+template <int kExponent, int kMantissa>
+TM_INLINE Floats small_floats(Words codes) {
+  constexpr int kBits = kExponent + kMantissa, kBias = (1 << (kExponent - 1)) - 1;
+  constexpr float kLeastNormal = 2.0f / (1 << kBias);
+  const Floats as_normal = Floats(((codes & ((1 << kBits) - 1)) << (23 - kMantissa)) + ((127 - kBias) << 23));
+  const Floats size = as_normal < kLeastNormal ? 2.0f * as_normal - kLeastNormal : as_normal;
+  return Floats(Words(size) | (codes >> kBits << 31));
+}
+
+TM_INLINE Shorts to_bfloat16(Floats values) {
+  const Words bits = Words(values);
+  return __builtin_convertvector((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, Shorts);
+}
+
+TM_INLINE float sum_lanes(Floats values) {
+  float sums[kLanes];
+  store(sums, values);
+  for (int width = kLanes / 2; width; width /= 2) {
+    for (int i = 0; i < width; ++i) sums[i] += sums[i + width];
+  }
+  return sums[0];
+}

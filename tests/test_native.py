@@ -1,0 +1,69 @@
+"""The CPU's kernel against the formats' formulas, in each instruction set, and life without a compiler."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from reference import LIMITS, SCHEMES, Scheme, error, random_weight
+
+from torch_marlin._cpu import native
+from torch_marlin._cpu.products import project_plainly
+from torch_marlin._runtime import cache, host
+
+needs_compiler = pytest.mark.skipif(host.find_compiler() is None, reason="needs a C++ compiler")
+SETS = ["AVX512", "AVX2", "portable"]
+# The widest set takes every format, and the others one of each kind of code and scale.
+CASES = [(SETS[0], scheme) for scheme in SCHEMES] + [(name, SCHEMES[i]) for name in SETS[1:] for i in (4, 10, 11, 13, 14)]
+
+
+@needs_compiler
+@pytest.mark.parametrize(("instructions", "scheme"), CASES, ids=str)
+@pytest.mark.parametrize("gated", [False, True])
+def test_products(instructions, scheme, gated):
+    instructions = SETS[max(SETS.index(instructions), SETS.index(host.instruction_set()))]
+    columns = 384 if scheme.group_size > 32 else 352  # off the tile grid where the groups allow
+    weight, values = random_weight((3, 304, columns), scheme)
+    weight = weight.with_gating(gated)
+    library = host.library("products.cpp", native._settings(weight._layout), instructions)
+    product = native.Product(library, weight._layout)
+
+    def check(x, sources, experts, dtype, limit):
+        want = torch.stack([values[e].double() @ x[s].double() for s, e in zip(sources, experts, strict=True)])
+        assert error(product(x, weight.packed, sources, experts, dtype, False), want) <= limit
+        assert error(project_plainly(x, weight.packed, weight.layout, sources, experts, False), want) < 1e-6
+
+    for routes in (1, 5, 60):
+        sources, experts = torch.randint(9, (routes,)), torch.randint(3, (routes,)).sort().values
+        for dtype in (torch.float32, torch.bfloat16):
+            check(torch.randn(9, columns).to(dtype), sources, experts, dtype, 1e-6 if routes < 9 else LIMITS[dtype])
+    every = torch.arange(columns)
+    for row_by_row in (False, True):
+        got = product(torch.eye(columns), weight.packed, every, every * 0 + 2, torch.float32, row_by_row)
+        assert torch.equal(got.T, values[2])
+
+
+@needs_compiler
+def test_the_same_bits_on_any_number_of_threads():
+    weight, x, routes = random_weight((2, 640, 256), Scheme())[0], torch.randn(4, 256), torch.arange(4)
+    product, before, results = native.product_for(weight.layout), torch.get_num_threads(), []
+    for threads in (1, 3, before):
+        torch.set_num_threads(threads)
+        results.append(product(x, weight.packed, routes, routes // 2, torch.float32, False))
+    assert torch.equal(results[0], results[1])
+
+
+@pytest.mark.parametrize(("compiler", "reason"), [("absent", "found no C++ compiler"), ("false", "failed")])
+def test_without_a_compiler_it_says_so_once(compiler, reason, tmp_path):
+    code = (
+        "import torch, torch_marlin as tm\n"
+        "for format in ('int4', 'mxfp4'):\n"
+        "    layer, x = tm.nn.Linear.from_float(torch.randn(8, 128), format=format), torch.randn(3, 128)\n"
+        "    torch.testing.assert_close(layer(x), x @ layer.weight.dequantize().T)"
+    )
+    environment = os.environ | {"CXX": compiler, cache.SETTING: str(tmp_path)}
+    options = {"env": environment, "cwd": Path(__file__).parents[1], "capture_output": True, "text": True}
+    errors = subprocess.run([sys.executable, "-c", code], check=True, **options).stderr
+    assert errors.count("plain PyTorch") == 1 and reason in errors
