@@ -16,7 +16,9 @@ from torch_marlin._runtime import cache, host
 needs_compiler = pytest.mark.skipif(host.find_compiler() is None, reason="needs a C++ compiler")
 SETS = ["AVX512", "AVX2", "portable"]
 # The widest set takes every format, and the others one of each kind of code and scale.
-CASES = [(SETS[0], scheme) for scheme in SCHEMES] + [(name, SCHEMES[i]) for name in SETS[1:] for i in (4, 10, 11, 13, 14)]
+CASES = [(SETS[0], scheme) for scheme in SCHEMES] + [
+    (name, SCHEMES[i]) for name in SETS[1:] for i in (4, 10, 11, 13, 14)
+]
 
 
 @needs_compiler
@@ -30,19 +32,18 @@ def test_products(instructions, scheme, gated):
     library = host.library("products.cpp", native._settings(weight._layout), instructions)
     product = native.Product(library, weight._layout)
 
-    def check(x, sources, experts, dtype, limit):
-        want = torch.stack([values[e].double() @ x[s].double() for s, e in zip(sources, experts, strict=True)])
-        assert error(product(x, weight.packed, sources, experts, dtype, False), want) <= limit
-        assert error(project_plainly(x, weight.packed, weight.layout, sources, experts, False), want) < 1e-6
-
-    for routes in (1, 5, 60):
-        sources, experts = torch.randint(9, (routes,)), torch.randint(3, (routes,)).sort().values
-        for dtype in (torch.float32, torch.bfloat16):
-            check(torch.randn(9, columns).to(dtype), sources, experts, dtype, 1e-6 if routes < 9 else LIMITS[dtype])
-    every = torch.arange(columns)
+    for tokens in (1, 3, 30):
+        experts = torch.randint(-1, 4, (2 * tokens,))
+        experts[0] = 1
+        known = torch.cat((values, torch.zeros(1, 304, columns)))[experts].double()
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            x = torch.randn(tokens, columns).to(dtype)
+            want = (known @ x.double().repeat_interleave(2, 0)[..., None])[..., 0]
+            limit = LIMITS[dtype] if (tokens, dtype) == (30, torch.bfloat16) else 1e-6
+            assert error(product(x, weight.packed, experts, 2, dtype, False), want) < limit
+        assert error(project_plainly(x, weight.packed, weight.layout, experts, 2, False), want) < 1e-6
     for row_by_row in (False, True):
-        got = product(torch.eye(columns), weight.packed, every, every * 0 + 2, torch.float32, row_by_row)
-        assert torch.equal(got.T, values[2])
+        assert torch.equal(product(torch.eye(columns), weight.packed, None, 1, torch.float32, row_by_row).T, values[0])
 
 
 @needs_compiler
@@ -51,7 +52,7 @@ def test_the_same_bits_on_any_number_of_threads():
     product, before, results = native.product_for(weight.layout), torch.get_num_threads(), []
     for threads in (1, 3, before):
         torch.set_num_threads(threads)
-        results.append(product(x, weight.packed, routes, routes // 2, torch.float32, False))
+        results.append(product(x, weight.packed, routes // 2, 1, torch.float32, False))
     assert torch.equal(results[0], results[1])
 
 

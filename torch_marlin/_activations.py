@@ -35,7 +35,8 @@ def apply(values: Tensor, activation: str, alpha: float, limit: float) -> Tensor
     gate, up = values.chunk(2, -1)
     if activation == "swiglu_step":
         return functional.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
-    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if limit < math.inf:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     if activation == "swiglu_oai":
         return gate * torch.sigmoid(alpha * gate) * (up + 1)
     if activation.startswith("gelu"):

@@ -9,7 +9,7 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from ._autograd.kernel import autograd_kernel
-from ._runtime.repeats import repeating
+from ._runtime.repeats import checking_once, repeating
 from .meta.checks import FLOAT_DTYPES
 from .meta.registry import OPS, Op
 
@@ -48,6 +48,11 @@ def _filling(allocate: Kernel, compute: Kernel) -> Kernel:
     return implementation
 
 
+def _without_autocast(compute: Kernel) -> Kernel:
+    guarded = torch.autocast("cpu", enabled=False)(compute)
+    return lambda *args: (guarded if torch.is_autocast_enabled("cpu") else compute)(*args)
+
+
 def _elsewhere(name: str, allocate: Kernel) -> Kernel:
     def refuse(*args: Any) -> None:
         allocate(*args)
@@ -79,7 +84,7 @@ def _register(name: str, op: Op) -> None:
     allocate = _checking(op, schema)
     cpu, cuda = (_bound(op.implementations[key], op, leading=1) for key in ("CPU", "CUDA"))
     torch.library.register_fake(f"marlin::{name}", allocate, lib=_library)
-    _library.impl(name, _filling(allocate, torch.autocast("cpu", enabled=False)(cpu)), "CPU")
+    _library.impl(name, _filling(checking_once(allocate) if op.repeats else allocate, _without_autocast(cpu)), "CPU")
     _library.impl(name, (repeating if op.repeats else _filling)(allocate, cuda), "CUDA")
     _library.impl(name, _elsewhere(name, allocate), "CompositeExplicitAutograd")
     if schema.returns:

@@ -1,21 +1,45 @@
-// The quantized products on the CPU. Rows are in their stored order, and columns in that of slabs.h.
+// The quantized products on the CPU. Columns are in the order of slabs.h.
 //
 // A route's sums have one order, whatever the other routes and the number of threads.
+#include <algorithm>
+#include <memory>
+
 #include "slabs.h"
+
+// As `_Routes` in _cpu/native.py.
+struct Routes {
+  const void* x;  // [.., columns]
+  i64 is_bfloat16;
+  const i64* experts;  // null for a dense product. A route to none of the matrix's is skipped
+  const i64* numbers;  // null, or the routes to take. `experts` is then in their order
+  i64 count, per_row;
+
+  i64 expert(i64 route) const { return experts ? experts[route] : 0; }
+
+  float value(i64 index) const {
+    if (!is_bfloat16) return static_cast<const float*>(x)[index];
+    const u32 bits = u32(static_cast<const u16*>(x)[index]) << 16;
+    return load<float>(&bits);
+  }
+};
 
 namespace {
 
-void arrange_row(const Matrix& matrix, i64 expert, const float* x, float* out) {
-  const u8* order = matrix.data + expert * matrix.expert_bytes + matrix.order;
+bool has(const Matrix& matrix, i64 expert) { return expert >= 0 && expert < matrix.experts; }
+
+void arrange_route(const Matrix& matrix, const Routes routes, i64 route, float* __restrict__ out) {
+  if (!has(matrix, routes.expert(route))) return;
+  const u8* order = matrix.data + routes.expert(route) * matrix.expert_bytes + matrix.order;
+  const i64 start = (routes.numbers ? routes.numbers[route] : route) / routes.per_row * matrix.columns;
   for (i64 first = 0; first < matrix.k_tiles * kTileK; first += kTileK) {
-    float gathered[kTileK];
-    const float* tile = x + first;
-    if (matrix.order || first + kTileK > matrix.columns) {
+    float tile[kTileK];
+    if (!matrix.order && first + kTileK <= matrix.columns) {
+      for (int i = 0; i < kTileK; ++i) tile[i] = routes.value(start + first + i);
+    } else {
       for (i64 i = 0, column = first; i < kTileK; ++i, ++column) {
         const i64 source = matrix.order && column < matrix.stored_columns ? load<u16>(order + 2 * column) : column;
-        gathered[i] = column < matrix.stored_columns && source < matrix.columns ? x[source] : 0.0f;
+        tile[i] = column < matrix.stored_columns && source < matrix.columns ? routes.value(start + source) : 0.0f;
       }
-      tile = gathered;
     }
 #pragma GCC unroll 64
     for (int place = 0; place < kTileK; ++place) out[first + place] = tile[column_of(place)];
@@ -24,7 +48,7 @@ void arrange_row(const Matrix& matrix, i64 expert, const float* x, float* out) {
 
 void multiply_slab(Slab& slab, const float* __restrict__ x, float* out) {
   Floats sums[kLines][2] = {};
-  slab.decode([&](i64 k_tile, int line, int half, int word, const Floats (&values)[4], Floats scales) {
+  slab.decode([&](i64 k_tile, int line, int half, int word, const Floats(&values)[4], Floats scales) {
     const float* own = x + k_tile * kTileK + word;
     Floats sum = values[0] * load<Floats>(own);
 #pragma GCC unroll 3
@@ -36,7 +60,7 @@ void multiply_slab(Slab& slab, const float* __restrict__ x, float* out) {
 
 template <typename Element>
 void expand_slab(Slab& slab, i64 row_stride, Element* __restrict__ out) {
-  slab.decode([&](i64 k_tile, int line, int half, int word, const Floats (&values)[4], Floats scales) {
+  slab.decode([&](i64 k_tile, int line, int half, int word, const Floats(&values)[4], Floats scales) {
     Element* own = out + row_of(line, half) * row_stride + k_tile * kTileK + word;
 #pragma GCC unroll 4
     for (int code = 0; code < 4; ++code) {
@@ -50,25 +74,34 @@ void expand_slab(Slab& slab, i64 row_stride, Element* __restrict__ out) {
 
 extern "C" {
 
-// x [.., columns] -> out [routes, k_tiles * 64]. Route r takes row sources[r], for expert experts[r].
-void arrange(const Matrix* matrix, const float* x, const i64* sources, const i64* experts, i64 routes, float* out,
-             i64 threads) {
-#pragma omp parallel for num_threads(threads) if (routes > 16)
-  for (i64 route = 0; route < routes; ++route)
-    arrange_row(*matrix, experts[route], x + sources[route] * matrix->columns, out + route * matrix->k_tiles * kTileK);
+// The routes' rows, to out [routes, k_tiles * 64].
+void arrange(const Matrix* matrix, const Routes* routes, float* out, i64 threads) {
+#pragma omp parallel for num_threads(threads) if (routes->count > 16)
+  for (i64 route = 0; route < routes->count; ++route)
+    arrange_route(*matrix, *routes, route, out + route * matrix->k_tiles * kTileK);
 }
 
-// Arranged x -> out [routes, slabs * 128]. Routes of one expert should be neighbours, to meet its slab in the cache.
-void multiply(const Matrix* matrix, const float* x, const i64* experts, i64 routes, float* out, i64 threads) {
+// out [routes, rows], with the gate's rows first. Routes take a slab in turn, so those of one expert find it in the
+// cache.
+void multiply(const Matrix* matrix, const Routes* routes, float* out, i64 threads) {
+  const i64 width = matrix->k_tiles * kTileK, count = routes->count, rows = matrix->rows;
+  const std::unique_ptr<Floats[]> memory(new Floats[count * width / kLanes]);
+  float* arranged = reinterpret_cast<float*>(memory.get());
+  arrange(matrix, routes, arranged, threads);
 #pragma omp parallel for num_threads(threads) schedule(static)
-  for (i64 item = 0; item < routes * matrix->slabs; ++item) {
-    const i64 route = item % routes, index = item / routes;
-    Slab slab(*matrix, experts[route], index);
-    multiply_slab(slab, x + route * matrix->k_tiles * kTileK, out + (route * matrix->slabs + index) * kSlabRows);
+  for (i64 item = 0; item < count * matrix->slabs; ++item) {
+    const i64 route = item % count, index = item / count, expert = routes->expert(route);
+    float sums[kSlabRows] = {};
+    if (has(*matrix, expert)) {
+      Slab slab(*matrix, expert, index);
+      multiply_slab(slab, arranged + route * width, sums);
+    }
+    for (i64 row = index * kSlabRows; row < std::min(rows, (index + 1) * kSlabRows); ++row)
+      out[route * rows + (matrix->is_gated ? row / 2 + row % 2 * (rows / 2) : row)] = sums[row % kSlabRows];
   }
 }
 
-// Some slabs of an expert -> out [count * 128, row_stride], in float32 or bfloat16.
+// Some slabs of an expert -> out [count * 128, row_stride], in float32 or bfloat16, with the rows as they are stored.
 void expand(const Matrix* matrix, i64 expert, i64 first, i64 count, void* out, i64 row_stride, i64 is_bfloat16,
             i64 threads) {
 #pragma omp parallel for num_threads(threads) schedule(static)

@@ -24,7 +24,7 @@ struct Matrix {
   const u8* data;
   i64 expert_bytes, scales, zeros, row_scales, order;  // the last four are offsets; `order` is 0 without one
   i64 slabs, k_tiles, stored_tiles;
-  i64 columns, stored_columns;
+  i64 experts, rows, columns, stored_columns, is_gated;
 };
 
 constexpr int row_of(int line, int half) { return line / 16 * 32 + line % 8 * 4 + line / 8 % 2 * 2 + half; }
@@ -96,8 +96,9 @@ class Slab {
       if (k_tile % kSpanTiles == 0) read_span(k_tile / kSpanTiles);
       const u8* tile = codes + k_tile * kTileBytes;
       for (int word = 0; word < kLineWords; word += kLanes) {
+#pragma GCC unroll 8
         for (int line = 0; line < kLines; ++line) {
-          __builtin_prefetch(tile + kTileBytes + 64 * kPlanes * line);
+          __builtin_prefetch(tile + kTileBytes + 64 * kPlanes * line, 0, 0);
           const Piece piece(tile, line, word);
 #pragma GCC unroll 2
           for (int half = 0; half < 2; ++half) {
@@ -121,10 +122,10 @@ class Slab {
     if constexpr (kScale == Scale::none) return Floats{} + 1.0f;
     if constexpr (kScale == Scale::float32) return load<Floats>(stored) * 0x1p-14f;
     if constexpr (kScaleBytes == 2) {
-      const Words bits = __builtin_convertvector(load<Shorts>(stored), Words);
+      const Words bits = widen(load<Shorts>(stored));
       return (kScale == Scale::float16 ? small_floats<5, 10>(bits) : Floats(bits << 16)) * 0x1p-14f;
     }
-    const Words bits = __builtin_convertvector(load<Bytes>(stored), Words);
+    const Words bits = widen(load<Bytes>(stored));
     return kScale == Scale::e4m3 ? small_floats<4, 3>(bits) * 0x1p-8f : Floats(bits << 23) * 0x1p-126f;
   }
 
@@ -132,11 +133,12 @@ class Slab {
     for (int i = 0; i < kSpanScales; i += kLanes) {
       const i64 place = span * kSpanScales + i;
       store(scales + i, relative_scales(stored_scales + place * kScaleBytes) * load<Floats>(row_scales + i));
-      if (kHasZeros) store(zeros + i, to_floats(__builtin_convertvector(load<Bytes>(stored_zeros + place), Words)));
+      if (kHasZeros) store(zeros + i, to_floats(widen(load<Bytes>(stored_zeros + place))));
     }
   }
 
   const i64 k_tiles;
   const u8 *codes, *stored_scales, *stored_zeros;
-  alignas(64) float row_scales[kSpanScales], scales[kSpanScales], zeros[kSpanScales];  // [line][group][half]
+  alignas(64) float row_scales[kSpanScales], scales[kSpanScales + kLanes],
+      zeros[kSpanScales + kLanes];  // [line][group][half]
 };

@@ -44,6 +44,8 @@ TM_INLINE void store(void* target, T value) {
   std::memcpy(target, &value, sizeof(T));
 }
 
+TM_INLINE Words widen(Shorts values) { return __builtin_convertvector(values, Words); }
+TM_INLINE Words widen(Bytes values) { return widen(__builtin_convertvector(values, Shorts)); }
 TM_INLINE Floats to_floats(Words integers) { return __builtin_convertvector(Ints(integers), Floats); }
 
 // Each run of four lanes takes elements kFirst and kFirst + 2 of its run in `a`, then the same in `b`.
@@ -57,7 +59,12 @@ TM_INLINE Words every_other(Words a, Words b) {
 // Each run of four lanes takes kCount values, which lie two floats apart.
 template <int kCount>
 TM_INLINE Floats spread(const float* values) {
-#define TM_RUN(at) values[0], values[kCount / 4 * 2], values[2 * kCount / 4 * 2], values[3 * kCount / 4 * 2]
+  // One load and one shuffle. It reads up to a vector past them.
+  const auto from = [&] {
+    if constexpr (kCount > 1 && kLanes >= 8) return load<Floats>(values);
+    else return values;
+  }();
+#define TM_RUN(at) from[0], from[kCount / 4 * 2], from[2 * kCount / 4 * 2], from[3 * kCount / 4 * 2]
   return Floats{TM_EACH_FOUR(TM_RUN)};
 #undef TM_RUN
 }
@@ -78,10 +85,9 @@ TM_INLINE Shorts to_bfloat16(Floats values) {
 }
 
 TM_INLINE float sum_lanes(Floats values) {
-  float sums[kLanes];
-  store(sums, values);
-  for (int width = kLanes / 2; width; width /= 2) {
-    for (int i = 0; i < width; ++i) sums[i] += sums[i + width];
-  }
-  return sums[0];
+  using Four = float __attribute__((vector_size(16)));
+  Four parts[kLanes / 4], sum = {};
+  std::memcpy(parts, &values, sizeof(values));
+  for (const Four& part : parts) sum += part;
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }

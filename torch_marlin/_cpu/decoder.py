@@ -46,6 +46,8 @@ def fused_router(out: tuple[Tensor, Tensor, Tensor, Tensor], call: FusedRouter) 
     x = normalize(call.x, call.norm_weight, call.eps)
     if call.norm_weight is not None:
         normalized.copy_(x)
-    logits.copy_(_product(x.float(), Projection(call.weight.float(), None, call.bias)))
+    logits.copy_(
+        torch.nn.functional.linear(x.float(), call.weight.float(), None if call.bias is None else call.bias.float())
+    )
     rule = (call.scoring, call.renormalize, call.correction_bias, call.groups, call.kept_groups, call.scale)
     topk_route((ids, weights), logits, call.top_k, *rule)

@@ -29,24 +29,29 @@ def _round_to_fp8(x: Tensor) -> Tensor:
 
 
 def _sum_experts(call: FusedMoe, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, dtype: torch.dtype) -> Tensor:
-    experts, routes = local_experts(topk_ids, len(call.gate_up), call.expert_map).sort(stable=True)
-    skipped = int((experts < 0).sum())
-    experts, routes = experts[skipped:], routes[skipped:]
-    tokens, gains = routes // max(1, topk_ids.shape[1]), topk_weights.flatten()[routes, None].float()
-    own_rows, on_input = torch.arange(len(routes), device=x.device), call.apply_router_weight_on_input
-    operands = torch.float32 if call.activation_format else dtype
+    experts, (tokens, top_k) = local_experts(topk_ids, call.gate_up.shape[0], call.expert_map), topk_ids.shape
+    skipped, gains = (experts < 0)[:, None], topk_weights.reshape(-1, 1)
+    operands, on_input = torch.float32 if call.activation_format else dtype, call.apply_router_weight_on_input
 
-    rows, sources = (x[tokens] * gains, own_rows) if on_input else (x, tokens)
-    first = (call.gate_up, call.gate_up_layout, call.gate_up_bias)
-    inner = project_routes(rows, *first, sources, experts, operands, call.batch_invariant)
+    inner = project_routes(x, call.gate_up, call.gate_up_layout, experts, top_k, operands, call.batch_invariant)
+    if on_input:
+        inner *= gains
+    if call.gate_up_bias is not None:
+        inner += call.gate_up_bias[experts]
     settings = _activations.resolve(call.activation, call.alpha, call.limit)
-    parts = inner.split(1) if call.batch_invariant else (inner,)
-    inner = torch.cat([_activations.apply(part, call.activation, *settings) for part in parts])
+    if call.batch_invariant:
+        inner = torch.cat([_activations.apply(row, call.activation, *settings) for row in inner.split(1)])
+    else:
+        inner = _activations.apply(inner, call.activation, *settings)
     if call.activation_format:
         inner = _round_to_fp8(inner.to(dtype))
-    second = (call.down, call.down_layout, call.down_bias)
-    y = project_routes(inner, *second, own_rows, experts, operands, call.batch_invariant)
-    return y.new_zeros(len(x), y.shape[1]).index_add_(0, tokens, y if on_input else y * gains)
+
+    y = project_routes(inner, call.down, call.down_layout, experts, 1, operands, call.batch_invariant)
+    if call.down_bias is not None:
+        y += call.down_bias[experts]
+    if not on_input:
+        y *= gains
+    return y.masked_fill_(skipped, 0).view(tokens, top_k, y.shape[1]).sum(1)
 
 
 @on_cpu
@@ -56,7 +61,11 @@ def fused_moe(out: Tensor, call: FusedMoe) -> None:
         x = _dequantize(x, call.x_scales)
     elif call.activation_format:
         x = _round_to_fp8(x)
-    for start in range(0, len(x), _CHUNK_TOKENS):
-        part = slice(start, start + _CHUNK_TOKENS)
-        total = _sum_experts(call, x[part], call.topk_ids[part], call.topk_weights[part], out.dtype)
-        out[part] = total if call.residual is None else total + call.residual[part]
+    if not call.gate_up.shape[0]:
+        total = torch.zeros_like(out)
+    elif x.shape[0] <= _CHUNK_TOKENS:
+        total = _sum_experts(call, x, call.topk_ids, call.topk_weights, out.dtype)
+    else:
+        chunks = zip(*(each.split(_CHUNK_TOKENS) for each in (x, call.topk_ids, call.topk_weights)), strict=True)
+        total = torch.cat([_sum_experts(call, *chunk, out.dtype) for chunk in chunks])
+    out.copy_(total if call.residual is None else total + call.residual)

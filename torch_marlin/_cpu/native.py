@@ -12,11 +12,21 @@ from .._weights.layout import SLAB_ROWS, TILE_K, Layout, parse_layout
 
 _MAX_ROUTES_AN_EXPERT = 6  # on average; with more, decoding once pays for writing the floats
 _EXPANDED_ELEMENTS = 1 << 20  # at a time, so that they stay in the caches
-_FIELDS = "data expert_bytes scales zeros row_scales order slabs k_tiles stored_tiles columns stored_columns"
+
+
+def _integers(names: str) -> list[tuple[str, Any]]:
+    return [(name, ctypes.c_int64) for name in names.split()]
 
 
 class _Matrix(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_int64) for name in _FIELDS.split())
+    _fields_ = _integers(
+        "data expert_bytes scales zeros row_scales order slabs k_tiles stored_tiles "
+        "experts rows columns stored_columns is_gated"
+    )
+
+
+class _Routes(ctypes.Structure):
+    _fields_ = _integers("x is_bfloat16 experts numbers count per_row")
 
 
 def _settings(layout: Layout) -> str:
@@ -32,48 +42,60 @@ def _settings(layout: Layout) -> str:
 
 class Product:
     def __init__(self, library: Any, layout: Layout) -> None:
-        self._library, self._layout, self._width = library, layout, layout.k_tiles * TILE_K
+        self._library, self._width = library, layout.k_tiles * TILE_K
         starts = {name: layout.sections[name].start for name in ("scales", "zeros", "row_scales")}
-        self._sizes = starts | {
-            "order": layout.sections["order"].start if layout.orders else 0,
-            "slabs": layout.padded_rows // SLAB_ROWS,
-            "k_tiles": layout.k_tiles,
-            "stored_tiles": layout.padded_columns // TILE_K,
-            "columns": layout.columns,
-            "stored_columns": layout.stored_columns,
-        }
-        for name, count in (("arrange", 6), ("multiply", 5), ("expand", 7)):
-            function = getattr(library, name)
-            function.argtypes, function.restype = [ctypes.POINTER(_Matrix), *[ctypes.c_int64] * count], None
+        self._matrix = _Matrix(
+            **starts,
+            expert_bytes=layout.expert_bytes,
+            order=layout.sections["order"].start if layout.orders else 0,
+            slabs=layout.padded_rows // SLAB_ROWS,
+            k_tiles=layout.k_tiles,
+            stored_tiles=layout.padded_columns // TILE_K,
+            rows=layout.rows,
+            columns=layout.columns,
+            stored_columns=layout.stored_columns,
+            is_gated=layout.gated,
+        )
+        matrix, routes, integer = ctypes.POINTER(_Matrix), ctypes.POINTER(_Routes), ctypes.c_int64
+        library.arrange.argtypes = library.multiply.argtypes = [matrix, routes, integer, integer]
+        library.expand.argtypes = [matrix, *7 * [integer]]
 
     def __call__(
-        self, x: Tensor, packed: Tensor, sources: Tensor, experts: Tensor, dtype: torch.dtype, row_by_row: bool
+        self, x: Tensor, packed: Tensor, experts: Tensor | None, per_row: int, dtype: torch.dtype, row_by_row: bool
     ) -> Tensor:
-        """As `project_routes`, without the bias."""
-        layout, routes, threads = self._layout, len(experts), torch.get_num_threads()
-        x, packed, sources, experts = (each.contiguous() for each in (x.float(), packed, sources, experts))
-        matrix = _Matrix(data=packed.data_ptr(), expert_bytes=packed.shape[1], **self._sizes)
-        arranged, out = x.new_empty(routes, self._width), x.new_empty(routes, layout.padded_rows)
-        pointers = (x.data_ptr(), sources.data_ptr(), experts.data_ptr())
-        self._library.arrange(matrix, *pointers, routes, arranged.data_ptr(), threads)
-        if row_by_row or routes <= _MAX_ROUTES_AN_EXPERT * len(set(experts.tolist())):
-            self._library.multiply(matrix, arranged.data_ptr(), experts.data_ptr(), routes, out.data_ptr(), threads)
-        else:
+        """As `project_routes`."""
+        x, packed = (x.float() if x.dtype == torch.float16 else x).contiguous(), packed.contiguous()
+        matrix, count = _Matrix.from_buffer_copy(self._matrix), x.numel() // x.shape[-1] * per_row
+        matrix.data, matrix.experts = packed.data_ptr(), packed.shape[0]
+        experts = None if experts is None else experts.contiguous()
+        routes = _Routes(x.data_ptr(), x.dtype == torch.bfloat16, 0, 0, count, per_row)
+        if not row_by_row and count > _MAX_ROUTES_AN_EXPERT * (1 if experts is None else len(set(experts.tolist()))):
             is_narrow = dtype == torch.bfloat16 and _multiplies_bfloat16()
-            self._multiply_many(out, matrix, arranged.bfloat16() if is_narrow else arranged, experts)
-        out = out[:, : layout.rows]
-        return out.unflatten(1, (-1, 2)).mT.flatten(1) if layout.gated else out
+            experts = x.new_zeros(count, dtype=torch.int64) if experts is None else experts
+            return self._multiply_many(matrix, routes, experts, torch.bfloat16 if is_narrow else torch.float32)
+        routes.experts = 0 if experts is None else experts.data_ptr()
+        out = x.new_empty(count, matrix.rows, dtype=torch.float32)
+        self._library.multiply(matrix, routes, out.data_ptr(), torch.get_num_threads())
+        return out
 
-    def _multiply_many(self, out: Tensor, matrix: _Matrix, x: Tensor, experts: Tensor) -> None:
-        threads, is_narrow = torch.get_num_threads(), x.itemsize == 2
+    def _multiply_many(self, matrix: _Matrix, routes: _Routes, experts: Tensor, dtype: torch.dtype) -> Tensor:
+        threads, (experts, numbers) = torch.get_num_threads(), experts.sort(stable=True)
+        routes.experts, routes.numbers = experts.data_ptr(), numbers.data_ptr()
+        x = experts.new_empty(routes.count, self._width, dtype=torch.float32)
+        self._library.arrange(matrix, routes, x.data_ptr(), threads)
+
         step = min(matrix.slabs, max(threads, _EXPANDED_ELEMENTS // (SLAB_ROWS * self._width)))
-        floats = x.new_empty(step * SLAB_ROWS, self._width)
+        x = x.to(dtype)
+        floats, y = x.new_empty(step * SLAB_ROWS, self._width), x.new_zeros(routes.count, matrix.slabs * SLAB_ROWS)
         owners, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
-        for expert, own, own_out in zip(owners, x.split(counts), out.split(counts), strict=True):
-            for first in range(0, matrix.slabs, step):
+        for expert, own, own_y in zip(owners, x.split(counts), y.split(counts), strict=True):
+            for first in range(0, matrix.slabs, step) if 0 <= expert < matrix.experts else ():
                 count = min(step, matrix.slabs - first)
-                self._library.expand(matrix, expert, first, count, floats.data_ptr(), self._width, is_narrow, threads)
-                own_out[:, first * SLAB_ROWS : (first + count) * SLAB_ROWS] = own @ floats[: count * SLAB_ROWS].T
+                pointer, is_narrow = floats.data_ptr(), dtype == torch.bfloat16
+                self._library.expand(matrix, expert, first, count, pointer, self._width, is_narrow, threads)
+                own_y[:, first * SLAB_ROWS : (first + count) * SLAB_ROWS] = own @ floats[: count * SLAB_ROWS].T
+        y = y[numbers.argsort(), : matrix.rows]
+        return (torch.cat((y[:, 0::2], y[:, 1::2]), 1) if matrix.is_gated else y).float()
 
 
 @functools.cache

@@ -17,44 +17,36 @@ def expand(packed: Tensor, layout: str, expert: int) -> Tensor:
 
 
 def project_plainly(
-    x: Tensor, packed: Tensor, layout: str, sources: Tensor, experts: Tensor, row_by_row: bool
+    x: Tensor, packed: Tensor, layout: str, experts: Tensor | None, per_row: int, row_by_row: bool
 ) -> Tensor:
-    """The definition of `project_routes`, less its bias. It runs where there is no C++ compiler."""
-    out = x.new_empty(len(experts), parse_layout(layout).rows, dtype=torch.float32)
-    for expert, routes in by_expert(experts):
-        rows, weight = x[sources[routes]].float(), expand(packed, layout, expert)
+    """The definition of `project_routes`. It runs where there is no C++ compiler."""
+    x = x.reshape(-1, x.shape[-1])
+    out = x.new_zeros(len(x) * per_row, parse_layout(layout).rows, dtype=torch.float32)
+    owners = x.new_zeros(len(out), dtype=torch.int64) if experts is None else local_experts(experts, len(packed), None)
+    for expert, routes in by_expert(owners):
+        rows, weight = x[routes // per_row].float(), expand(packed, layout, expert)
         # A matrix product's order of summation depends on its number of rows.
         out[routes] = torch.stack([weight @ row.clone() for row in rows]) if row_by_row else rows @ weight.T
     return out
 
 
 def project_routes(
-    x: Tensor,
-    packed: Tensor,
-    layout: str,
-    bias: Tensor | None,
-    sources: Tensor,
-    experts: Tensor,
-    dtype: torch.dtype,
-    row_by_row: bool = False,
+    x: Tensor, packed: Tensor, layout: str, experts: Tensor | None, per_row: int, dtype: torch.dtype, row_by_row: bool
 ) -> Tensor:
-    """Float32 [routes, N]: row sources[r] of x through expert experts[r]. Both are int64, and the experts sorted.
+    """Float32 [routes, N]: row r // per_row of x [..., K] through expert experts[r], or zeros if there is none such.
 
+    experts: int64, or None for a dense product.
     dtype: the operands and the result may be rounded to it.
     row_by_row: a route gets the same bits among any others.
     """
     if (product := native.product_for(layout)) is None:
-        y = project_plainly(x, packed, layout, sources, experts, row_by_row)
-    else:
-        y = product(x, packed, sources, experts, dtype, row_by_row)
-    return y if bias is None else y + bias[experts].float()
+        return project_plainly(x, packed, layout, experts, per_row, row_by_row)
+    return product(x, packed, experts, per_row, dtype, row_by_row)
 
 
 def project(x: Tensor, packed: Tensor, layout: str, row_by_row: bool = False) -> Tensor:
     """Float32 [..., N], for one matrix."""
-    rows = x.reshape(-1, x.shape[-1])
-    sources = torch.arange(len(rows), device=x.device)
-    y = project_routes(rows, packed, layout, None, sources, torch.zeros_like(sources), x.dtype, row_by_row)
+    y = project_routes(x, packed, layout, None, 1, x.dtype, row_by_row)
     return y.view(*x.shape[:-1], y.shape[1])
 
 
@@ -92,7 +84,8 @@ def moe_wna16_marlin_gemm(
     out.zero_()
     tables = (sorted_token_ids, expert_ids, num_tokens_post_padded)
     for expert, routes in routes_in_tables(tables, block_size, len(weight), len(out)):
-        y = project_routes(x, weight, layout, bias, routes // top_k, torch.full_like(routes, expert), x.dtype)
+        y = project(x[routes // top_k], weight[expert : expert + 1], layout)
+        y = y if bias is None else y + bias[expert].float()
         out[routes] = (y if topk_weights is None else y * topk_weights.flatten()[routes, None].float()).to(out.dtype)
 
 

@@ -12,7 +12,7 @@ def local_experts(topk_ids: Tensor, experts: int, expert_map: Tensor | None) -> 
     if expert_map is not None:
         known = (ids >= 0) & (ids < len(expert_map))
         ids = torch.full_like(ids, -1).masked_scatter(known, expert_map[ids[known]].long())
-    return torch.where((ids >= 0) & (ids < experts), ids, -1)
+    return torch.where(ids < experts, ids.clamp(min=-1), -1)
 
 
 def _best_first(scores: Tensor) -> Tensor:
@@ -40,11 +40,12 @@ def topk_route(
         ratings = keys.unflatten(1, (groups, size)).topk(min(2, size)).values.sum(-1)
         dropped = _best_first(ratings).argsort() >= kept_groups
         order = order.gather(1, dropped.gather(1, order // size).argsort(stable=True))
-    weights = scores.gather(1, order[:, :top_k])
+    order = order[:, :top_k]
+    weights = scores.gather(1, order)
     if renormalize:
-        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    out[0].copy_(order[:, :top_k])
-    out[1].copy_(weights * scale)
+        weights /= weights.sum(-1, keepdim=True).add_(1e-20)
+    out[0].copy_(order)
+    torch.mul(weights, scale, out=out[1])
 
 
 @on_cpu

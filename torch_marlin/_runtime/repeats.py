@@ -57,19 +57,42 @@ def _as_repeat(work: Work, inputs: list[Tensor], outputs: Sequence[Tensor]) -> _
     return _Repeat(kinds, scratch_bytes // inputs[0].itemsize, work.launches, pointers)
 
 
+def _kind_of_call(function: Any, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[int]]:
+    """All but the tensors' values and addresses, and those addresses."""
+    kinds, addresses, odd_bits = [], [], 0
+    for arg in args:
+        if type(arg) in _NOT_TENSORS:
+            kinds.append(arg)
+        else:
+            kinds.append((arg.shape, arg.dtype, arg.get_device(), arg.is_contiguous() or arg.stride()))
+            addresses.append(address := arg.data_ptr())
+            odd_bits |= address
+    return (function, odd_bits % 16 == 0 or tuple(address % 16 for address in addresses), *kinds), addresses
+
+
+def checking_once(allocate: Callable[..., Any]) -> Callable[..., Any]:
+    """For the CPU, where only the checks can be saved. The outputs must be contiguous."""
+    known: dict[tuple[Any, ...], list[tuple[torch.Size, torch.dtype]]] = {}
+
+    def allocate_again(*args: Any) -> Any:
+        key, _ = _kind_of_call(None, args)
+        if kinds := known.get(key):
+            outputs = tuple(args[0].new_empty(shape, dtype=dtype) for shape, dtype in kinds)
+            return outputs[0] if len(outputs) == 1 else outputs
+        out = allocate(*args)
+        if len(known) >= _MAX_KEPT:
+            known.clear()
+        known[key] = [(each.shape, each.dtype) for each in (out if isinstance(out, tuple) else [out])]
+        return out
+
+    return allocate_again
+
+
 def repeating(allocate: Callable[..., Any], compute: Callable[..., Work | None]) -> Callable[..., Any]:
     """The CUDA implementation of an op whose outputs are contiguous."""
 
     def implementation(*args: Any) -> Any:
-        kinds, addresses, odd_bits = [], [], 0
-        for arg in args:
-            if type(arg) in _NOT_TENSORS:
-                kinds.append(arg)
-            else:
-                kinds.append((arg.shape, arg.dtype, arg.get_device(), arg.is_contiguous() or arg.stride()))
-                addresses.append(address := arg.data_ptr())
-                odd_bits |= address
-        key = (compute, odd_bits % 16 == 0 or tuple(address % 16 for address in addresses), *kinds)
+        key, addresses = _kind_of_call(compute, args)
         if repeat := _kept.repeats.get(key):
             outputs = []
             for shape, dtype in repeat.outputs:

@@ -37,7 +37,8 @@ class Code:
 
     def nearest(self, values: Tensor) -> Tensor:
         """It may overwrite `values`."""
-        return values.round_().clamp_(0, self.largest).to(torch.uint8)
+        byte = torch.int8 if self.bits < 8 else torch.uint8  # a CPU converts to signed bytes several times as fast
+        return values.round_().clamp_(0, self.largest).to(byte).view(torch.uint8)
 
     def check(self, codes: Tensor) -> None:
         if self.bits < 8:
