@@ -1,10 +1,11 @@
-"""Accuracy on trained weights: Granite's perplexity in each format, and one layer's error on a GPU.
+"""On trained weights: Granite's perplexity in each format, one layer's error on a GPU, and its speed on the CPU.
 
 The text is the start of the "execution model" topic of Python's own documentation, which changes a
 little between Python versions.
 """
 
 import argparse
+import time
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -29,6 +30,21 @@ def perplexity(args: argparse.Namespace) -> None:
         options = {"activation_format": args.activation_format, "search_clipping": args.search_clipping}
         tm.quantize_model(model, args.format, args.group_size, not args.zero_points, progress=False, **options)
     print(f"perplexity {model(input_ids, labels=input_ids).loss.exp():.3f}")
+
+
+def speed(args: argparse.Namespace) -> None:
+    model, input_ids = load("cpu")
+
+    def seconds(count: int) -> float:
+        start = time.perf_counter()
+        model.generate(input_ids[:, :128], min_new_tokens=count, max_new_tokens=count, do_sample=False)
+        return time.perf_counter() - start
+
+    for name in ("bf16", "int4"):
+        if name == "int4":
+            tm.quantize_model(model, name, linears=True, progress=False)
+        _, first, whole = map(seconds, (2, 1, 17))
+        print(f"{name}: prefill {128 / first:.0f}, decoding {16 / (whole - first):.1f} tokens a second")
 
 
 def record_layer(args: argparse.Namespace) -> None:
@@ -61,6 +77,7 @@ def check_layer(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
+    commands.add_parser("speed").set_defaults(run=speed)
     command = commands.add_parser("perplexity")
     command.set_defaults(run=perplexity)
     command.add_argument("--format", default="int4", help="a weight format, or none")

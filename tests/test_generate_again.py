@@ -25,7 +25,7 @@ def last(model):
 
 CHANGES = {
     "hook": lambda model: last(model).self_attn.o_proj.register_forward_hook(lambda _, inputs, y: -y),
-    "pre_hook": lambda model: last(model).mlp.register_forward_pre_hook(lambda _, inputs: (inputs[0] * 2,)),
+    "pre_hook": lambda model: last(model).mlp.register_forward_pre_hook(lambda _, inputs: (-inputs[0],)),
     "forward": lambda model: setattr(last(model).mlp, "forward", lambda x: x),
     "router": lambda model: vars(last(model).mlp.gate).update(top_k=11, norm_topk_prob=False),
     "activation": lambda model: setattr(last(model).mlp.experts, "activation", "swiglu_oai"),

@@ -118,21 +118,23 @@ class Slab {
 
  private:
   // As `ScaleType.join` in _weights/scales.py.
-  TM_INLINE static Floats relative_scales(const u8* stored) {
-    if constexpr (kScale == Scale::none) return Floats{} + 1.0f;
-    if constexpr (kScale == Scale::float32) return load<Floats>(stored) * 0x1p-14f;
+  TM_INLINE static Floats joined(const u8* stored, Floats of_rows) {
+    if constexpr (kScale == Scale::none) return of_rows;
+    if constexpr (kScale == Scale::float32) return load<Floats>(stored) * 0x1p-14f * of_rows;
     if constexpr (kScaleBytes == 2) {
       const Words bits = widen(load<Shorts>(stored));
-      return (kScale == Scale::float16 ? small_floats<5, 10>(bits) : Floats(bits << 16)) * 0x1p-14f;
+      return (kScale == Scale::float16 ? small_floats<5, 10>(bits) : Floats(bits << 16)) * 0x1p-14f * of_rows;
     }
     const Words bits = widen(load<Bytes>(stored));
-    return kScale == Scale::e4m3 ? small_floats<4, 3>(bits) * 0x1p-8f : Floats(bits << 23) * 0x1p-126f;
+    if constexpr (kScale == Scale::e4m3) return small_floats<4, 3>(bits) * 0x1p-8f * of_rows;
+    const Words exponents = bits + (Words(of_rows) >> 23) - 253;
+    return Floats(exponents == 0 ? Words{} + (1 << 22) : exponents << 23);
   }
 
   TM_INLINE void read_span(i64 span) {
     for (int i = 0; i < kSpanScales; i += kLanes) {
       const i64 place = span * kSpanScales + i;
-      store(scales + i, relative_scales(stored_scales + place * kScaleBytes) * load<Floats>(row_scales + i));
+      store(scales + i, joined(stored_scales + place * kScaleBytes, load<Floats>(row_scales + i)));
       if (kHasZeros) store(zeros + i, to_floats(widen(load<Bytes>(stored_zeros + place))));
     }
   }

@@ -67,5 +67,5 @@ def fused_moe(out: Tensor, call: FusedMoe) -> None:
         total = _sum_experts(call, x, call.topk_ids, call.topk_weights, out.dtype)
     else:
         chunks = zip(*(each.split(_CHUNK_TOKENS) for each in (x, call.topk_ids, call.topk_weights)), strict=True)
-        total = torch.cat([_sum_experts(call, *chunk, out.dtype) for chunk in chunks])
+        total = torch.cat([_sum_experts(call, rows, ids, weights, out.dtype) for rows, ids, weights in chunks])
     out.copy_(total if call.residual is None else total + call.residual)

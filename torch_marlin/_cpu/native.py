@@ -70,13 +70,18 @@ class Product:
         experts = None if experts is None else experts.contiguous()
         routes = _Routes(x.data_ptr(), x.dtype == torch.bfloat16, 0, 0, count, per_row)
         if not row_by_row and count > _MAX_ROUTES_AN_EXPERT * (1 if experts is None else len(set(experts.tolist()))):
-            is_narrow = dtype == torch.bfloat16 and _multiplies_bfloat16()
+            is_narrow = dtype == torch.bfloat16 and _multiplies_bfloat16() and not self._has_tiny_rows(packed)
             experts = x.new_zeros(count, dtype=torch.int64) if experts is None else experts
             return self._multiply_many(matrix, routes, experts, torch.bfloat16 if is_narrow else torch.float32)
         routes.experts = 0 if experts is None else experts.data_ptr()
         out = x.new_empty(count, matrix.rows, dtype=torch.float32)
         self._library.multiply(matrix, routes, out.data_ptr(), torch.get_num_threads())
         return out
+
+    def _has_tiny_rows(self, packed: Tensor) -> bool:
+        """The CPU's bfloat16 products take subnormal numbers for zero."""
+        scales = packed[:, self._matrix.row_scales :][:, : 4 * self._matrix.rows].view(torch.float32)
+        return bool((scales.abs() < 2.0**-100).any())
 
     def _multiply_many(self, matrix: _Matrix, routes: _Routes, experts: Tensor, dtype: torch.dtype) -> Tensor:
         threads, (experts, numbers) = torch.get_num_threads(), experts.sort(stable=True)

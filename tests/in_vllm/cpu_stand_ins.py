@@ -1,0 +1,91 @@
+"""Lets vLLM's CUDA wheel decode greedily on a CPU, by standing in for the native functions that it lacks there.
+
+Discovery, loading, sharding, scheduling and the models stay vLLM's own.
+"""
+
+from itertools import pairwise
+
+import torch
+
+
+def requests(idx_mapping, query_start_loc):
+    """Each request's place in the batch, its place in the engine's state, and the span of its tokens."""
+    spans = zip(idx_mapping.tolist(), pairwise(query_start_loc.tolist()), strict=False)
+    return [(row, state, start, end) for row, (state, (start, end)) in enumerate(spans) if state >= 0]
+
+
+def prepare_prefill_inputs_cpu(input_ids, _, idx_mapping, query_start_loc, all_ids, prefill_len, computed):
+    for _, state, start, end in requests(idx_mapping, query_start_loc):
+        if computed[state] < prefill_len[state]:
+            input_ids[start:end] = all_ids[state, computed[state] :][: end - start]
+
+
+def prepare_pos_seq_lens_cpu(idx_mapping, query_start_loc, computed, positions, seq_lens):
+    seq_lens.zero_()
+    for row, state, start, end in requests(idx_mapping, query_start_loc):
+        positions[start:end] = computed[state] + torch.arange(end - start)
+        seq_lens[row] = computed[state] + end - start
+
+
+def combine_sampled_and_draft_tokens_cpu(input_ids, idx_mapping, last, query_start_loc, seq_lens, prefill_len, *_):
+    for row, state, _, end in requests(idx_mapping, query_start_loc):
+        if seq_lens[row] > prefill_len[state]:
+            input_ids[end - 1] = last[state]
+    return query_start_loc[1 : len(idx_mapping) + 1].long() - 1
+
+
+def post_update_cpu(idx_mapping, computed, last, _, sampled, sampled_count, rejected, query_start_loc, all_ids, total):
+    for row, state, start, end in requests(idx_mapping, query_start_loc):
+        computed[state] += end - start
+        if sampled_count[row]:
+            last[state] = all_ids[state, total[state]] = sampled[row, 0]
+            total[state] += 1
+
+
+def gather_block_table_cpu(block_table, output, idx_mapping, *_):
+    output[: len(idx_mapping)] = block_table[idx_mapping.long()]
+
+
+def compute_slot_mapping_cpu(block_table, slots, idx_mapping, query_start_loc, positions, block_size, _, pad):
+    slots.fill_(pad)
+    for _, state, start, end in requests(idx_mapping, query_start_loc):
+        own = positions[start:end]
+        slots[start:end] = block_table[state, own // block_size] * block_size + own % block_size
+
+
+def gumbel_sample_cpu(logits, *_):
+    return logits.argmax(-1)
+
+
+def cpu_attn_reshape_and_cache(key, value, key_cache, value_cache, slots, *_, **__):
+    kept = (slots >= 0).nonzero()[:, 0]
+    for cache, new in ((key_cache, key), (value_cache, value)):
+        cache[slots[kept] // cache.shape[2], :, slots[kept] % cache.shape[2]] = new[kept]
+
+
+def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, **more):
+    window, sinks = more["sliding_window"], more["s_aux"]
+    for row, _, start, end in requests(torch.arange(len(seq_lens)), query_start_loc):
+        length = int(seq_lens[row])
+        blocks = more["block_table"][row, : -(-length // key_cache.shape[2])].long()
+        held = (cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length].float() for cache in (key_cache, value_cache))
+        keys, values = (each.repeat_interleave(query.shape[1] // len(each), 0) for each in held)
+        behind = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
+        scores = query[start:end].transpose(0, 1).float() @ keys.mT * scale
+        scores.masked_fill_((behind < 0) | (behind >= (window if window > 0 else length)), -torch.inf)
+        share = 1 if sinks is None else (scores.logsumexp(-1) - sinks[:, None]).sigmoid()[..., None]
+        output[start:end] = (scores.softmax(-1) @ values * share).transpose(0, 1)
+
+
+def register():
+    from vllm import _cpu_ops
+    from vllm.model_executor.custom_op import CustomOp
+    from vllm.platforms import CpuArchEnum, Platform
+
+    Platform.get_cpu_architecture = classmethod(lambda cls: CpuArchEnum.OTHER)  # whose runner needs no Triton
+    CustomOp.dispatch_forward = lambda self, *_, **__: self.forward_native
+    torch.library.custom_op("_C::init_cpu_memory_env", lambda _: None, mutates_args=(), schema="(int[] nodes) -> ()")
+    _cpu_ops.cpu_attn_get_scheduler_metadata = _cpu_ops.apply_logit_bias_cpu = lambda *_, **__: None
+    for name, function in globals().items():
+        if hasattr(_cpu_ops, name) and "cpu" in name:
+            setattr(_cpu_ops, name, function)
