@@ -6,6 +6,12 @@
 
 #include "slabs.h"
 
+TM_INLINE float float_at(const void* data, bool is_bfloat16, i64 index) {
+  if (!is_bfloat16) return static_cast<const float*>(data)[index];
+  const u32 bits = u32(static_cast<const u16*>(data)[index]) << 16;
+  return load<float>(&bits);
+}
+
 // As `_Routes` in _cpu/native.py.
 struct Routes {
   const void* x;  // [.., columns]
@@ -16,11 +22,7 @@ struct Routes {
 
   i64 expert(i64 route) const { return experts ? experts[route] : 0; }
 
-  float value(i64 index) const {
-    if (!is_bfloat16) return static_cast<const float*>(x)[index];
-    const u32 bits = u32(static_cast<const u16*>(x)[index]) << 16;
-    return load<float>(&bits);
-  }
+  float value(i64 index) const { return float_at(x, is_bfloat16, index); }
 };
 
 namespace {
@@ -43,6 +45,20 @@ void arrange_route(const Matrix& matrix, const Routes routes, i64 route, float* 
     }
 #pragma GCC unroll 64
     for (int place = 0; place < kTileK; ++place) out[first + place] = tile[column_of(place)];
+  }
+}
+
+// Up to `count` values of a route from the stored row `first` on, to its `out`, which has the gate's rows first.
+TM_INLINE void place_rows(const Matrix& matrix, const void* values, bool is_bfloat16, i64 first, i64 count,
+                          float* __restrict__ out) {
+  count = std::min(count, matrix.rows - first);
+  if (!matrix.is_gated) {
+    for (i64 i = 0; i < count; ++i) out[first + i] = float_at(values, is_bfloat16, i);
+    return;
+  }
+  for (i64 half = 0; half < 2; ++half) {
+    float* own = out + half * (matrix.rows / 2) + first / 2;
+    for (i64 i = 0; i < count / 2; ++i) own[i] = float_at(values, is_bfloat16, 2 * i + half);
   }
 }
 
@@ -96,9 +112,17 @@ void multiply(const Matrix* matrix, const Routes* routes, float* out, i64 thread
       Slab slab(*matrix, expert, index);
       multiply_slab(slab, arranged + route * width, sums);
     }
-    for (i64 row = index * kSlabRows; row < std::min(rows, (index + 1) * kSlabRows); ++row)
-      out[route * rows + (matrix->is_gated ? row / 2 + row % 2 * (rows / 2) : row)] = sums[row % kSlabRows];
+    place_rows(*matrix, sums, false, index * kSlabRows, kSlabRows, out + route * rows);
   }
+}
+
+// y [count, width] holds the stored rows from `first` on of the routes `numbers`. They go to out [routes, rows].
+void place(const Matrix* matrix, const u8* y, i64 is_bfloat16, const i64* numbers, i64 count, i64 first, i64 width,
+           float* out, i64 threads) {
+#pragma omp parallel for num_threads(threads) if (count > 16)
+  for (i64 i = 0; i < count; ++i)
+    place_rows(*matrix, y + i * width * (is_bfloat16 ? 2 : 4), is_bfloat16, first, width,
+               out + numbers[i] * matrix->rows);
 }
 
 // Some slabs of an expert -> out [count * 128, row_stride], in float32 or bfloat16, with the rows as they are stored.

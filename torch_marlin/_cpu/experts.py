@@ -30,7 +30,7 @@ def _round_to_fp8(x: Tensor) -> Tensor:
 
 def _sum_experts(call: FusedMoe, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, dtype: torch.dtype) -> Tensor:
     experts, (tokens, top_k) = local_experts(topk_ids, call.gate_up.shape[0], call.expert_map), topk_ids.shape
-    skipped, gains = (experts < 0)[:, None], topk_weights.reshape(-1, 1)
+    gains = topk_weights.reshape(-1, 1)
     operands, on_input = torch.float32 if call.activation_format else dtype, call.apply_router_weight_on_input
 
     inner = project_routes(x, call.gate_up, call.gate_up_layout, experts, top_k, operands, call.batch_invariant)
@@ -51,7 +51,8 @@ def _sum_experts(call: FusedMoe, x: Tensor, topk_ids: Tensor, topk_weights: Tens
         y += call.down_bias[experts]
     if not on_input:
         y *= gains
-    return y.masked_fill_(skipped, 0).view(tokens, top_k, y.shape[1]).sum(1)
+    y.index_fill_(0, (experts < 0).nonzero()[:, 0], 0)  # a skipped route's weight may be NaN
+    return y.view(tokens, top_k, y.shape[1]).sum(1)
 
 
 @on_cpu

@@ -58,6 +58,7 @@ class Product:
         )
         matrix, routes, integer = ctypes.POINTER(_Matrix), ctypes.POINTER(_Routes), ctypes.c_int64
         library.arrange.argtypes = library.multiply.argtypes = [matrix, routes, integer, integer]
+        library.place.argtypes = [matrix, *8 * [integer]]
         library.expand.argtypes = [matrix, *7 * [integer]]
 
     def __call__(
@@ -72,7 +73,8 @@ class Product:
         if not row_by_row and count > _MAX_ROUTES_AN_EXPERT * (1 if experts is None else len(set(experts.tolist()))):
             is_narrow = dtype == torch.bfloat16 and _multiplies_bfloat16() and not self._has_tiny_rows(packed)
             experts = x.new_zeros(count, dtype=torch.int64) if experts is None else experts
-            return self._multiply_many(matrix, routes, experts, torch.bfloat16 if is_narrow else torch.float32)
+            with torch.autocast("cpu", enabled=False):  # `place` must get the dtype that it is told
+                return self._multiply_many(matrix, routes, experts, torch.bfloat16 if is_narrow else torch.float32)
         routes.experts = 0 if experts is None else experts.data_ptr()
         out = x.new_empty(count, matrix.rows, dtype=torch.float32)
         self._library.multiply(matrix, routes, out.data_ptr(), torch.get_num_threads())
@@ -84,23 +86,27 @@ class Product:
         return bool((scales.abs() < 2.0**-100).any())
 
     def _multiply_many(self, matrix: _Matrix, routes: _Routes, experts: Tensor, dtype: torch.dtype) -> Tensor:
-        threads, (experts, numbers) = torch.get_num_threads(), experts.sort(stable=True)
-        routes.experts, routes.numbers = experts.data_ptr(), numbers.data_ptr()
-        x = experts.new_empty(routes.count, self._width, dtype=torch.float32)
-        self._library.arrange(matrix, routes, x.data_ptr(), threads)
-
-        step = min(matrix.slabs, max(threads, _EXPANDED_ELEMENTS // (SLAB_ROWS * self._width)))
-        x = x.to(dtype)
-        floats, y = x.new_empty(step * SLAB_ROWS, self._width), x.new_zeros(routes.count, matrix.slabs * SLAB_ROWS)
+        library, threads, is_narrow = self._library, torch.get_num_threads(), dtype == torch.bfloat16
+        experts, numbers = experts.sort(stable=True)
         owners, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
-        for expert, own, own_y in zip(owners, x.split(counts), y.split(counts), strict=True):
-            for first in range(0, matrix.slabs, step) if 0 <= expert < matrix.experts else ():
-                count = min(step, matrix.slabs - first)
-                pointer, is_narrow = floats.data_ptr(), dtype == torch.bfloat16
-                self._library.expand(matrix, expert, first, count, pointer, self._width, is_narrow, threads)
-                own_y[:, first * SLAB_ROWS : (first + count) * SLAB_ROWS] = own @ floats[: count * SLAB_ROWS].T
-        y = y[numbers.argsort(), : matrix.rows]
-        return (torch.cat((y[:, 0::2], y[:, 1::2]), 1) if matrix.is_gated else y).float()
+        step = min(matrix.slabs, max(threads, _EXPANDED_ELEMENTS // (SLAB_ROWS * self._width)))
+        floats = experts.new_empty(step * SLAB_ROWS, self._width, dtype=dtype)
+        out = experts.new_empty(routes.count, matrix.rows, dtype=torch.float32)
+        for expert, same, own in zip(owners, experts.split(counts), numbers.split(counts), strict=True):
+            if not 0 <= expert < matrix.experts:
+                out[own] = 0
+                continue
+            x = out.new_empty(len(own), self._width)
+            routes.experts, routes.numbers, routes.count = same.data_ptr(), own.data_ptr(), len(x)
+            library.arrange(matrix, routes, x.data_ptr(), threads)
+            x = x.to(dtype)
+            for first in range(0, matrix.slabs, step):
+                slabs = min(step, matrix.slabs - first)
+                library.expand(matrix, expert, first, slabs, floats.data_ptr(), self._width, is_narrow, threads)
+                y = x @ floats[: slabs * SLAB_ROWS].T
+                place = (own.data_ptr(), len(y), first * SLAB_ROWS, y.shape[1])
+                library.place(matrix, y.data_ptr(), is_narrow, *place, out.data_ptr(), threads)
+        return out
 
 
 @functools.cache
