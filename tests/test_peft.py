@@ -160,6 +160,17 @@ def test_an_adapter_loads_whole_or_not_at_all(change, tmp_path):
     assert repr(model) == before[0] and torch.equal(logits(model), before[1])
 
 
+def test_a_second_adapter_and_saving_its_model(tmp_path):
+    model, floats = pair()
+    for name in ("first", "b"):
+        theirs = peft.get_peft_model(copy.deepcopy(floats), config(**BOTH))
+        theirs.save_pretrained(tmp_path / name)
+        model = tm.load_adapter(model, tmp_path / name, adapter_name=name)
+        assert error(logits(model), logits(theirs)) < 1e-4
+    with pytest.raises(ValueError, match="model: must have no adapter, got one in model.layers.0"):
+        model.get_base_model().save_pretrained(tmp_path / "whole")
+
+
 def test_peft_imported_after_the_model():
     code = (
         "import sys, torch_marlin as tm\n"

@@ -47,6 +47,10 @@ def save_pretrained(
     if getattr(model, "_hf_peft_config_loaded", False):  # transformers then saves only the adapter
         inspect.unwrap(transformers.PreTrainedModel.save_pretrained)(model, folder, **options)
         return
+    if wrapped := [name for name, module in model.named_modules() if hasattr(module, "get_base_layer")]:
+        raise ValueError(
+            f"model: must have no adapter, got one in {wrapped[0]}. Save the PeftModel, or merge_and_unload it first"
+        )
     if not options.get("is_main_process", True):
         return
     if (size := options.get("max_shard_size")) is not None:

@@ -32,7 +32,16 @@ def load_adapter(
     else:
         wrapped = peft.get_peft_model(model, config, adapter_name)
     try:
-        wrapped.load_adapter(folder, adapter_name, is_trainable, torch_device="cpu", strict_adapter_check="error")
+        # PEFT's own check takes another adapter's tensors for missing if this name is a part of theirs.
+        result = wrapped.load_adapter(
+            folder, adapter_name, is_trainable, torch_device="cpu", strict_adapter_check="ignore"
+        )
+        missing, unused = (
+            [key for key in result.missing_keys if f".{adapter_name}." in f"{key}."],
+            result.unexpected_keys,
+        )
+        if missing or unused:
+            raise RuntimeError(f"{len(missing)} are missing {missing[:1]}, and {len(unused)} unused {unused[:1]}")
     except Exception as error:
         wrapped.delete_adapter(adapter_name) if has_adapters else wrapped.unload()
         for parameter, requires_grad in trained.items():
