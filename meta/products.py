@@ -1,7 +1,7 @@
 """The single products: grouped by expert, and dense."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,23 +18,28 @@ from .registry import op
 from .routing import check_block_size
 
 
+class GroupedProduct(NamedTuple):
+    """The arguments of `moe_wna16_marlin_gemm`."""
+
+    x: Tensor
+    weight: Tensor
+    layout: str
+    sorted_token_ids: Tensor
+    expert_ids: Tensor
+    num_tokens_post_padded: Tensor
+    block_size: int
+    top_k: int = 1
+    bias: Tensor | None = None
+    topk_weights: Tensor | None = None
+
+
 def _dense_flops(x: torch.Size, weight: torch.Size, layout: str, *others: Any, **named: Any) -> int:
     return 2 * math.prod(x) * parse_layout(layout).rows
 
 
-def _grouped_flops(
-    x: torch.Size,
-    weight: torch.Size,
-    layout: str,
-    sorted_token_ids: torch.Size,
-    expert_ids: torch.Size,
-    num_tokens_post_padded: torch.Size,
-    block_size: int,
-    top_k: int = 1,
-    *others: Any,
-    **named: Any,
-) -> int:
-    return top_k * _dense_flops(x, weight, layout)
+def _grouped_flops(call: Any) -> int:
+    """`call` holds shapes in place of tensors."""
+    return call.top_k * _dense_flops(call.x, call.weight, call.layout)
 
 
 _GROUPED = (
@@ -43,32 +48,22 @@ _GROUPED = (
 )
 
 
-@op(f"({_GROUPED}) -> Tensor", narrows_x=True, flops=_grouped_flops)
-def moe_wna16_marlin_gemm(
-    x: Tensor,
-    weight: Tensor,
-    layout: str,
-    sorted_token_ids: Tensor,
-    expert_ids: Tensor,
-    num_tokens_post_padded: Tensor,
-    block_size: int,
-    top_k: int = 1,
-    bias: Tensor | None = None,
-    topk_weights: Tensor | None = None,
-) -> Tensor:
+@op(f"({_GROUPED}) -> Tensor", record=GroupedProduct, narrows_x=True, flops=_grouped_flops)
+def moe_wna16_marlin_gemm(call: GroupedProduct) -> Tensor:
+    x, weight, top_k, topk_weights = call.x, call.weight, call.top_k, call.topk_weights
     device = x.device
-    shape = check_weight("weight", weight, layout, "experts", device)
+    shape = check_weight("weight", weight, call.layout, "experts", device)
     check_gating("weight", shape, False)
-    check_block_size(block_size)
+    check_block_size(call.block_size)
     if top_k < 1:
         raise ValueError(f"top_k: must be at least 1, got {top_k}")
     check_tensor("x", x, activation_dtypes(device), ("rows", shape.columns), device)
-    check_tensor("sorted_token_ids", sorted_token_ids, (torch.int32,), ("entries",), device)
-    check_tensor("expert_ids", expert_ids, (torch.int32,), ("blocks",), device)
-    check_tensor("num_tokens_post_padded", num_tokens_post_padded, (torch.int32,), (1,), device)
+    check_tensor("sorted_token_ids", call.sorted_token_ids, (torch.int32,), ("entries",), device)
+    check_tensor("expert_ids", call.expert_ids, (torch.int32,), ("blocks",), device)
+    check_tensor("num_tokens_post_padded", call.num_tokens_post_padded, (torch.int32,), (1,), device)
     routes = x.shape[0] * top_k
-    if bias is not None:
-        check_tensor("bias", bias, FLOAT_DTYPES, (weight.shape[0], shape.rows), device)
+    if call.bias is not None:
+        check_tensor("bias", call.bias, FLOAT_DTYPES, (weight.shape[0], shape.rows), device)
     if topk_weights is not None:
         check_tensor("topk_weights", topk_weights, FLOAT_DTYPES, ("any",) * topk_weights.dim(), device)
         if topk_weights.numel() != routes:
@@ -76,7 +71,7 @@ def moe_wna16_marlin_gemm(
     return x.new_empty(routes, shape.rows)
 
 
-@op(f"(Tensor gradient, {_GROUPED}) -> (Tensor, Tensor)", flops=lambda _, *args: _grouped_flops(*args))
+@op(f"(Tensor gradient, {_GROUPED}) -> (Tensor, Tensor)", flops=lambda _, *args: _grouped_flops(GroupedProduct(*args)))
 def _moe_wna16_marlin_gemm_backward(gradient: Tensor, x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     """Those of x and, in float32, of each route's weight."""
     return x.new_empty(x.shape), x.new_empty(gradient.shape[0], dtype=torch.float32)

@@ -13,6 +13,8 @@ _PLAIN_QUERIES = 512  # at a time, which bounds the scores' memory
 # cuDNN is up to twice as fast as FlashAttention on Hopper, but plans for some 60 ms at each new shape.
 _LEAST_CUDNN_LENGTH, _LEAST_CUDNN_TOKENS = 512, 4096
 
+Rotation = tuple[Tensor, Tensor]  # cosines and sines, [positions, angles]
+
 
 class Heads(NamedTuple):
     """What a layer does to its heads, as `ops.decode_attention` takes it."""

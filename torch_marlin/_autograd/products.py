@@ -13,6 +13,7 @@ from .. import _activations
 from .._cpu.products import by_expert, expand, routes_in_tables
 from .._cpu.routing import local_experts
 from ..meta.experts import FusedMoe
+from ..meta.products import GroupedProduct
 from ..meta.registry import on_cpu, on_cuda
 
 
@@ -43,30 +44,17 @@ def _fused_moe_backward(out: tuple[Tensor, Tensor], gradient: Tensor, *args: Any
 
 @on_cpu
 @on_cuda
-def _moe_wna16_marlin_gemm_backward(
-    out: tuple[Tensor, Tensor],
-    gradient: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    layout: str,
-    sorted_token_ids: Tensor,
-    expert_ids: Tensor,
-    num_tokens_post_padded: Tensor,
-    block_size: int,
-    top_k: int = 1,
-    bias: Tensor | None = None,
-    topk_weights: Tensor | None = None,
-) -> None:
-    of_x, of_gains = torch.zeros_like(x, dtype=torch.float32), out[1].zero_()
-    tables = (sorted_token_ids, expert_ids, num_tokens_post_padded)
-    for expert, routes in routes_in_tables(tables, block_size, len(weight), len(gradient)):
-        own = gradient[routes].float()
-        of_rows = own @ expand(weight, layout, expert)
-        if topk_weights is not None:
-            of_bias = 0 if bias is None else own @ bias[expert].float()
-            of_gains[routes] = (of_rows * x[routes // top_k]).sum(-1) + of_bias
-            of_rows *= topk_weights.flatten()[routes, None]
-        of_x.index_add_(0, routes // top_k, of_rows)
+def _moe_wna16_marlin_gemm_backward(out: tuple[Tensor, Tensor], gradient: Tensor, *args: Any) -> None:
+    call = GroupedProduct(*args)
+    of_x, of_gains = torch.zeros_like(call.x, dtype=torch.float32), out[1].zero_()
+    for expert, routes in routes_in_tables(call):
+        own, tokens = gradient[routes].float(), routes // call.top_k
+        of_rows = own @ expand(call.weight, call.layout, expert)
+        if call.topk_weights is not None:
+            of_bias = 0 if call.bias is None else own @ call.bias[expert].float()
+            of_gains[routes] = (of_rows * call.x[tokens]).sum(-1) + of_bias
+            of_rows *= call.topk_weights.flatten()[routes, None]
+        of_x.index_add_(0, tokens, of_rows)
     out[0].copy_(of_x)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._weights.layout import parse_layout
 from .._weights.tiling import untile
+from ..meta.products import GroupedProduct
 from ..meta.registry import on_cpu
 from . import native
 from .routing import local_experts
@@ -56,37 +57,23 @@ def by_expert(owners: Tensor) -> Iterator[tuple[int, Tensor]]:
             yield expert, (owners == expert).nonzero()[:, 0]
 
 
-def routes_in_tables(
-    tables: tuple[Tensor, Tensor, Tensor], block_size: int, experts: int, routes: int
-) -> Iterator[tuple[int, Tensor]]:
-    sorted_token_ids, expert_ids, num_tokens_post_padded = tables
-    used = max(0, min(int(num_tokens_post_padded), len(sorted_token_ids), len(expert_ids) * block_size))
-    entries = sorted_token_ids[:used].long()
-    owners = local_experts(expert_ids.repeat_interleave(block_size)[:used], experts, None)
+def routes_in_tables(call: GroupedProduct) -> Iterator[tuple[int, Tensor]]:
+    room = min(len(call.sorted_token_ids), len(call.expert_ids) * call.block_size)
+    used = max(0, min(int(call.num_tokens_post_padded), room))
+    entries, routes = call.sorted_token_ids[:used].long(), len(call.x) * call.top_k
+    owners = local_experts(call.expert_ids.repeat_interleave(call.block_size)[:used], len(call.weight), None)
     for expert, positions in by_expert(torch.where((entries >= 0) & (entries < routes), owners, -1)):
         yield expert, entries[positions]
 
 
 @on_cpu
-def moe_wna16_marlin_gemm(
-    out: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    layout: str,
-    sorted_token_ids: Tensor,
-    expert_ids: Tensor,
-    num_tokens_post_padded: Tensor,
-    block_size: int,
-    top_k: int = 1,
-    bias: Tensor | None = None,
-    topk_weights: Tensor | None = None,
-) -> None:
+def moe_wna16_marlin_gemm(out: Tensor, call: GroupedProduct) -> None:
     out.zero_()
-    tables = (sorted_token_ids, expert_ids, num_tokens_post_padded)
-    for expert, routes in routes_in_tables(tables, block_size, len(weight), len(out)):
-        y = project(x[routes // top_k], weight[expert : expert + 1], layout)
-        y = y if bias is None else y + bias[expert].float()
-        out[routes] = (y if topk_weights is None else y * topk_weights.flatten()[routes, None].float()).to(out.dtype)
+    for expert, routes in routes_in_tables(call):
+        y = project(call.x[routes // call.top_k], call.weight[expert : expert + 1], call.layout)
+        y = y if call.bias is None else y + call.bias[expert].float()
+        y = y if call.topk_weights is None else y * call.topk_weights.flatten()[routes, None].float()
+        out[routes] = y.to(out.dtype)
 
 
 @on_cpu

@@ -13,6 +13,7 @@ from .._runtime.spec import Spec
 from .._runtime.target import Target, target_of
 from .._weights.formats import ceil_div
 from .._weights.layout import parse_layout
+from ..meta.products import GroupedProduct
 from ..meta.registry import on_cuda, on_cuda_repeating
 from .gemm.few_tokens import FewTokens
 from .gemm.grouped_gemm import GroupedGemm
@@ -83,53 +84,42 @@ def marlin_gemm(
 
 
 @on_cuda
-def moe_wna16_marlin_gemm(
-    out: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    layout: str,
-    sorted_token_ids: Tensor,
-    expert_ids: Tensor,
-    num_tokens_post_padded: Tensor,
-    block_size: int,
-    top_k: int = 1,
-    bias: Tensor | None = None,
-    topk_weights: Tensor | None = None,
-) -> None:
-    plan = _loaded_plan(x.get_device(), x.dtype, layout, dense=False)
-    routes, experts = len(out), len(weight)
-    entries = min(len(sorted_token_ids), len(expert_ids) * block_size)
+def moe_wna16_marlin_gemm(out: Tensor, call: GroupedProduct) -> None:
+    x, expert_ids, block_size = call.x, call.expert_ids, call.block_size
+    plan = _loaded_plan(x.get_device(), x.dtype, call.layout, dense=False)
+    routes, experts = len(out), len(call.weight)
+    entries = min(len(call.sorted_token_ids), len(expert_ids) * block_size)
     check_route_count("sorted_token_ids", max(routes, entries))
     out.zero_()
     if not (routes and experts and entries):
         return
-    weights, rows = Weights("weight", weight, plan.layout, bias), Tokens(aligned_rows(x))
+    weights, rows = Weights("weight", call.weight, plan.layout, call.bias), Tokens(aligned_rows(x))
     product = plan.grouped[rules.first_holding([spec.tile for spec in plan.grouped], block_size)]
     blocks, pieces = ceil_div(entries, block_size), ceil_div(block_size, product.tile.max_tokens)
     tables = Tables(blocks * pieces, entries, x.device)
     owners = expert_ids.new_full((routes, 1), -1) if plan.layout.orders else None
     params = AdoptParams(
-        sorted_token_ids=sorted_token_ids.contiguous(),
+        sorted_token_ids=call.sorted_token_ids.contiguous(),
         expert_ids=expert_ids.contiguous(),
-        num_tokens_post_padded=num_tokens_post_padded,
-        topk_weights=contiguous(topk_weights),
+        num_tokens_post_padded=call.num_tokens_post_padded,
+        topk_weights=contiguous(call.topk_weights),
         table=tables.params,
         sources=tables.sources,
         gains=tables.gains,
         targets=tables.targets,
         route_experts=owners,
-        weights_type=float_type(topk_weights),
+        weights_type=float_type(call.topk_weights),
         entries=entries,
         block_size=block_size,
         max_tokens=product.tile.max_tokens,
         experts=experts,
         routes=routes,
-        routes_per_row=top_k if owners is None else 1,
+        routes_per_row=call.top_k if owners is None else 1,
     )
     chain, output = Chain(x.get_device()), Tokens(out).as_output()
     chain.launch(AdoptTables(), params, (blocks, pieces, 1), (32, 1, 1))
     if owners is not None:
-        rows = reorder_columns(chain, rows, weights, RoutingParams.of(owners, None, None, experts), top_k)
+        rows = reorder_columns(chain, rows, weights, RoutingParams.of(owners, None, None, experts), call.top_k)
     product.launch(
         chain,
         plan.target,

@@ -1,7 +1,6 @@
 """`Drafter`."""
 
 import os
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import embedding, pad
 
 from .. import ops
-from .._attention import LayerCache, Place
+from .._attention import LayerCache, Place, Rotation
 from .._checkpoints.files import FLOATS, Tensors
 from .._checkpoints.folder import find_folder
 from .._checkpoints.sizes import check_sizes
@@ -18,11 +17,12 @@ from .._cuda.attention.heads import HeadSettings
 from .._hf.experts import require_transformers
 from .._runtime.spec import Spec
 from .._runtime.target import Target
+from .._taps import are_taps
 from .._warm_up import kernels_of
 from ..meta.attention import kernels_take
 from ..nn import CandidateSelector, ConfidenceHead, MarkovHead
 from .drafter_config import DrafterConfig, check_supported, flattened
-from .drafter_layers import DrafterLayer, Rotation
+from .drafter_layers import DrafterLayer
 from .products import normalize, product_kernels, project
 
 _TARGET_COPIES = ("embed_tokens.weight", "lm_head.weight")
@@ -148,7 +148,7 @@ class Drafter(torch.nn.Module):
                 f"num_target_layers must be the target's {layers}",
                 own.target_layers,
             ),
-            (taps and all(a < b for a, b in pairwise((-2, *taps))), "target_layer_ids: must rise strictly", list(taps)),
+            (are_taps(taps), "target_layer_ids: must rise strictly", list(taps)),
             (max(taps, default=0) < layers, f"target_layer_ids must be below the target's {layers} layers", list(taps)),
             (0 <= mask < len(table), f"mask_token_id must be one of the embedding table's {len(table)} rows", mask),
             (own.vocab_size >= valid_vocab, f"vocab_size must cover the target's {valid_vocab} tokens", own.vocab_size),

@@ -9,11 +9,9 @@ from torch import Tensor
 from torch.nn import Linear, Module, RMSNorm
 from torch.nn.functional import pad, silu
 
-from .._attention import Heads, LayerCache, Place
+from .._attention import Heads, LayerCache, Place, Rotation
 from .drafter_config import DrafterConfig
 from .products import normalize, project, project_three
-
-Rotation = tuple[Tensor, Tensor]  # cosines and sines, [positions, angles]
 
 
 class Attention(Module):

@@ -26,7 +26,7 @@ from .graphs import Graphs
 from .kernels import generation_kernels
 from .loop import Loop, LoopKind
 from .survey import Survey
-from .targets import Sizes, Target, fixed_rope_length
+from .targets import Sizes, Target, bucket, fixed_rope_length
 
 _MAX_IDLE_BYTES, _MAX_IDLE_SESSIONS = 1 << 30, 8
 _MAX_LOOPS = 16
@@ -165,8 +165,7 @@ class Kept:
         if model.device.type == "cuda" and model.dtype in HALF_DTYPES:
             decoder, index = fused if isinstance(fused, Decoder) else None, model.device.index
             driver.load(generation_kernels(model, decoder, drafter, model.dtype, target_of(index)), index)
-        step = max(256, (1 << needed.bit_length()) // 16)
-        return Session(model, drafter, setup, -(-needed // step) * step, fused)
+        return Session(model, drafter, setup, bucket(needed, 256), fused)
 
 
 _kept: weakref.WeakKeyDictionary[torch.nn.Module, Kept] = weakref.WeakKeyDictionary()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._attention import Place
 from .._hf.experts import require_transformers
+from .._weights.formats import ceil_div
 from .prompts import Prompts
 
 
@@ -96,3 +97,9 @@ def fixed_rope_length(config: Any) -> int | None:
     long = [each for each in _rope_settings(config) if each.get("rope_type") == "longrope"]
     lengths = [each["original_max_position_embeddings"] for each in long]
     return min([*lengths, config.max_position_embeddings] if has_dynamic_rope(config) else lengths, default=None)
+
+
+def bucket(length: int, least_step: int) -> int:
+    """Rounds up by an eighth at most, or to the least step, so that caches, graphs and cuDNN's plans are used again."""
+    step = max(least_step, (1 << length.bit_length()) // 16)
+    return ceil_div(length, step) * step

@@ -1,10 +1,7 @@
 """`AuxHiddenCapture`."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from itertools import pairwise
-from typing import Any
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -13,6 +10,7 @@ from .. import ops
 from .._cuda.sampling.capture_hidden import CaptureHidden
 from .._runtime.spec import Spec
 from .._runtime.target import Target
+from .._taps import are_taps, tapped
 from ..meta.checks import require_tensors
 
 
@@ -34,7 +32,7 @@ class AuxHiddenCapture(torch.nn.Module):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
-        if not layer_ids or any(a >= b for a, b in pairwise((-2, *layer_ids))):
+        if not are_taps(layer_ids):
             raise ValueError(f"layer_ids: must rise strictly from -1 or more, got {list(layer_ids)}")
         self.layer_ids, self.hidden_size = tuple(layer_ids), hidden_size
         with torch.inference_mode(False):
@@ -64,19 +62,8 @@ class AuxHiddenCapture(torch.nn.Module):
         """Hooks the taps into decoder layers that take and return the residual stream, as transformers' do."""
         if self.layer_ids[-1] >= len(layers):
             raise ValueError(f"layer_ids: must be below the model's {len(layers)} layers, got {list(self.layer_ids)}")
-        with ExitStack() as hooks:
-            for layer_id in self.layer_ids:
-                if layer_id < 0:
-                    hooks.enter_context(layers[0].register_forward_pre_hook(self._before))
-                else:
-                    hooks.enter_context(layers[layer_id].register_forward_hook(partial(self._after, layer_id)))
+        with tapped(layers, self.layer_ids, self):
             yield
-
-    def _before(self, layer: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        self(-1, inputs[0])
-
-    def _after(self, layer_id: int, layer: torch.nn.Module, inputs: Any, output: Any) -> None:
-        self(layer_id, output[0] if isinstance(output, tuple) else output)
 
     def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
         return [CaptureHidden()]

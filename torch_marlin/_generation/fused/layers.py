@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._attention import Heads
+from ..._attention import Heads, Rotation
 from ..._cuda.attention.decode_attention import attention_kernels
 from ..._cuda.attention.heads import HeadSettings
 from ..._cuda.gemm.rms_norm import RmsNorm
@@ -20,7 +20,6 @@ from ...nn import Experts
 from ..products import eps_of, norm_options, normalize, product_kernels, project, project_three
 
 Attend = Callable[[Tensor, Tensor, Tensor, Heads], Tensor]
-Rotation = tuple[Tensor, Tensor]
 SHARED_EXPERTS = ("shared_experts", "shared_expert")
 
 

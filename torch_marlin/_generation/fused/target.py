@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._attention import Heads, LayerCache, Place
 from ..graphs import Graphs
 from ..prompts import Prompts
-from ..targets import Sizes, Taps, Target
+from ..targets import Sizes, Taps, Target, bucket
 from . import layers
 from .layers import Decoder
 from .rotation import Tables
@@ -25,12 +25,6 @@ class Pass(NamedTuple):
     width: int
 
 
-def _bucket(length: int) -> int:
-    """Few enough lengths for their graphs and cuDNN's plans to be used again, with an eighth of padding at most."""
-    step = max(16, (1 << length.bit_length()) // 16)
-    return -(-length // step) * step
-
-
 def plan_passes(lengths: list[int], kept: list[int], most_tokens: int, in_buckets: bool) -> Iterator[Pass]:
     """Prompts of like length go together. One that is too long, or partly cached, goes alone."""
     together = [row for row, length in enumerate(lengths) if not kept[row] and length <= most_tokens]
@@ -39,7 +33,7 @@ def plan_passes(lengths: list[int], kept: list[int], most_tokens: int, in_bucket
             yield Pass([row], start, min(most_tokens, lengths[row] - start))
     together.sort(key=lambda row: -lengths[row])
     while together:
-        width = _bucket(lengths[together[0]]) if in_buckets else lengths[together[0]]
+        width = bucket(lengths[together[0]], 16) if in_buckets else lengths[together[0]]
         fitting = enumerate(together[: max(1, most_tokens // width)], 1)
         group = [row for count, row in fitting if count * width <= _GRAPH_TOKENS or 4 * lengths[row] >= 3 * width]
         yield Pass(group, 0, width)

@@ -21,7 +21,7 @@ def _attention(
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     batch, heads, tokens, width = query.shape
-    is_usual = attention_mask is not None and all(options.get(name) is None for name in _UNUSUAL)
+    is_usual = all(options.get(name) is None for name in _UNUSUAL)
     if attention_mask is None or tokens > _FEW_QUERIES or not is_usual:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     scale = width**-0.5 if options.get("scaling") is None else options["scaling"]

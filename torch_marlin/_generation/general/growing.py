@@ -18,12 +18,18 @@ class GrowingTarget(Target):
     def __init__(self) -> None:
         self._ids, self._last_position = torch.empty(0), 0
         self._state: dict[str, Any] = {}  # transformers' model_kwargs
-        self._cache: Any = None
+        self._cache_keyword = ""
+        self._options: dict[str, Any] = {}
         self.tapping = Tapping()
+
+    @property
+    def _cache(self) -> Any:
+        return self._state.get(self._cache_keyword)
 
     def prefill(self, model: Any, prompts: Prompts, kept: list[int], total: int, taps: Taps | None) -> Tensor:
         self._ids, mask, positions = left_padded(prompts, model.device)
         self._last_position = total - 2
+        self._cache_keyword, self._options = cache_keyword(model) or "", forward_options(model)
         given = {"attention_mask": mask, "position_ids": positions, "logits_to_keep": 1}
         self._state = {name: value for name, value in given.items() if name in keywords(model)}
         self._state["use_cache"] = True
@@ -41,11 +47,10 @@ class GrowingTarget(Target):
         inputs = model.prepare_inputs_for_generation(
             self._ids, next_sequence_length=new_tokens, is_first_iteration=new_tokens is None, **self._state
         )
-        outputs = model(**inputs | forward_options(model))
+        outputs = model(**inputs | self._options)
         grown = model._update_model_kwargs_for_generation(outputs, dict(self._state))
         # The masks and positions grow in `step`, by as many tokens as it gets.
         self._state = grown | {name: self._state[name] for name in _BY_TOKEN if name in self._state}
-        self._cache = self._state.get(cache_keyword(model) or "")
         return outputs.logits
 
     def step(self, model: Any, ids: Tensor, positions: Tensor, taps: Taps | None) -> Tensor:
@@ -68,4 +73,4 @@ class GrowingTarget(Target):
         self._state |= {name: self._state[name][:, :length] for name in _BY_TOKEN if name in self._state}
 
     def finish(self) -> None:
-        self._state, self._cache = {}, None
+        self._state = {}

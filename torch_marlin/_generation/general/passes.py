@@ -1,8 +1,7 @@
 """What the two ways to run a model's own code share."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..._attention import Place
+from ..._taps import tapped
 from ..prompts import Prompts
 from ..targets import Taps, decoder_layers
 
@@ -22,7 +22,8 @@ def keywords(model: Any) -> frozenset[str]:
 
 
 def cache_keyword(model: Any) -> str | None:
-    return next((name for name in _CACHE_KEYWORDS if name in keywords(model)), None)
+    taken = keywords(model)
+    return next((name for name in _CACHE_KEYWORDS if name in taken), None)
 
 
 def forward_options(model: Any) -> dict[str, Any]:
@@ -51,22 +52,11 @@ class Tapping:
     def __init__(self) -> None:
         self._taken: list[Tensor] = []
 
-    @contextmanager
-    def attached(self, model: Any, layer_ids: tuple[int, ...]) -> Iterator[None]:
-        layers = decoder_layers(model)
-        with ExitStack() as hooks:
-            for layer_id in layer_ids:
-                if layer_id < 0:
-                    hooks.enter_context(layers[0].register_forward_pre_hook(self._before))
-                else:
-                    hooks.enter_context(layers[layer_id].register_forward_hook(self._after))
-            yield
+    def attached(self, model: Any, layer_ids: tuple[int, ...]) -> AbstractContextManager[None]:
+        return tapped(decoder_layers(model), layer_ids, self._take)
 
-    def _before(self, layer: Any, inputs: tuple[Tensor, ...]) -> None:
-        self._taken.append(inputs[0].clone())
-
-    def _after(self, layer: Any, inputs: Any, output: Any) -> None:
-        self._taken.append((output[0] if isinstance(output, tuple) else output).clone())
+    def _take(self, layer_id: int, hidden: Tensor) -> None:
+        self._taken.append(hidden.clone())
 
     def hand_over(self, taps: Taps | None, positions: Tensor, mask: Tensor | None = None) -> None:
         """positions: [B, T]. With a mask [B, T] of left padding, the real tokens move to the front."""

@@ -75,7 +75,7 @@ class StaticTarget(Target):
     path = "static"
 
     def __init__(self, model: Any, sizes: Sizes) -> None:
-        self._sizes, self._cache = sizes, _new_cache(model, sizes.capacity)
+        self._cache = _new_cache(model, sizes.capacity)
         self._keyword, self._options = cache_keyword(model) or "", forward_options(model)
         self._takes = keywords(model)
         self._mask = torch.ones(sizes.batch, sizes.capacity, dtype=torch.int64, device=model.device)
