@@ -51,13 +51,13 @@ MODELS = {
 DRAFTER = {"architectures": ["Qwen3DSparkModel"], "num_hidden_layers": 5, "intermediate_size": 6144, "block_size": 7}
 
 
-def build(kind: Model) -> Any:
+def build(kind: Model, packed: bool = True) -> Any:
     settings = kind.sizes | kind.experts | {"max_position_embeddings": 131072, "eos_token_id": None}
     config = AutoConfig.for_model(kind.model_type, **settings)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.get_input_embeddings().weight.data.normal_(std=30)  # tokens then stay distinct, and routing even
-    return tm.quantize_model(model.eval(), kind.format, linears=kind.linears, progress=False)
+    return tm.quantize_model(model.eval(), kind.format, linears=kind.linears, progress=False) if packed else model
 
 
 def generator(model: Any, kind: Model, mode: str) -> Callable[..., torch.Tensor]:

@@ -21,7 +21,7 @@ from .checks import (
 )
 from .registry import op
 
-_ARGUMENTS = (
+ARGUMENTS = (
     "Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, str gate_up_layout, Tensor down, "
     "str down_layout, Tensor? gate_up_bias=None, Tensor? down_bias=None, Tensor? expert_map=None, "
     "str activation='silu', float? alpha=None, float? limit=None, bool batch_invariant=False, "
@@ -92,13 +92,13 @@ def check_experts(call: Any, device: torch.device) -> Layout:
     return first
 
 
-def _flops(call: Any) -> int:
+def layer_flops(call: Any) -> int:
     """Every route counts, even one that is skipped."""
     layouts = map(parse_layout, (call.gate_up_layout, call.down_layout))
     return 2 * math.prod(call.topk_ids) * sum(layout.rows * layout.columns for layout in layouts)
 
 
-@op(f"({_ARGUMENTS}) -> Tensor", record=FusedMoe, narrows_x=True, flops=_flops)
+@op(f"({ARGUMENTS}) -> Tensor", record=FusedMoe, narrows_x=True, flops=layer_flops)
 def fused_moe(call: FusedMoe) -> Tensor:
     x, x_scales, device = call.x, call.x_scales, call.x.device
     hidden, dtypes = check_experts(call, device).columns, activation_dtypes(device)
@@ -118,10 +118,3 @@ def fused_moe(call: FusedMoe) -> Tensor:
     if call.residual is not None:
         check_tensor("residual", call.residual, (dtype,), x.shape, device)
     return x.new_empty(x.shape, dtype=dtype)
-
-
-@op(f"(Tensor gradient, {_ARGUMENTS}) -> (Tensor, Tensor)", flops=lambda _, *args: _flops(FusedMoe(*args)))
-def _fused_moe_backward(
-    gradient: Tensor, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, *others: Any
-) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), topk_weights.new_empty(topk_weights.shape)

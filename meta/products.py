@@ -32,6 +32,11 @@ class GroupedProduct(NamedTuple):
     bias: Tensor | None = None
     topk_weights: Tensor | None = None
 
+    @property
+    def entries(self) -> int:
+        """Those of `sorted_token_ids` that have a block."""
+        return min(len(self.sorted_token_ids), len(self.expert_ids) * self.block_size)
+
 
 def _dense_flops(x: torch.Size, weight: torch.Size, layout: str, *others: Any, **named: Any) -> int:
     return 2 * math.prod(x) * parse_layout(layout).rows

@@ -3,6 +3,7 @@
 import torch
 from reference import Layer, Scheme, random_weight
 from samples import SAMPLES
+from test_gradients import adapted, awkward_layer, gradients, random_factors, token_counts
 
 import torch_marlin as tm
 
@@ -21,6 +22,11 @@ for scheme, options in (
         x, ids, weights = layer.inputs(tokens)
         ids[-1, 0] = 2**31 - 1
         layer.module(x, ids, weights)
+
+for scheme in (Scheme(), Scheme("int8", 32, zeros=True, orders=2)):
+    layer = awkward_layer("cuda", scheme)
+    for tokens in token_counts("cuda"):
+        gradients(adapted(layer)[0], *layer.inputs(tokens), *random_factors(layer, (3, 17)))
 
 layer = Layer("cuda", 128, 2048, 32)
 layer.module(*layer.inputs(4096))  # so many items that the teams claim them

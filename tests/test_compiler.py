@@ -89,6 +89,17 @@ def test_the_fused_step_on_every_architecture(chosen):
     assert_compiles_cleanly(needed, chosen.arch)
 
 
+@pytest.mark.parametrize("chosen", TARGETS, ids=lambda chosen: chosen.arch)
+def test_training_on_every_architecture(chosen):
+    """Each takes another format; of the products, the widest tile."""
+    index = TARGETS.index(chosen)
+    scheme, activation = SCHEMES[3 * index + 2], ("relu2", "gelu", "swiglu_oai", "gelu_tanh", "swiglu_step")[index]
+    module = Layer("cpu", 1, scheme=scheme, activation=activation).module
+    needed = module._training_kernels(HALF_DTYPES[index % 2], chosen)
+    widest = needed[0].tile
+    assert_compiles_cleanly([spec for spec in needed if getattr(spec, "tile", widest) == widest], chosen.arch)
+
+
 def test_nvcc_builds_the_same_sources():
     try:
         nvcc = compiler.Nvcc()

@@ -3,38 +3,197 @@ import copy
 import pytest
 import torch
 from models import tiny_model
-from reference import LIMITS, Layer, Scheme, error
+from reference import LIMITS, SCHEMES, Layer, Scheme, error, moe, poison, random_weight
 
 import torch_marlin as tm
+from torch_marlin._cuda.tuning import rules
+from torch_marlin._peft.experts import Factors, adapted_experts
+
+# Both passes round to 16 bits, at twice as many places as the forward one alone.
+GRADIENT_LIMITS = {dtype: 2 * limit for dtype, limit in LIMITS.items()}
 
 
 def gradients(function, *inputs):
     inputs = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs]
     output = function(*inputs)
-    direction = torch.linspace(-1, 2, output.numel(), device=output.device).bfloat16().view_as(output)
+    poison(output.device)
+    direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).bfloat16().to(output.device)
     return torch.autograd.grad((output * direction).sum(), [tensor for tensor in inputs if tensor.requires_grad])
+
+
+def assert_same_gradients(ours, plain, *inputs):
+    wide = [each.float() if each.is_floating_point() else each for each in inputs]
+    got = gradients(ours, *inputs)
+    for number, (found, want) in enumerate(zip(got, gradients(plain, *wide), strict=True)):
+        assert error(found, want) < GRADIENT_LIMITS[inputs[0].dtype], number
+    assert all(map(torch.equal, got, gradients(ours, *inputs)))
+
+
+def dtype_for(device, turn=0):
+    return torch.float32 if device == "cpu" else (torch.bfloat16, torch.float16)[turn % 2]
+
+
+def awkward_layer(device, scheme, **options):
+    """Off the tile grid where the groups allow it, with a skipped expert and one that gets no token."""
+    width = 384 if scheme.group_size > 32 else 352
+    expert_map = torch.tensor([2, -1, 0, 4, 3], device=device)
+    return Layer(device, 5, width, width, scheme, torch.float32, expert_map=expert_map, **options)
+
+
+def token_counts(device):
+    return (9,) if device == "cpu" else (9, 60, 150, 700)  # one for each tile
+
+
+@pytest.mark.parametrize(("turn", "scheme"), list(enumerate(SCHEMES)), ids=str)
+def test_every_format(device, turn, scheme):
+    layer, dtype = awkward_layer(device, scheme), dtype_for(device, turn)
+    weight, matrix = random_weight((200, layer.module.hidden_size), scheme, device)
+    for tokens in token_counts(device):
+        x, ids, weights = layer.inputs(tokens, dtype=dtype)
+        assert_same_gradients(layer.module, layer.want, x, ids, weights)
+        assert_same_gradients(tm.nn.Linear(weight), lambda x: x @ matrix.T, x.repeat(20, 1, 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_every_format_in_the_other_dtype(scheme):
+    weight, matrix = random_weight((328, 256), scheme, "cuda")
+    x = torch.randn(50, 256, device="cuda", dtype=dtype_for("cuda", SCHEMES.index(scheme) + 1))
+    assert_same_gradients(tm.nn.Linear(weight), lambda x: x @ matrix.T, x)
+
+
+@pytest.mark.parametrize("size", [1e-4, 50.0])
+def test_small_and_large_weights(device, dtype, size):
+    weight = tm.quantize(size * torch.randn(2, 256, 128, device=device)[0], "int4", 32)
+    x = torch.randn(20, 128, device=device, dtype=dtype)
+    assert_same_gradients(tm.nn.Linear(weight), lambda x: x @ weight.dequantize().T, x)
 
 
 @pytest.mark.parametrize(
     "options",
     [{"activation": name} for name in ("silu", "gelu", "gelu_tanh", "relu2")]
-    + [{"activation": name, "limit": 0.7} for name in ("swiglu_clamp", "swiglu_oai", "swiglu_step")]
+    + [{"activation": name, "limit": 2.0} for name in ("swiglu_clamp", "swiglu_oai", "swiglu_step")]
     + [{"apply_router_weight_on_input": True}],
     ids=str,
 )
-def test_experts(device, options):
-    layer = Layer(device, scheme=Scheme(orders=1), bias=torch.float32, **options)
-    x, ids, weights = layer.inputs(9, dtype=torch.float32 if device == "cpu" else torch.bfloat16)
+def test_every_activation(device, options):
+    layer = awkward_layer(device, Scheme(), **options)
+    x, ids, weights = layer.inputs(30, dtype=dtype_for(device))
     ids[0], ids[1, 0] = 2, -1
-    want = gradients(layer.want, x.float(), ids, weights)
+    if "limit" in options:  # the slope jumps at the limit, so values lie well to either side of it
+        layer.options["gate_up_bias"].copy_(4 * torch.randint(-1, 2, layer.module.gate_up_bias.shape))
+        layer.module.gate_up_bias.copy_(layer.options["gate_up_bias"])
+        x /= 4
     for module in (layer.module, torch.compile(layer.module, fullgraph=True, backend="aot_eager")):
-        for got, expected in zip(gradients(module, x, ids, weights), want, strict=True):
-            assert error(got, expected) < LIMITS[x.dtype]
+        assert_same_gradients(module, layer.want, x, ids, weights)
 
 
-def test_grouped_product(device):
-    layer = Layer(device, bias=torch.float32)
-    x, ids, gains = layer.inputs(9, dtype=torch.float32 if device == "cpu" else torch.bfloat16)
+def adapted(layer, rows_alternate=False):
+    """Ours and a reference, as functions of the inputs and of PEFT's four tensors."""
+
+    def ours(x, ids, weights, *factors):
+        terms = [[Factors(*factors[at : at + 2], 0.5)] if factors[at].numel() else [] for at in (0, 2)]
+        return adapted_experts(layer.module, x, ids, weights, *terms, rows_alternate)
+
+    def plain(x, ids, weights, *factors):
+        experts = len(layer.down)
+        first, second = (
+            0.5 * torch.einsum("nre,erk->enk", b.view(len(b), -1, experts), a.view(experts, -1, a.shape[1]))
+            if a.numel()
+            else 0
+            for a, b in (factors[:2], factors[2:])
+        )
+        first = torch.cat((first[:, 0::2], first[:, 1::2]), 1) if rows_alternate else first
+        return moe(x, ids, weights, layer.gate_up + first, layer.down + second, **layer.options)
+
+    return ours, plain
+
+
+def random_factors(layer, ranks, dtype=torch.float32):
+    """A rank of 0 gives integers, which need no gradient."""
+    factors = []
+    for rank, (experts, rows, columns) in zip(ranks, (layer.gate_up.shape, layer.down.shape), strict=True):
+        pair = (
+            torch.randn(experts * rank, columns) / columns**0.5,
+            torch.randn(rows, rank * experts) / (rank or 1) ** 0.5,
+        )
+        factors += [each.to(layer.device, dtype if rank else torch.int32) for each in pair]
+    return factors
+
+
+@pytest.mark.parametrize(
+    ("scheme", "turn", "ranks", "options"),
+    [
+        (Scheme(), 0, (16, 16), {}),
+        (Scheme(), 0, (0, 3), {}),
+        (Scheme(), 0, (40, 0), {"rows_alternate": True}),
+        (Scheme(), 0, (1, 17), {"activation": "relu2", "apply_router_weight_on_input": True}),
+        (Scheme("int4", 128, zeros=True, orders=2), 0, (8, 8), {}),
+        (Scheme("int8", 32, zeros=True, orders=1), 1, (8, 8), {}),
+    ],
+    ids=str,
+)
+def test_adapters(device, scheme, turn, ranks, options):
+    layer = awkward_layer(device, scheme, **{key: options[key] for key in options.keys() - {"rows_alternate"}})
+    ours, plain = adapted(layer, "rows_alternate" in options)
+    dtype = dtype_for(device, turn)
+    factors = random_factors(layer, ranks, dtype if scheme.orders else torch.float32)
+    for tokens in token_counts(device):
+        x, ids, weights = layer.inputs(tokens, dtype=dtype)
+        want = plain(x, ids, weights, *(each.float() for each in factors))
+        assert error(ours(x, ids, weights, *factors), want) < LIMITS[dtype]
+        assert_same_gradients(ours, plain, x, ids, weights, *factors)
+
+
+def test_a_batch_in_pieces(device, monkeypatch):
+    monkeypatch.setattr(rules, "CHUNK_TOKENS", 100)
+    layer = awkward_layer(device, Scheme())
+    x, ids, weights = layer.inputs(250, dtype=dtype_for(device))
+    assert_same_gradients(*adapted(layer), x, ids, weights.to(x.dtype), *random_factors(layer, (4, 4)))
+
+
+def test_no_tokens(device):
+    layer = awkward_layer(device, Scheme())
+    found = gradients(adapted(layer)[0], *layer.inputs(0), *random_factors(layer, (4, 4)))
+    assert len(found) == 6 and not any(each.any() for each in found)
+
+
+@pytest.mark.gpu
+def test_a_whole_step_is_compiled_and_captured():
+    layer = awkward_layer("cuda", Scheme())
+    weight, ours = layer.module.down.with_gating(False), adapted(layer)[0]
+    linear = tm.nn.Linear(random_weight((352, 352), device="cuda")[0])
+
+    def function(x, ids, gains, *factors):
+        y = ours(layer.module(linear(x), ids, gains), ids, gains, *factors)
+        tables = tm.ops.moe_align_block_size(ids, 16, 5)
+        return tm.ops.moe_wna16_marlin_gemm(
+            y, weight, *tables, 16, top_k=2, bias=layer.module.down_bias, topk_weights=gains
+        )
+
+    def step(function):
+        y = function(*inputs)
+        return torch.autograd.grad(y, [each for each in inputs if each.requires_grad], y.detach())
+
+    inputs = [*layer.inputs(700), *random_factors(layer, (4, 4))]
+    inputs = [each.requires_grad_(each.is_floating_point()) for each in inputs]
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        step(function)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        replayed = step(function)
+    for held, new in zip(inputs, layer.inputs(700), strict=False):
+        held.detach().copy_(new)
+    graph.replay()
+    want = step(function)
+    assert all(map(torch.equal, replayed, want))
+    assert all(map(torch.equal, step(torch.compile(function, fullgraph=True)), want))
+
+
+@pytest.mark.parametrize("orders", [0, 2])
+def test_grouped_product(device, orders):
+    layer = Layer(device, scheme=Scheme(orders=orders), bias=torch.float32)
+    x, ids, gains = layer.inputs(9, dtype=dtype_for(device))
     ids[1, 0] = -1
     weight, bias = layer.module.gate_up.with_gating(False), layer.module.gate_up_bias
     tables = tm.ops.moe_align_block_size(ids, 16, 4)
@@ -47,8 +206,7 @@ def test_grouped_product(device):
         return (y * (gains * (ids >= 0))[..., None]).flatten(0, 1)
 
     for function in (ours, torch.compile(ours, fullgraph=True, backend="aot_eager")):
-        for got, want in zip(gradients(function, x, gains), gradients(plain, x.float(), gains), strict=True):
-            assert error(got, want) < LIMITS[x.dtype]
+        assert_same_gradients(function, plain, x, gains)
 
 
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])

@@ -9,6 +9,7 @@ from models import drafter_config
 from reference import SCHEMES, Layer, Scheme
 from samples import SAMPLES
 from stand_in import CARDS, standing_in
+from test_gradients import adapted, gradients, random_factors
 
 import torch_marlin as tm
 from torch_marlin._cuda.gemm.sum_routes import sum_routes
@@ -82,6 +83,27 @@ def test_expert_tiles(card):
 def test_fp8_tiles(card):
     layer = qwen_layer(activation_format="fp8")
     assert tiles_for(card, lambda tokens: layer(*inputs(tokens)), (1, 64, 4096)) == FP8_TILES[card]
+
+
+@each_card
+def test_backward_passes(card):
+    layer = Layer("cpu", 8, 128, 128, Scheme(orders=2), bias=torch.float32)
+    (x, ids, gains), factors = layer.inputs(300), random_factors(layer, (4, 20))
+    weight, tables = layer.module.down, tm.ops.moe_align_block_size(ids, 16, 8)
+    dense = blank_weight(128, 128)
+
+    def step(x, gains, *factors):
+        y = tm.ops.marlin_gemm(adapted(layer)[0](x, ids, gains, *factors), dense)
+        return tm.ops.moe_wna16_marlin_gemm(
+            y, weight, *tables, 16, top_k=2, bias=layer.module.down_bias, topk_weights=gains
+        )
+
+    with standing_in(card) as stand_in:
+        gradients(step, x, gains, *factors)
+    names = [launch.spec.name for launch in stand_in.launches]
+    transposed = [each.spec.variant.transposed for each in stand_in.launches if each.spec.name == "grouped_gemm"]
+    assert transposed[-5:] == [True, True, True, False, True]
+    assert (names.count("factor_gradient"), names.count("low_rank_terms")) == (4, 6)
 
 
 def test_no_fp8_on_an_a100():

@@ -10,11 +10,10 @@ import pytest
 import torch
 from families import IDS, logits, tiny_family, with_values_of
 from generating import PROMPTS, assert_follows_the_model, packed
-from reference import SCHEMES, Layer, error
+from reference import error
 from safetensors.torch import load_file, save_file
 
 import torch_marlin as tm
-from torch_marlin._peft.low_rank import Factors, adapted_experts
 
 EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 BOTH = EXPERTS | {"target_modules": ["q_proj", "o_proj"]}
@@ -62,26 +61,6 @@ def test_their_adapter_and_ours(family, options, tmp_path):
     fresh = peft.get_peft_model(pair(family)[0], config(**options))
     assert {name for name, weight in fresh.named_parameters() if weight.requires_grad} == want.keys()
     assert torch.equal(logits(peft.PeftModel.from_pretrained(pair(family)[0], tmp_path / "ours")), logits(ours))
-
-
-@pytest.mark.parametrize("scheme", [scheme for scheme in SCHEMES if scheme.orders < 2], ids=str)
-def test_zero_terms_give_the_plain_layer(device, scheme):
-    expert_map = torch.tensor([2, -1, 0, 1, 3], device=device)
-    options = {"bias": torch.float32, "expert_map": expert_map, "apply_router_weight_on_input": scheme.zeros}
-    layer = Layer(device, scheme=scheme, **options)
-    module = layer.module
-    terms = [
-        [Factors(torch.randn(4, 2, each.shape[2], device=device), torch.zeros(4, each.shape[1], 2, device=device))]
-        for each in (module.gate_up, module.down)
-    ]
-    # A few tokens' gains have gradients that nearly cancel, which 16 bits do not resolve.
-    dtype, limit, counts = (torch.float32, 1e-4, (1, 200)) if device == "cpu" else (torch.bfloat16, 0.02, (30, 200))
-    for tokens in counts:
-        x, ids, weights = layer.inputs(tokens, dtype=dtype)
-        inputs = x.requires_grad_(), weights.requires_grad_()
-        got, want = adapted_experts(module, x, ids, weights, *terms), module(x, ids, weights)
-        results = [(y, *torch.autograd.grad(y, inputs, x.detach())) for y in (got, want)]
-        assert max(map(error, *results)) < limit
 
 
 def test_switching_disabling_and_compiling(tmp_path):

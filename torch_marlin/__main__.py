@@ -33,7 +33,7 @@ def _build(args: argparse.Namespace) -> None:
         for target in targets
         for dtype in dtypes
         for layer in model.modules()
-        for spec in kernels_of(layer, dtype, target)
+        for spec in kernels_of(layer, dtype, target, args.training)
     ]
     if not needed:
         raise ValueError(f"model: {args.model} has no quantized layers; give --format to build for quantize_model")
@@ -79,6 +79,7 @@ def main(arguments: list[str] | None = None) -> None:
     build.add_argument("--dtype", nargs="+", choices=_DTYPES, help="of the activations; by default the model's")
     build.add_argument("--activation-format", choices=["fp8"])
     build.add_argument("--drafter", help="the folder or Hub name of a drafter that generate will get")
+    build.add_argument("--training", action="store_true", help="also for backward passes and adapters on experts")
     build.add_argument("--nvcc", action="store_true", help="compile with nvcc and ninja, not NVRTC")
     floats = build.add_argument_group("for a model that quantize_model will quantize")
     floats.add_argument("--format")

@@ -77,8 +77,7 @@ def _narrowing(overload: Any, device_type: str) -> Kernel:
 
 
 def _register(name: str, op: Op) -> None:
-    # The private ops are backward passes, which ask the device what to do.
-    _library.define(op.schema, tags=(torch.Tag.cudagraph_unsafe if name[0] == "_" else torch.Tag.pt2_compliant_tag,))
+    _library.define(op.schema, tags=(torch.Tag.pt2_compliant_tag,))
     packet = getattr(torch.ops.marlin, name)
     schema = packet.default._schema
     allocate = _checking(op, schema)

@@ -14,9 +14,10 @@ from ._runtime.target import Target, target_of
 from .meta.checks import HALF_DTYPES
 
 
-def kernels_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target) -> list[Spec]:
-    """The kernels that one module can need, not counting its children. Ours say so in `_cuda_kernels`."""
-    return layer._cuda_kernels(dtype, target) if hasattr(layer, "_cuda_kernels") else []  # type: ignore[operator]
+def kernels_of(layer: torch.nn.Module, dtype: torch.dtype, target: Target, training: bool = False) -> list[Spec]:
+    """The kernels that one module can need, not counting its children. Ours say so in these methods."""
+    methods = ("_cuda_kernels", "_training_kernels") if training else ("_cuda_kernels",)
+    return [spec for name in methods if hasattr(layer, name) for spec in getattr(layer, name)(dtype, target)]
 
 
 def _kinds(base: type[Spec]) -> Iterator[type[Spec]]:

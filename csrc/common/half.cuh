@@ -15,6 +15,11 @@ TM_DEVICE Pair broadcast(Pair pair, int half) {
   return out;
 }
 
+// Two pairs as the rows of a 2 x 2 matrix; `out` gets its columns.
+TM_DEVICE void transpose_pairs(Pair* out, Pair first, Pair second) {
+  out[0] = __byte_perm(first, second, 0x5410), out[1] = __byte_perm(first, second, 0x7632);
+}
+
 // An instruction whose name holds the type, between `before` and `after`.
 #define TM_HALF_ASM(before, after, ...)                        \
   if constexpr (kBf16) asm(before "bf16" after : __VA_ARGS__); \

@@ -49,6 +49,11 @@ TM_DEVICE float load_float(const void* values, i64 index, FloatType type) {
   return value[0];
 }
 
+TM_DEVICE void store_float(void* values, i64 index, FloatType type, float value) {
+  if (type == FloatType::float32) static_cast<float*>(values)[index] = value;
+  else static_cast<u16*>(values)[index] = type == FloatType::float16 ? to_fp16(value) : to_bf16(value);
+}
+
 TM_DEVICE float fast_reciprocal(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;

@@ -21,6 +21,19 @@ __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / 
 
 __host__ __device__ constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
+template <bool kFirst, typename First, typename Second>
+struct Choice {
+  using Type = First;
+};
+
+template <typename First, typename Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+
+template <bool kFirst, typename First, typename Second>
+using Either = typename Choice<kFirst, First, Second>::Type;
+
 TM_DEVICE int lane_id() { return threadIdx.x % 32; }
 
 // The shuffle tells the compiler that a warp agrees, so what follows can use uniform registers.
@@ -158,6 +171,20 @@ TM_DEVICE void copy_bulk(void* shared, const void* global, u32 bytes, Barrier& b
       "l"(global), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy)
       : "memory");
 #endif
+}
+
+// One lane calls this where there are bulk copies; elsewhere the whole warp does.
+template <int kBytes>
+TM_DEVICE void copy_run(void* shared, const void* global, Barrier& barrier, u64 policy) {
+  if (kHasBulkCopy) {
+    if (kBytes) copy_bulk(shared, global, kBytes, barrier, policy);
+  } else {
+#pragma unroll
+    for (int offset = 0; offset < kBytes; offset += 512) {
+      const int mine = offset + 16 * lane_id();
+      if (mine < kBytes) copy_16(static_cast<u8*>(shared) + mine, static_cast<const u8*>(global) + mine);
+    }
+  }
 }
 
 TM_DEVICE void prefetch_bulk(const void* global, u32 bytes) {

@@ -24,6 +24,11 @@ TM_DEVICE void pin(u32 (&fragment)[4]) {
   asm volatile("" : "+r"(fragment[0]), "+r"(fragment[1]), "+r"(fragment[2]), "+r"(fragment[3])::"memory");
 }
 
+// With a plain product between two wgmmas, ptxas wants a second set of registers for the sums.
+TM_DEVICE void multiply_in_place(float& sum, float factor) {
+  asm volatile("mul.f32 %0, %0, %1;" : "+f"(sum) : "f"(factor));
+}
+
 template <int kRegisters>
 TM_DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));

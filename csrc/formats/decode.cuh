@@ -93,20 +93,22 @@ struct LaneWeights {
 
   TM_DEVICE void load_codes(const u8* tile_codes) { load_lane_codes(codes, tile_codes); }
 
+  // `scale` is as decode_scales gives it.
+  TM_DEVICE void set_scales(const LaneSide<F>& side, int group, Pair scale) {
+    constexpr int kNibble = F::kCode == Code::int4 ? 4 : 0;  // half 1's nibbles are decoded where they lie
+    scales[group] = kNibble ? H::mul(scale, H::powers_of_two(0, -kNibble)) : scale;
+    if (F::kHasZeros) {
+      offsets[group] = H::mul(byte_pair(side.zeros, group), H::powers_of_two(0, kNibble) | kSignBits);
+    } else if (F::kIsInteger) {
+      // The zero point is a power of two, so this is exact and a weight is rounded once.
+      offsets[group] = H::mul(scale, (kNibble ? 0x00080008u : 0x00800080u) | kSignBits);
+    }
+  }
+
   TM_DEVICE void load_scales(const u8* tile_scales, const u8* tile_zeros) {
     const LaneSide<F> side(tile_scales, tile_zeros);
-    constexpr int kNibble = F::kCode == Code::int4 ? 4 : 0;  // half 1's nibbles are decoded where they lie
 #pragma unroll
-    for (int group = 0; group < F::kTileGroups; ++group) {
-      const Pair scale = decode_scales(side.scales, group);
-      scales[group] = kNibble ? H::mul(scale, H::powers_of_two(0, -kNibble)) : scale;
-      if (F::kHasZeros) {
-        offsets[group] = H::mul(byte_pair(side.zeros, group), H::powers_of_two(0, kNibble) | kSignBits);
-      } else if (F::kIsInteger) {
-        // The zero point is a power of two, so this is exact and a weight is rounded once.
-        offsets[group] = H::mul(scale, (kNibble ? 0x00080008u : 0x00800080u) | kSignBits);
-      }
-    }
+    for (int group = 0; group < F::kTileGroups; ++group) set_scales(side, group, decode_scales(side.scales, group));
   }
 
   // Register i of a fragment holds two neighbouring columns of half i % 2.

@@ -118,8 +118,8 @@ struct LaneSide {
   Bytes<2 * F::kTileGroups*(F::kScaleBytes ? F::kScaleBytes : 1)> scales = {};
   Bytes<2 * F::kTileGroups> zeros = {};
 
-  TM_DEVICE LaneSide(const u8* tile_scales, const u8* tile_zeros) {
-    if (F::kScaleBytes) scales = reinterpret_cast<const decltype(scales)*>(tile_scales)[lane_id() / 4];
-    if (F::kHasZeros) zeros = reinterpret_cast<const decltype(zeros)*>(tile_zeros)[lane_id() / 4];
+  TM_DEVICE LaneSide(const u8* tile_scales, const u8* tile_zeros, int quad = lane_id() / 4) {
+    if (F::kScaleBytes) scales = reinterpret_cast<const decltype(scales)*>(tile_scales)[quad];
+    if (F::kHasZeros) zeros = reinterpret_cast<const decltype(zeros)*>(tile_zeros)[quad];
   }
 };

@@ -22,6 +22,9 @@ TM_DEVICE float times_sigmoid(float value, float argument) {
   return value * fast_reciprocal(1.0f + fast_exp2(argument * -kLog2E));
 }
 
+// The tanh form of GELU is x * sigmoid(kGeluLinear * x + kGeluCubic * x^3).
+constexpr float kGeluLinear = 1.59576912f, kGeluCubic = 0.07135481f;
+
 // Abramowitz and Stegun's formula 26.2.19, good to 1e-6 in float32. With erff the widest tile spills.
 TM_DEVICE float normal_cdf(float value) {
   const float x = fabsf(value), high = 3.80036e-5f + x * (4.88906e-5f + x * 5.383e-6f);
@@ -60,7 +63,7 @@ struct Epilogue {
     }
     switch (kActivation) {
       case Activation::gelu: return gate * normal_cdf(gate) * up;
-      case Activation::gelu_tanh: return times_sigmoid(gate, gate * (1.59576912f + 0.07135481f * gate * gate)) * up;
+      case Activation::gelu_tanh: return times_sigmoid(gate, gate * (kGeluLinear + kGeluCubic * gate * gate)) * up;
       case Activation::swiglu_oai: return times_sigmoid(gate, output.alpha * gate) * (up + 1.0f);
       case Activation::swiglu_step:
         return at_most(times_sigmoid(gate, gate), output.limit) * at_least(at_most(up, output.limit), -output.limit);

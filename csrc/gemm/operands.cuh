@@ -11,15 +11,10 @@ struct Tokens {
   u32 row_bytes;
   int valid_bytes;  // of a row; the rest of a k tile counts as zero
 
+  TM_DEVICE const u8* row(u32 index) const { return data + u64(index) * row_bytes; }
+
   TM_DEVICE const float* scales_of(u32 row) const { return scales + u64(row) * (row_bytes / 128); }
 };
 
-template <typename F, bool kBesideWgmma, bool kFp8 = F::kFp8>
-struct DecoderFor {
-  using Type = LaneWeights<F, kBesideWgmma>;
-};
-
 template <typename F, bool kBesideWgmma>
-struct DecoderFor<F, kBesideWgmma, true> {
-  using Type = LaneWeightsFp8<F>;
-};
+using DecoderFor = Either<F::kFp8, LaneWeightsFp8<F>, LaneWeights<F, kBesideWgmma>>;

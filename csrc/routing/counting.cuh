@@ -1,4 +1,4 @@
-// The first half of a counting sort of routes by expert.
+// The parts of a counting sort of routes by expert.
 //
 // A piece is blockDim.x routes, and a block places a run of pieces. It counts all routes itself, which
 // costs less than a second launch or an exchange between blocks.
@@ -62,4 +62,20 @@ TM_DEVICE int scan_experts(int experts, const int* later, const int* earlier, in
     __syncthreads();  // warp_sums may be reused, and what visit wrote may be read
   }
   return carry.y;
+}
+
+// Takes the expert's next place, or gives -1. Warps take turns, which keeps an expert's routes in order.
+TM_DEVICE int place_in_order(int expert, int* next) {
+  const u32 peers = __match_any_sync(kAllLanes, expert);
+  const int rank = __popc(peers & ((1u << lane_id()) - 1));
+  int place = -1;
+  for (int turn = 0; turn < blockDim.x / 32; ++turn) {
+    if (turn == threadIdx.x / 32 && expert >= 0) {
+      place = next[expert] + rank;
+      __syncwarp(peers);
+      if (rank == 0) next[expert] += __popc(peers);
+    }
+    __syncthreads();
+  }
+  return place;
 }

@@ -12,20 +12,6 @@ struct Params {
   int block_pieces;  // of each thread block; their number is bounded, so the time is linear in the routes
 };
 
-// Warps take turns, which keeps an expert's routes in order.
-TM_DEVICE void place_in_order(int route, int expert, int* next, int* sorted_routes) {
-  const u32 peers = __match_any_sync(kAllLanes, expert);
-  const int rank = __popc(peers & ((1u << lane_id()) - 1));
-  for (int turn = 0; turn < blockDim.x / 32; ++turn) {
-    if (turn == threadIdx.x / 32 && expert >= 0) {
-      sorted_routes[next[expert] + rank] = route;
-      __syncwarp(peers);
-      if (rank == 0) next[expert] += __popc(peers);
-    }
-    __syncthreads();
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(1024) moe_align_block_size(const __grid_constant__ Params p) {
   extern __shared__ int later[];
   int* next = later + p.routing.experts;
@@ -51,6 +37,7 @@ extern "C" __global__ void __launch_bounds__(1024) moe_align_block_size(const __
   for (int piece = first_piece; piece < end_piece; ++piece) {
     const int route = piece * blockDim.x + threadIdx.x;
     if (piece > first_piece) mine = p.routing.expert_of(route);
-    place_in_order(route, mine, next, p.sorted_token_ids);
+    const int place = place_in_order(mine, next);
+    if (mine >= 0) p.sorted_token_ids[place] = route;
   }
 }

@@ -1,6 +1,7 @@
 // Sorts routes by expert and cuts them into the grouped product's tiles.
 //
-// The order within an expert may differ from run to run. No result depends on it.
+// The order within an expert may differ from run to run. Only a sum over an expert's routes would depend on it. Such a
+// sum needs `extents`, and with them the routes keep their order.
 #include "routing/counting.cuh"
 #include "routing/tiles.cuh"
 
@@ -10,6 +11,7 @@ struct Params {
   int* sources;    // by position: the token
   float* gains;    // by position
   int* positions;  // by route; -1 if it is skipped
+  int2* extents;   // by expert: its first position, and their number; or null
   int max_tokens;
 };
 
@@ -23,13 +25,14 @@ extern "C" __global__ void __launch_bounds__(1024) sort_routes(const __grid_cons
   const int tiles =
       scan_experts(p.routing.experts, later, next, p.max_tokens, [&](int expert, int count, int first, int tile) {
         next[expert] += first;
+        if (p.extents && blockIdx.x == 0) p.extents[expert] = {first, count};
         for (int index = blockIdx.x; index * p.max_tokens < count; index += gridDim.x) {
           p.table.tiles[tile + index] = make_tile(expert, first, count, index, p.max_tokens);
         }
       });
   if (route == 0) p.table.publish(tiles);
 
-  const int position = mine >= 0 ? atomicAdd(next + mine, 1) : -1;
+  const int position = p.extents ? place_in_order(mine, next) : mine >= 0 ? atomicAdd(next + mine, 1) : -1;
   if (route < p.routing.routes) p.positions[route] = position;
   if (mine >= 0) {
     p.sources[position] = route / p.routing.top_k;

@@ -20,7 +20,7 @@ TM_DEVICE TokenTile make_tile(int expert, int first, int count, int index, int m
   return {expert, first + before, min(count - before, kBandTiles * max_tokens), index % kBandTiles};
 }
 
-constexpr int kItemCounters = 2;  // one for each product that may read the tiles
+constexpr int kItemCounters = 3;  // one for each product that may read the tiles
 
 // What the routing kernels leave for the grouped products.
 struct TileTable {

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..meta.adapters import FACTORS
 from ..meta.registry import gradient
 from .kernel import Gradients
 
@@ -14,8 +15,13 @@ def fused_moe(of_out: Tensor, arguments: dict[str, Any], integers: list[Tensor])
     if arguments["x_scales"] is not None:
         return {"residual": of_out}
     # With FP8 activations this is the gradient of the layer without their rounding.
-    of_x, of_weights = torch.ops.marlin._fused_moe_backward(of_out, **arguments)
-    return {"x": of_x, "topk_weights": of_weights, "residual": of_out}
+    return _adapted_moe(of_out, arguments, integers)
+
+
+@gradient
+def _adapted_moe(of_out: Tensor, arguments: dict[str, Any], integers: list[Tensor]) -> Gradients:
+    found = torch.ops.marlin._fused_moe_backward(of_out, **arguments)
+    return dict(zip(("x", "topk_weights", *FACTORS), found, strict=True), residual=of_out)
 
 
 @gradient

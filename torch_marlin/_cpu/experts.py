@@ -1,5 +1,7 @@
 """The expert layer on the CPU."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -7,8 +9,10 @@ from torch.nn.functional import pad
 from .. import _activations
 from .._weights.formats import FP8_BLOCK
 from .._weights.scales import scale_values
+from ..meta.adapters import AdaptedMoe
 from ..meta.experts import FusedMoe
 from ..meta.registry import on_cpu
+from .low_rank import add_low_rank
 from .products import project_routes
 from .quantization import quantize_groups
 from .routing import local_experts
@@ -28,12 +32,14 @@ def _round_to_fp8(x: Tensor) -> Tensor:
     return _dequantize(codes.flatten(1)[:, : x.shape[1]], scales)
 
 
-def _sum_experts(call: FusedMoe, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, dtype: torch.dtype) -> Tensor:
+def _sum_experts(given: AdaptedMoe, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, dtype: torch.dtype) -> Tensor:
+    call = given.layer
     experts, (tokens, top_k) = local_experts(topk_ids, call.gate_up.shape[0], call.expert_map), topk_ids.shape
     gains = topk_weights.reshape(-1, 1)
     operands, on_input = torch.float32 if call.activation_format else dtype, call.apply_router_weight_on_input
 
     inner = project_routes(x, call.gate_up, call.gate_up_layout, experts, top_k, operands, call.batch_invariant)
+    add_low_rank(inner, x, given.gate_up, call.gate_up_layout, experts, top_k)
     if on_input:
         inner *= gains
     if call.gate_up_bias is not None:
@@ -47,6 +53,7 @@ def _sum_experts(call: FusedMoe, x: Tensor, topk_ids: Tensor, topk_weights: Tens
         inner = _round_to_fp8(inner.to(dtype))
 
     y = project_routes(inner, call.down, call.down_layout, experts, 1, operands, call.batch_invariant)
+    add_low_rank(y, inner, given.down, call.down_layout, experts, 1)
     if call.down_bias is not None:
         y += call.down_bias[experts]
     if not on_input:
@@ -55,9 +62,8 @@ def _sum_experts(call: FusedMoe, x: Tensor, topk_ids: Tensor, topk_weights: Tens
     return y.view(tokens, top_k, y.shape[1]).sum(1)
 
 
-@on_cpu
-def fused_moe(out: Tensor, call: FusedMoe) -> None:
-    x = call.x
+def _run(out: Tensor, given: AdaptedMoe) -> None:
+    call, x = given.layer, given.layer.x
     if call.x_scales is not None:
         x = _dequantize(x, call.x_scales)
     elif call.activation_format:
@@ -65,8 +71,18 @@ def fused_moe(out: Tensor, call: FusedMoe) -> None:
     if not call.gate_up.shape[0]:
         total = torch.zeros_like(out)
     elif x.shape[0] <= _CHUNK_TOKENS:
-        total = _sum_experts(call, x, call.topk_ids, call.topk_weights, out.dtype)
+        total = _sum_experts(given, x, call.topk_ids, call.topk_weights, out.dtype)
     else:
         chunks = zip(*(each.split(_CHUNK_TOKENS) for each in (x, call.topk_ids, call.topk_weights)), strict=True)
-        total = torch.cat([_sum_experts(call, rows, ids, weights, out.dtype) for rows, ids, weights in chunks])
+        total = torch.cat([_sum_experts(given, rows, ids, weights, out.dtype) for rows, ids, weights in chunks])
     out.copy_(total if call.residual is None else total + call.residual)
+
+
+@on_cpu
+def fused_moe(out: Tensor, call: FusedMoe) -> None:
+    _run(out, AdaptedMoe(call))
+
+
+@on_cpu
+def _adapted_moe(out: Tensor, *args: Any) -> None:
+    _run(out, AdaptedMoe.of(*args))

@@ -58,8 +58,7 @@ def by_expert(owners: Tensor) -> Iterator[tuple[int, Tensor]]:
 
 
 def routes_in_tables(call: GroupedProduct) -> Iterator[tuple[int, Tensor]]:
-    room = min(len(call.sorted_token_ids), len(call.expert_ids) * call.block_size)
-    used = max(0, min(int(call.num_tokens_post_padded), room))
+    used = max(0, min(int(call.num_tokens_post_padded), call.entries))
     entries, routes = call.sorted_token_ids[:used].long(), len(call.x) * call.top_k
     owners = local_experts(call.expert_ids.repeat_interleave(call.block_size)[:used], len(call.weight), None)
     for expert, positions in by_expert(torch.where((entries >= 0) & (entries < routes), owners, -1)):

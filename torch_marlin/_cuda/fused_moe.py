@@ -1,7 +1,6 @@
 """`fused_moe`: which kernels run, and in what order."""
 
-import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,16 +10,20 @@ from .._runtime import driver
 from .._runtime.chain import Chain
 from .._runtime.repeats import Work
 from .._runtime.spec import Spec
-from .._runtime.target import Target, target_of
+from .._runtime.target import Target
 from .._weights.layout import parse_layout
+from ..meta.adapters import AdaptedMoe
 from ..meta.experts import FusedMoe
-from ..meta.registry import on_cuda_repeating
+from ..meta.registry import on_cuda, on_cuda_repeating
 from .gemm.few_tokens import FewTokens
 from .gemm.fusion import ResidualParams
-from .gemm.grouped_gemm import GroupedGemm
+from .gemm.grouped_gemm import GroupedGemm, Variant
 from .gemm.operands import EpilogueSettings, FormatSettings, Tokens, Weights
 from .gemm.reorder_columns import ReorderColumns, reorder_columns
 from .gemm.sum_routes import SumRoutes, sum_routes
+from .low_rank.low_rank_terms import LowRankTerms
+from .low_rank.transpose_factor import TransposeFactor
+from .low_rank.updates import Update
 from .quantize.quantize_tokens import QuantizeTokens, quantize_tokens
 from .routing.routing import RoutingParams
 from .routing.sort_routes import SortRoutes, sort_routes
@@ -33,6 +36,33 @@ class Layer(NamedTuple):
     up: Weights
     down: Weights
     settings: tuple[float, float]  # the activation's alpha and limit
+    up_update: Update | None
+    down_update: Update | None
+
+    @staticmethod
+    def of(given: AdaptedMoe, dtype: torch.dtype) -> "Layer":
+        call = given.layer
+        return Layer(
+            up=Weights("gate_up", call.gate_up, parse_layout(call.gate_up_layout), call.gate_up_bias),
+            down=Weights("down", call.down, parse_layout(call.down_layout), call.down_bias),
+            settings=_activations.resolve(call.activation, call.alpha, call.limit),
+            up_update=Update.of(given.gate_up, dtype),
+            down_update=Update.of(given.down, dtype),
+        )
+
+
+def pieces_of(call: FusedMoe) -> list[tuple[slice, RoutingParams]]:
+    """The tokens that go together, and their routing. None if no route can have an expert."""
+    routing = RoutingParams.of(call.topk_ids, call.topk_weights, call.expert_map, experts=len(call.gate_up))
+    if not (routing.routes and routing.experts and routing.global_experts):
+        return []
+    parts = [slice(start, start + rules.CHUNK_TOKENS) for start in range(0, len(call.x), rules.CHUNK_TOKENS)]
+    if len(parts) == 1:
+        return [(parts[0], routing)]
+    return [
+        (part, RoutingParams.of(call.topk_ids[part], call.topk_weights[part], call.expert_map, routing.experts))
+        for part in parts
+    ]
 
 
 class ExpertsPlan:
@@ -47,6 +77,7 @@ class ExpertsPlan:
         activation: str,
         fp8: bool,
         weights_on_input: bool,
+        adapted: bool = False,
     ) -> None:
         if fp8:
             target.require_fp8("activation_format")
@@ -57,14 +88,14 @@ class ExpertsPlan:
             dtype, activation, "input" if weights_on_input else "none", "fp8" if fp8 else "rows"
         )
         weighting = EpilogueSettings(dtype, gain="output")
-        self._grouped_up = GroupedGemm.family(up, up_format, activating, target)
-        self._grouped_down = GroupedGemm.family(down, down_format, weighting, target)
+        self._grouped_up = GroupedGemm.family(up, up_format, activating, target, Variant(adapted=adapted))
+        self._grouped_down = GroupedGemm.family(down, down_format, weighting, target, Variant(adapted=adapted))
         # The slowest to compile come first.
         self.specs: list[Spec] = [*reversed(self._grouped_up), *reversed(self._grouped_down)]
 
         table = table_for(target)
         # An FP8 output is gathered within a cluster.
-        self.has_few_path = (target.has_clusters or not fp8) and rules.fits_grid(table.few_down, down)
+        self.has_few_path = not adapted and (target.has_clusters or not fp8) and rules.fits_grid(table.few_down, down)
         if self.has_few_path:
             storing = activating._replace(destination="scattered") if down.orders == 1 else activating
             summing = EpilogueSettings(dtype) if weights_on_input else weighting
@@ -76,6 +107,8 @@ class ExpertsPlan:
             self.specs.append(ReorderColumns())
         if fp8:
             self.specs.append(QuantizeTokens(dtype))
+        if adapted:
+            self.specs += [LowRankTerms(dtype), TransposeFactor()]
 
     def _empty_inner(self, routes: int, like: Tensor) -> Tokens:
         if self.fp8:
@@ -83,7 +116,7 @@ class ExpertsPlan:
         return Tokens(like.new_empty(routes, self.down.columns))
 
     def few(self, out: Tensor, x: Tokens, routing: RoutingParams, layer: Layer, residual: Tensor | None) -> Work:
-        up, down, settings = layer
+        up, down, settings = layer[:3]
         chain = Chain(out.get_device())
         inner = self._empty_inner(routing.routes, out)
         scratch, routes_per_row = [*inner], routing.top_k
@@ -102,7 +135,7 @@ class ExpertsPlan:
         return Work(chain.launches, [tensor for tensor in scratch if tensor is not None])
 
     def grouped(self, out: Tensor, x: Tokens, routing: RoutingParams, layer: Layer, residual: Tensor | None) -> None:
-        up, down, settings = layer
+        up, down, settings, up_update, down_update = layer
         chain = Chain(out.get_device())
         which = rules.pick_grouped([spec.tile for spec in self._grouped_up], routing.routes, routing.global_experts)
         first, second = self._grouped_up[which], self._grouped_down[which]
@@ -111,52 +144,59 @@ class ExpertsPlan:
         tables = sort_routes(chain, routing, first.tile.max_tokens, out.device)
         up_gains, down_gains = (tables.gains, None) if self.weights_on_input else (None, tables.gains)
         sources: int | None = tables.sources
+        addend = up_update and up_update.forward(chain, x, sources, tables)
         if self.up.orders:
             x, sources = reorder_columns(chain, x, up, routing, routing.top_k, tables.positions), None
         inner = self._empty_inner(routing.routes, out)
-        first.launch(chain, self.target, inner.as_output(*settings), x, up, tables, sources=sources, gains=up_gains)
+        first.launch(
+            chain,
+            self.target,
+            inner.as_output(*settings),
+            x,
+            up,
+            tables,
+            sources=sources,
+            gains=up_gains,
+            addend=addend,
+        )
         del x  # a reordered or quantized copy makes room for the routes
+        addend = down_update and down_update.forward(chain, inner, None, tables)
         if self.down.orders:
             inner = reorder_columns(chain, inner, down, routing, routes_per_row=0, positions=tables.positions)
         routes = out.new_empty(routing.routes, self.down.rows)
-        second.launch(chain, self.target, Tokens(routes).as_output(), inner, down, tables, gains=down_gains)
+        second.launch(
+            chain, self.target, Tokens(routes).as_output(), inner, down, tables, gains=down_gains, addend=addend
+        )
         sum_routes(chain, out, routes, tables.positions, residual)
 
 
-@functools.cache
-def _loaded_plan(
-    device_index: int, dtype: torch.dtype, layouts: tuple[str, str], activation: str, fp8: bool, weights_on_input: bool
-) -> ExpertsPlan:
-    plan = ExpertsPlan(target_of(device_index), dtype, *layouts, activation, fp8, weights_on_input)
-    driver.load(plan.specs, device_index)
-    return plan
-
-
-driver.on_forget(_loaded_plan.cache_clear)
+def _run(out: Tensor, given: AdaptedMoe, adapted: bool) -> Work | None:
+    call = given.layer
+    layouts, fp8 = (call.gate_up_layout, call.down_layout), call.activation_format == "fp8"
+    settings = (call.activation, fp8, call.apply_router_weight_on_input, adapted)
+    plan = driver.loaded_plan(ExpertsPlan, out.get_device(), out.dtype, *layouts, *settings)
+    if not (pieces := pieces_of(call)):
+        out.zero_() if call.residual is None else out.copy_(call.residual)
+        return None
+    x, layer, routing = aligned_rows(call.x), Layer.of(given, out.dtype), pieces[0][1]
+    residual = None if call.residual is None else aligned(call.residual)
+    are_few = rules.takes_few_path(len(out), routing.top_k, routing.global_experts)
+    if are_few and plan.has_few_path and not call.batch_invariant:
+        return plan.few(out, Tokens(x, call.x_scales), routing, layer, residual)
+    if len(pieces) == 1:
+        plan.grouped(out, Tokens(x, call.x_scales), routing, layer, residual)
+        return None
+    for part, routing in pieces:
+        scales = None if call.x_scales is None else call.x_scales[part]
+        plan.grouped(out[part], Tokens(x[part], scales), routing, layer, None if residual is None else residual[part])
+    return None
 
 
 @on_cuda_repeating
 def fused_moe(out: Tensor, call: FusedMoe) -> Work | None:
-    layouts, fp8 = (call.gate_up_layout, call.down_layout), call.activation_format == "fp8"
-    plan = _loaded_plan(out.get_device(), out.dtype, layouts, call.activation, fp8, call.apply_router_weight_on_input)
-    routing = RoutingParams.of(call.topk_ids, call.topk_weights, call.expert_map, experts=len(call.gate_up))
-    if not (routing.routes and routing.experts and routing.global_experts):
-        out.zero_() if call.residual is None else out.copy_(call.residual)
-        return None
-    x, tokens = aligned_rows(call.x), len(out)
-    up = Weights("gate_up", call.gate_up, plan.up, call.gate_up_bias)
-    down = Weights("down", call.down, plan.down, call.down_bias)
-    layer = Layer(up, down, _activations.resolve(call.activation, call.alpha, call.limit))
-    residual = None if call.residual is None else aligned(call.residual)
-    are_few = rules.takes_few_path(tokens, routing.top_k, routing.global_experts)
-    if are_few and plan.has_few_path and not call.batch_invariant:
-        return plan.few(out, Tokens(x, call.x_scales), routing, layer, residual)
-    if tokens <= rules.CHUNK_TOKENS:
-        plan.grouped(out, Tokens(x, call.x_scales), routing, layer, residual)
-        return None
-    for start in range(0, tokens, rules.CHUNK_TOKENS):
-        part = slice(start, start + rules.CHUNK_TOKENS)
-        routing = RoutingParams.of(call.topk_ids[part], call.topk_weights[part], call.expert_map, routing.experts)
-        scales = None if call.x_scales is None else call.x_scales[part]
-        plan.grouped(out[part], Tokens(x[part], scales), routing, layer, None if residual is None else residual[part])
-    return None
+    return _run(out, AdaptedMoe(call), adapted=False)
+
+
+@on_cuda
+def _adapted_moe(out: Tensor, *args: Any) -> None:
+    _run(out, AdaptedMoe.of(*args), adapted=True)

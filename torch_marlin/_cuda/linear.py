@@ -1,6 +1,5 @@
 """`fused_linear` and `fused_qkv`: which kernels run, and in what order."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +9,7 @@ from .._runtime import driver
 from .._runtime.chain import Chain
 from .._runtime.repeats import Work
 from .._runtime.spec import Spec
-from .._runtime.target import Target, target_of
+from .._runtime.target import Target
 from ..meta.decoder import FusedLinear, FusedQkv, Projection
 from ..meta.registry import on_cuda_repeating
 from .gemm.few_floats import FewFloats, InputParams, MatrixParams
@@ -132,23 +131,12 @@ class LinearPlan:
             self.specs.append(RmsNorm(dtype))
 
 
-@functools.cache
-def _loaded_plan(
-    device_index: int, dtype: torch.dtype, layouts: tuple[str | None, ...], normed: bool, settled: bool
-) -> LinearPlan:
-    plan = LinearPlan(target_of(device_index), dtype, layouts, normed, settled)
-    driver.load(plan.specs, device_index)
-    return plan
-
-
-driver.on_forget(_loaded_plan.cache_clear)
-
-
 def _project(
     outs: Sequence[Tensor], call: FusedLinear | FusedQkv, parts: Sequence[Projection], residual: ResidualParams
 ) -> Work | None:
     x, layouts = call.x, tuple(part.layout for part in parts)
-    products = _loaded_plan(x.get_device(), x.dtype, layouts, call.norm_weight is not None, call.settled).products
+    normed = call.norm_weight is not None
+    products = driver.loaded_plan(LinearPlan, x.get_device(), x.dtype, layouts, normed, call.settled).products
     rows, norm = as_rows(x), NormParams.of(call.norm_weight, call.eps)
     check_route_count("x", len(rows))
     if not len(rows):

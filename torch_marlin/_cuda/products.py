@@ -1,17 +1,13 @@
 """`marlin_gemm` and `moe_wna16_marlin_gemm`: which kernels run, and in what order."""
 
-import functools
-
 import torch
 from torch import Tensor
 
 from .._runtime import driver
 from .._runtime.chain import Chain
-from .._runtime.params import float_type
 from .._runtime.repeats import Work
 from .._runtime.spec import Spec
-from .._runtime.target import Target, target_of
-from .._weights.formats import ceil_div
+from .._runtime.target import Target
 from .._weights.layout import parse_layout
 from ..meta.products import GroupedProduct
 from ..meta.registry import on_cuda, on_cuda_repeating
@@ -19,10 +15,9 @@ from .gemm.few_tokens import FewTokens
 from .gemm.grouped_gemm import GroupedGemm
 from .gemm.operands import EpilogueSettings, FormatSettings, Tokens, Weights
 from .gemm.reorder_columns import ReorderColumns, reorder_columns
-from .routing.adopt_tables import AdoptParams, AdoptTables
+from .routing.adopt_tables import AdoptTables, adopt_tables
 from .routing.routing import RoutingParams, check_route_count
-from .routing.tables import Tables
-from .tensors import aligned_rows, as_rows, contiguous
+from .tensors import aligned_rows, as_rows
 from .tuning import rules
 from .tuning.tables import table_for
 
@@ -54,27 +49,17 @@ class ProductPlan:
             rows = reorder_columns(chain, rows, weights)
         few = None if batch_invariant else rules.pick_dense_few(tokens, self.layout, self.target)
         if few is None:
-            product = self.grouped[rules.pick_dense_grouped(tokens, self.layout, self.target)]
+            product = self.grouped[rules.pick_dense_grouped(tokens, self.layout.rows, self.target)]
             product.launch(chain, self.target, output, rows, weights)
         else:
             self.few[few].launch(chain, self.target, output, rows, weights)
-
-
-@functools.cache
-def _loaded_plan(device_index: int, dtype: torch.dtype, layout: str, dense: bool) -> ProductPlan:
-    plan = ProductPlan(target_of(device_index), dtype, layout, dense)
-    driver.load(plan.specs, device_index)
-    return plan
-
-
-driver.on_forget(_loaded_plan.cache_clear)
 
 
 @on_cuda_repeating
 def marlin_gemm(
     out: Tensor, x: Tensor, weight: Tensor, layout: str, bias: Tensor | None = None, batch_invariant: bool = False
 ) -> Work | None:
-    plan = _loaded_plan(x.get_device(), x.dtype, layout, dense=True)
+    plan = driver.loaded_plan(ProductPlan, x.get_device(), x.dtype, layout, True)
     weights, rows = Weights("weight", weight, plan.layout, bias), Tokens(as_rows(x))
     check_route_count("x", len(rows.values))
     if not len(rows.values):
@@ -85,39 +70,17 @@ def marlin_gemm(
 
 @on_cuda
 def moe_wna16_marlin_gemm(out: Tensor, call: GroupedProduct) -> None:
-    x, expert_ids, block_size = call.x, call.expert_ids, call.block_size
-    plan = _loaded_plan(x.get_device(), x.dtype, call.layout, dense=False)
-    routes, experts = len(out), len(call.weight)
-    entries = min(len(call.sorted_token_ids), len(expert_ids) * block_size)
-    check_route_count("sorted_token_ids", max(routes, entries))
+    x, routes, experts = call.x, len(out), len(call.weight)
+    plan = driver.loaded_plan(ProductPlan, x.get_device(), x.dtype, call.layout, False)
+    check_route_count("sorted_token_ids", max(routes, call.entries))
     out.zero_()
-    if not (routes and experts and entries):
+    if not (routes and experts and call.entries):
         return
     weights, rows = Weights("weight", call.weight, plan.layout, call.bias), Tokens(aligned_rows(x))
-    product = plan.grouped[rules.first_holding([spec.tile for spec in plan.grouped], block_size)]
-    blocks, pieces = ceil_div(entries, block_size), ceil_div(block_size, product.tile.max_tokens)
-    tables = Tables(blocks * pieces, entries, x.device)
-    owners = expert_ids.new_full((routes, 1), -1) if plan.layout.orders else None
-    params = AdoptParams(
-        sorted_token_ids=call.sorted_token_ids.contiguous(),
-        expert_ids=expert_ids.contiguous(),
-        num_tokens_post_padded=call.num_tokens_post_padded,
-        topk_weights=contiguous(call.topk_weights),
-        table=tables.params,
-        sources=tables.sources,
-        gains=tables.gains,
-        targets=tables.targets,
-        route_experts=owners,
-        weights_type=float_type(call.topk_weights),
-        entries=entries,
-        block_size=block_size,
-        max_tokens=product.tile.max_tokens,
-        experts=experts,
-        routes=routes,
-        routes_per_row=call.top_k if owners is None else 1,
-    )
+    product = plan.grouped[rules.first_holding([spec.tile for spec in plan.grouped], call.block_size)]
+    owners = call.expert_ids.new_full((routes, 1), -1) if plan.layout.orders else None
     chain, output = Chain(x.get_device()), Tokens(out).as_output()
-    chain.launch(AdoptTables(), params, (blocks, pieces, 1), (32, 1, 1))
+    tables = adopt_tables(chain, call, product.tile.max_tokens, call.top_k if owners is None else 1, owners)
     if owners is not None:
         rows = reorder_columns(chain, rows, weights, RoutingParams.of(owners, None, None, experts), call.top_k)
     product.launch(

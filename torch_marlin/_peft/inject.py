@@ -36,8 +36,6 @@ def _obstacle(layer: Experts) -> str | None:
         return "one rank's share of a layer"
     if layer.activation_format is not None:
         return f"a layer with activation_format={layer.activation_format!r}"
-    if layer.gate_up._layout.orders == 2:
-        return "a layer whose gate and up projections have different activation orders"
     return None if type(layer) is Experts else f"a {type(layer).__name__}"
 
 

@@ -9,10 +9,12 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor
 
+from .._runtime.spec import Spec
+from .._runtime.target import Target
 from .._weights.tiling import chunks
 from .._weights.weight import QuantizedWeight, quantize
 from ..nn import Experts
-from .low_rank import Factors, adapted_experts, joined
+from .experts import Factors, adapted_experts, joined
 
 
 def weight_names(layer: Experts) -> dict[str, str]:
@@ -37,6 +39,11 @@ def _rounded_again(weight: QuantizedWeight, update: Callable[[slice], Tensor]) -
 class _Merging:
     """The weight from before a merge is kept, so that unmerging is exact."""
 
+    _rows_alternate = False  # the adapter's gate and up rows, as in the float model
+
+    def _factors(self: Any, name: str) -> Factors:
+        return Factors(self.lora_A[name].weight, self.lora_B[name].weight, self.scaling[name])
+
     def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
         names = [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]
         if not names:
@@ -51,8 +58,8 @@ class _Merging:
             stacklevel=2,
         )
         with torch.no_grad():
-            a, b = joined([self._factors(name) for name in names])
-            merged = _rounded_again(weight, lambda some: b[some].float() @ a[some].float())
+            factors = joined([self._factors(name) for name in names], experts := len(weight.packed))
+            merged = _rounded_again(weight, lambda some: factors.update(some, experts, self._rows_alternate))
         vars(self).setdefault("_unmerged", weight)  # not as a child, which would be saved
         setattr(base, key, merged)
         self.merged_adapters += names
@@ -67,14 +74,9 @@ class _Merging:
 class Linear(_Merging, lora.Linear):
     _weight_name = "weight"
 
-    def _factors(self, name: str) -> Factors:
-        return Factors(self.lora_A[name].weight[None], self.scaling[name] * self.lora_B[name].weight[None])
-
 
 class ParamWrapper(_Merging, lora.ParamWrapper):
     """PEFT knows its wrappers by this name. One wraps the other, and the outer one computes for both."""
-
-    _rows_alternate: bool  # the adapter's gate and up rows, as in the float model
 
     def look_over(self, rows_alternate: bool) -> None:
         base = self.get_base_layer()
@@ -84,10 +86,8 @@ class ParamWrapper(_Merging, lora.ParamWrapper):
     def get_param(self) -> Tensor:
         return stand_in(getattr(self.get_base_layer(), self._weight_name))
 
-    def _factors(self, name: str) -> Factors:
-        a = self.lora_A[name].weight.unflatten(0, (self.num_experts, -1))
-        b = self.scaling[name] * self.lora_B[name].weight.unflatten(1, (-1, self.num_experts)).permute(2, 0, 1)
-        return Factors(a, torch.cat((b[:, 0::2], b[:, 1::2]), 1) if self._rows_alternate else b)
+    def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
+        return self.get_base_layer()._cuda_kernels(dtype, target, adapted=True)
 
     def _active_factors(self) -> list[Factors]:
         if self.disable_adapters:
@@ -98,10 +98,10 @@ class ParamWrapper(_Merging, lora.ParamWrapper):
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, **kwargs: Any) -> Tensor:
         self._check_forward_args(x, **kwargs)
         terms: dict[str, list[Factors]] = {"gate_up": [], "down": []}
-        layer = self
+        layer, rows_alternate = self, False
         while isinstance(layer, ParamWrapper):
             terms[layer._weight_name] += layer._active_factors()
-            layer = layer.base_layer
+            layer, rows_alternate = layer.base_layer, rows_alternate or layer._rows_alternate
         if not any(terms.values()):
             return layer(x, topk_ids, topk_weights)
-        return adapted_experts(layer, x, topk_ids, topk_weights, terms["gate_up"], terms["down"])
+        return adapted_experts(layer, x, topk_ids, topk_weights, terms["gate_up"], terms["down"], rows_alternate)

@@ -10,7 +10,7 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
@@ -147,7 +147,20 @@ def kernel(spec: Spec, device_index: int) -> Kernel:
     return _loaded.get((spec, device_index)) or load([spec], device_index)[spec]
 
 
-_forgetting: list[Callable[[], None]] = [_loaded.clear, target_of.cache_clear]
+_plans: dict[tuple[Any, ...], Any] = {}
+Plan = TypeVar("Plan")
+
+
+def loaded_plan(kind: Callable[..., Plan], device_index: int, *settings: Any) -> Plan:
+    """`kind(target, *settings)`, made once, with its `specs` loaded."""
+    if (plan := _plans.get(key := (kind, device_index, *settings))) is None:
+        plan = kind(target_of(device_index), *settings)
+        load(cast(Any, plan).specs, device_index)
+        _plans[key] = plan
+    return plan
+
+
+_forgetting: list[Callable[[], None]] = [_loaded.clear, _plans.clear, target_of.cache_clear]
 on_forget = _forgetting.append  # for whatever else keeps loaded kernels, or the choice of them
 
 

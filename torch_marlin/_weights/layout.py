@@ -113,11 +113,6 @@ class Layout:
 _TEXT = re.compile(r"(\w+) (\d+)x(\d+) g(-?\d+) (\w+) z([01]) a([01]) o([012])(?: t(\d+))?")
 
 
-def without_gating(text: str) -> str:
-    """The same bytes as a plain matrix, in which gate and up rows alternate. They must share their activation order."""
-    return text.replace(" a1 ", " a0 ")
-
-
 @functools.cache
 def parse_layout(text: str) -> Layout:
     match = _TEXT.fullmatch(text)

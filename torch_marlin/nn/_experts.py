@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _activations, ops
+from .._cuda.backward import ExpertsBackwardPlan
 from .._cuda.fused_moe import ExpertsPlan
 from .._runtime.spec import Spec
 from .._runtime.target import Target
@@ -149,9 +150,19 @@ class Experts(torch.nn.Module):
         """For a subclass to bring its own behaviour to a rank's share of it."""
         return share
 
-    def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
+    def _cuda_kernels(self, dtype: torch.dtype, target: Target, adapted: bool = False) -> list[Spec]:
         layouts, fp8 = (self.gate_up.layout, self.down.layout), self.activation_format == "fp8"
-        return ExpertsPlan(target, dtype, *layouts, self.activation, fp8, self.apply_router_weight_on_input).specs
+        on_input = self.apply_router_weight_on_input
+        return ExpertsPlan(target, dtype, *layouts, self.activation, fp8, on_input, adapted).specs
+
+    def _training_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
+        """Those of the backward pass, and of both passes with an adapter."""
+        settings = (self.gate_up.layout, self.down.layout, self.activation, self.apply_router_weight_on_input)
+        specs = ExpertsBackwardPlan(target, dtype, *settings, adapted=False).specs
+        if self.activation_format is None:
+            specs += self._cuda_kernels(dtype, target, adapted=True)
+            specs += ExpertsBackwardPlan(target, dtype, *settings, adapted=True).specs
+        return specs
 
     # torch.distributed.checkpoint takes tensors of one name for copies of each other, and saves only one. So the
     # keys of a rank's share name the rank. That name is an attribute too, since its helpers walk along each key.

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from .._cuda.backward import TransposedPlan
 from .._cuda.products import ProductPlan
 from .._runtime.spec import Spec
 from .._runtime.target import Target
@@ -51,6 +52,9 @@ class Linear(torch.nn.Linear):
 
     def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
         return ProductPlan(target, dtype, self.weight.layout, dense=True).specs
+
+    def _training_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
+        return TransposedPlan(target, dtype, self.weight.layout).specs
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

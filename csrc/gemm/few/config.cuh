@@ -37,7 +37,7 @@ template <typename Format, typename Tile, typename Epilogue>
 struct Config {
   using F = Format;
   using E = Epilogue;
-  using Lane = typename DecoderFor<F, false>::Type;
+  using Lane = DecoderFor<F, false>;
 
   static constexpr Role kRole = Tile::kRole;
   static constexpr int kMaxTokens = Tile::kMaxTokens;

@@ -4,6 +4,7 @@
 #include "common/wgmma.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/operands.cuh"
+#include "low_rank/factor.cuh"
 #include "routing/tiles.cuh"
 
 namespace grouped {
@@ -12,6 +13,8 @@ struct Params {
   Weights weights;
   Output output;
   Tokens x;
+  Factor<const u16> factor;  // with `terms`, if it is adapted
+  const u16* terms;
   const TokenTile* tiles;  // null: one dense matrix times `dense_tokens` rows
   const int* tile_count;
   int* next_item;  // this product's own counter, which starts at zero
@@ -25,8 +28,8 @@ struct Params {
   int tiles_are_settled;  // no running kernel writes them or their count
 };
 
-// `Tile` is `GroupedTile` of _cuda/tuning/tiles.py.
-template <typename Format, typename Tile, typename Epilogue, int kBlockSharedBytes>
+// `Tile` is `GroupedTile` of _cuda/tuning/tiles.py, and `Variant` is that of _cuda/gemm/grouped_gemm.py.
+template <typename Format, typename Tile, typename Epilogue, typename Variant, int kBlockSharedBytes>
 struct Config {
   using F = Format;
   using E = Epilogue;
@@ -40,10 +43,12 @@ struct Config {
   static constexpr int kMaxStages = Tile::kMaxStages;
   static constexpr int kSharedBytes = kBlockSharedBytes;
 
+  static constexpr bool kTransposed = Variant::kTransposed;
+  static constexpr bool kAdapted = Variant::kAdapted;
   static constexpr bool kUsesWgmma = kWgmmaSteps > 0;
   static constexpr bool kQuantizesOutput = E::kDestination == Destination::fp8;
   static constexpr Operand kOperand = F::kFp8 ? Operand::e4m3 : F::H::kBf16 ? Operand::bfloat16 : Operand::float16;
-  using Lane = typename DecoderFor<F, kUsesWgmma>::Type;
+  using Lane = DecoderFor<F, kUsesWgmma>;
 
   static constexpr int kProducerWarps = 4 / kTeams;  // of a team
   static constexpr int kProducers = 32 * kProducerWarps;
@@ -62,6 +67,13 @@ struct Config {
   static constexpr int kSlabScaleBytes = kStageSpans * kSlabTiles * F::kTileScaleBytes;
   static constexpr int kSlabZeroBytes = kStageSpans * kSlabTiles * F::kTileZeroBytes;
 
+  // The length of a result before its activation, and that of the sums in runs of 64.
+  TM_DEVICE static int outputs(const Params& p) { return kTransposed ? p.output.width : p.weights.rows; }
+  TM_DEVICE static int k_tiles(const Params& p) {
+    return kTransposed ? ceil_div(p.weights.rows, kTileK) : p.weights.k_tiles;
+  }
+
+  static_assert(!F::kFp8 || !(kTransposed || kAdapted), "these take 16-bit tokens");
   static_assert(kProducerWarps >= kSlabs, "a warp copies one slab");
   static_assert(kDepth % F::kSpanTiles == 0 || F::kSpanTiles % kDepth == 0,
                 "a stage holds whole groups, or lies in one");

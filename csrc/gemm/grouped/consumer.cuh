@@ -17,6 +17,7 @@ struct Consumer {
   const int warp;  // of the warpgroup; it multiplies tiles 2 * warp and 2 * warp + 1
   Cursor<C> cursor;
   Item item;
+  float unit;
 
   TM_DEVICE StageWeights<C>& stage() const { return ring.weights[cursor.stage]; }
   TM_DEVICE StageTokens<C>& tokens() const { return ring.tokens[cursor.stage]; }
@@ -37,8 +38,19 @@ struct Consumer {
   TM_DEVICE void for_each_stage(Work work) {
     for (int k_tile = 0;;) {
       work();
-      if ((k_tile += C::kDepth) >= p.weights.k_tiles) break;
+      if ((k_tile += C::kDepth) >= C::k_tiles(p)) break;
       next_stage();
+    }
+  }
+
+  // A rank of 0 has one, of zeros.
+  template <typename Work>
+  TM_DEVICE void for_each_low_rank_stage(Work work) {
+#pragma unroll 1
+    for (int rank = 0; C::kAdapted;) {
+      next_stage();
+      work();
+      if ((rank += kRankStep) >= p.factor.rank) break;
     }
   }
 

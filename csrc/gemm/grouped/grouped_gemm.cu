@@ -9,8 +9,11 @@
 // follows each tile's token count. A column's sum never depends on the other columns or on the
 // width: a token gets the same bits in any batch.
 //
+// Backward passes run it on the transposed weights (transposed.cuh), and LoRA adds stages (low_rank.cuh).
+//
 // sm_90a multiplies all but the narrowest tiles with wgmma, and copies weights in bulk. Other GPUs use
 // mma.sync, and before sm_90 16-byte copies, on the same weights and the same ring.
+#include "gemm/grouped/low_rank.cuh"
 #include "gemm/grouped/multiply.cuh"
 #include "gemm/grouped/multiply_fp8.cuh"
 #include "gemm/grouped/producer.cuh"
@@ -35,8 +38,13 @@ TM_DEVICE void compute_item(Consumer<C>& consumer) {
   } else {
     consumer.for_each_stage([&] { multiply_stage_mma<C, kTokens>(consumer, sums); });
   }
-  if constexpr (C::kQuantizesOutput) store_quantized<C, kTokens>(consumer, sums);
-  else store_floats<C, kTokens>(consumer, sums);
+  LaneRows<C> rows(consumer);
+  if constexpr (C::kAdapted) {
+    rows.scale(sums);
+    consumer.for_each_low_rank_stage([&] { add_low_rank<C, kTokens>(consumer, sums); });
+  }
+  if constexpr (C::kQuantizesOutput) store_quantized<C, kTokens>(consumer, rows, sums);
+  else store_floats<C, kTokens>(consumer, rows, sums);
 }
 
 template <typename C>
@@ -47,10 +55,11 @@ TM_DEVICE void consume(Consumer<C> consumer) {
     item.count = warp_uniform(item.count);
     item.slab = warp_uniform(item.slab);
     if (item.count < 0) return;
+    if (C::kTransposed) consumer.unit = consumer.stage().unit;
     // The last block of rows may have no slab for this warpgroup.
-    if (C::kSlabs == 1 || C::kQuantizesOutput || (item.slab + consumer.slab) * kSlabRows < consumer.p.weights.rows)
+    if (C::kSlabs == 1 || C::kQuantizesOutput || (item.slab + consumer.slab) * kSlabRows < C::outputs(consumer.p))
       compute_item<C>(consumer);
-    else consumer.for_each_stage([] {});
+    else consumer.for_each_stage([] {}), consumer.for_each_low_rank_stage([] {});
   }
 }
 
@@ -79,8 +88,8 @@ TM_DEVICE void run_block(const Params& p, Ring<C>* rings) {
 
 }  // namespace grouped
 
-using Config =
-    grouped::Config<Format<settings::Format>, settings::Tile, Epilogue<settings::Epilogue>, settings::kSharedBytes>;
+using Config = grouped::Config<Format<settings::Format>, settings::Tile, Epilogue<settings::Epilogue>,
+                               settings::Variant, settings::kSharedBytes>;
 
 extern "C" __global__ void __launch_bounds__(Config::kThreads, 1)
     grouped_gemm(const __grid_constant__ grouped::Params p) {

@@ -1,27 +1,45 @@
 // One stage of the grouped product on 16-bit tokens.
 #pragma once
 
-#include "gemm/grouped/consumer.cuh"
+#include "gemm/grouped/transposed.cuh"
 
 namespace grouped {
+
+// A warp's two tiles as the A operands of its two products.
+template <typename C>
+struct RowOperands {
+  typename C::Lane weights[2];
+
+  TM_DEVICE void load(const Consumer<C>& consumer, int depth) {
+    consumer.load_weights(weights[0], 0, depth);
+    consumer.load_weights(weights[1], 1, depth);
+  }
+
+  TM_DEVICE void decode(Pair (*fragments)[4], int step) const {
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      weights[which].decode(fragments[which], step);
+      if constexpr (C::kUsesWgmma) pin(fragments[which]);
+    }
+  }
+};
+
+template <typename C>
+using Operands = Either<C::kTransposed, ColumnOperands<C>, RowOperands<C>>;
 
 template <typename C, int kTokens>
 TM_DEVICE void multiply_stage_wgmma(const Consumer<C>& consumer, Sums<kTokens>& sums) {
   constexpr int kBatch = C::kWgmmaSteps;
   const u64 tokens = describe_tokens(&consumer.tokens());
-  typename C::Lane weights[2];
+  Operands<C> weights;
 #pragma unroll
   for (int depth = 0; depth < C::kDepth; ++depth) {
-    consumer.load_weights(weights[0], 0, depth);
-    consumer.load_weights(weights[1], 1, depth);
+    weights.load(consumer, depth);
 #pragma unroll
     for (int first = 0; first < 4; first += kBatch) {
       Pair fragments[2 * kBatch][4];
 #pragma unroll
-      for (int i = 0; i < 2 * kBatch; ++i) {
-        weights[i % 2].decode(fragments[i], first + i / 2);
-        pin(fragments[i]);
-      }
+      for (int i = 0; i < kBatch; ++i) weights.decode(fragments + 2 * i, first + i);
       wgmma_fence();
 #pragma unroll
       for (int i = 0; i < 2 * kBatch; ++i) {
@@ -42,16 +60,15 @@ TM_DEVICE void multiply_stage_wgmma(const Consumer<C>& consumer, Sums<kTokens>& 
 
 template <typename C, int kTokens>
 TM_DEVICE void multiply_stage_mma(const Consumer<C>& consumer, Sums<kTokens>& sums) {
-  typename C::Lane weights[2];
+  Operands<C> weights;
 #pragma unroll
   for (int depth = 0; depth < C::kDepth; ++depth) {
-    consumer.load_weights(weights[0], 0, depth);
-    consumer.load_weights(weights[1], 1, depth);
+    weights.load(consumer, depth);
 #pragma unroll
     for (int first = 0; first < 4; first += 2) {
       Pair fragments[4][4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) weights[i % 2].decode(fragments[i], first + i / 2);
+      for (int i = 0; i < 2; ++i) weights.decode(fragments + 2 * i, first + i);
 #pragma unroll
       for (int block = 0; block < kTokens / 8; ++block) {
         u32 tokens[4];

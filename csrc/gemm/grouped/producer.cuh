@@ -1,7 +1,9 @@
 // The warps that copy a team's work into the ring. See grouped_gemm.cu.
 #pragma once
 
+#include "gemm/grouped/low_rank.cuh"
 #include "gemm/grouped/schedule.cuh"
+#include "gemm/grouped/transposed.cuh"
 
 namespace grouped {
 
@@ -17,36 +19,22 @@ struct SlabCopier {
   int slab;
   bool exists;
 
-  TM_DEVICE SlabCopier(const Weights& w, const Item& item, int slab, bool read_once)
-      : codes(w.codes<typename C::F>(item.expert, item.slab + slab)),
-        scales(w.scales<typename C::F>(item.expert, item.slab + slab)),
-        zeros(w.zeros<typename C::F>(item.expert, item.slab + slab)),
-        row_scales(w.row_scales(item.expert) + (item.slab + slab) * kSlabRows),
+  TM_DEVICE SlabCopier(const Params& p, const Item& item, int slab, bool read_once)
+      : codes(p.weights.codes<typename C::F>(item.expert, item.slab + slab)),
+        scales(p.weights.scales<typename C::F>(item.expert, item.slab + slab)),
+        zeros(p.weights.zeros<typename C::F>(item.expert, item.slab + slab)),
+        row_scales(p.weights.row_scales(item.expert) + (item.slab + slab) * kSlabRows),
         policy(cache_policy(read_once)),
         slab(slab),
-        exists(slab < C::kSlabs && (item.slab + slab) * kSlabRows < w.rows) {}
-
-  // One lane calls this where there are bulk copies; elsewhere the whole warp does.
-  template <int kBytes>
-  TM_DEVICE void copy_run(void* shared, const void* global, Barrier& full) const {
-    if (kHasBulkCopy) {
-      if (kBytes) copy_bulk(shared, global, kBytes, full, policy);
-    } else {
-#pragma unroll
-      for (int offset = 0; offset < kBytes; offset += 512) {
-        const int mine = offset + 16 * lane_id();
-        if (mine < kBytes) copy_16(static_cast<u8*>(shared) + mine, static_cast<const u8*>(global) + mine);
-      }
-    }
-  }
+        exists(slab < C::kSlabs && (item.slab + slab) * kSlabRows < p.weights.rows) {}
 
   // Returns the bytes on their way.
   TM_DEVICE u32 copy(StageWeights<C>& stage, Barrier& full, bool last) const {
     if (!exists) return 0;
-    copy_run<C::kSlabCodeBytes>(stage.codes[slab], codes, full);
-    copy_run<C::kSlabScaleBytes>(stage.scales(slab), scales, full);
-    copy_run<C::kSlabZeroBytes>(stage.zeros(slab), zeros, full);
-    if (last) copy_run<4 * kSlabRows>(stage.row_scales + slab * kSlabRows, row_scales, full);
+    copy_run<C::kSlabCodeBytes>(stage.codes[slab], codes, full, policy);
+    copy_run<C::kSlabScaleBytes>(stage.scales(slab), scales, full, policy);
+    copy_run<C::kSlabZeroBytes>(stage.zeros(slab), zeros, full, policy);
+    if (last) copy_run<4 * kSlabRows>(stage.row_scales + slab * kSlabRows, row_scales, full, policy);
     return C::kSlabCodeBytes + C::kSlabScaleBytes + C::kSlabZeroBytes + (last ? 4 * kSlabRows : 0);
   }
 
@@ -83,7 +71,7 @@ struct TokenCopier {
       if (C::F::kFp8) scales[pass] = p.x.scales_of(row_of(thread + pass * C::kProducers));
     }
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) sources[pass] = p.x.data + 16 * chunk + u64(rows[pass]) * p.x.row_bytes;
+    for (int pass = 0; pass < kPasses; ++pass) sources[pass] = p.x.row(rows[pass]) + 16 * chunk;
     place = 128 * first + 16 * (chunk ^ first % 8);
     tokens_left = item.count - first;
     bytes_left = p.x.valid_bytes - 16 * chunk;
@@ -146,7 +134,7 @@ struct Producer {
 
   TM_DEVICE void produce(const Item& item, bool read_once) {
     TokenCopier<C> tokens(p, item, thread);
-    SlabCopier<C> weights(p.weights, item, warp, read_once);
+    Either<C::kTransposed, ColumnCopier<C>, SlabCopier<C>> weights(p, item, warp, read_once);
     const auto fill = [&](StageWeights<C>& stage, bool last) {
       tokens.copy(ring.tokens[cursor.stage]);
 #pragma unroll
@@ -159,14 +147,31 @@ struct Producer {
     };
     StageWeights<C>* stage = &claim_stage();
     if (thread == 0) stage->item = item;
+    if (C::kTransposed && warp == 0) {
+      const float unit = find_unit<C>(p.weights, item.expert);
+      if (thread == 0) stage->unit = unit;
+    }
 #pragma unroll 1
-    for (int k_tile = C::kDepth; k_tile < p.weights.k_tiles; k_tile += C::kDepth) {
+    for (int k_tile = C::kDepth; k_tile < C::k_tiles(p); k_tile += C::kDepth) {
       fill(*stage, false);
       stage = &claim_stage();
       tokens.advance();
       weights.advance_to(k_tile);
     }
     fill(*stage, true);
+  }
+
+  TM_DEVICE void produce_low_rank(const Item& item) {
+#pragma unroll 1
+    for (int rank = 0; rank == 0 || rank < p.factor.rank; rank += kRankStep) {
+      StageWeights<C>& stage = claim_stage();
+      copy_terms(ring.tokens[cursor.stage], p, item, rank, thread);
+      copy_factor(stage, p, item, rank, thread);
+#pragma unroll 1
+      for (int token = thread; token < C::kMaxTokens; token += C::kProducers)
+        copy_column(stage.columns[token], item, token);
+      hand_over([](Barrier&) { return 0u; });
+    }
   }
 
   // Brings this team's first weights into L2 while the previous kernel drains, or the tokens' rows are looked up.
@@ -194,7 +199,7 @@ struct Producer {
     TokenTile tile = load_tile<C>(p, index);
     const Schedule<C> schedule(p);
     if (index >= schedule.working) index = schedule.items;
-    if (index < schedule.items) prefetch(find_item<C>(p, index, tile));
+    if (!C::kTransposed && index < schedule.items) prefetch(find_item<C>(p, index, tile));
     if (p.tiles_are_settled) follow_previous_kernel();
     for (int round = 0; index < schedule.items; ++round) {
       const Item item = find_item<C>(p, index, tile);
@@ -204,6 +209,7 @@ struct Producer {
         tile = load_tile<C>(p, index);
       }
       if (item.count > 0) produce(item, read_once);
+      if (C::kAdapted && item.count > 0) produce_low_rank(item);
       if (schedule.claiming) {
         index = schedule.teams + claim_item(round);
         tile = load_tile<C>(p, index);

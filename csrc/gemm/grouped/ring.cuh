@@ -18,7 +18,7 @@ struct Column {
   float gain;
 };
 
-// Beside a stage's tokens. An item's first stage fills in `item`, and its last one the rest.
+// Beside a stage's tokens. An item's first stage fills in `item` and `unit`, and its last one the rest.
 template <typename C>
 struct alignas(16) StageWeights {
   u8 codes[C::kSlabs][C::kDepth][kSlabTiles][C::F::kTileCodeBytes];
@@ -26,7 +26,8 @@ struct alignas(16) StageWeights {
   Column columns[C::kMaxTokens];
   float token_scales[C::F::kFp8 ? C::kMaxTokens : 4];
   Item item;
-  u8 side[C::kSlabs * (C::kSlabScaleBytes + C::kSlabZeroBytes) + 16];
+  u8 side[C::kSlabs * (C::kSlabScaleBytes + C::kSlabZeroBytes) + 12];
+  float unit;  // see transposed.cuh
 
   TM_DEVICE u8* scales(int slab) { return side + slab * C::kSlabScaleBytes; }
   TM_DEVICE u8* zeros(int slab) { return scales(C::kSlabs) + slab * C::kSlabZeroBytes; }

@@ -1,9 +1,19 @@
-// The grouped product's epilogues. A lane holds four neighbouring rows of two tokens in every eight.
+// The grouped product's epilogues. A lane holds four rows of the result for two tokens in every eight.
 #pragma once
 
 #include "gemm/grouped/consumer.cuh"
 
 namespace grouped {
+
+// A lane's rows are two pairs, which are neighbours unless the product is transposed.
+template <typename C>
+constexpr int kPairDistance = C::kTransposed ? 8 : 2;
+
+template <typename C>
+TM_DEVICE int first_row_in_item(const Consumer<C>& consumer) {
+  const int quad = lane_id() / 4;
+  return consumer.slab * kSlabRows + 32 * consumer.warp + (C::kTransposed ? quad / 4 * 16 + quad % 4 * 2 : 4 * quad);
+}
 
 // What turns a lane's sums into its rows' values.
 template <typename C>
@@ -14,13 +24,25 @@ struct LaneRows {
   float biases[4] = {};
 
   TM_DEVICE explicit LaneRows(const Consumer<C>& consumer) {
-    const int in_item = consumer.slab * kSlabRows + 32 * consumer.warp + 4 * (lane_id() / 4);
+    const int in_item = first_row_in_item(consumer);
     row = consumer.item.slab * kSlabRows + in_item;
-    exist = row < consumer.p.weights.rows;
-    const float4 scales = *reinterpret_cast<const float4*>(consumer.stage().row_scales + in_item);
+    exist = row < C::outputs(consumer.p);
+    const float unit = consumer.unit;
+    const float4 scales = C::kTransposed ? float4{unit, unit, unit, unit}
+                                         : *reinterpret_cast<const float4*>(consumer.stage().row_scales + in_item);
     factors[0] = C::Lane::sum_factor(scales.x), factors[1] = C::Lane::sum_factor(scales.y);
     factors[2] = C::Lane::sum_factor(scales.z), factors[3] = C::Lane::sum_factor(scales.w);
-    if (exist) consumer.p.weights.load_bias(biases, consumer.item.expert, row, C::E::kGated);
+    if (exist && !C::kTransposed) consumer.p.weights.load_bias(biases, consumer.item.expert, row, C::E::kGated);
+  }
+
+  // Applies the factors now, so that something can be added to the sums.
+  template <int kCount>
+  TM_DEVICE void scale(float (&sums)[2][kCount]) {
+#pragma unroll
+    for (int i = 0; i < 2 * kCount; ++i)
+      multiply_in_place(sums[i / kCount][i % kCount], factors[i / kCount * 2 + i % 4 / 2]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) factors[i] = 1.0f;
   }
 
   template <int kCount>
@@ -32,32 +54,40 @@ struct LaneRows {
 };
 
 template <typename C, int kTokens>
-TM_DEVICE void store_floats(const Consumer<C>& consumer, const Sums<kTokens>& sums) {
-  const LaneRows<C> rows(consumer);
-  if (!rows.exist) return;
+TM_DEVICE void store_floats(const Consumer<C>& consumer, const LaneRows<C>& rows, const Sums<kTokens>& sums) {
+  using H = typename C::F::H;
+  if (!C::kTransposed && !rows.exist) return;
+  // Transposed, two lanes trade a pair, so that each stores four neighbours.
+  const bool takes_high_pairs = C::kTransposed && lane_id() / 4 % 2;
   const Output& output = consumer.p.output;
   const Column* columns = consumer.stage().columns + 2 * (lane_id() % 4);
-  u8* first_row = reinterpret_cast<u8*>(output.data + C::E::column(rows.row));
+  u8* first_row = reinterpret_cast<u8*>(output.data + C::E::column(rows.row) + (takes_high_pairs ? 6 : 0));
   const u32 row_bytes = 2 * output.width;
 #pragma unroll
   for (int i = 0; i < kTokens / 4; ++i) {
     const Column column = columns[i / 2 * 8 + i % 2];
+    u16* target = reinterpret_cast<u16*>(first_row + u64(u32(column.target)) * row_bytes);
     float values[4];
     rows.values_of(values, sums, i / 2, i % 2, column.gain);
-    C::E::store_4(output, reinterpret_cast<u16*>(first_row + u64(u32(column.target)) * row_bytes), values,
-                  column.target >= 0);
+    if constexpr (C::kTransposed) {
+      const Pair low = H::to_pair(values[0], values[1]), high = H::to_pair(values[2], values[3]);
+      const Pair traded = __shfl_xor_sync(kAllLanes, takes_high_pairs ? low : high, 4);
+      if (rows.exist && column.target >= 0)
+        *reinterpret_cast<uint2*>(target) = {takes_high_pairs ? traded : low, takes_high_pairs ? high : traded};
+    } else {
+      C::E::store_4(output, target, values, column.target >= 0);
+    }
   }
 }
 
 // Stores the activations as the next FP8 product reads them (see quantize_tokens.cu). A group of
 // 128 is a whole item if the weights are gated and a slab if not, so its warps meet in shared memory.
 template <typename C, int kTokens>
-TM_DEVICE void store_quantized(const Consumer<C>& consumer, const Sums<kTokens>& sums) {
+TM_DEVICE void store_quantized(const Consumer<C>& consumer, const LaneRows<C>& rows, const Sums<kTokens>& sums) {
   using E = typename C::E;
   static_assert(C::kSlabs == 2, "an item holds whole groups");
   constexpr int kOutputs = E::kGated ? 2 : 4, kGroups = E::kGated ? 1 : 2, kGroupWarps = 8 / kGroups;
   const Params& p = consumer.p;
-  const LaneRows<C> rows(consumer);
   Exchange<C>& exchange = consumer.ring.exchange;
   const int lane = lane_id(), warp = 4 * consumer.slab + consumer.warp;
 

@@ -9,6 +9,7 @@ from ..._runtime.spec import Order, Spec
 from ..._runtime.target import Target
 from ..._weights.formats import ceil_div
 from ..._weights.layout import Layout
+from ..low_rank.factor import Addend, FactorParams, describe
 from ..routing.tables import Tables
 from ..tuning.tables import table_for
 from ..tuning.tiles import GroupedTile
@@ -19,6 +20,8 @@ class GroupedParams(NamedTuple):
     weights: WeightsParams
     output: OutputParams
     x: TokensParams
+    factor: FactorParams
+    terms: Reads
     tiles: Reads
     tile_count: Reads
     next_item: Writes
@@ -31,6 +34,14 @@ class GroupedParams(NamedTuple):
     tiles_are_settled: bool
 
 
+class Variant(NamedTuple):
+    transposed: bool = False  # it sums over the weights' rows
+    adapted: bool = False  # it takes an `Addend`
+
+
+_PLAIN = Variant()
+
+
 @dataclass(frozen=True)
 class GroupedGemm(Spec):
     source = "gemm/grouped/grouped_gemm.cu"
@@ -40,16 +51,17 @@ class GroupedGemm(Spec):
     format: FormatSettings
     tile: GroupedTile
     epilogue: EpilogueSettings
+    variant: Variant
     shared_bytes: int
 
     @staticmethod
     def family(
-        layout: Layout, format: FormatSettings, epilogue: EpilogueSettings, target: Target
+        layout: Layout, format: FormatSettings, epilogue: EpilogueSettings, target: Target, variant: Variant = _PLAIN
     ) -> list["GroupedGemm"]:
         """One for each tile of the target's table."""
         table = table_for(target)
         return [
-            GroupedGemm(format, tile.fitted_to(layout, format.fp8), epilogue, target.shared_bytes)
+            GroupedGemm(format, tile.fitted_to(layout, format.fp8), epilogue, variant, target.shared_bytes)
             for tile in (table.grouped_fp8 if format.fp8 else table.grouped)
         ]
 
@@ -72,6 +84,7 @@ class GroupedGemm(Spec):
         sources: Pointer = None,
         targets: Pointer = None,
         gains: Pointer = None,
+        addend: Addend | None = None,
     ) -> None:
         """Without `tables`, the weights are one matrix."""
         tile, tokens = self.tile, len(x.values)
@@ -79,6 +92,8 @@ class GroupedGemm(Spec):
             weights=weights.params,
             output=output,
             x=x.as_input(),
+            factor=describe(addend.factor) if addend else FactorParams(),
+            terms=addend.terms if addend else None,
             tiles=tables.tiles if tables else None,
             tile_count=tables.tile_count if tables else None,
             next_item=tables.take_item_counter() if tables else None,
@@ -87,7 +102,7 @@ class GroupedGemm(Spec):
             gains=gains,
             tile_capacity=tables.capacity if tables else ceil_div(tokens, tile.max_tokens),
             dense_tokens=tokens,
-            row_blocks=tile.row_blocks(weights.layout),
+            row_blocks=tile.row_blocks(output.width if self.variant.transposed else weights.layout.rows),
             tiles_are_settled=tables is not None and chain.is_settled(tables.tiles, tables.tile_count),
         )
         blocks = min(target.sm_count, params.tile_capacity * params.row_blocks)

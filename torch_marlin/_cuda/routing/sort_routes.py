@@ -18,6 +18,7 @@ class SortParams(NamedTuple):
     sources: Writes
     gains: Writes
     positions: Writes
+    extents: Writes
     max_tokens: int
 
 
@@ -27,14 +28,19 @@ class SortRoutes(Spec):
     params = SortParams
 
 
-def sort_routes(chain: Chain, routing: RoutingParams, max_tokens: int, device: torch.device) -> Tables:
-    tables = Tables(min(routing.routes, routing.routes // max_tokens + routing.experts), routing.routes, device)
+def sort_routes(
+    chain: Chain, routing: RoutingParams, max_tokens: int, device: torch.device, in_order: bool = False
+) -> Tables:
+    """in_order: an expert's routes keep their order, and the tables have the experts' extents."""
+    capacity = min(routing.routes, routing.routes // max_tokens + routing.experts)
+    tables = Tables(capacity, max_tokens, routing.routes, device, routing.experts if in_order else 0)
     params = SortParams(
         routing=routing,
         table=tables.params,
         sources=tables.sources,
         gains=tables.gains,
         positions=tables.positions,
+        extents=tables.extents,
         max_tokens=max_tokens,
     )
     counting = Counting.of(routing)

@@ -6,7 +6,7 @@ import torch
 
 from ..._runtime.params import Writes
 
-_ITEM_COUNTERS = 2  # kItemCounters of csrc/routing/tiles.cuh
+_ITEM_COUNTERS = 3  # kItemCounters of csrc/routing/tiles.cuh
 
 
 class TileTableParams(NamedTuple):
@@ -16,13 +16,15 @@ class TileTableParams(NamedTuple):
 
 
 class Tables:
-    """Addresses within one allocation, for `capacity` token tiles and `entries` positions."""
+    """Addresses within one allocation, for `capacity` token tiles, `entries` positions and the extents of `experts`."""
 
-    def __init__(self, capacity: int, entries: int, device: torch.device) -> None:
-        self.capacity = capacity
-        self._memory = torch.empty(4 * capacity + 1 + _ITEM_COUNTERS + 3 * entries, dtype=torch.int32, device=device)
+    def __init__(self, capacity: int, max_tokens: int, entries: int, device: torch.device, experts: int = 0) -> None:
+        self.capacity, self.max_tokens, self.entries = capacity, max_tokens, entries
+        words = 4 * capacity + 2 * experts + 1 + _ITEM_COUNTERS + 3 * entries
+        self._memory = torch.empty(words, dtype=torch.int32, device=device)
         self.tiles = self._memory.data_ptr()
-        self.tile_count = self.tiles + 16 * capacity
+        self.extents = self.tiles + 16 * capacity if experts else None
+        self.tile_count = self.tiles + 16 * capacity + 8 * experts
         self._counters = [self.tile_count + 4 * (1 + index) for index in range(_ITEM_COUNTERS)]
         self.sources = self._counters[-1] + 4
         self.gains = self.sources + 4 * entries

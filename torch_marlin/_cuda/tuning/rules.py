@@ -73,9 +73,9 @@ def pick_dense_few(tokens: int, layout: Layout, target: Target) -> int | None:
     return 2 if 4 * narrow >= 3 * target.sm_count else 1
 
 
-def pick_dense_grouped(tokens: int, layout: Layout, target: Target) -> int:
+def pick_dense_grouped(tokens: int, rows: int, target: Target) -> int:
     """The widest tile that still gives most SMs some work."""
-    items = [ceil_div(tokens, tile.max_tokens) * tile.row_blocks(layout) for tile in table_for(target).grouped]
+    items = [ceil_div(tokens, tile.max_tokens) * tile.row_blocks(rows) for tile in table_for(target).grouped]
     return max((index for index, count in enumerate(items) if 2 * count >= target.sm_count), default=0)
 
 

@@ -67,5 +67,5 @@ class GroupedTile(NamedTuple):
             return self
         return self._replace(max_stages=ceil_div(self.max_stages, 2)) if fp8 else self._replace(depth=1)
 
-    def row_blocks(self, layout: Layout) -> int:
-        return ceil_div(layout.rows, self.slabs * SLAB_ROWS)
+    def row_blocks(self, rows: int) -> int:
+        return ceil_div(rows, self.slabs * SLAB_ROWS)

@@ -1,0 +1,84 @@
+"""Training on Qwen3-30B in int4: one expert layer's forward and backward pass, or a whole step with LoRA."""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import peft
+import torch
+from models import MODELS, build
+from timing import wall_us
+from torch import Tensor
+
+import torch_marlin as tm
+import torch_marlin.integrations.peft
+
+EXPERTS, TOP_K, HIDDEN, WIDTH, RANK = 128, 8, 2048, 768, 16
+PARAMETERS = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+class Block(torch.nn.Module):
+    def __init__(self, experts: tm.nn.Experts) -> None:
+        super().__init__()
+        self.experts = experts
+
+    def forward(self, x: Tensor, ids: Tensor, gains: Tensor) -> Tensor:
+        return self.experts(x, ids, gains)
+
+
+def both_passes(layer: torch.nn.Module, tokens: int) -> Callable[[], Any]:
+    gains, ids = torch.randn(tokens, EXPERTS, device="cuda").topk(TOP_K)
+    x, of_y = torch.randn(2, tokens, HIDDEN, device="cuda", dtype=torch.bfloat16)
+    x, gains = x.requires_grad_(), gains.softmax(-1).requires_grad_()
+    inputs = [x, gains, *(each for each in layer.parameters() if each.requires_grad)]
+    return lambda: torch.autograd.grad(layer(x, ids, gains), inputs, of_y)
+
+
+def plain_and_adapted() -> tuple[torch.nn.Module, torch.nn.Module]:
+    sizes = (2 * WIDTH, HIDDEN), (HIDDEN, WIDTH)
+    floats = (torch.randn(EXPERTS, rows, columns, device="cuda").bfloat16() / columns**0.5 for rows, columns in sizes)
+    plain = tm.nn.Experts.from_float(*floats)
+    config = peft.LoraConfig(r=RANK, target_modules=[], target_parameters=PARAMETERS, init_lora_weights=False)
+    return plain, peft.get_peft_model(Block(tm.nn.Experts(plain.gate_up, plain.down)), config)
+
+
+def time_layer() -> None:
+    layers = plain_and_adapted()
+    for tokens in (512, 4096, 16384):
+        plain, adapted = (wall_us(both_passes(layer, tokens), 20) for layer in layers)
+        print(f"{tokens} tokens: {plain:.0f} us, and {adapted:.0f} with LoRA ({adapted / plain - 1:+.0%})")
+
+
+def time_step(layers: int, packed: bool, tokens: int = 4096) -> None:
+    kind = MODELS["qwen3-30b"]
+    floats = build(kind._replace(sizes=kind.sizes | {"num_hidden_layers": layers}), packed)
+    attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    config = peft.LoraConfig(r=RANK, target_modules=attention, target_parameters=PARAMETERS)
+    model = peft.get_peft_model(floats, config).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-5, fused=True)
+
+    def step(ids: Tensor) -> None:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    torch.cuda.reset_peak_memory_stats()
+    seconds = wall_us(partial(step, torch.randint(100000, (1, tokens), device="cuda")), 3) / 1e6
+    print(f"{layers} layers: {tokens / seconds:.0f} tokens/s, {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["layer", "step"])
+    parser.add_argument("--layers", type=int, default=48)
+    parser.add_argument("--bf16", action="store_true", help="the step without torch_marlin")
+    args = parser.parse_args()
+    time_layer() if args.what == "layer" else time_step(args.layers, not args.bf16)
+
+
+if __name__ == "__main__":
+    main()

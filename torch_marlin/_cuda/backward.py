@@ -1,0 +1,253 @@
+"""The backward passes of the three products: which kernels run, and in what order."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime import driver
+from .._runtime.chain import Chain
+from .._runtime.params import Pointer, float_type
+from .._runtime.spec import Spec
+from .._runtime.target import Target
+from .._weights.layout import parse_layout
+from ..meta.adapters import AdaptedMoe
+from ..meta.products import GroupedProduct
+from ..meta.registry import on_cuda
+from .fused_moe import Layer, pieces_of
+from .gemm.activation_backward import ActivationBackward, ActivationParams
+from .gemm.grouped_gemm import GroupedGemm, Variant
+from .gemm.operands import EpilogueSettings, FormatSettings, Tokens, Weights
+from .gemm.reorder_columns import ReorderColumns, in_stored_order, reorder_columns, restore_columns
+from .gemm.sum_routes import SumRoutes, sum_routes
+from .low_rank.factor import Addend
+from .low_rank.factor_gradient import FactorGradient
+from .low_rank.low_rank_terms import LowRankTerms
+from .low_rank.transpose_factor import TransposeFactor
+from .low_rank.updates import UpdateGradient
+from .routing.adopt_tables import AdoptTables, adopt_tables
+from .routing.routing import NO_ROUTING, RoutingParams
+from .routing.sort_routes import SortRoutes, sort_routes
+from .routing.tables import Tables
+from .tensors import aligned_rows, as_rows
+from .tuning import rules
+
+
+class TransposedPlan:
+    """The kernels that take a gradient back through one weight."""
+
+    def __init__(self, target: Target, dtype: torch.dtype, layout: str, adapted: bool = False) -> None:
+        self.target, self.layout = target, parse_layout(layout)
+        format, variant = FormatSettings.of(self.layout, dtype, fp8=False), Variant(transposed=True, adapted=adapted)
+        self.grouped = GroupedGemm.family(self.layout, format, EpilogueSettings(dtype), target, variant)
+        self.tiles = [spec.tile for spec in self.grouped]
+        self.specs: list[Spec] = [*reversed(self.grouped), AdoptTables(), ReorderColumns()]
+
+    def launch(
+        self,
+        chain: Chain,
+        which: int,
+        out: Tensor,
+        of_y: Tokens,
+        weights: Weights,
+        tables: Tables | None = None,
+        *,
+        routing: RoutingParams = NO_ROUTING,
+        sources: Pointer = None,
+        targets: Pointer = None,
+        addend: Addend | None = None,
+    ) -> None:
+        """`out` is by position unless there are `targets`. `routing` gives each row's expert."""
+        stored = out
+        if self.layout.orders:
+            stored = out.new_empty(len(out), self.layout.stored_columns)
+            addend = addend and addend._replace(factor=in_stored_order(addend.factor, weights))
+        output = Tokens(stored).as_output()
+        self.grouped[which].launch(
+            chain, self.target, output, of_y, weights, tables, sources=sources, targets=targets, addend=addend
+        )
+        if self.layout.orders:
+            restore_columns(chain, out, stored, weights, routing, tables.positions if tables and not targets else None)
+
+
+class ExpertsBackwardPlan:
+    """The first product runs again, and then both transposed."""
+
+    def __init__(
+        self,
+        target: Target,
+        dtype: torch.dtype,
+        gate_up_layout: str,
+        down_layout: str,
+        activation: str,
+        weights_on_input: bool,
+        adapted: bool,
+    ) -> None:
+        self.target, self.adapted = target, adapted
+        self.up, self.down = (TransposedPlan(target, dtype, each, adapted) for each in (gate_up_layout, down_layout))
+        layout, plain = self.up.layout, EpilogueSettings(dtype, gain="output")
+        format = FormatSettings.of(layout, dtype, fp8=False)
+        self._again = GroupedGemm.family(layout, format, plain, target, Variant(adapted=adapted))
+        gain = "input" if weights_on_input else "output"
+        self._activation = ActivationBackward(EpilogueSettings(dtype, activation, gain))
+        self.specs: list[Spec] = [*self.up.specs, *self.down.specs, *reversed(self._again)]
+        self.specs += [self._activation, SortRoutes(), SumRoutes(dtype)]
+        if adapted:
+            self.specs += [LowRankTerms(dtype), FactorGradient(dtype), TransposeFactor()]
+
+    def run(
+        self,
+        of_x: Tensor,
+        of_gains: Tensor,
+        of_out: Tokens,
+        x: Tokens,
+        routing: RoutingParams,
+        layer: Layer,
+        of_updates: Sequence[UpdateGradient | None],
+    ) -> None:
+        chain, first, second = Chain(of_x.get_device()), layer.up_update, layer.down_update
+        of_first, of_second = of_updates
+        which = rules.pick_grouped(self.up.tiles, routing.routes, routing.global_experts)
+        tables = sort_routes(chain, routing, self.up.tiles[which].max_tokens, of_x.device, in_order=self.adapted)
+
+        inner = Tokens(of_x.new_empty(routing.routes, self.down.layout.columns))
+        back_second = second and second.backward(chain, of_out, tables.sources, tables)
+        self.down.launch(
+            chain,
+            which,
+            inner.values,
+            of_out,
+            layer.down,
+            tables,
+            routing=routing,
+            sources=tables.sources,
+            addend=back_second,
+        )
+        forth_first = first and first.forward(chain, x, tables.sources, tables)
+        products = self._first_products(chain, which, x, routing, layer.up, tables, forth_first)
+        params = ActivationParams(
+            routing=routing,
+            positions=tables.positions,
+            products=products.values,
+            inner=inner.as_output(*layer.settings),
+            of_out=of_out.values,
+            of_out_stride=of_out.values.stride(0),
+            first_bias=layer.up.bias,
+            second_bias=layer.down.bias,
+            of_gains=of_gains,
+            first_bias_type=float_type(layer.up.bias),
+            second_bias_type=float_type(layer.down.bias),
+            hidden=of_x.shape[1],
+            keeps_activations=second is not None,
+        )
+        self._activation.launch(chain, params)
+        of_products, activations = products, inner
+
+        if second and of_second and back_second:
+            forth_second = second.forward(chain, activations, None, tables)
+            of_second.add(chain, "a", back_second.terms, activations, None, tables)
+            of_second.add(chain, "b", forth_second.terms, of_out, tables.sources, tables)
+        back_first = first and first.backward(chain, of_products, None, tables)
+        if of_first and forth_first and back_first:
+            of_first.add(chain, "b", forth_first.terms, of_products, None, tables)
+            of_first.add(chain, "a", back_first.terms, x, tables.sources, tables)
+        routes = of_x.new_empty(routing.routes, of_x.shape[1])
+        self.up.launch(chain, which, routes, of_products, layer.up, tables, routing=routing, addend=back_first)
+        sum_routes(chain, of_x, routes, tables.positions, None)
+
+    def _first_products(
+        self,
+        chain: Chain,
+        which: int,
+        x: Tokens,
+        routing: RoutingParams,
+        up: Weights,
+        tables: Tables,
+        addend: Addend | None,
+    ) -> Tokens:
+        """Without gain or bias."""
+        products, sources = Tokens(x.values.new_empty(routing.routes, up.layout.rows)), tables.sources
+        if up.layout.orders:
+            x = reorder_columns(chain, x, up, routing, routing.top_k, tables.positions)
+        unbiased = Weights("gate_up", up.packed, up.layout, None)
+        self._again[which].launch(
+            chain,
+            self.target,
+            products.as_output(),
+            x,
+            unbiased,
+            tables,
+            sources=None if up.layout.orders else sources,
+            addend=addend,
+        )
+        return products
+
+
+@on_cuda
+def _fused_moe_backward(out: Sequence[Tensor], gradient: Tensor, *args: Any) -> None:
+    given = AdaptedMoe.of(*args)
+    call, of_x = given.layer, out[0]
+    settings = (call.gate_up_layout, call.down_layout, call.activation, call.apply_router_weight_on_input)
+    plan = driver.loaded_plan(ExpertsBackwardPlan, of_x.get_device(), of_x.dtype, *settings, any(given[1:]))
+    if not (pieces := pieces_of(call)):
+        for each in out:
+            each.zero_()
+        return
+    layer, x, of_out = Layer.of(given, of_x.dtype), aligned_rows(call.x), aligned_rows(gradient)
+    of_gains = out[1] if out[1].dtype == torch.float32 else torch.empty_like(out[1], dtype=torch.float32)
+    of_updates = [
+        given.gate_up and UpdateGradient(given.gate_up, *out[2:4]),
+        given.down and UpdateGradient(given.down, *out[4:6]),
+    ]
+    for part, routing in pieces:
+        plan.run(of_x[part], of_gains[part], Tokens(of_out[part]), Tokens(x[part]), routing, layer, of_updates)
+    out[1].copy_(of_gains)
+    for of_update in filter(None, of_updates):
+        of_update.finish()
+
+
+@on_cuda
+def _marlin_gemm_backward(out: Tensor, gradient: Tensor, x: Tensor, weight: Tensor, layout: str) -> None:
+    plan = driver.loaded_plan(TransposedPlan, out.get_device(), out.dtype, layout)
+    if out.numel():
+        rows = as_rows(gradient)
+        which = rules.pick_dense_grouped(len(rows), plan.layout.stored_columns, plan.target)
+        weights = Weights("weight", weight, plan.layout, None)
+        plan.launch(Chain(out.get_device()), which, out.view(len(rows), -1), Tokens(rows), weights)
+
+
+@on_cuda
+def _moe_wna16_marlin_gemm_backward(out: tuple[Tensor, Tensor], gradient: Tensor, *args: Any) -> None:
+    call = GroupedProduct(*args)
+    (of_x, of_gains), routes, experts = out, len(gradient), len(call.weight)
+    plan = driver.loaded_plan(TransposedPlan, of_x.get_device(), of_x.dtype, call.layout)
+    of_rows = of_x.new_zeros(routes, of_x.shape[1])
+    owners = call.expert_ids.new_full((routes, 1), -1)
+    if routes and experts and call.entries:
+        weights, of_y = Weights("weight", call.weight, plan.layout, None), Tokens(aligned_rows(gradient))
+        chain, which = Chain(of_x.get_device()), rules.first_holding(plan.tiles, call.block_size)
+        tables = adopt_tables(chain, call, plan.tiles[which].max_tokens, routes_per_row=1, owners=owners)
+        routing = RoutingParams.of(owners, None, None, experts)
+        plan.launch(
+            chain,
+            which,
+            of_rows,
+            of_y,
+            weights,
+            tables,
+            routing=routing,
+            sources=tables.sources,
+            targets=tables.targets,
+        )
+    by_token = of_rows.view(len(of_x), call.top_k, of_x.shape[1])
+    if call.topk_weights is None:
+        of_gains.zero_()
+    else:
+        by_token, is_routed = by_token.float(), owners[:, 0] >= 0
+        of_gains.copy_(torch.linalg.vecdot(by_token, call.x[:, None].float()).flatten())
+        if call.bias is not None and experts:
+            of_gains += torch.linalg.vecdot(gradient.float(), call.bias[owners[:, 0]].float())
+        of_gains.masked_fill_(~is_routed, 0)
+        by_token *= call.topk_weights.flatten().where(is_routed, 0).view(len(of_x), call.top_k, 1)
+    of_x.copy_(by_token.sum(1))

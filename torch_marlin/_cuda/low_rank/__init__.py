@@ -1,0 +1,1 @@
+"""LoRA on the experts. csrc/low_rank/factor.cuh has the scheme."""

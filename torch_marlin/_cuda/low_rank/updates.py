@@ -1,0 +1,63 @@
+"""One projection's update, and its gradient, between PEFT's form and the kernels'."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._runtime.chain import Chain
+from ..._runtime.params import Pointer
+from ...meta.adapters import LowRank
+from ..gemm.operands import Tokens
+from ..routing.tables import Tables
+from ..tensors import aligned
+from .factor import Addend
+from .factor_gradient import factor_gradient
+from .low_rank_terms import low_rank_terms
+from .transpose_factor import transpose_factor
+
+
+def _empty_b(given: LowRank, dtype: torch.dtype) -> Tensor:
+    return given.b.new_empty(given.rank, given.experts, len(given.b), dtype=dtype).transpose(0, 1)
+
+
+def _as_rows(b: Tensor) -> Tensor:
+    return b.transpose(0, 1).flatten(0, 1)
+
+
+class Update(NamedTuple):
+    a: Tensor  # [experts, rank, K]
+    b: Tensor  # [experts, rank, N], with N in the packed weights' order
+    scale: float
+
+    @staticmethod
+    def of(given: LowRank | None, dtype: torch.dtype) -> "Update | None":
+        if given is None:
+            return None
+        transpose_factor(_as_rows(b := _empty_b(given, dtype)), given.b, source_has_halves=given.has_halves)
+        return Update(aligned(given.a.to(dtype)).unflatten(0, (given.experts, -1)), b, given.scale)
+
+    def forward(self, chain: Chain, x: Tokens, sources: Pointer, tables: Tables) -> Addend:
+        return Addend(low_rank_terms(chain, x, sources, self.a, self.scale, tables), self.b)
+
+    def backward(self, chain: Chain, of_y: Tokens, sources: Pointer, tables: Tables) -> Addend:
+        return Addend(low_rank_terms(chain, of_y, sources, self.b, self.scale, tables), self.a)
+
+
+class UpdateGradient:
+    """Fills the gradients of PEFT's two tensors, from one piece of the tokens after another."""
+
+    def __init__(self, given: LowRank, of_a: Tensor, of_b: Tensor) -> None:
+        self._given, self._of_a, self._of_b = given, of_a, of_b
+        wide = of_a if of_a.dtype == torch.float32 else torch.empty_like(of_a, dtype=torch.float32)
+        self._totals = {"a": wide.unflatten(0, (given.experts, -1)), "b": _empty_b(given, torch.float32)}
+        self._started: set[str] = set()
+
+    def add(self, chain: Chain, name: str, terms: Tensor, x: Tokens, sources: Pointer, tables: Tables) -> None:
+        factor_gradient(chain, self._totals[name], terms, x, sources, tables, adds=name in self._started)
+        self._started.add(name)
+
+    def finish(self) -> None:
+        transpose_factor(self._of_b, _as_rows(self._totals["b"]), out_has_halves=self._given.has_halves)
+        if self._of_a.dtype != torch.float32:
+            self._of_a.copy_(self._totals["a"].flatten(0, 1))
