@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _activations
-from .._weights.formats import FORMATS, FP8_BLOCK, ceil_div
+from .._weights.formats import ACTIVATION_FORMATS, FORMATS, FP8_BLOCK, ceil_div
 from .._weights.layout import Layout, parse_layout
 from .checks import (
     FLOAT_DTYPES,
@@ -20,6 +20,10 @@ from .checks import (
     check_weight,
 )
 from .registry import op
+
+# "fp8_token" starts at these sizes. Below them the weights' bytes set the time, and rounding would only add to it.
+FP8_TOKEN_ROUTES = 48  # for each expert, on average
+FP8_TOKEN_DENSE = 512  # tokens
 
 ARGUMENTS = (
     "Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, str gate_up_layout, Tensor down, "
@@ -53,16 +57,24 @@ class FusedMoe(NamedTuple):
     apply_router_weight_on_input: bool = False
     residual: Tensor | None = None
 
+    @property
+    def rounding(self) -> str | None:
+        """The activation format that this call computes in."""
+        if self.activation_format != "fp8_token" or self.batch_invariant:
+            return self.activation_format
+        experts = len(self.gate_up if self.expert_map is None else self.expert_map)
+        return self.activation_format if self.topk_ids.numel() >= FP8_TOKEN_ROUTES * experts else None
+
 
 def check_activation_format(activation_format: str | None, layout: Layout) -> None:
     if activation_format is None:
         return
-    if activation_format != "fp8":
-        raise ValueError(f"activation_format: must be None or 'fp8', got {activation_format!r}")
-    if not layout.format.takes_fp8_tokens or layout.orders:
-        fitting = [name for name, format in FORMATS.items() if format.takes_fp8_tokens]
+    if activation_format not in ACTIVATION_FORMATS:
+        raise ValueError(f"activation_format: must be None, 'fp8' or 'fp8_token', got {activation_format!r}")
+    fitting = [name for name, format in FORMATS.items() if activation_format in format.activation_formats]
+    if layout.format.name not in fitting or layout.orders:
         raise ValueError(
-            f"activation_format: 'fp8' needs weights in one of {fitting} without activation order, "
+            f"activation_format: {activation_format!r} needs weights in one of {fitting} without activation order, "
             f"got {layout.format.name}{' with activation order' * bool(layout.orders)}"
         )
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._weights.layout import parse_layout
+from .._weights.layout import Layout, parse_layout
 from .checks import (
     FLOAT_DTYPES,
     activation_dtypes,
@@ -14,6 +14,7 @@ from .checks import (
     check_tensor,
     check_weight,
 )
+from .experts import FP8_TOKEN_DENSE, check_activation_format
 from .registry import op
 from .routing import check_block_size
 
@@ -38,7 +39,7 @@ class GroupedProduct(NamedTuple):
         return min(len(self.sorted_token_ids), len(self.expert_ids) * self.block_size)
 
 
-def _dense_flops(x: torch.Size, weight: torch.Size, layout: str, *others: Any, **named: Any) -> int:
+def _dense_flops(x: torch.Size, weight: torch.Size, layout: str) -> int:
     return 2 * math.prod(x) * parse_layout(layout).rows
 
 
@@ -82,20 +83,43 @@ def _moe_wna16_marlin_gemm_backward(gradient: Tensor, x: Tensor, *others: Any) -
     return x.new_empty(x.shape), x.new_empty(gradient.shape[0], dtype=torch.float32)
 
 
+class DenseProduct(NamedTuple):
+    """The arguments of `marlin_gemm`."""
+
+    x: Tensor
+    weight: Tensor
+    layout: str
+    bias: Tensor | None = None
+    batch_invariant: bool = False
+    activation_format: str | None = None
+
+    @property
+    def rounds_to_fp8(self) -> bool:
+        is_large = self.x.shape[:-1].numel() >= FP8_TOKEN_DENSE
+        return self.activation_format is not None and (is_large or self.batch_invariant)
+
+
+def check_dense_format(activation_format: str | None, layout: Layout) -> None:
+    if activation_format not in (None, "fp8_token"):
+        raise ValueError(f"activation_format: must be None or 'fp8_token', got {activation_format!r}")
+    check_activation_format(activation_format, layout)
+
+
 @op(
-    "(Tensor x, Tensor weight, str layout, Tensor? bias=None, bool batch_invariant=False) -> Tensor",
+    "(Tensor x, Tensor weight, str layout, Tensor? bias=None, bool batch_invariant=False, "
+    "str? activation_format=None) -> Tensor",
+    record=DenseProduct,
     narrows_x=True,
-    flops=_dense_flops,
+    flops=lambda call: _dense_flops(call.x, call.weight, call.layout),
 )
-def marlin_gemm(
-    x: Tensor, weight: Tensor, layout: str, bias: Tensor | None = None, batch_invariant: bool = False
-) -> Tensor:
-    device = x.device
-    shape = check_weight("weight", weight, layout, 1, device)
+def marlin_gemm(call: DenseProduct) -> Tensor:
+    x, device = call.x, call.x.device
+    shape = check_weight("weight", call.weight, call.layout, 1, device)
     check_gating("weight", shape, False)
+    check_dense_format(call.activation_format, shape)
     check_tensor("x", x, activation_dtypes(device), (*x.shape[:-1], shape.columns), device)
-    if bias is not None:
-        check_tensor("bias", bias, FLOAT_DTYPES, (shape.rows,), device)
+    if call.bias is not None:
+        check_tensor("bias", call.bias, FLOAT_DTYPES, (shape.rows,), device)
     return x.new_empty(*x.shape[:-1], shape.rows)
 
 

@@ -123,7 +123,7 @@ def moe(
     **activation,
 ):
     def rounded(values):
-        return through_fp8(values.to(x.dtype)) if activation_format else values.float()
+        return through_fp8(values.to(x.dtype)) if activation_format == "fp8" else values.float()
 
     out = torch.zeros(x.shape, device=x.device)
     for global_id, expert in enumerate(range(len(down)) if expert_map is None else expert_map.tolist()):

@@ -76,6 +76,14 @@ def test_fp8_activations(chosen, scheme):
     assert_compiles_cleanly(kernels_of(module, torch.bfloat16, chosen), chosen.arch)
 
 
+@pytest.mark.parametrize("chosen", TARGETS[1:], ids=lambda chosen: chosen.arch)
+@pytest.mark.parametrize("scheme", [Scheme("int4", 32, zeros=True), Scheme("mxfp4"), Scheme("mxfp8")], ids=str)
+def test_fp8_with_one_scale_a_token(chosen, scheme):
+    layer = tm.nn.Linear(random_weight((8, 256), scheme)[0], activation_format="fp8_token")
+    needed = kernels_of(layer, torch.bfloat16, chosen)
+    assert_compiles_cleanly([spec for spec in needed if spec.min_capability == 89], chosen.arch)
+
+
 @pytest.mark.parametrize("chosen", TARGETS, ids=lambda chosen: chosen.arch)
 def test_the_fused_step_on_every_architecture(chosen):
     """Each takes another family, dtype and head width. The experts' and the grouped kernels are built above."""

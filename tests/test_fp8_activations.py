@@ -114,7 +114,7 @@ def test_refusals():
     for scheme in (Scheme("int8", 128), Scheme(orders=1)):
         with pytest.raises(ValueError, match="activation_format: 'fp8' needs weights"):
             Layer("cpu", scheme=scheme, activation_format="fp8")
-    with pytest.raises(ValueError, match="activation_format: must be None or 'fp8', got 'int8'"):
+    with pytest.raises(ValueError, match="activation_format: must be None, 'fp8' or 'fp8_token', got 'int8'"):
         Layer("cpu", activation_format="int8")
     layer = Layer("cpu", activation_format="fp8")
     x, *routing = layer.inputs(2)

@@ -188,6 +188,21 @@ def test_repeats_change_only_the_addresses(card, fp8, monkeypatch):
     assert repeated[-2].cluster == (4 if fp8 else 1)
 
 
+def test_a_repeated_backward_pass_keeps_its_scratch_apart(monkeypatch):
+    layer = Layer("cpu", 8, 128, 128)
+    calls = [(*layer.inputs(300), *random_factors(layer, (4, 20), torch.bfloat16)) for _ in range(2)]
+    with standing_in("H100") as stand_in:
+        gradients(adapted(layer)[0], *calls[0])
+        planned = stand_in.take()
+        monkeypatch.setattr(Chain, "launch", None)
+        gradients(adapted(layer)[0], *calls[1])
+    for launches in (planned[-22:], stand_in.launches[-22:]):
+        written = [each.params["output.data"] for each in launches if each.spec.name == "grouped_gemm"]
+        assert len(set(written)) == 3 and launches[-6].params["x.data"] == written[1]
+        sort = next(each.params for each in launches if each.spec.name == "sort_routes")
+        assert sort["positions"] - sort["gains"] == 4 * 600 and launches[-5].params["positions"] == sort["positions"]
+
+
 def test_a_call_that_copies_its_input_is_not_repeated():
     layer = Layer("cpu", scheme=Scheme())
     x, *routing = layer.inputs(1)
@@ -204,7 +219,7 @@ def test_an_early_read_of_unsettled_memory_is_refused(monkeypatch):
     with standing_in("H100") as stand_in:
         with pytest.raises(RuntimeError, match="sum_routes would read before its wait .* after another op's kernel"):
             sum_routes(Chain(-1), x, routes, ids, None)
-        tables = sort_routes(chain := Chain(-1), RoutingParams.of(ids, weights, None, 128), 16, x.device)
+        tables = sort_routes(chain := Chain(-1), RoutingParams.of(ids, weights, None, 128), 16, x)
         with pytest.raises(RuntimeError, match="sum_routes would read before its wait .* after sort_routes"):
             sum_routes(chain, x, routes, tables.positions, None)
         assert [launch.spec.name for launch in stand_in.take()] == ["sort_routes"]

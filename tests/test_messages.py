@@ -29,7 +29,7 @@ marlin::fused_moe(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up
 marlin::fused_qkv(Tensor x, Tensor q, str? q_layout, Tensor k, str? k_layout, Tensor v, str? v_layout, Tensor? q_bias=None, Tensor? k_bias=None, Tensor? v_bias=None, Tensor? norm_weight=None, float eps=9.9999999999999995e-07, bool settled=False) -> (Tensor, Tensor, Tensor)
 marlin::fused_router(Tensor x, Tensor weight, int top_k, Tensor? bias=None, Tensor? norm_weight=None, float eps=9.9999999999999995e-07, str scoring="softmax", bool renormalize=True, Tensor? correction_bias=None, int groups=1, int? kept_groups=None, float scale=1., bool float32_logits=False, ScalarType? ids_dtype=None, bool settled=False) -> (Tensor, Tensor, Tensor, Tensor)
 marlin::markov_walk(Tensor base_logits, Tensor anchor_ids, Tensor w1, Tensor w2, Tensor uniforms, Tensor temperatures, Tensor greedy_mask, int? valid_vocab=None, bool return_q=True) -> (Tensor, Tensor)
-marlin::marlin_gemm(Tensor x, Tensor weight, str layout, Tensor? bias=None, bool batch_invariant=False) -> Tensor
+marlin::marlin_gemm(Tensor x, Tensor weight, str layout, Tensor? bias=None, bool batch_invariant=False, str? activation_format=None) -> Tensor
 marlin::moe_align_block_size(Tensor topk_ids, int block_size, int experts, Tensor? expert_map=None) -> (Tensor, Tensor, Tensor)
 marlin::moe_wna16_marlin_gemm(Tensor x, Tensor weight, str layout, Tensor sorted_token_ids, Tensor expert_ids, Tensor num_tokens_post_padded, int block_size, int top_k=1, Tensor? bias=None, Tensor? topk_weights=None) -> Tensor
 marlin::per_token_group_quant(Tensor x, int group_size=128, ScalarType? dtype=None, str scale_layout="row", bool ue8m0=False, float eps=1e-10, bool silu_mul=False, Tensor? masked_m=None) -> (Tensor, Tensor)

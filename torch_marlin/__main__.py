@@ -15,6 +15,7 @@ from ._generation.kernels import generation_kernels
 from ._runtime import cache, compiler, driver, prebuilt
 from ._runtime.target import target_of
 from ._warm_up import common_kernels, kernels_of
+from ._weights.formats import ACTIVATION_FORMATS
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -77,7 +78,7 @@ def main(arguments: list[str] | None = None) -> None:
         "--arch", default=arch_list, required=not arch_list, help="as TORCH_CUDA_ARCH_LIST: '8.0+PTX;9.0a'"
     )
     build.add_argument("--dtype", nargs="+", choices=_DTYPES, help="of the activations; by default the model's")
-    build.add_argument("--activation-format", choices=["fp8"])
+    build.add_argument("--activation-format", choices=ACTIVATION_FORMATS)
     build.add_argument("--drafter", help="the folder or Hub name of a drafter that generate will get")
     build.add_argument("--training", action="store_true", help="also for backward passes and adapters on experts")
     build.add_argument("--nvcc", action="store_true", help="compile with nvcc and ninja, not NVRTC")

@@ -39,6 +39,12 @@ TM_DEVICE int lane_id() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that a warp agrees, so what follows can use uniform registers.
 TM_DEVICE int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// bits & mask | others, in one instruction even where both are constants.
+TM_DEVICE u32 masked_or(u32 bits, u32 mask, u32 others) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(others));
+  return bits;
+}
+
 TM_DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
 // Programmatic dependent launch. Every kernel waits before it writes or exits. What it reads before its

@@ -44,7 +44,7 @@ TM_DEVICE u64 describe_tokens(const void* rows) {
   return (u64(1) << 62 | u64(1024 / 16) << 32 | u64(1) << 16) + shared_address(rows) / 16;
 }
 
-enum class Operand { float16, bfloat16, e4m3 };
+enum class Operand { float16, bfloat16, e4m3, e5m2 };  // of the weights. Both FP8 types take E4M3 tokens
 
 template <int kTokens>
 struct WgmmaWidth;
@@ -96,6 +96,7 @@ TM_DEVICE void wgmma(float* sums, const u32 (&weights)[4], u64 tokens, int accum
     template <Operand kOperand>                                                                                     \
     TM_DEVICE static void run(float* sums, const u32 (&weights)[4], u64 tokens, int accumulate) {                   \
       if constexpr (kOperand == Operand::e4m3) TM_WGMMA_ASM("k32.f32.e4m3.e4m3", ", 1, 1", n, __VA_ARGS__);         \
+      if constexpr (kOperand == Operand::e5m2) TM_WGMMA_ASM("k32.f32.e5m2.e4m3", ", 1, 1", n, __VA_ARGS__);         \
       if constexpr (kOperand == Operand::float16) TM_WGMMA_ASM("k16.f32.f16.f16", ", 1, 1, 0", n, __VA_ARGS__);     \
       if constexpr (kOperand == Operand::bfloat16) TM_WGMMA_ASM("k16.f32.bf16.bf16", ", 1, 1, 0", n, __VA_ARGS__);  \
     }                                                                                                               \

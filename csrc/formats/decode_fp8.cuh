@@ -75,14 +75,6 @@ struct LaneWeightsFp8 {
   }
 };
 
-// sums[16 rows, 8 tokens] += weights[16 rows, 32] * tokens[8 tokens, 32]^T
-TM_DEVICE void mma_fp8(float* sums, const u32 (&weights)[4], u32 tokens_low, u32 tokens_high) {
-  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
-      "%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "r"(tokens_low), "r"(tokens_high));
-}
-
 // Adds one group's products, for two rows and two tokens, to the sums.
 TM_DEVICE void add_group(float* sums, const float* products, const float (&row_scales)[2], float2 token_scales) {
 #pragma unroll

@@ -30,7 +30,8 @@ struct Format {
   static constexpr Scale kScale = Settings::kScale;
   static constexpr int kGroup = Settings::kGroup;  // 64 if there is one group a row
   static constexpr bool kHasZeros = Settings::kHasZeros;
-  static constexpr bool kFp8 = Settings::kFp8;  // the tokens are FP8; otherwise they are `H`
+  static constexpr bool kFp8 = Settings::kFp8;        // the tokens are FP8; otherwise they are `H`
+  static constexpr bool kFolded = Settings::kFolded;  // they are FP8 with one scale each: see decode_folded.cuh
   using H = Half<Settings::kDtype>;
 
   static constexpr int kElementBytes = kFp8 ? 1 : 2;  // of a token

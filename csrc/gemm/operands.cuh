@@ -2,12 +2,13 @@
 #pragma once
 
 #include "formats/decode.cuh"
+#include "formats/decode_folded.cuh"
 #include "formats/decode_fp8.cuh"
 
-// Rows of 16-bit floats, or what quantize_tokens.cu writes.
+// Rows of 16-bit floats, or what quantize_tokens.cu or quantize_rows.cu writes.
 struct Tokens {
   const u8* data;
-  const float* scales;  // FP8: [row][128 columns]
+  const float* scales;  // FP8: [row][128 columns], or [row]
   u32 row_bytes;
   int valid_bytes;  // of a row; the rest of a k tile counts as zero
 
@@ -17,4 +18,5 @@ struct Tokens {
 };
 
 template <typename F, bool kBesideWgmma>
-using DecoderFor = Either<F::kFp8, LaneWeightsFp8<F>, LaneWeights<F, kBesideWgmma>>;
+using DecoderFor = Either<F::kFolded, LaneWeightsFolded<F, kBesideWgmma>,
+                          Either<F::kFp8, LaneWeightsFp8<F>, LaneWeights<F, kBesideWgmma>>>;

@@ -13,7 +13,7 @@ from ..meta.adapters import AdaptedMoe
 from ..meta.experts import FusedMoe
 from ..meta.registry import on_cpu
 from .low_rank import add_low_rank
-from .products import project_routes
+from .products import project_folded, project_routes
 from .quantization import quantize_groups
 from .routing import local_experts
 
@@ -36,9 +36,10 @@ def _sum_experts(given: AdaptedMoe, x: Tensor, topk_ids: Tensor, topk_weights: T
     call = given.layer
     experts, (tokens, top_k) = local_experts(topk_ids, call.gate_up.shape[0], call.expert_map), topk_ids.shape
     gains = topk_weights.reshape(-1, 1)
-    operands, on_input = torch.float32 if call.activation_format else dtype, call.apply_router_weight_on_input
+    operands, on_input = torch.float32 if call.rounding == "fp8" else dtype, call.apply_router_weight_on_input
+    project = project_folded if call.rounding == "fp8_token" else project_routes
 
-    inner = project_routes(x, call.gate_up, call.gate_up_layout, experts, top_k, operands, call.batch_invariant)
+    inner = project(x, call.gate_up, call.gate_up_layout, experts, top_k, operands, call.batch_invariant)
     add_low_rank(inner, x, given.gate_up, call.gate_up_layout, experts, top_k)
     if on_input:
         inner *= gains
@@ -49,10 +50,10 @@ def _sum_experts(given: AdaptedMoe, x: Tensor, topk_ids: Tensor, topk_weights: T
         inner = torch.cat([_activations.apply(row, call.activation, *settings) for row in inner.split(1)])
     else:
         inner = _activations.apply(inner, call.activation, *settings)
-    if call.activation_format:
+    if call.rounding == "fp8":
         inner = _round_to_fp8(inner.to(dtype))
 
-    y = project_routes(inner, call.down, call.down_layout, experts, 1, operands, call.batch_invariant)
+    y = project(inner, call.down, call.down_layout, experts, 1, operands, call.batch_invariant)
     add_low_rank(y, inner, given.down, call.down_layout, experts, 1)
     if call.down_bias is not None:
         y += call.down_bias[experts]
@@ -66,7 +67,7 @@ def _run(out: Tensor, given: AdaptedMoe) -> None:
     call, x = given.layer, given.layer.x
     if call.x_scales is not None:
         x = _dequantize(x, call.x_scales)
-    elif call.activation_format:
+    elif call.rounding == "fp8":
         x = _round_to_fp8(x)
     if not call.gate_up.shape[0]:
         total = torch.zeros_like(out)

@@ -1,15 +1,16 @@
 """The quantized products on the CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from .._weights.layout import parse_layout
 from .._weights.tiling import untile
-from ..meta.products import GroupedProduct
+from ..meta.products import DenseProduct, GroupedProduct
 from ..meta.registry import on_cpu
 from . import native
+from .folded import expand_folded, round_rows
 from .routing import local_experts
 
 
@@ -18,7 +19,13 @@ def expand(packed: Tensor, layout: str, expert: int) -> Tensor:
 
 
 def project_plainly(
-    x: Tensor, packed: Tensor, layout: str, experts: Tensor | None, per_row: int, row_by_row: bool
+    x: Tensor,
+    packed: Tensor,
+    layout: str,
+    experts: Tensor | None,
+    per_row: int,
+    row_by_row: bool,
+    expand: Callable[[Tensor, str, int], Tensor] = expand,
 ) -> Tensor:
     """The definition of `project_routes`. It runs where there is no C++ compiler."""
     x = x.reshape(-1, x.shape[-1])
@@ -43,6 +50,13 @@ def project_routes(
     if (product := native.product_for(layout)) is None:
         return project_plainly(x, packed, layout, experts, per_row, row_by_row)
     return product(x, packed, experts, per_row, dtype, row_by_row)
+
+
+def project_folded(
+    x: Tensor, packed: Tensor, layout: str, experts: Tensor | None, per_row: int, dtype: torch.dtype, row_by_row: bool
+) -> Tensor:
+    """`project_routes` with the roundings of "fp8_token", for an x that is in `dtype` on a GPU."""
+    return project_plainly(round_rows(x.to(dtype)), packed, layout, experts, per_row, row_by_row, expand_folded)
 
 
 def project(x: Tensor, packed: Tensor, layout: str, row_by_row: bool = False) -> Tensor:
@@ -76,8 +90,7 @@ def moe_wna16_marlin_gemm(out: Tensor, call: GroupedProduct) -> None:
 
 
 @on_cpu
-def marlin_gemm(
-    out: Tensor, x: Tensor, weight: Tensor, layout: str, bias: Tensor | None = None, batch_invariant: bool = False
-) -> None:
-    y = project(x, weight, layout, batch_invariant)
-    out.copy_(y if bias is None else y + bias.float())
+def marlin_gemm(out: Tensor, call: DenseProduct) -> None:
+    product = project_folded if call.rounds_to_fp8 else project_routes
+    y = product(call.x, call.weight, call.layout, None, 1, out.dtype, call.batch_invariant).view(out.shape)
+    out.copy_(y if call.bias is None else y + call.bias.float())

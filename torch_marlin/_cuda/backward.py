@@ -9,18 +9,20 @@ from torch import Tensor
 from .._runtime import driver
 from .._runtime.chain import Chain
 from .._runtime.params import Pointer, float_type
+from .._runtime.repeats import Work
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from .._weights.layout import parse_layout
 from ..meta.adapters import AdaptedMoe
 from ..meta.products import GroupedProduct
-from ..meta.registry import on_cuda
+from ..meta.registry import on_cuda, on_cuda_repeating
 from .fused_moe import Layer, pieces_of
 from .gemm.activation_backward import ActivationBackward, ActivationParams
 from .gemm.grouped_gemm import GroupedGemm, Variant
 from .gemm.operands import EpilogueSettings, FormatSettings, Tokens, Weights
 from .gemm.reorder_columns import ReorderColumns, in_stored_order, reorder_columns, restore_columns
 from .gemm.sum_routes import SumRoutes, sum_routes
+from .low_rank.convert_floats import ConvertFloats, convert_floats
 from .low_rank.factor import Addend
 from .low_rank.factor_gradient import FactorGradient
 from .low_rank.low_rank_terms import LowRankTerms
@@ -39,7 +41,7 @@ class TransposedPlan:
 
     def __init__(self, target: Target, dtype: torch.dtype, layout: str, adapted: bool = False) -> None:
         self.target, self.layout = target, parse_layout(layout)
-        format, variant = FormatSettings.of(self.layout, dtype, fp8=False), Variant(transposed=True, adapted=adapted)
+        format, variant = FormatSettings.of(self.layout, dtype), Variant(transposed=True, adapted=adapted)
         self.grouped = GroupedGemm.family(self.layout, format, EpilogueSettings(dtype), target, variant)
         self.tiles = [spec.tile for spec in self.grouped]
         self.specs: list[Spec] = [*reversed(self.grouped), AdoptTables(), ReorderColumns()]
@@ -61,7 +63,7 @@ class TransposedPlan:
         """`out` is by position unless there are `targets`. `routing` gives each row's expert."""
         stored = out
         if self.layout.orders:
-            stored = out.new_empty(len(out), self.layout.stored_columns)
+            stored = chain.empty(out, len(out), self.layout.stored_columns)
             addend = addend and addend._replace(factor=in_stored_order(addend.factor, weights))
         output = Tokens(stored).as_output()
         self.grouped[which].launch(
@@ -87,17 +89,18 @@ class ExpertsBackwardPlan:
         self.target, self.adapted = target, adapted
         self.up, self.down = (TransposedPlan(target, dtype, each, adapted) for each in (gate_up_layout, down_layout))
         layout, plain = self.up.layout, EpilogueSettings(dtype, gain="output")
-        format = FormatSettings.of(layout, dtype, fp8=False)
+        format = FormatSettings.of(layout, dtype)
         self._again = GroupedGemm.family(layout, format, plain, target, Variant(adapted=adapted))
         gain = "input" if weights_on_input else "output"
         self._activation = ActivationBackward(EpilogueSettings(dtype, activation, gain))
         self.specs: list[Spec] = [*self.up.specs, *self.down.specs, *reversed(self._again)]
-        self.specs += [self._activation, SortRoutes(), SumRoutes(dtype)]
+        self.specs += [self._activation, SortRoutes(), SumRoutes(dtype), ConvertFloats()]
         if adapted:
             self.specs += [LowRankTerms(dtype), FactorGradient(dtype), TransposeFactor()]
 
     def run(
         self,
+        chain: Chain,
         of_x: Tensor,
         of_gains: Tensor,
         of_out: Tokens,
@@ -106,12 +109,12 @@ class ExpertsBackwardPlan:
         layer: Layer,
         of_updates: Sequence[UpdateGradient | None],
     ) -> None:
-        chain, first, second = Chain(of_x.get_device()), layer.up_update, layer.down_update
+        first, second = layer.up_update, layer.down_update
         of_first, of_second = of_updates
         which = rules.pick_grouped(self.up.tiles, routing.routes, routing.global_experts)
-        tables = sort_routes(chain, routing, self.up.tiles[which].max_tokens, of_x.device, in_order=self.adapted)
+        tables = sort_routes(chain, routing, self.up.tiles[which].max_tokens, of_x, in_order=self.adapted)
 
-        inner = Tokens(of_x.new_empty(routing.routes, self.down.layout.columns))
+        inner = Tokens(chain.empty(of_x, routing.routes, self.down.layout.columns))
         back_second = second and second.backward(chain, of_out, tables.sources, tables)
         self.down.launch(
             chain,
@@ -152,7 +155,7 @@ class ExpertsBackwardPlan:
         if of_first and forth_first and back_first:
             of_first.add(chain, "b", forth_first.terms, of_products, None, tables)
             of_first.add(chain, "a", back_first.terms, x, tables.sources, tables)
-        routes = of_x.new_empty(routing.routes, of_x.shape[1])
+        routes = chain.empty(of_x, routing.routes, of_x.shape[1])
         self.up.launch(chain, which, routes, of_products, layer.up, tables, routing=routing, addend=back_first)
         sum_routes(chain, of_x, routes, tables.positions, None)
 
@@ -167,7 +170,7 @@ class ExpertsBackwardPlan:
         addend: Addend | None,
     ) -> Tokens:
         """Without gain or bias."""
-        products, sources = Tokens(x.values.new_empty(routing.routes, up.layout.rows)), tables.sources
+        products, sources = Tokens(chain.empty(x.values, routing.routes, up.layout.rows)), tables.sources
         if up.layout.orders:
             x = reorder_columns(chain, x, up, routing, routing.top_k, tables.positions)
         unbiased = Weights("gate_up", up.packed, up.layout, None)
@@ -184,37 +187,42 @@ class ExpertsBackwardPlan:
         return products
 
 
-@on_cuda
-def _fused_moe_backward(out: Sequence[Tensor], gradient: Tensor, *args: Any) -> None:
+@on_cuda_repeating
+def _fused_moe_backward(out: Sequence[Tensor], gradient: Tensor, *args: Any) -> Work | None:
     given = AdaptedMoe.of(*args)
-    call, of_x = given.layer, out[0]
+    call, (of_x, of_weights), chain = given.layer, out[:2], Chain(gradient.get_device())
     settings = (call.gate_up_layout, call.down_layout, call.activation, call.apply_router_weight_on_input)
     plan = driver.loaded_plan(ExpertsBackwardPlan, of_x.get_device(), of_x.dtype, *settings, any(given[1:]))
     if not (pieces := pieces_of(call)):
         for each in out:
             each.zero_()
-        return
-    layer, x, of_out = Layer.of(given, of_x.dtype), aligned_rows(call.x), aligned_rows(gradient)
-    of_gains = out[1] if out[1].dtype == torch.float32 else torch.empty_like(out[1], dtype=torch.float32)
+        return None
+    x, of_out, layer = aligned_rows(call.x), aligned_rows(gradient), Layer.of(chain, given, of_x.dtype)
+    is_wide = of_weights.dtype == torch.float32
+    of_gains = of_weights if is_wide else chain.empty(of_x, *of_weights.shape, dtype=torch.float32)
     of_updates = [
-        given.gate_up and UpdateGradient(given.gate_up, *out[2:4]),
-        given.down and UpdateGradient(given.down, *out[4:6]),
+        given.gate_up and UpdateGradient(chain, given.gate_up, *out[2:4]),
+        given.down and UpdateGradient(chain, given.down, *out[4:6]),
     ]
     for part, routing in pieces:
-        plan.run(of_x[part], of_gains[part], Tokens(of_out[part]), Tokens(x[part]), routing, layer, of_updates)
-    out[1].copy_(of_gains)
+        own = chain if len(pieces) == 1 else Chain(chain.device_index)  # the next piece can then have its scratch
+        plan.run(own, of_x[part], of_gains[part], Tokens(of_out[part]), Tokens(x[part]), routing, layer, of_updates)
+    if not is_wide:
+        convert_floats(chain, of_weights, of_gains)
     for of_update in filter(None, of_updates):
-        of_update.finish()
+        of_update.finish(chain)
+    return chain.work() if len(pieces) == 1 else None
 
 
-@on_cuda
-def _marlin_gemm_backward(out: Tensor, gradient: Tensor, x: Tensor, weight: Tensor, layout: str) -> None:
-    plan = driver.loaded_plan(TransposedPlan, out.get_device(), out.dtype, layout)
-    if out.numel():
-        rows = as_rows(gradient)
-        which = rules.pick_dense_grouped(len(rows), plan.layout.stored_columns, plan.target)
-        weights = Weights("weight", weight, plan.layout, None)
-        plan.launch(Chain(out.get_device()), which, out.view(len(rows), -1), Tokens(rows), weights)
+@on_cuda_repeating
+def _marlin_gemm_backward(out: Tensor, gradient: Tensor, x: Tensor, weight: Tensor, layout: str) -> Work | None:
+    plan, chain = driver.loaded_plan(TransposedPlan, out.get_device(), out.dtype, layout), Chain(out.get_device())
+    if not out.numel():
+        return None
+    rows, weights = as_rows(gradient), Weights("weight", weight, plan.layout, None)
+    which = rules.pick_dense_grouped(plan.tiles, len(rows), plan.layout.stored_columns, plan.target)
+    plan.launch(chain, which, out.view(len(rows), -1), Tokens(rows), weights)
+    return chain.work()
 
 
 @on_cuda

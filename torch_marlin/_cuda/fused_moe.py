@@ -14,16 +14,18 @@ from .._runtime.target import Target
 from .._weights.layout import parse_layout
 from ..meta.adapters import AdaptedMoe
 from ..meta.experts import FusedMoe
-from ..meta.registry import on_cuda, on_cuda_repeating
+from ..meta.registry import on_cuda_repeating
 from .gemm.few_tokens import FewTokens
 from .gemm.fusion import ResidualParams
 from .gemm.grouped_gemm import GroupedGemm, Variant
 from .gemm.operands import EpilogueSettings, FormatSettings, Tokens, Weights
 from .gemm.reorder_columns import ReorderColumns, reorder_columns
 from .gemm.sum_routes import SumRoutes, sum_routes
+from .low_rank.convert_floats import ConvertFloats
 from .low_rank.low_rank_terms import LowRankTerms
 from .low_rank.transpose_factor import TransposeFactor
 from .low_rank.updates import Update
+from .quantize.quantize_rows import QuantizeRows, quantize_rows
 from .quantize.quantize_tokens import QuantizeTokens, quantize_tokens
 from .routing.routing import RoutingParams
 from .routing.sort_routes import SortRoutes, sort_routes
@@ -40,14 +42,14 @@ class Layer(NamedTuple):
     down_update: Update | None
 
     @staticmethod
-    def of(given: AdaptedMoe, dtype: torch.dtype) -> "Layer":
+    def of(chain: Chain, given: AdaptedMoe, dtype: torch.dtype) -> "Layer":
         call = given.layer
         return Layer(
             up=Weights("gate_up", call.gate_up, parse_layout(call.gate_up_layout), call.gate_up_bias),
             down=Weights("down", call.down, parse_layout(call.down_layout), call.down_bias),
             settings=_activations.resolve(call.activation, call.alpha, call.limit),
-            up_update=Update.of(given.gate_up, dtype),
-            down_update=Update.of(given.down, dtype),
+            up_update=Update.of(chain, given.gate_up, dtype),
+            down_update=Update.of(chain, given.down, dtype),
         )
 
 
@@ -75,15 +77,16 @@ class ExpertsPlan:
         gate_up_layout: str,
         down_layout: str,
         activation: str,
-        fp8: bool,
+        activation_format: str | None,
         weights_on_input: bool,
         adapted: bool = False,
     ) -> None:
-        if fp8:
+        fp8, self.folded = activation_format == "fp8", activation_format == "fp8_token"
+        if activation_format:
             target.require_fp8("activation_format")
         self.target, self.dtype, self.fp8, self.weights_on_input = target, dtype, fp8, weights_on_input
         self.up, self.down = up, down = parse_layout(gate_up_layout), parse_layout(down_layout)
-        up_format, down_format = FormatSettings.of(up, dtype, fp8), FormatSettings.of(down, dtype, fp8)
+        up_format, down_format = (FormatSettings.of(each, dtype, activation_format) for each in (up, down))
         activating = EpilogueSettings(
             dtype, activation, "input" if weights_on_input else "none", "fp8" if fp8 else "rows"
         )
@@ -95,7 +98,9 @@ class ExpertsPlan:
 
         table = table_for(target)
         # An FP8 output is gathered within a cluster.
-        self.has_few_path = not adapted and (target.has_clusters or not fp8) and rules.fits_grid(table.few_down, down)
+        self.has_few_path = (
+            not (adapted or self.folded) and (target.has_clusters or not fp8) and rules.fits_grid(table.few_down, down)
+        )
         if self.has_few_path:
             storing = activating._replace(destination="scattered") if down.orders == 1 else activating
             summing = EpilogueSettings(dtype) if weights_on_input else weighting
@@ -107,22 +112,24 @@ class ExpertsPlan:
             self.specs.append(ReorderColumns())
         if fp8:
             self.specs.append(QuantizeTokens(dtype))
+        if self.folded:
+            self.specs.append(QuantizeRows(dtype))
         if adapted:
-            self.specs += [LowRankTerms(dtype), TransposeFactor()]
+            self.specs += [LowRankTerms(dtype), TransposeFactor(), ConvertFloats()]
 
-    def _empty_inner(self, routes: int, like: Tensor) -> Tokens:
+    def _empty_inner(self, chain: Chain, routes: int, like: Tensor) -> Tokens:
         if self.fp8:
-            return Tokens.empty_fp8(routes, self.down.columns, like.device)
-        return Tokens(like.new_empty(routes, self.down.columns))
+            return Tokens.empty_fp8(chain, like, routes, self.down.columns)
+        return Tokens(chain.empty(like, routes, self.down.columns))
 
-    def few(self, out: Tensor, x: Tokens, routing: RoutingParams, layer: Layer, residual: Tensor | None) -> Work:
+    def few(
+        self, chain: Chain, out: Tensor, x: Tokens, routing: RoutingParams, layer: Layer, residual: Tensor | None
+    ) -> None:
         up, down, settings = layer[:3]
-        chain = Chain(out.get_device())
-        inner = self._empty_inner(routing.routes, out)
-        scratch, routes_per_row = [*inner], routing.top_k
+        inner = self._empty_inner(chain, routing.routes, out)
+        routes_per_row = routing.top_k
         if self.fp8:
             x = quantize_tokens(chain, x, self.dtype, release_first=False)
-            scratch += x
         elif self.up.orders:
             x, routes_per_row = reorder_columns(chain, x, up, routing, routing.top_k), 1
         first = self._few_up[len(out) > 1]
@@ -132,22 +139,24 @@ class ExpertsPlan:
             inner = reorder_columns(chain, inner, down, routing)
         output = Tokens(out).as_output()
         self._few_down.launch(chain, self.target, output, inner, down, routing, residual=ResidualParams(residual))
-        return Work(chain.launches, [tensor for tensor in scratch if tensor is not None])
 
-    def grouped(self, out: Tensor, x: Tokens, routing: RoutingParams, layer: Layer, residual: Tensor | None) -> None:
+    def grouped(
+        self, chain: Chain, out: Tensor, x: Tokens, routing: RoutingParams, layer: Layer, residual: Tensor | None
+    ) -> None:
         up, down, settings, up_update, down_update = layer
-        chain = Chain(out.get_device())
         which = rules.pick_grouped([spec.tile for spec in self._grouped_up], routing.routes, routing.global_experts)
         first, second = self._grouped_up[which], self._grouped_down[which]
         if self.fp8:
             x = quantize_tokens(chain, x, self.dtype, release_first=True)
-        tables = sort_routes(chain, routing, first.tile.max_tokens, out.device)
+        elif self.folded:
+            x = quantize_rows(chain, x, release_first=True)
+        tables = sort_routes(chain, routing, first.tile.max_tokens, out)
         up_gains, down_gains = (tables.gains, None) if self.weights_on_input else (None, tables.gains)
         sources: int | None = tables.sources
         addend = up_update and up_update.forward(chain, x, sources, tables)
         if self.up.orders:
             x, sources = reorder_columns(chain, x, up, routing, routing.top_k, tables.positions), None
-        inner = self._empty_inner(routing.routes, out)
+        inner = self._empty_inner(chain, routing.routes, out)
         first.launch(
             chain,
             self.target,
@@ -159,36 +168,47 @@ class ExpertsPlan:
             gains=up_gains,
             addend=addend,
         )
-        del x  # a reordered or quantized copy makes room for the routes
         addend = down_update and down_update.forward(chain, inner, None, tables)
         if self.down.orders:
             inner = reorder_columns(chain, inner, down, routing, routes_per_row=0, positions=tables.positions)
-        routes = out.new_empty(routing.routes, self.down.rows)
+        if self.folded:
+            inner = quantize_rows(chain, inner)
+        routes = chain.empty(out, routing.routes, self.down.rows)
         second.launch(
             chain, self.target, Tokens(routes).as_output(), inner, down, tables, gains=down_gains, addend=addend
         )
         sum_routes(chain, out, routes, tables.positions, residual)
 
 
+def roundings_of(activation_format: str | None) -> tuple[str | None, ...]:
+    """Those that a layer computes in, at one token count or another."""
+    return (activation_format, None) if activation_format == "fp8_token" else (activation_format,)
+
+
 def _run(out: Tensor, given: AdaptedMoe, adapted: bool) -> Work | None:
     call = given.layer
-    layouts, fp8 = (call.gate_up_layout, call.down_layout), call.activation_format == "fp8"
-    settings = (call.activation, fp8, call.apply_router_weight_on_input, adapted)
-    plan = driver.loaded_plan(ExpertsPlan, out.get_device(), out.dtype, *layouts, *settings)
+    kind = (out.get_device(), out.dtype, call.gate_up_layout, call.down_layout, call.activation)
+    plans = {
+        each: driver.loaded_plan(ExpertsPlan, *kind, each, call.apply_router_weight_on_input, adapted)
+        for each in roundings_of(call.activation_format)
+    }
+    plan = plans[call.rounding]
     if not (pieces := pieces_of(call)):
         out.zero_() if call.residual is None else out.copy_(call.residual)
         return None
-    x, layer, routing = aligned_rows(call.x), Layer.of(given, out.dtype), pieces[0][1]
-    residual = None if call.residual is None else aligned(call.residual)
-    are_few = rules.takes_few_path(len(out), routing.top_k, routing.global_experts)
-    if are_few and plan.has_few_path and not call.batch_invariant:
-        return plan.few(out, Tokens(x, call.x_scales), routing, layer, residual)
+    x, residual = aligned_rows(call.x), None if call.residual is None else aligned(call.residual)
+    chain, routing = Chain(out.get_device()), pieces[0][1]
+    layer = Layer.of(chain, given, out.dtype)
     if len(pieces) == 1:
-        plan.grouped(out, Tokens(x, call.x_scales), routing, layer, residual)
-        return None
-    for part, routing in pieces:
-        scales = None if call.x_scales is None else call.x_scales[part]
-        plan.grouped(out[part], Tokens(x[part], scales), routing, layer, None if residual is None else residual[part])
+        are_few = rules.takes_few_path(len(out), routing.top_k, routing.global_experts)
+        path = plan.few if are_few and plan.has_few_path and not call.batch_invariant else plan.grouped
+        path(chain, out, Tokens(x, call.x_scales), routing, layer, residual)
+        return chain.work()
+    for part, routing in pieces:  # each with its own chain, whose scratch the next can have
+        own = Tokens(x[part], None if call.x_scales is None else call.x_scales[part])
+        plan.grouped(
+            Chain(out.get_device()), out[part], own, routing, layer, None if residual is None else residual[part]
+        )
     return None
 
 
@@ -197,6 +217,6 @@ def fused_moe(out: Tensor, call: FusedMoe) -> Work | None:
     return _run(out, AdaptedMoe(call), adapted=False)
 
 
-@on_cuda
-def _adapted_moe(out: Tensor, *args: Any) -> None:
-    _run(out, AdaptedMoe.of(*args), adapted=True)
+@on_cuda_repeating
+def _adapted_moe(out: Tensor, *args: Any) -> Work | None:
+    return _run(out, AdaptedMoe.of(*args), adapted=True)

@@ -149,7 +149,7 @@ def _project(
     if len(products) == 1:
         chain = new_chain()
         is_one_launch = products[0].run(chain, outs, rows, parts, norm, residual)
-        return Work(chain.launches) if is_one_launch else None
+        return chain.work() if is_one_launch else None
     if norm.weight is not None:
         rows = normalize(new_chain(), rows, norm)
     for product, out, part in zip(products, outs, parts, strict=True):

@@ -9,12 +9,13 @@ from .._runtime.repeats import Work
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from .._weights.layout import parse_layout
-from ..meta.products import GroupedProduct
+from ..meta.products import DenseProduct, GroupedProduct
 from ..meta.registry import on_cuda, on_cuda_repeating
 from .gemm.few_tokens import FewTokens
-from .gemm.grouped_gemm import GroupedGemm
+from .gemm.grouped_gemm import GroupedGemm, Variant
 from .gemm.operands import EpilogueSettings, FormatSettings, Tokens, Weights
 from .gemm.reorder_columns import ReorderColumns, reorder_columns
+from .quantize.quantize_rows import QuantizeRows, quantize_rows
 from .routing.adopt_tables import AdoptTables, adopt_tables
 from .routing.routing import RoutingParams, check_route_count
 from .tensors import aligned_rows, as_rows
@@ -27,11 +28,14 @@ class ProductPlan:
 
     def __init__(self, target: Target, dtype: torch.dtype, layout: str, dense: bool) -> None:
         self.target, self.layout = target, parse_layout(layout)
-        self.format = format = FormatSettings.of(self.layout, dtype, fp8=False)
-        self.grouped = GroupedGemm.family(self.layout, format, EpilogueSettings(dtype, gain="output"), target)
+        self.format = format = FormatSettings.of(self.layout, dtype)
+        weighting = EpilogueSettings(dtype, gain="output")
+        self.grouped = GroupedGemm.family(self.layout, format, weighting, target)
+        self.split = GroupedGemm.family(self.layout, format, weighting, target, Variant(split=True)) if dense else []
+        self.tiles = [spec.tile for spec in self.grouped]
         few_tiles = table_for(target).few_dense if dense else ()
         self.few = [FewTokens.of(self.layout, format, tile, EpilogueSettings(dtype)) for tile in few_tiles]
-        self.specs: list[Spec] = [*reversed(self.grouped), *self.few]  # the slowest to compile come first
+        self.specs: list[Spec] = [*reversed(self.grouped), *self.split, *self.few]  # the slowest to compile come first
         if not dense:
             self.specs.append(AdoptTables())
         if self.layout.orders:
@@ -47,25 +51,46 @@ class ProductPlan:
         tokens, output = len(rows.values), Tokens(out).as_output()
         if self.layout.orders:
             rows = reorder_columns(chain, rows, weights)
+        if not batch_invariant and (split := rules.pick_split(tokens, self.layout, self.target)):
+            return self.split[0].launch(chain, self.target, output, rows, weights, split=split)
         few = None if batch_invariant else rules.pick_dense_few(tokens, self.layout, self.target)
         if few is None:
-            product = self.grouped[rules.pick_dense_grouped(tokens, self.layout.rows, self.target)]
+            product = self.grouped[rules.pick_dense_grouped(self.tiles, tokens, self.layout.rows, self.target)]
             product.launch(chain, self.target, output, rows, weights)
         else:
             self.few[few].launch(chain, self.target, output, rows, weights)
 
 
+class FoldedProductPlan:
+    """The dense product on FP8 tokens with one scale each."""
+
+    def __init__(self, target: Target, dtype: torch.dtype, layout: str) -> None:
+        target.require_fp8("activation_format")
+        self.target, self.layout = target, parse_layout(layout)
+        format = FormatSettings.of(self.layout, dtype, "fp8_token")
+        self.grouped = GroupedGemm.family(self.layout, format, EpilogueSettings(dtype, gain="output"), target)
+        self.specs: list[Spec] = [*reversed(self.grouped), QuantizeRows(dtype)]
+
+    def launch(self, chain: Chain, out: Tensor, rows: Tokens, weights: Weights) -> None:
+        tiles = [spec.tile for spec in self.grouped]
+        product = self.grouped[rules.pick_dense_grouped(tiles, len(rows.values), self.layout.rows, self.target)]
+        product.launch(chain, self.target, Tokens(out).as_output(), quantize_rows(chain, rows, True), weights)
+
+
 @on_cuda_repeating
-def marlin_gemm(
-    out: Tensor, x: Tensor, weight: Tensor, layout: str, bias: Tensor | None = None, batch_invariant: bool = False
-) -> Work | None:
-    plan = driver.loaded_plan(ProductPlan, x.get_device(), x.dtype, layout, True)
-    weights, rows = Weights("weight", weight, plan.layout, bias), Tokens(as_rows(x))
+def marlin_gemm(out: Tensor, call: DenseProduct) -> Work | None:
+    x, chain = call.x, Chain(call.x.get_device())
+    plan = driver.loaded_plan(ProductPlan, x.get_device(), x.dtype, call.layout, True)
+    folded = call.activation_format and driver.loaded_plan(FoldedProductPlan, x.get_device(), x.dtype, call.layout)
+    weights, rows = Weights("weight", call.weight, plan.layout, call.bias), Tokens(as_rows(x))
     check_route_count("x", len(rows.values))
     if not len(rows.values):
         return None
-    plan.launch(chain := Chain(x.get_device()), out, rows, weights, batch_invariant)
-    return Work(chain.launches)
+    if folded and call.rounds_to_fp8:
+        folded.launch(chain, out, rows, weights)
+    else:
+        plan.launch(chain, out, rows, weights, call.batch_invariant)
+    return chain.work()
 
 
 @on_cuda
@@ -77,7 +102,7 @@ def moe_wna16_marlin_gemm(out: Tensor, call: GroupedProduct) -> None:
     if not (routes and experts and call.entries):
         return
     weights, rows = Weights("weight", call.weight, plan.layout, call.bias), Tokens(aligned_rows(x))
-    product = plan.grouped[rules.first_holding([spec.tile for spec in plan.grouped], call.block_size)]
+    product = plan.grouped[rules.first_holding(plan.tiles, call.block_size)]
     owners = call.expert_ids.new_full((routes, 1), -1) if plan.layout.orders else None
     chain, output = Chain(x.get_device()), Tokens(out).as_output()
     tables = adopt_tables(chain, call, product.tile.max_tokens, call.top_k if owners is None else 1, owners)

@@ -82,6 +82,11 @@ class Graphs:
             compiled()
             self._graphs[key] = self._capture(compiled, nullcontext())
 
+    def capture_again(self, key: Hashable, work: Work) -> None:
+        """For the same work on other memory. It does not run."""
+        with self._aside():
+            self._graphs[key] = self._capture(work, nullcontext())
+
     @contextmanager
     def _aside(self) -> Iterator[None]:
         main, side = torch.cuda.current_stream(self.device), _side_stream(self.device)

@@ -29,7 +29,7 @@ def _is_known(linear: Any, dtype: torch.dtype) -> bool:
     if linear._forward_hooks or linear._forward_pre_hooks:
         return False
     if type(linear) is Linear:
-        return not linear.batch_invariant
+        return linear._is_plain
     is_plain = type(linear) is torch.nn.Linear and type(linear.weight) is torch.nn.Parameter
     return is_plain and linear.weight.dtype == dtype and linear.weight.is_contiguous()
 

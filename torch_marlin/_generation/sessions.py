@@ -115,8 +115,9 @@ class Kept:
     fingerprint: Any = None
     decoder: Decoder | str | None = None  # or why it is none that we can fuse
     sessions: list[Session] = field(default_factory=list)  # the last used comes last
+    transformers_step: Any = None  # see in_transformers.py
 
-    def _fused(self, model: Any, setup: Setup) -> Decoder | str:
+    def fused(self, model: Any, setup: Setup) -> Decoder | str:
         if setup.hooked:
             return f"a {setup.hooked} has a hook"
         if setup.autocast:
@@ -129,7 +130,7 @@ class Kept:
 
     def can_draft(self, model: Any, setup: Setup) -> bool:
         """The model's own code would give a whole block the RoPE frequencies of its last position."""
-        return not setup.stretches_rope or isinstance(self._fused(model, setup), Decoder)
+        return not setup.stretches_rope or isinstance(self.fused(model, setup), Decoder)
 
     def _fitting(self, setup: Setup, kind: LoopKind, needed: int) -> list[Session]:
         sessions = (each for each in reversed(self.sessions) if each.setup == setup and each.serves(kind))
@@ -161,7 +162,7 @@ class Kept:
     def _new(self, model: Any, drafter: Drafter | None, setup: Setup, needed: int) -> Session:
         while len(self.sessions) > _MAX_IDLE_SESSIONS or sum(each.nbytes for each in self.sessions) > _MAX_IDLE_BYTES:
             del self.sessions[0]
-        fused = self._fused(model, setup)
+        fused = self.fused(model, setup)
         if model.device.type == "cuda" and model.dtype in HALF_DTYPES:
             decoder, index = fused if isinstance(fused, Decoder) else None, model.device.index
             driver.load(generation_kernels(model, decoder, drafter, model.dtype, target_of(index)), index)

@@ -23,6 +23,7 @@ _NO_SETTINGS = frozenset(vars(torch.nn.Module())) | {
     "_last_compile_config",
     "_marlin",
     "_output_capturing_hooks_installed",
+    "_previous_max_cache_length",
 }
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")  # transformers', which do nothing in generation
 _MAX_DEPTH = 6

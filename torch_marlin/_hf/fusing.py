@@ -18,7 +18,7 @@ PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
 def _joinable(attention: torch.nn.Module) -> list[Any] | None:
     linears: list[Any] = [attention._modules.get(name) for name in PROJECTIONS]
-    if any(type(linear) is not Linear or linear.batch_invariant for linear in linears):
+    if any(type(linear) is not Linear or not linear._is_plain for linear in linears):
         return None
     return linears if linears[0].in_features == linears[1].in_features == linears[2].in_features else None
 

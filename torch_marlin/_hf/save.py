@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from .._checkpoints.folder import CONFIG_FILE
 from .._checkpoints.replacing import replacing
 from .._checkpoints.shards import Shards
+from .._generation.in_transformers import route_steps
 from .._peft.hook import attach_to_peft
 from ..nn import Experts, Linear
 from .experts import require_transformers
@@ -114,10 +115,11 @@ def _route_for(base: Any) -> None:
 
 
 class _Routed:
-    """Kept on a model, so that unpickling it in another process routes its saving and PEFT there too."""
+    """Kept on a model, so that unpickling it in another process routes its saving, steps and PEFT there too."""
 
     def __init__(self) -> None:
         _route_for(require_transformers().PreTrainedModel)
+        route_steps()
         attach_to_peft()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -3,8 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from . import driver
 from .params import Pointer, address
+from .repeats import Work
 from .spec import Spec
 
 Dims = tuple[int, int, int]
@@ -24,6 +28,17 @@ class Chain:
         self.launches: list[driver.Launch] = []
         self._follows_unknown, self._promised = True, set(map(address, settled))
         self._being_written: set[int] = set()
+        self._scratch: list[Tensor] = []
+        self._params: list[Any] = []
+
+    def empty(self, like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Scratch that only this chain's kernels touch. It lasts as long as the chain."""
+        self._scratch.append(tensor := like.new_empty(shape, dtype=dtype))
+        return tensor
+
+    def work(self) -> Work:
+        """For a call that did nothing else."""
+        return Work(self.launches, self._scratch, self._params)
 
     def is_settled(self, *pointers: Pointer) -> bool:
         """Whether the next kernel may read these before it waits."""
@@ -40,6 +55,7 @@ class Chain:
         if order.early and not self.is_settled(*order.early):
             earlier = ", ".join(launch.kernel.name for launch in self.launches) or "another op's kernel"
             raise RuntimeError(f"{spec.name} would read before its wait what may still be written, after {earlier}")
+        self._params.append(params)
         values = kernel.packing.flatten(params)
         self.launches.append(kernel.launch(grid, block, shared_bytes, values))
         if not order.releases_first:  # by the time that it releases the next, all older kernels have ended

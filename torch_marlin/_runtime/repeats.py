@@ -1,6 +1,6 @@
 """Repeats a call's launches for the next call on tensors of the same kind, with only the addresses changed.
 
-Outside a CUDA graph a few tokens cost far less on the GPU than checking and planning their call does in Python.
+Outside a CUDA graph most calls cost less on the GPU than checking and planning them does in Python.
 """
 
 import threading
@@ -21,7 +21,8 @@ class Work(NamedTuple):
     """What a call did, if that followed from its arguments' sizes and types alone."""
 
     launches: Sequence[Launch]
-    scratch: Sequence[Tensor] = ()
+    scratch: Sequence[Tensor]
+    held: Any  # whatever the launches point to, so that no address has stood for two things
 
 
 class _Repeat(NamedTuple):
@@ -41,18 +42,36 @@ _kept = _Kept()
 on_forget(lambda: _kept.repeats.clear())
 
 
+class _Place(NamedTuple):
+    """The addresses that a tensor had, and where they will lie in the next call."""
+
+    start: int
+    end: int
+    number: int
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor, number: int, offset: int) -> "_Place":
+        start = tensor.data_ptr()
+        return _Place(start, start + (tensor.nbytes if tensor.is_contiguous() else 1), number, offset)
+
+
 def _as_repeat(work: Work, inputs: list[Tensor], outputs: Sequence[Tensor]) -> _Repeat | None:
-    """None if a pointer is not that of exactly one tensor, as when an input had to be copied."""
+    """None if a pointer does not lie in exactly one tensor, as when an input had to be copied."""
     named = (*inputs, *outputs)
-    places = {tensor.data_ptr(): (number, 0) for number, tensor in enumerate(named)}
+    places = [_Place.of(tensor, number, 0) for number, tensor in enumerate(named)]
     scratch_bytes = 0
     for tensor in work.scratch:
-        places[tensor.data_ptr()] = (len(named), scratch_bytes)
+        places.append(_Place.of(tensor, len(named), scratch_bytes))
         scratch_bytes += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
-    used = [(words, index) for kernel, words in work.launches for index in kernel.pointer_words if words[index]]
-    if len(places) < len(named) + len(work.scratch) or any(words[index] not in places for words, index in used):
-        return None
-    pointers = [(words, index, *places[words[index]]) for words, index in used]
+    pointers = []
+    for kernel, words in work.launches:
+        for index in kernel.pointer_words:
+            if address := words[index]:
+                found = [place for place in places if place.start <= address < place.end]
+                if len(found) != 1:
+                    return None
+                pointers.append((words, index, found[0].number, found[0].offset + address - found[0].start))
     kinds = [(tuple(out.shape), out.dtype) for out in outputs]
     return _Repeat(kinds, scratch_bytes // inputs[0].itemsize, work.launches, pointers)
 

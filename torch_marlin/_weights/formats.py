@@ -12,6 +12,7 @@ from .codes import E2M1, E4M3, INT4, INT8, Code
 from .scales import BFLOAT16, E4M3_SCALE, E8M0_SCALE, FLOAT16, FLOAT32, ScaleType, scale_values
 
 PER_CHANNEL = -1
+ACTIVATION_FORMATS = ("fp8", "fp8_token")
 FP8_BLOCK = 128
 
 
@@ -44,7 +45,7 @@ class Format:
     code: Code
     group_sizes: tuple[int, ...]  # the usual one first
     scale_types: tuple[ScaleType, ...]
-    takes_fp8_tokens: bool = False  # its codes are E4M3 numbers, in groups of 32 or more
+    activation_formats: tuple[str, ...] = ()  # both need codes that are E4M3 numbers, and "fp8" groups of 32 or more
 
     is_integer: ClassVar[bool] = False  # and so may have zero points
     has_global_scale: ClassVar[bool] = False
@@ -150,12 +151,12 @@ _FLOATS = (FLOAT16, BFLOAT16, FLOAT32)
 FORMATS = {
     format.name: format
     for format in (
-        IntegerFormat("int4", INT4, (128, 32, 64, PER_CHANNEL), _FLOATS, takes_fp8_tokens=True),
+        IntegerFormat("int4", INT4, (128, 32, 64, PER_CHANNEL), _FLOATS, activation_formats=ACTIVATION_FORMATS),
         IntegerFormat("int8", INT8, (128, 32, 64, PER_CHANNEL), _FLOATS),
-        BlockFormat("fp8", E4M3, (FP8_BLOCK, PER_CHANNEL), _FLOATS, takes_fp8_tokens=True),
-        Format("mxfp4", E2M1, (32,), (E8M0_SCALE,), takes_fp8_tokens=True),
-        TwoLevelFormat("nvfp4", E2M1, (16,), (E4M3_SCALE,)),
-        Format("mxfp8", E4M3, (32,), (E8M0_SCALE,), takes_fp8_tokens=True),
+        BlockFormat("fp8", E4M3, (FP8_BLOCK, PER_CHANNEL), _FLOATS, activation_formats=ACTIVATION_FORMATS),
+        Format("mxfp4", E2M1, (32,), (E8M0_SCALE,), activation_formats=ACTIVATION_FORMATS),
+        TwoLevelFormat("nvfp4", E2M1, (16,), (E4M3_SCALE,), activation_formats=("fp8_token",)),
+        Format("mxfp8", E4M3, (32,), (E8M0_SCALE,), activation_formats=ACTIVATION_FORMATS),
     )
 }
 

@@ -63,6 +63,11 @@ def untile(data: Tensor, layout: Layout) -> Plain:
     )
 
 
+def untile_row_scales(data: Tensor, layout: Layout) -> Tensor:
+    """[E, N, 1]."""
+    return _caller_rows(data[:, layout.sections["row_scales"]].view(torch.float32)[..., None], layout)
+
+
 def untile_g_idx(data: Tensor, layout: Layout) -> Tensor | None:
     return (_places(data, layout) // layout.group_size).int() if layout.orders else None
 

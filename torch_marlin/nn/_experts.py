@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _activations, ops
 from .._cuda.backward import ExpertsBackwardPlan
-from .._cuda.fused_moe import ExpertsPlan
+from .._cuda.fused_moe import ExpertsPlan, roundings_of
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from .._weights.weight import QuantizedWeight, quantize
@@ -151,9 +151,9 @@ class Experts(torch.nn.Module):
         return share
 
     def _cuda_kernels(self, dtype: torch.dtype, target: Target, adapted: bool = False) -> list[Spec]:
-        layouts, fp8 = (self.gate_up.layout, self.down.layout), self.activation_format == "fp8"
-        on_input = self.apply_router_weight_on_input
-        return ExpertsPlan(target, dtype, *layouts, self.activation, fp8, on_input, adapted).specs
+        kind, on_input = (self.gate_up.layout, self.down.layout, self.activation), self.apply_router_weight_on_input
+        roundings = roundings_of(self.activation_format)
+        return [spec for each in roundings for spec in ExpertsPlan(target, dtype, *kind, each, on_input, adapted).specs]
 
     def _training_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
         """Those of the backward pass, and of both passes with an adapter."""

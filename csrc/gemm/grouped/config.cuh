@@ -39,15 +39,22 @@ struct Config {
   static constexpr int kMaxTokens = Tile::kMaxTokens;
   static constexpr int kTokenStep = Tile::kTokenStep;
   static constexpr int kDepth = Tile::kDepth;            // k tiles in a stage
-  static constexpr int kWgmmaSteps = Tile::kWgmmaSteps;  // of 16 columns, between two waits
+  static constexpr int kWgmmaSteps = Tile::kWgmmaSteps;  // between two waits
   static constexpr int kMaxStages = Tile::kMaxStages;
   static constexpr int kSharedBytes = kBlockSharedBytes;
 
   static constexpr bool kTransposed = Variant::kTransposed;
   static constexpr bool kAdapted = Variant::kAdapted;
+  static constexpr bool kSplit = Variant::kSplit;
+  static constexpr int kLead = Tile::kLead;
+  static constexpr bool kScalesGroups = F::kFp8 && !F::kFolded;  // see multiply_fp8.cuh
+  static constexpr int kTileSteps = F::kFp8 ? 2 : 4;             // products for a k tile, of 32 bytes of each token
   static constexpr bool kUsesWgmma = kWgmmaSteps > 0;
   static constexpr bool kQuantizesOutput = E::kDestination == Destination::fp8;
-  static constexpr Operand kOperand = F::kFp8 ? Operand::e4m3 : F::H::kBf16 ? Operand::bfloat16 : Operand::float16;
+  static constexpr Operand kOperand = F::kFolded && F::kCode == Code::e2m1 && F::kScale == Scale::e8m0 ? Operand::e5m2
+                                      : F::kFp8                                                        ? Operand::e4m3
+                                      : F::H::kBf16 ? Operand::bfloat16
+                                                    : Operand::float16;
   using Lane = DecoderFor<F, kUsesWgmma>;
 
   static constexpr int kProducerWarps = 4 / kTeams;  // of a team
@@ -70,8 +77,13 @@ struct Config {
   // The length of a result before its activation, and that of the sums in runs of 64.
   TM_DEVICE static int outputs(const Params& p) { return kTransposed ? p.output.width : p.weights.rows; }
   TM_DEVICE static int k_tiles(const Params& p) {
+    if (kSplit) return min(share(p), p.weights.k_tiles - first_k_tile(p));
     return kTransposed ? ceil_div(p.weights.rows, kTileK) : p.weights.k_tiles;
   }
+
+  // A split product's k tiles for each block. They hold whole groups.
+  TM_DEVICE static int share(const Params& p) { return ceil_div(p.weights.k_tiles, 2 * gridDim.x) * 2; }
+  TM_DEVICE static int first_k_tile(const Params& p) { return kSplit ? blockIdx.x * share(p) : 0; }
 
   static_assert(!F::kFp8 || !(kTransposed || kAdapted), "these take 16-bit tokens");
   static_assert(kProducerWarps >= kSlabs, "a warp copies one slab");

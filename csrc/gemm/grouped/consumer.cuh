@@ -18,6 +18,7 @@ struct Consumer {
   Cursor<C> cursor;
   Item item;
   float unit;
+  int items;
 
   TM_DEVICE StageWeights<C>& stage() const { return ring.weights[cursor.stage]; }
   TM_DEVICE StageTokens<C>& tokens() const { return ring.tokens[cursor.stage]; }
@@ -36,8 +37,14 @@ struct Consumer {
   // Calls `work` on each stage of the item, whose first has arrived. Keeps the last.
   template <typename Work>
   TM_DEVICE void for_each_stage(Work work) {
+    volatile int& started = ring.started[warp];
+    if (C::kLead) ++items;
+    if (C::kLead && slab)
+      while (started < items) {
+      }
     for (int k_tile = 0;;) {
       work();
+      if (C::kLead && !slab && (k_tile + C::kDepth == C::kLead || k_tile + C::kDepth >= C::k_tiles(p))) started = items;
       if ((k_tile += C::kDepth) >= C::k_tiles(p)) break;
       next_stage();
     }

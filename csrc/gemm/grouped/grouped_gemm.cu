@@ -30,7 +30,7 @@ TM_DEVICE void compute_item(Consumer<C>& consumer) {
     if (consumer.item.count > kTokens) return compute_item<C, kWider>(consumer);
   }
   Sums<kTokens> sums = {};
-  if constexpr (C::F::kFp8) {
+  if constexpr (C::kScalesGroups) {
     Products<kTokens> products = {};
     consumer.for_each_stage([&] { multiply_stage_fp8<C, kTokens>(consumer, sums, products); });
   } else if constexpr (C::kUsesWgmma) {
@@ -44,6 +44,7 @@ TM_DEVICE void compute_item(Consumer<C>& consumer) {
     consumer.for_each_low_rank_stage([&] { add_low_rank<C, kTokens>(consumer, sums); });
   }
   if constexpr (C::kQuantizesOutput) store_quantized<C, kTokens>(consumer, rows, sums);
+  else if constexpr (C::kSplit) store_split<C, kTokens>(consumer, rows, sums);
   else store_floats<C, kTokens>(consumer, rows, sums);
 }
 
@@ -60,6 +61,7 @@ TM_DEVICE void consume(Consumer<C> consumer) {
     if (C::kSlabs == 1 || C::kQuantizesOutput || (item.slab + consumer.slab) * kSlabRows < C::outputs(consumer.p))
       compute_item<C>(consumer);
     else consumer.for_each_stage([] {}), consumer.for_each_low_rank_stage([] {});
+    if (C::kSplit) return;
   }
 }
 
@@ -71,6 +73,7 @@ TM_DEVICE void run_block(const Params& p, Ring<C>* rings) {
     rings[threadIdx.x / kStages].full[threadIdx.x % kStages].init(C::kProducers + C::kProducerWarps);
     publish_barriers_to_bulk_copies();
   }
+  if (C::kLead && threadIdx.x < 4) rings[0].started[threadIdx.x] = 0;
   __syncthreads();
 
   const int warp = warp_uniform(threadIdx.x / 32);

@@ -31,7 +31,7 @@ TM_DEVICE void copy_terms(StageTokens<C>& stage, const Params& p, const Item& it
 #pragma unroll 1
   for (int token = thread / 2; token < C::kMaxTokens; token += C::kProducers / 2) {
     const u16* source = p.terms + i64(item.first + token) * p.factor.padded_rank() + first_rank + thread % 2 * 8;
-    copy_16_or_zero(&stage.chunks[0][token][thread % 2 ^ token % 8], source, token >= item.count);
+    copy_16_or_zero(&stage.chunks[0][token][thread % 2 ^ token % 8], source, token >= item.count || !p.factor.rank);
   }
 }
 

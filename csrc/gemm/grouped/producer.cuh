@@ -3,6 +3,7 @@
 
 #include "gemm/grouped/low_rank.cuh"
 #include "gemm/grouped/schedule.cuh"
+#include "gemm/grouped/split.cuh"
 #include "gemm/grouped/transposed.cuh"
 
 namespace grouped {
@@ -26,7 +27,11 @@ struct SlabCopier {
         row_scales(p.weights.row_scales(item.expert) + (item.slab + slab) * kSlabRows),
         policy(cache_policy(read_once)),
         slab(slab),
-        exists(slab < C::kSlabs && (item.slab + slab) * kSlabRows < p.weights.rows) {}
+        exists(slab < C::kSlabs && (item.slab + slab) * kSlabRows < p.weights.rows) {
+    const int first = C::first_k_tile(p), spans = first / C::F::kSpanTiles;
+    codes += first * kSlabTiles * C::F::kTileCodeBytes;
+    scales += spans * kSlabTiles * C::F::kTileScaleBytes, zeros += spans * kSlabTiles * C::F::kTileZeroBytes;
+  }
 
   // Returns the bytes on their way.
   TM_DEVICE u32 copy(StageWeights<C>& stage, Barrier& full, bool last) const {
@@ -60,6 +65,7 @@ struct TokenCopier {
 
   TM_DEVICE TokenCopier(const Params& p, const Item& item, int thread) {
     const int chunk = thread % 8, first = thread / 8;
+    const int offset = C::first_k_tile(p) * kTileK * C::F::kElementBytes + 16 * chunk;
     const auto row_of = [&](int token) -> u32 {
       return p.sources && token < item.count ? __ldcg(p.sources + item.first + token) : item.first + token;
     };
@@ -68,13 +74,15 @@ struct TokenCopier {
     for (int pass = 0; pass < kPasses; ++pass) rows[pass] = row_of(first + pass * kPassTokens);
 #pragma unroll
     for (int pass = 0; pass < kColumnPasses; ++pass) {
-      if (C::F::kFp8) scales[pass] = p.x.scales_of(row_of(thread + pass * C::kProducers));
+      if (!C::F::kFp8) break;
+      const u32 row = row_of(thread + pass * C::kProducers);
+      scales[pass] = C::F::kFolded ? p.x.scales + row : p.x.scales_of(row);
     }
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) sources[pass] = p.x.row(rows[pass]) + 16 * chunk;
+    for (int pass = 0; pass < kPasses; ++pass) sources[pass] = p.x.row(rows[pass]) + offset;
     place = 128 * first + 16 * (chunk ^ first % 8);
     tokens_left = item.count - first;
-    bytes_left = p.x.valid_bytes - 16 * chunk;
+    bytes_left = p.x.valid_bytes - offset;
   }
 
   // Tokens past the item's are zeroed, which reads nothing and needs no branch.
@@ -140,7 +148,8 @@ struct Producer {
 #pragma unroll
       for (int pass = 0; pass < TokenCopier<C>::kColumnPasses; ++pass) {
         const int token = thread + pass * C::kProducers;
-        if (C::F::kFp8 && token < item.count) copy_4(stage.token_scales + token, tokens.scales[pass]++);
+        if ((C::kScalesGroups || (C::F::kFolded && last)) && token < item.count)
+          copy_4(stage.token_scales + token, tokens.scales[pass]++);
         if (last && token < C::kMaxTokens) copy_column(stage.columns[token], item, token);
       }
       hand_over([&](Barrier& full) { return weights.copy(stage, full, last); });
@@ -176,10 +185,9 @@ struct Producer {
 
   // Brings this team's first weights into L2 while the previous kernel drains, or the tokens' rows are looked up.
   TM_DEVICE void prefetch(const Item& item) const {
-    const int k_tiles = min(p.weights.k_tiles, Ring<C>::kStages * C::kDepth);
+    const int k_tiles = min(C::k_tiles(p), Ring<C>::kStages * C::kDepth);
     if (item.count > 0 && thread < C::kSlabs && (item.slab + thread) * kSlabRows < p.weights.rows) {
-      prefetch_bulk(p.weights.codes<typename C::F>(item.expert, item.slab + thread),
-                    k_tiles * kSlabTiles * C::F::kTileCodeBytes);
+      prefetch_bulk(SlabCopier<C>(p, item, thread, false).codes, k_tiles * kSlabTiles * C::F::kTileCodeBytes);
     }
   }
 
@@ -193,7 +201,14 @@ struct Producer {
     return warp_uniform(ring.claimed[round % 2]);
   }
 
-  TM_DEVICE void run() {
+  TM_DEVICE void run_split() {
+    const Item item = split_item<C>(p);
+    prefetch(item);
+    follow_previous_kernel();
+    produce(item, gridDim.y == 1);
+  }
+
+  TM_DEVICE void run_items() {
     if (!p.tiles_are_settled) follow_previous_kernel();
     int index = team * gridDim.x + blockIdx.x;
     TokenTile tile = load_tile<C>(p, index);
@@ -218,6 +233,11 @@ struct Producer {
     StageWeights<C>& stage = claim_stage();
     if (thread == 0) stage.item.count = -1;
     hand_over([](Barrier&) { return 0u; });
+  }
+
+  TM_DEVICE void run() {
+    if constexpr (C::kSplit) run_split();
+    else run_items();
     commit_copies();
     wait_for_copies<0>();
   }

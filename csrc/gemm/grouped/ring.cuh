@@ -42,15 +42,15 @@ struct alignas(1024) StageTokens {
 // Where a team's warps agree on the scales of an FP8 output.
 template <typename C>
 struct Exchange {
-  alignas(16) u16 largest[8][C::F::kFp8 ? C::kMaxTokens : 2];
-  float inverses[2][C::F::kFp8 ? C::kMaxTokens : 2];
+  alignas(16) u16 largest[8][C::kScalesGroups ? C::kMaxTokens : 2];
+  float inverses[2][C::kScalesGroups ? C::kMaxTokens : 2];
 };
 
 enum TeamBarrier { kExchangeBarrier, kClaimBarrier };
 
 template <typename C>
 struct Ring {
-  static constexpr int kFittingStages = (C::kSharedBytes / C::kTeams / 1024 * 1024 - sizeof(Exchange<C>) - 16) /
+  static constexpr int kFittingStages = (C::kSharedBytes / C::kTeams / 1024 * 1024 - sizeof(Exchange<C>) - 32) /
                                         (sizeof(StageTokens<C>) + sizeof(StageWeights<C>) + 16);
 
   // Each team has its share of the 15 free hardware barriers: a TeamBarrier's two, if it uses them, and one a stage.
@@ -63,6 +63,7 @@ struct Ring {
   StageTokens<C> tokens[kStages];
   StageWeights<C> weights[kStages];
   Exchange<C> exchange;
+  int started[4];
   int claimed[2];  // passes an item from one producer to the others
   Barrier full[kStages];
 

@@ -46,10 +46,11 @@ struct LaneRows {
   }
 
   template <int kCount>
-  TM_DEVICE void values_of(float (&values)[4], const float (&sums)[2][kCount], int block, int j, float gain) const {
+  TM_DEVICE void values_of(float (&values)[4], const float (&sums)[2][kCount], int block, int j, float gain,
+                           float token_scale = 1.0f) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      values[i] = C::E::value(sums[i / 2][4 * block + 2 * (i % 2) + j], factors[i], biases[i], gain);
+      values[i] = C::E::value(sums[i / 2][4 * block + 2 * (i % 2) + j], factors[i] * token_scale, biases[i], gain);
   }
 };
 
@@ -62,13 +63,15 @@ TM_DEVICE void store_floats(const Consumer<C>& consumer, const LaneRows<C>& rows
   const Output& output = consumer.p.output;
   const Column* columns = consumer.stage().columns + 2 * (lane_id() % 4);
   u8* first_row = reinterpret_cast<u8*>(output.data + C::E::column(rows.row) + (takes_high_pairs ? 6 : 0));
+  const float* token_scales = consumer.stage().token_scales + 2 * (lane_id() % 4);
   const u32 row_bytes = 2 * output.width;
 #pragma unroll
   for (int i = 0; i < kTokens / 4; ++i) {
     const Column column = columns[i / 2 * 8 + i % 2];
     u16* target = reinterpret_cast<u16*>(first_row + u64(u32(column.target)) * row_bytes);
     float values[4];
-    rows.values_of(values, sums, i / 2, i % 2, column.gain);
+    const float token_scale = C::F::kFolded ? token_scales[i / 2 * 8 + i % 2] : 1.0f;
+    rows.values_of(values, sums, i / 2, i % 2, column.gain, token_scale);
     if constexpr (C::kTransposed) {
       const Pair low = H::to_pair(values[0], values[1]), high = H::to_pair(values[2], values[3]);
       const Pair traded = __shfl_xor_sync(kAllLanes, takes_high_pairs ? low : high, 4);

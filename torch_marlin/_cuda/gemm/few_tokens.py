@@ -60,10 +60,9 @@ class FewTokens(Spec):
 
     @property
     def min_capability(self) -> int:
-        return 90 if self.cluster > 1 else 89 if self.format.fp8 else 80
+        return 90 if self.tile.cluster > 1 else 89 if self.format.fp8 else 80
 
-    @property
-    def cluster(self) -> int:
+    def cluster(self, grid: Sequence[int]) -> int:
         return self.tile.cluster
 
     def order(self, params: FewParams) -> Order:

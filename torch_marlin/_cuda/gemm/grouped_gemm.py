@@ -1,5 +1,6 @@
 """The product for tokens sorted by expert, and for a dense matrix with many tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from ..._weights.layout import Layout
 from ..low_rank.factor import Addend, FactorParams, describe
 from ..routing.tables import Tables
 from ..tuning.tables import table_for
-from ..tuning.tiles import GroupedTile
+from ..tuning.tiles import GroupedTile, Split
 from .operands import EpilogueSettings, FormatSettings, OutputParams, Tokens, TokensParams, Weights, WeightsParams
 
 
@@ -37,6 +38,7 @@ class GroupedParams(NamedTuple):
 class Variant(NamedTuple):
     transposed: bool = False  # it sums over the weights' rows
     adapted: bool = False  # it takes an `Addend`
+    split: bool = False  # a cluster's blocks share K
 
 
 _PLAIN = Variant()
@@ -60,14 +62,20 @@ class GroupedGemm(Spec):
     ) -> list["GroupedGemm"]:
         """One for each tile of the target's table."""
         table = table_for(target)
+        tiles = table.grouped_folded if format.folded else table.grouped_fp8 if format.fp8 else table.grouped
+        if variant.split:
+            tiles = (table.split,) if table.split else ()
         return [
             GroupedGemm(format, tile.fitted_to(layout, format.fp8), epilogue, variant, target.shared_bytes)
-            for tile in (table.grouped_fp8 if format.fp8 else table.grouped)
+            for tile in tiles
         ]
 
     @property
     def min_capability(self) -> int:
         return 89 if self.format.fp8 else 80
+
+    def cluster(self, grid: Sequence[int]) -> int:
+        return grid[0] if self.variant.split else 1
 
     def order(self, params: GroupedParams) -> Order:
         return Order(early=(params.tiles, params.tile_count) if params.tiles_are_settled else ())
@@ -85,6 +93,7 @@ class GroupedGemm(Spec):
         targets: Pointer = None,
         gains: Pointer = None,
         addend: Addend | None = None,
+        split: Split | None = None,
     ) -> None:
         """Without `tables`, the weights are one matrix."""
         tile, tokens = self.tile, len(x.values)
@@ -106,4 +115,5 @@ class GroupedGemm(Spec):
             tiles_are_settled=tables is not None and chain.is_settled(tables.tiles, tables.tile_count),
         )
         blocks = min(target.sm_count, params.tile_capacity * params.row_blocks)
-        chain.launch(self, params, (blocks, 1, 1), (128 * (1 + tile.teams * tile.slabs), 1, 1), self.shared_bytes)
+        grid = (split.shares, split.token_tiles, params.row_blocks) if split else (blocks, 1, 1)
+        chain.launch(self, params, grid, (128 * (1 + tile.teams * tile.slabs), 1, 1), self.shared_bytes)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._runtime.chain import Chain
 from ..._runtime.params import I64, U32, FloatType, Reads, Writes, float_type
 from ..._weights.formats import FP8_BLOCK, PER_CHANNEL, ceil_div
 from ..._weights.layout import TILE_K, Layout
@@ -20,13 +21,15 @@ class FormatSettings(NamedTuple):
     has_zeros: bool
     dtype: torch.dtype
     fp8: bool
+    folded: bool
 
     @staticmethod
-    def of(layout: Layout, dtype: torch.dtype, fp8: bool) -> "FormatSettings":
+    def of(layout: Layout, dtype: torch.dtype, activation_format: str | None = None) -> "FormatSettings":
         scale, group = (
             ("none", TILE_K) if layout.group_size == PER_CHANNEL else (layout.scale_type.name, layout.group_size)
         )
-        return FormatSettings(layout.format.code.name, scale, group, layout.has_zeros, dtype, fp8)
+        fp8, folded = activation_format is not None, activation_format == "fp8_token"
+        return FormatSettings(layout.format.code.name, scale, group, layout.has_zeros, dtype, fp8, folded)
 
 
 class EpilogueSettings(NamedTuple):
@@ -101,10 +104,10 @@ class Tokens(NamedTuple):
     scales: Tensor | None = None
 
     @staticmethod
-    def empty_fp8(rows: int, columns: int, device: torch.device) -> "Tokens":
+    def empty_fp8(chain: Chain, like: Tensor, rows: int, columns: int) -> "Tokens":
         groups = ceil_div(columns, FP8_BLOCK)
-        codes = torch.empty(rows, groups * FP8_BLOCK, dtype=torch.uint8, device=device)
-        return Tokens(codes, torch.empty(rows, groups, dtype=torch.float32, device=device))
+        codes = chain.empty(like, rows, groups * FP8_BLOCK, dtype=torch.uint8)
+        return Tokens(codes, chain.empty(like, rows, groups, dtype=torch.float32))
 
     def as_input(self) -> TokensParams:
         values, size = self.values, self.values.itemsize

@@ -75,7 +75,7 @@ def reorder_columns(
     positions: Pointer = None,
 ) -> Tokens:
     """A row for each route, at its position if those are given. routes_per_row: 0 if x is by position too."""
-    out = x.values.new_empty(routing.routes or len(x.values), weights.layout.stored_columns)
+    out = chain.empty(x.values, routing.routes or len(x.values), weights.layout.stored_columns)
     _gather(chain, out, x.values, weights, weights.section("order"), routing, routes_per_row, positions)
     return Tokens(out)
 

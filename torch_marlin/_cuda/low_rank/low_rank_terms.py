@@ -37,7 +37,7 @@ class LowRankTerms(Spec):
 
 def low_rank_terms(chain: Chain, x: Tokens, sources: Pointer, factor: Tensor, scale: float, tables: Tables) -> Tensor:
     spec, steps = LowRankTerms(factor.dtype), rank_steps(factor)
-    terms = factor.new_empty(tables.entries, steps * RANK_STEP)
+    terms = chain.empty(factor, tables.entries, steps * RANK_STEP)
     params = TermsParams(
         factor=describe(factor),
         x=x.as_input(),

@@ -31,7 +31,7 @@ class TransposeFactor(Spec):
 
 
 def transpose_factor(
-    out: Tensor, source: Tensor, source_has_halves: bool = False, out_has_halves: bool = False
+    chain: Chain, out: Tensor, source: Tensor, source_has_halves: bool = False, out_has_halves: bool = False
 ) -> None:
     rows, columns = source.shape
     params = TransposeParams(
@@ -45,4 +45,4 @@ def transpose_factor(
         out_has_halves=out_has_halves,
     )
     grid = (ceil_div(columns, _SIDE), ceil_div(rows, _SIDE), 1)
-    Chain(out.get_device()).launch(TransposeFactor(), params, grid, (256, 1, 1))
+    chain.launch(TransposeFactor(), params, grid, (256, 1, 1))

@@ -10,15 +10,15 @@ from ..._runtime.params import Pointer
 from ...meta.adapters import LowRank
 from ..gemm.operands import Tokens
 from ..routing.tables import Tables
-from ..tensors import aligned
+from .convert_floats import convert_floats
 from .factor import Addend
 from .factor_gradient import factor_gradient
 from .low_rank_terms import low_rank_terms
 from .transpose_factor import transpose_factor
 
 
-def _empty_b(given: LowRank, dtype: torch.dtype) -> Tensor:
-    return given.b.new_empty(given.rank, given.experts, len(given.b), dtype=dtype).transpose(0, 1)
+def _empty_b(chain: Chain, given: LowRank, dtype: torch.dtype) -> Tensor:
+    return chain.empty(given.b, given.rank, given.experts, len(given.b), dtype=dtype).transpose(0, 1)
 
 
 def _as_rows(b: Tensor) -> Tensor:
@@ -31,11 +31,13 @@ class Update(NamedTuple):
     scale: float
 
     @staticmethod
-    def of(given: LowRank | None, dtype: torch.dtype) -> "Update | None":
+    def of(chain: Chain, given: LowRank | None, dtype: torch.dtype) -> "Update | None":
         if given is None:
             return None
-        transpose_factor(_as_rows(b := _empty_b(given, dtype)), given.b, source_has_halves=given.has_halves)
-        return Update(aligned(given.a.to(dtype)).unflatten(0, (given.experts, -1)), b, given.scale)
+        a, b = chain.empty(given.a, *given.a.shape, dtype=dtype), _empty_b(chain, given, dtype)
+        convert_floats(chain, a, given.a)
+        transpose_factor(chain, _as_rows(b), given.b, source_has_halves=given.has_halves)
+        return Update(a.unflatten(0, (given.experts, -1)), b, given.scale)
 
     def forward(self, chain: Chain, x: Tokens, sources: Pointer, tables: Tables) -> Addend:
         return Addend(low_rank_terms(chain, x, sources, self.a, self.scale, tables), self.b)
@@ -47,17 +49,17 @@ class Update(NamedTuple):
 class UpdateGradient:
     """Fills the gradients of PEFT's two tensors, from one piece of the tokens after another."""
 
-    def __init__(self, given: LowRank, of_a: Tensor, of_b: Tensor) -> None:
+    def __init__(self, chain: Chain, given: LowRank, of_a: Tensor, of_b: Tensor) -> None:
         self._given, self._of_a, self._of_b = given, of_a, of_b
-        wide = of_a if of_a.dtype == torch.float32 else torch.empty_like(of_a, dtype=torch.float32)
-        self._totals = {"a": wide.unflatten(0, (given.experts, -1)), "b": _empty_b(given, torch.float32)}
+        wide = of_a if of_a.dtype == torch.float32 else chain.empty(of_a, *of_a.shape, dtype=torch.float32)
+        self._totals = {"a": wide.unflatten(0, (given.experts, -1)), "b": _empty_b(chain, given, torch.float32)}
         self._started: set[str] = set()
 
     def add(self, chain: Chain, name: str, terms: Tensor, x: Tokens, sources: Pointer, tables: Tables) -> None:
         factor_gradient(chain, self._totals[name], terms, x, sources, tables, adds=name in self._started)
         self._started.add(name)
 
-    def finish(self) -> None:
-        transpose_factor(self._of_b, _as_rows(self._totals["b"]), out_has_halves=self._given.has_halves)
+    def finish(self, chain: Chain) -> None:
+        transpose_factor(chain, self._of_b, _as_rows(self._totals["b"]), out_has_halves=self._given.has_halves)
         if self._of_a.dtype != torch.float32:
-            self._of_a.copy_(self._totals["a"].flatten(0, 1))
+            convert_floats(chain, self._of_a, self._totals["a"])

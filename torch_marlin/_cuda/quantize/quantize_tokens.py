@@ -45,7 +45,7 @@ class QuantizeTokens(Spec):
 def quantize_tokens(chain: Chain, x: Tokens, dtype: torch.dtype, release_first: bool) -> Tokens:
     """release_first: faster, if the next kernel reads nothing early."""
     (rows, columns), given = x.values.shape, x.scales
-    out = Tokens.empty_fp8(rows, columns, x.values.device)
+    out = Tokens.empty_fp8(chain, x.values, rows, columns)
     row_stride, group_stride = (0, 0) if given is None else given.stride()
     params = QuantizeParams(
         x=x.values,

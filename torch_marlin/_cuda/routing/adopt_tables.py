@@ -44,7 +44,7 @@ def adopt_tables(
 ) -> Tables:
     """owners: gets the expert of each route that has one."""
     blocks, pieces = ceil_div(call.entries, call.block_size), ceil_div(call.block_size, max_tokens)
-    tables = Tables(blocks * pieces, max_tokens, call.entries, call.x.device)
+    tables = Tables(chain, call.x, blocks * pieces, max_tokens, call.entries)
     params = AdoptParams(
         sorted_token_ids=call.sorted_token_ids.contiguous(),
         expert_ids=call.expert_ids.contiguous(),

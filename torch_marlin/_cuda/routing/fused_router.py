@@ -1,5 +1,6 @@
 """`fused_router`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,8 +66,7 @@ class FusedRouterKernel(Spec):
     def min_capability(self) -> int:
         return 90 if self.blocks > 1 else 80
 
-    @property
-    def cluster(self) -> int:
+    def cluster(self, grid: Sequence[int]) -> int:
         return self.blocks
 
     def order(self, params: FusedRouterParams) -> Order:
@@ -120,4 +120,4 @@ def fused_router(out: tuple[Tensor, Tensor, Tensor, Tensor], call: FusedRouter) 
     grid = (kernel.blocks, ceil_div(len(x), _TOKENS), 1)
     warps = rules.router_warps(target_of(device), grid[0] * grid[1], x.shape[1], kernel.registers)
     chain.launch(kernel, params, grid, (32 * warps, 1, 1), kernel.shared_bytes)
-    return Work(chain.launches)
+    return chain.work()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
 from ..._runtime.chain import Chain
 from ..._runtime.params import Writes
@@ -28,12 +28,10 @@ class SortRoutes(Spec):
     params = SortParams
 
 
-def sort_routes(
-    chain: Chain, routing: RoutingParams, max_tokens: int, device: torch.device, in_order: bool = False
-) -> Tables:
+def sort_routes(chain: Chain, routing: RoutingParams, max_tokens: int, like: Tensor, in_order: bool = False) -> Tables:
     """in_order: an expert's routes keep their order, and the tables have the experts' extents."""
     capacity = min(routing.routes, routing.routes // max_tokens + routing.experts)
-    tables = Tables(capacity, max_tokens, routing.routes, device, routing.experts if in_order else 0)
+    tables = Tables(chain, like, capacity, max_tokens, routing.routes, routing.experts if in_order else 0)
     params = SortParams(
         routing=routing,
         table=tables.params,

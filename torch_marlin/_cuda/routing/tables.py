@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from ..._runtime.chain import Chain
 from ..._runtime.params import Writes
 
 _ITEM_COUNTERS = 3  # kItemCounters of csrc/routing/tiles.cuh
@@ -18,11 +20,12 @@ class TileTableParams(NamedTuple):
 class Tables:
     """Addresses within one allocation, for `capacity` token tiles, `entries` positions and the extents of `experts`."""
 
-    def __init__(self, capacity: int, max_tokens: int, entries: int, device: torch.device, experts: int = 0) -> None:
+    def __init__(
+        self, chain: Chain, like: Tensor, capacity: int, max_tokens: int, entries: int, experts: int = 0
+    ) -> None:
         self.capacity, self.max_tokens, self.entries = capacity, max_tokens, entries
         words = 4 * capacity + 2 * experts + 1 + _ITEM_COUNTERS + 3 * entries
-        self._memory = torch.empty(words, dtype=torch.int32, device=device)
-        self.tiles = self._memory.data_ptr()
+        self.tiles = chain.empty(like, words, dtype=torch.int32).data_ptr()
         self.extents = self.tiles + 16 * capacity if experts else None
         self.tile_count = self.tiles + 16 * capacity + 8 * experts
         self._counters = [self.tile_count + 4 * (1 + index) for index in range(_ITEM_COUNTERS)]

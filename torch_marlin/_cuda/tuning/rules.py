@@ -7,7 +7,7 @@ from ..._runtime.target import Target
 from ..._weights.formats import ceil_div
 from ..._weights.layout import Layout
 from .tables import table_for
-from .tiles import FewTile, GroupedTile
+from .tiles import FewTile, GroupedTile, Split
 
 MAX_FEW_ROUTES = 64  # few_tokens.cu keeps a bit for each route
 MAX_FEW_TOP_K = 16  # and a warp for each slot
@@ -73,10 +73,20 @@ def pick_dense_few(tokens: int, layout: Layout, target: Target) -> int | None:
     return 2 if 4 * narrow >= 3 * target.sm_count else 1
 
 
-def pick_dense_grouped(tokens: int, rows: int, target: Target) -> int:
+def pick_dense_grouped(tiles: Sequence[GroupedTile], tokens: int, rows: int, target: Target) -> int:
     """The widest tile that still gives most SMs some work."""
-    items = [ceil_div(tokens, tile.max_tokens) * tile.row_blocks(rows) for tile in table_for(target).grouped]
+    items = [ceil_div(tokens, tile.max_tokens) * tile.row_blocks(rows) for tile in tiles]
     return max((index for index, count in enumerate(items) if 2 * count >= target.sm_count), default=0)
+
+
+def pick_split(tokens: int, layout: Layout, target: Target) -> Split | None:
+    tile = table_for(target).split
+    if tile is None or tokens <= 32:
+        return None
+    token_tiles = ceil_div(tokens, tile.max_tokens)
+    shares = min(8, target.sm_count // (token_tiles * tile.row_blocks(layout.rows)), layout.k_tiles // 8)
+    shares = ceil_div(layout.k_tiles, 2 * ceil_div(layout.k_tiles, 2 * max(1, shares)))  # none is left empty
+    return Split(shares, token_tiles) if shares > 1 else None
 
 
 def float_warps(target: Target, blocks: int, columns: int, registers: int, most: int = _MAX_FLOAT_WARPS) -> int:

@@ -15,6 +15,8 @@ class Table:
 
     grouped: tuple[GroupedTile, ...]
     grouped_fp8: tuple[GroupedTile, ...]
+    grouped_folded: tuple[GroupedTile, ...]
+    split: GroupedTile | None  # for a dense product whose K is split over a cluster
     few_up: tuple[FewTile, FewTile]  # for one token, and for several
     few_down: FewTile
     few_dense: tuple[FewTile, FewTile, FewTile, FewTile]
@@ -29,6 +31,8 @@ _AMPERE = Table(
         GroupedTile(teams=1, slabs=2, max_tokens=16, depth=2),
         GroupedTile(teams=1, slabs=2, max_tokens=32, depth=2),
     ),
+    grouped_folded=(GroupedTile(teams=1, slabs=2, max_tokens=48, depth=2),),
+    split=None,
     few_up=(FewTile("up", max_tokens=1, max_warps=16), FewTile("up", max_tokens=4, max_warps=16)),
     few_down=FewTile("down", max_tokens=1, max_warps=32),
     few_dense=(
@@ -55,9 +59,14 @@ TABLES = {
             GroupedTile(teams=2, slabs=2, max_tokens=16, depth=2, wgmma_steps=1, max_stages=3),
             GroupedTile(teams=1, slabs=2, max_tokens=96, depth=2, wgmma_steps=1, producer_registers=64),
         ),
+        grouped_folded=(
+            GroupedTile(teams=1, slabs=2, max_tokens=96, depth=2, wgmma_steps=1),
+            GroupedTile(teams=1, slabs=2, max_tokens=160, depth=2, wgmma_steps=1),
+        ),
+        split=GroupedTile(teams=1, slabs=2, max_tokens=128, token_step=32, depth=2, wgmma_steps=2),
     ),
     # mma.sync emulates FP8 there, and a wider tile would spill.
-    "blackwell": replace(_AMPERE, grouped_fp8=_AMPERE.grouped_fp8[:1]),
+    "blackwell": replace(_AMPERE, grouped_fp8=_AMPERE.grouped_fp8[:1], grouped_folded=_AMPERE.grouped_fp8[:1]),
 }
 
 

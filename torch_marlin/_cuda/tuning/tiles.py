@@ -60,6 +60,7 @@ class GroupedTile(NamedTuple):
     wgmma_steps: int = 0  # 0: mma.sync
     producer_registers: int = 56
     max_stages: int = 16
+    lead: int = 0
 
     def fitted_to(self, layout: Layout, fp8: bool) -> "GroupedTile":
         """Keeps about as many bytes in flight at 8 bits as at 4."""
@@ -69,3 +70,10 @@ class GroupedTile(NamedTuple):
 
     def row_blocks(self, rows: int) -> int:
         return ceil_div(rows, self.slabs * SLAB_ROWS)
+
+
+class Split(NamedTuple):
+    """See csrc/gemm/grouped/split.cuh."""
+
+    shares: int
+    token_tiles: int
