@@ -11,6 +11,7 @@ from ._hf.load import from_pretrained
 from ._hf.quantize import quantize_model
 from ._hf.save import save_pretrained
 from ._hf.summary import summary
+from ._offload import offload_experts
 from ._parallel import shard
 from ._peft.load import load_adapter
 from ._version import __version__ as __version__
@@ -27,6 +28,7 @@ __all__ = [
     "generate",
     "load_adapter",
     "nn",
+    "offload_experts",
     "ops",
     "pack",
     "quantize",

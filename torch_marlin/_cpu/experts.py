@@ -87,3 +87,8 @@ def fused_moe(out: Tensor, call: FusedMoe) -> None:
 @on_cpu
 def _adapted_moe(out: Tensor, *args: Any) -> None:
     _run(out, AdaptedMoe.of(*args))
+
+
+@on_cpu
+def _fetch_experts(out: Tensor, packed: Tensor, topk_ids: Tensor, expert_map: Tensor | None = None) -> None:
+    out.copy_(packed)

@@ -11,6 +11,7 @@ from .._checkpoints.files import Tensors
 from .._checkpoints.folder import CONFIG_FILE, find_folder
 from .._checkpoints.readers import choose_reader
 from .._checkpoints.settings import take_settings
+from .._offload import check_budget
 from .._parallel import Share, check_parallel
 from ..meta.checks import activation_dtypes
 from .experts import require_transformers
@@ -34,6 +35,7 @@ def from_pretrained(
     search_clipping: bool = False,
     activation_format: str | None = None,
     batch_invariant: bool = False,
+    gpu_memory: float | None = None,
     mesh: Any = None,
     parallel: str = "expert",
     device_map: Any = None,
@@ -52,9 +54,11 @@ def from_pretrained(
         except that a CUDA device gets bfloat16 in place of float32.
     format, and the options up to batch_invariant: as in `quantize_model`. They apply to what is stored as floats,
         which is quantized as it is read.
+    gpu_memory: a budget in bytes, as in `offload_experts`, within which loading stays too. `device` is then "cuda"
+        unless given.
     mesh, parallel: as in `shard`. A rank reads only its share of the experts' codes, except with "tensor" and
         activation order, which scatters that share.
-    device_map: in place of `device`, as transformers takes it. Packed layers cannot be offloaded.
+    device_map: in place of `device`, as transformers takes it. It cannot offload; `gpu_memory` can.
     options: `token`, `cache_dir`, `local_files_only`, `force_download`, fields of the config to override, and
         whatever else transformers' `from_pretrained` takes.
 
@@ -80,6 +84,10 @@ def from_pretrained(
         activation_format=activation_format,
         batch_invariant=batch_invariant,
     )
+    if gpu_memory is not None:
+        check_budget(gpu_memory, device := torch.device("cuda" if device is None else device))
+        if device_map is not None:
+            raise ValueError(f"device_map: must be None when gpu_memory is given, got {device_map!r}")
     device = torch.empty(0, device=device).device
     dtype = options.pop("torch_dtype", dtype)
     dtype = None if dtype == "auto" else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
@@ -106,7 +114,7 @@ def from_pretrained(
     if device.type == "meta":
         options["use_kernels"] = False
     tensors = Tensors.in_files(files, folder.path, folder.weight_map())
-    located = Located(tensors, files, settings, device if device_map is None else None, share, progress)
+    located = Located(tensors, files, settings, device if device_map is None else None, share, progress, gpu_memory)
     config.transformers_weights = files[0].relative_to(folder.path).as_posix()
     kind = model_class(config)
     if kind.can_generate():

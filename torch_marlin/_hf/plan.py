@@ -299,13 +299,23 @@ class Plan:
 
         self._pack(experts.name, build, (_packed_bytes(first) + _packed_bytes(second)) // (share.ranks if share else 1))
 
-    def run(self, devices: dict[str, torch.device], shown: Callable[[list[str]], Iterable[str]]) -> None:
-        """Once transformers has loaded the rest. `devices` has one for each module with a withheld tensor."""
+    def run(
+        self,
+        devices: dict[str, torch.device],
+        shown: Callable[[list[str]], Iterable[str]],
+        place: Callable[[str, Any], None] | None,
+    ) -> None:
+        """Once transformers has loaded the rest. `devices` has one for each module with a withheld tensor.
+
+        place: may move each layer as soon as it is packed.
+        """
         self._devices = devices
         for name in shown(list(self.packings)):
             layer = self.packings.pop(name).build(devices[name])
             self.withheld.difference_update(self._tensors_of(name))
             put_in_place(self.model, name, layer)
+            if place:
+                place(name, layer)
         for target in list(self.floats):
             self._fill(target)
         self.floats.clear()  # they refer to this plan, and so would keep the model alive

@@ -22,6 +22,7 @@ from .._checkpoints.readers import READERS, choose_reader
 from .._checkpoints.settings import Settings, take_settings
 from .._parallel import Share
 from .accounting import check_top_k
+from .budget import Budget
 from .experts import is_experts
 from .fusing import fuse_blocks
 from .plan import Plan
@@ -44,6 +45,7 @@ class Located:
     device: torch.device | None = None
     share: Share | None = None
     progress: bool = True
+    gpu_memory: float | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Located":
         return self
@@ -141,6 +143,7 @@ class MarlinQuantizer(HfQuantizer):
         self._found, quantization_config._found = quantization_config._found, None
         self._model: Any = None
         self._plan: Plan | None = None
+        self._budget: Budget | None = None
         self._restore: list[Callable[[], None]] = []
         self._on_cuda = False
 
@@ -218,6 +221,8 @@ class MarlinQuantizer(HfQuantizer):
         self._plan = plan = Plan(
             model, found.tensors, reader, weight_conversions, self.quantization_config._recipe(), found.share
         )
+        if found.gpu_memory is not None and found.device is not None:
+            self._budget = Budget(plan, found.gpu_memory, found.device)
         in_float32 = model._get_dtype_plan(model.config.dtype)
         for name in plan.withheld:
             self._withhold(model, name, torch.float32 if any(each in name for each in in_float32) else None)
@@ -249,12 +254,15 @@ class MarlinQuantizer(HfQuantizer):
         owner, _, key = param_name.rpartition(".")
         if key != _PLACE or self._plan is None:
             return param.element_size()
+        if self._budget and owner in self._budget.layers:
+            return 1
         if owner in self._plan.packings:
             return self._plan.packings[owner].nbytes
         return sum(self._plan.wanted[name].nbytes for name in self._plan.withheld if name.rpartition(".")[0] == owner)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         plan, found, self._plan, self._found = self._plan, self._found, None, None
+        budget, self._budget = self._budget, None
         assert plan is not None and found is not None
         while self._restore:
             self._restore.pop()()
@@ -264,7 +272,13 @@ class MarlinQuantizer(HfQuantizer):
             if _PLACE in module._buffers
         }
         with torch.no_grad():
-            plan.run(devices, lambda names: tqdm(names, "Packing", unit="module", disable=not found.progress))
+            plan.run(
+                devices,
+                lambda names: tqdm(names, "Packing", unit="module", disable=not found.progress),
+                budget.take if budget else None,
+            )
+        if budget:
+            budget.finish()
         vars(model.config).pop("transformers_weights", None)
         fuse_blocks(model)
         route_saving(model)

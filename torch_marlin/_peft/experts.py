@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..meta.adapters import LowRank
 from ..nn import Experts
+from ..ops._moe import _in_use
 
 
 class Factors(NamedTuple):
@@ -42,7 +43,9 @@ def adapted_experts(
     for name, terms in (("gate_up", gate_up), ("down", down)):
         if terms:
             named[f"{name}_a"], named[f"{name}_b"], named[f"{name}_scale"] = joined(terms, layer.num_experts)
-    weights = (layer.gate_up.packed, layer.gate_up.layout, layer.down.packed, layer.down.layout)
+    weights = (
+        part for name in ("gate_up", "down") for part in _in_use(name, getattr(layer, name), topk_ids, layer.expert_map)
+    )
     buffers = (layer.gate_up_bias, layer.down_bias, layer.expert_map)
     return torch.ops.marlin._adapted_moe.default(
         x, topk_ids, topk_weights, *weights, *buffers, **layer._options(), **named

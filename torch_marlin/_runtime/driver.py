@@ -9,7 +9,8 @@ import functools
 import struct
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -26,6 +27,7 @@ _CONFIG = "7IPPI"  # CUlaunchConfig: grid, block, shared bytes, stream, attribut
 _CONFIG_BYTES = struct.calcsize(_CONFIG + "0P")
 _PARAMS_START = _CONFIG_BYTES + 8  # after the list of parameters, which holds one
 _STREAM_WORD = 4
+_MAPPED = 2  # CU_MEMHOSTALLOC_DEVICEMAP
 
 
 @functools.cache
@@ -59,6 +61,28 @@ def _context(device_index: int) -> ctypes.c_void_p:
     return context
 
 
+@contextmanager
+def _on_device(device_index: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", _context(device_index))
+    try:
+        yield
+    finally:
+        _library().cuCtxPopCurrent_v2(None)
+
+
+def allocate_pinned(nbytes: int, device_index: int) -> int:
+    address = ctypes.c_void_p()
+    with _on_device(device_index):
+        _call("cuMemHostAlloc", ctypes.byref(address), ctypes.c_size_t(nbytes), _MAPPED)
+    return address.value or 0
+
+
+def free_pinned(address: int, device_index: int) -> None:
+    with _on_device(device_index):
+        _call("cuCtxSynchronize")  # a kernel may still read it
+        _call("cuMemFreeHost", ctypes.c_void_p(address))
+
+
 @functools.cache
 def _attributes(is_dependent: bool, cluster: int) -> tuple[Any, int]:
     """Launches point to these, so they are kept for good."""
@@ -83,14 +107,14 @@ class Kernel:
         self._words_type = ctypes.c_uint64 * (self._layout.size // 8)
         self.function = ctypes.c_void_p()
         module = ctypes.c_void_p()
-        _call("cuCtxPushCurrent_v2", self.context)
         try:
-            _call("cuModuleLoadData", ctypes.byref(module), binary)
-            _call("cuModuleGetFunction", ctypes.byref(self.function), module, spec.name.encode())
-            if spec.dynamic_shared:
-                _call("cuFuncSetAttribute", self.function, _MAX_DYNAMIC_SHARED, target.shared_bytes)
-                # Kernels can share an SM only if they divide its memory alike.
-                _call("cuFuncSetAttribute", self.function, _SHARED_CARVEOUT, 100)
+            with _on_device(device_index):
+                _call("cuModuleLoadData", ctypes.byref(module), binary)
+                _call("cuModuleGetFunction", ctypes.byref(self.function), module, spec.name.encode())
+                if spec.dynamic_shared:
+                    _call("cuFuncSetAttribute", self.function, _MAX_DYNAMIC_SHARED, target.shared_bytes)
+                    # Kernels can share an SM only if they divide its memory alike.
+                    _call("cuFuncSetAttribute", self.function, _SHARED_CARVEOUT, 100)
         except RuntimeError as error:
             tool = compiler.find_compiler()
             raise RuntimeError(
@@ -98,8 +122,6 @@ class Kernel:
                 f"{tool.version if tool else 'an absent compiler'}. If that is newer than the driver, update the "
                 f"driver or install an older compiler. {error}"
             ) from None
-        finally:
-            _library().cuCtxPopCurrent_v2(None)
 
     def launch(self, grid: Sequence[int], block: Sequence[int], shared_bytes: int, values: list[Any]) -> "Launch":
         """`values` are from `packing.flatten`."""

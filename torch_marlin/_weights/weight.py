@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._runtime.pinned import pinned_bytes
 from . import saved
 from .formats import find_format
 from .layout import Layout, parse_layout
@@ -53,6 +54,7 @@ class QuantizedWeight(torch.nn.Module):
     """
 
     packed: Tensor
+    _is_in_host = False  # `packed` is pinned host memory, which passes for the GPU's
 
     def __init__(self, packed: Tensor, layout: str, shape: torch.Size) -> None:
         super().__init__()
@@ -157,13 +159,31 @@ class QuantizedWeight(torch.nn.Module):
             return self
         return build(self._plain, replace(self._layout, gated=gated), self.shape, self.device)
 
+    def _hold_in_host(self, memory: Tensor) -> None:
+        self.packed, self._is_in_host = memory.view(self.packed.shape).copy_(self.packed), True
+
+    def _leave_host(self, device: torch.device) -> None:
+        if self._is_in_host:
+            with torch.inference_mode(False):
+                self.packed, self._is_in_host = self.packed.to(device, copy=True), False
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        before = self.packed
+        super()._apply(*args, **kwargs)
+        if self._is_in_host and self.packed is not before:
+            self._is_in_host = False
+        return self
+
     def _plain(self, part: builtins.slice) -> Plain:
         return untile(self.packed[part], self._layout)
 
     def extra_repr(self) -> str:
         layout = self._layout
         extras = ", zero points" * layout.has_zeros + ", activation order" * bool(layout.orders)
-        return f"{list(self.shape)}, format={self.format}, group_size={self.group_size}{extras}"
+        return (
+            f"{list(self.shape)}, format={self.format}, group_size={self.group_size}{extras}"
+            + ", in host memory" * self._is_in_host
+        )
 
     def __getattr__(self, name: str) -> Any:
         # torch.distributed.checkpoint looks up each key of a state dict as an attribute.
@@ -207,7 +227,7 @@ class QuantizedWeight(torch.nn.Module):
                 f"got {len(plain.codes)} of '{layout}'"
             )
         packed = from_plain(plain, self.shape, self.gated).packed
-        if assign:
+        if assign and not self._is_in_host:
             self.packed = packed
         else:
             self.packed.copy_(packed)
@@ -218,7 +238,10 @@ class QuantizedWeight(torch.nn.Module):
         return restore_weight, (state, tuple(self.shape), self.gated, self.packed.new_empty(0))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeight":
-        return QuantizedWeight(self.packed.clone(), self.layout, self.shape).train(self.training)
+        copy = QuantizedWeight(self.packed if self._is_in_host else self.packed.clone(), self.layout, self.shape)
+        if self._is_in_host:
+            copy._hold_in_host(pinned_bytes(self.nbytes, self.device))
+        return copy.train(self.training)
 
 
 def restore_weight(state: dict[str, Tensor], shape: tuple[int, ...], gated: bool, place: Tensor) -> QuantizedWeight:

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import _activations, ops
 from .._cuda.backward import ExpertsBackwardPlan
 from .._cuda.fused_moe import ExpertsPlan, roundings_of
+from .._cuda.host.fetch_experts import FetchExperts
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from .._weights.weight import QuantizedWeight, quantize
@@ -153,7 +154,9 @@ class Experts(torch.nn.Module):
     def _cuda_kernels(self, dtype: torch.dtype, target: Target, adapted: bool = False) -> list[Spec]:
         kind, on_input = (self.gate_up.layout, self.down.layout, self.activation), self.apply_router_weight_on_input
         roundings = roundings_of(self.activation_format)
-        return [spec for each in roundings for spec in ExpertsPlan(target, dtype, *kind, each, on_input, adapted).specs]
+        plans = [ExpertsPlan(target, dtype, *kind, each, on_input, adapted) for each in roundings]
+        fetching = [FetchExperts()] if self.gate_up._is_in_host else []
+        return [*(spec for plan in plans for spec in plan.specs), *fetching]
 
     def _training_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
         """Those of the backward pass, and of both passes with an adapter."""

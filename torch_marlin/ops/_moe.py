@@ -15,6 +15,14 @@ def _parts(name: str, weight: QuantizedWeight) -> tuple[Tensor, str]:
     return buffers["packed"], weight.layout
 
 
+def _in_use(name: str, weight: QuantizedWeight, topk_ids: Tensor, expert_map: Tensor | None) -> tuple[Tensor, str]:
+    """`_parts`, or from host memory a copy of the experts that have a route."""
+    packed, layout = _parts(name, weight)
+    if weight._is_in_host:
+        packed = torch.ops.marlin._fetch_experts.default(packed, topk_ids, expert_map)
+    return packed, layout
+
+
 def fused_moe(
     x: Tensor,
     topk_ids: Tensor,
@@ -61,7 +69,7 @@ def fused_moe(
     rare = (batch_invariant, activation_format, x_scales, out_dtype, apply_router_weight_on_input)
     if residual is not None or x_scales is not None or rare != (False, None, None, None, False):
         options += (*rare, residual)
-    weights = (*_parts("gate_up", gate_up), *_parts("down", down))
+    weights = (*_in_use("gate_up", gate_up, topk_ids, expert_map), *_in_use("down", down, topk_ids, expert_map))
     return torch.ops.marlin.fused_moe.default(x, topk_ids, topk_weights, *weights, *options)
 
 

@@ -1,0 +1,49 @@
+"""Loading within a budget of GPU memory."""
+
+from typing import Any
+
+import torch
+
+from .._offload import layers_for_the_host, move_to_host, packed_bytes, pin, weights_of
+from ..nn import Experts
+from .experts import is_experts
+from .plan import Plan
+
+_PACKING_BYTES = 512 << 20  # the temporaries of one piece of a weight, and what the allocator loses
+
+
+class Budget:
+    """Each layer is packed on the GPU and leaves it at once. Those that fit return when no more room is needed."""
+
+    def __init__(self, plan: Plan, gpu_memory: float, device: torch.device) -> None:
+        self._model, self._device = plan.model, device
+        packed = {name: packing.nbytes for name, packing in plan.packings.items()}
+        self.layers = {name: size for name, size in packed.items() if is_experts(plan.model.get_submodule(name))}
+        floats = {name: plan.wanted[name].nbytes for name in plan.floats}
+        read = dict.fromkeys(packed, 0)  # as floats, to be quantized
+        for name in floats:
+            if (owner := name.rpartition(".")[0]) in read:
+                read[owner] += floats[name]
+        rest = sum(floats.values()) - sum(read.values()) + sum(packed.values()) - sum(self.layers.values())
+        # Stacking a layer's floats holds them twice.
+        working = _PACKING_BYTES + max((packed[name] + 2 * read[name] for name in packed), default=0)
+        in_host = layers_for_the_host(gpu_memory, rest, self.layers, working)
+        self._blocks = pin({name: self.layers[name] for name in in_host}, device)
+        self._waiting: list[Experts] = []
+
+    def take(self, name: str, layer: Any) -> None:
+        if name not in self.layers or layer in self._waiting or layer.gate_up._is_in_host:
+            return
+        if (block := self._blocks.pop(name, None)) is None:
+            self._waiting.append(layer)
+            for weight in weights_of(layer):
+                weight.cpu()
+            return
+        if packed_bytes(layer) > self.layers[name]:
+            (block,) = pin({name: packed_bytes(layer)}, self._device).values()
+        move_to_host(layer, block)
+
+    def finish(self) -> None:
+        torch.cuda.empty_cache()
+        for layer in self._waiting:
+            layer.to(self._device)
