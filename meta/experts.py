@@ -22,8 +22,8 @@ from .checks import (
 from .registry import op
 
 # "fp8_token" starts at these sizes. Below them the weights' bytes set the time, and rounding would only add to it.
-FP8_TOKEN_ROUTES = 48  # for each expert, on average
-FP8_TOKEN_DENSE = 512  # tokens
+FP8_TOKEN_ROUTES = 80  # for each expert, on average
+FP8_TOKEN_OUTPUTS = 1 << 22  # of a dense product: its tokens times its rows
 
 ARGUMENTS = (
     "Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, str gate_up_layout, Tensor down, "

@@ -14,7 +14,7 @@ from .checks import (
     check_tensor,
     check_weight,
 )
-from .experts import FP8_TOKEN_DENSE, check_activation_format
+from .experts import FP8_TOKEN_OUTPUTS, check_activation_format
 from .registry import op
 from .routing import check_block_size
 
@@ -95,7 +95,7 @@ class DenseProduct(NamedTuple):
 
     @property
     def rounds_to_fp8(self) -> bool:
-        is_large = self.x.shape[:-1].numel() >= FP8_TOKEN_DENSE
+        is_large = self.x.shape[:-1].numel() * parse_layout(self.layout).rows >= FP8_TOKEN_OUTPUTS
         return self.activation_format is not None and (is_large or self.batch_invariant)
 
 

@@ -15,6 +15,7 @@ for scheme, options in (
     (Scheme(), {}),
     (Scheme("int8", 32, zeros=True, orders=1), {}),
     (Scheme("int4", 128), {"activation_format": "fp8"}),
+    (Scheme("mxfp4"), {"activation_format": "fp8_token"}),
 ):
     width = 384 if options else 352  # off the tile grid where the groups allow
     layer = Layer("cuda", 8, width, width, scheme, **options)
@@ -34,6 +35,13 @@ layer.module(*layer.inputs(4096))  # so many items that the teams claim them
 weight, _ = random_weight((208, 352), device="cuda")
 for tokens in (1, 7, 500, 1001, 3000):
     tm.ops.marlin_gemm(torch.randn(tokens, 352, device="cuda").bfloat16(), weight)
+
+weight, _ = random_weight((2184, 8224), device="cuda")
+tm.ops.marlin_gemm(torch.randn(70, 8224, device="cuda").bfloat16(), weight)  # K is split
+
+layer = Layer("cuda", 8)
+layers = tm.offload_experts(torch.nn.ModuleList([layer.module, Layer("cuda", 8).module]), 1.5e6)
+layers[0](*layer.inputs(2))
 
 for tokens, window in ((1, None), (8, 100)):  # keys split over blocks, and a ring
     attention = tm.nn.CachedAttention(2, 700, 8, 2, 64, window=window, dtype=torch.bfloat16, device="cuda")

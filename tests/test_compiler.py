@@ -41,7 +41,7 @@ def assert_compiles_cleanly(needed, arch):
     for spec in dict.fromkeys(needed):
         binary, log = compiler.find_compiler().compile(spec, arch, ["--ptxas-options=-v"])
         assert binary.startswith(b"\x7fELF")
-        assert re.findall(r"(\d+) bytes spill stores", log) == ["0"], f"{spec}\n{log}"
+        assert re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log) == ["0", "0"], f"{spec}\n{log}"
         assert "Performance Loss" not in log and "warning" not in log, f"{spec}\n{log}"
         assert b"__cuda_syscall" not in binary, f"{spec} calls into the driver, which is slow and takes gigabytes"
 

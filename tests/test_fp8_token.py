@@ -28,17 +28,17 @@ def check(module, inputs, exact, limit, same):
 
 @pytest.mark.parametrize("scheme", FITTING, ids=str)
 def test_every_format(device, scheme):
-    dtype, width = torch.float16 if scheme.zeros else torch.bfloat16, 384 if scheme.group_size > 32 else 352
+    dtype, width = torch.float16 if scheme.zeros else torch.bfloat16, {16: 336, 32: 352}.get(scheme.group_size, 384)
     layer = Layer(device, 4, width, width, scheme, **TOKEN)
-    for tokens in (100, 700):
+    for tokens in (160, 680):
         inputs = layer.inputs(tokens, dtype=dtype)
         check(layer.module, inputs, layer.want(*inputs), LAYER_ROUNDING, SAME_LAYER)
     weight, matrix = random_weight((200, width), scheme, device)
     x, bias = (
-        inputs[0] * torch.logspace(-2, 2, 700, device=device, dtype=dtype)[:, None],
+        inputs[0] * torch.logspace(-2, 2, 680, device=device, dtype=dtype)[:, None],
         torch.randn(200, device=device),
     )
-    check(tm.nn.Linear(weight, bias, **TOKEN), [x], x.float() @ matrix.T + bias, PRODUCT_ROUNDING, SAME_PRODUCT)
+    check(tm.nn.Linear(weight, bias, True, **TOKEN), [x], x.float() @ matrix.T + bias, PRODUCT_ROUNDING, SAME_PRODUCT)
 
 
 @pytest.mark.parametrize("options", [{}, {"activation": "relu2", "apply_router_weight_on_input": True}], ids=str)
@@ -53,7 +53,7 @@ def test_biases_and_skipped_routes(device, options):
 def test_long_rows_and_many_items():
     weight, matrix = random_weight((136, 17024), Scheme("int4", 128), "cuda")
     x = torch.randn(600, 17024, device="cuda").bfloat16()
-    check(tm.nn.Linear(weight, **TOKEN), [x], x.float() @ matrix.T, PRODUCT_ROUNDING, 2 * SAME_PRODUCT)
+    check(tm.nn.Linear(weight, None, True, **TOKEN), [x], x.float() @ matrix.T, PRODUCT_ROUNDING, 2 * SAME_PRODUCT)
     layer = Layer("cuda", 80, 4096, 128, Scheme("int4", 128), **TOKEN)
     inputs = layer.inputs(2000, 4, skew=0.5)
     assert_right(layer.module(*inputs), layer.want(*inputs), LAYER_ROUNDING)
@@ -61,8 +61,8 @@ def test_long_rows_and_many_items():
 
 def test_a_few_tokens_are_not_rounded_unless_batch_invariant(device):
     layer = Layer(device)
-    weights, inputs = (layer.module.gate_up, layer.module.down), layer.inputs(96)
-    few = [each[:95] for each in inputs]
+    weights, inputs = (layer.module.gate_up, layer.module.down), layer.inputs(160)
+    few = [each[:159] for each in inputs]
     assert torch.equal(tm.nn.Experts(*weights, **TOKEN)(*few), layer.module(*few))
     assert not torch.equal(tm.nn.Experts(*weights, **TOKEN)(*inputs), layer.module(*inputs))
     invariant = tm.nn.Experts(*weights, batch_invariant=True, **TOKEN)
@@ -70,21 +70,22 @@ def test_a_few_tokens_are_not_rounded_unless_batch_invariant(device):
         invariant(*(each[:1] for each in inputs)), invariant(*(each.repeat(5, 1) for each in inputs))[:1]
     )
 
-    weight, x = random_weight((64, 256), device=device)[0], layer.inputs(512)[0]
+    weight, x = random_weight((8192, 256), device=device)[0], layer.inputs(512)[0]
     assert torch.equal(tm.ops.marlin_gemm(x[:511], weight, **TOKEN), tm.ops.marlin_gemm(x[:511], weight))
+    assert not torch.equal(tm.ops.marlin_gemm(x, weight, **TOKEN), tm.ops.marlin_gemm(x, weight))
     alone = tm.ops.marlin_gemm(x[:1], weight, batch_invariant=True, **TOKEN)
     assert torch.equal(alone, tm.ops.marlin_gemm(x, weight, batch_invariant=True, **TOKEN)[:1])
 
 
 def test_cost_in_accuracy(device):
     floats = (torch.randn(4, rows, 384, device=device) / 384**0.5 for rows in (768, 384))
-    experts, inputs = tm.nn.Experts.from_float(*floats, **TOKEN), Layer(device, hidden=384).inputs(100)
+    experts, inputs = tm.nn.Experts.from_float(*floats, **TOKEN), Layer(device, hidden=384).inputs(160)
     assert_right(experts(*inputs), moe(*inputs, *experts.dequantize()), 0.07)
 
 
 def test_zero_and_poisoned_tokens(device):
     layer = Layer(device, **TOKEN)
-    x, *routing = layer.inputs(100)
+    x, *routing = layer.inputs(160)
     clean = layer.module(x, *routing)
     for value in (0, torch.nan, torch.inf):
         x[1] = value
@@ -108,7 +109,7 @@ def test_through_whole_models(tmp_path):
     model = tm.quantize_model(tiny_model("mixtral"), "int4", 32, progress=False, **TOKEN)
     tm.save_pretrained(model, tmp_path, progress=False)
     rounded, plain = (tm.from_pretrained(tmp_path, progress=False, **options) for options in (TOKEN, {}))
-    want, same, other = (each(torch.arange(512).view(8, 64) % 100).logits for each in (model, rounded, plain))
+    want, same, other = (each(torch.arange(1024).view(16, 64) % 100).logits for each in (model, rounded, plain))
     assert torch.equal(same, want) and not torch.equal(other, want)
 
 

@@ -167,12 +167,15 @@ def test_more_rows_than_a_grid_holds():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", [Scheme(), Scheme("int4", 128, zeros=True), Scheme("int8", 32, True, 1)], ids=str)
-@pytest.mark.parametrize(("rows", "columns"), [(8, 1024), (328, 2880), (2176, 8192), (8192, 2048)])
-def test_k_split_over_a_cluster(scheme, rows, columns):
+@pytest.mark.parametrize(("rows", "columns"), [(328, 49088), (2184, 8192), (8192, 4160)])
+def test_k_split_over_blocks(scheme, rows, columns):
     weight, matrix = random_weight((rows, columns + -columns % scheme.group_size), scheme, "cuda")
     bias = torch.randn(rows, device="cuda")
-    for tokens in (33, 64, 100, 129, 500):
+    for tokens in (17, 33, 64, 100, 129, 500):
         x = torch.randn(tokens, matrix.shape[1], device="cuda").bfloat16()
         poison("cuda")
         assert_right(y := tm.ops.marlin_gemm(x, weight, bias), x.float() @ matrix.T + bias)
         assert torch.equal(y, tm.ops.marlin_gemm(x, weight, bias))
+        residual = torch.randn_like(y)
+        fused = tm.ops.fused_linear(x, weight, bias, residual=residual, scale=0.5)
+        assert_right(fused, residual + 0.5 * (x.float() @ matrix.T + bias))

@@ -20,15 +20,3 @@ TM_DEVICE void send_to_first_block(void* shared, u32 word, Barrier& barrier) {
       "r"(word), "r"(shared_address(&barrier))
       : "memory");
 }
-
-// For all threads of the cluster that have not ended. It orders their accesses to each other's shared memory.
-TM_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// Stores four floats to `shared` in one of the cluster's blocks.
-TM_DEVICE void store_in_block(int block, void* shared, const float* values) {
-  asm volatile(
-      "{ .reg .b32 place; mapa.shared::cluster.u32 place, %0, %1; st.shared::cluster.v4.f32 [place], {%2, %3, %4, %5}; "
-      "}" ::"r"(shared_address(shared)),
-      "r"(block), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
-      : "memory");
-}

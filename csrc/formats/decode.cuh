@@ -105,8 +105,9 @@ struct LaneWeights {
     }
   }
 
-  TM_DEVICE void load_scales(const u8* tile_scales, const u8* tile_zeros) {
-    const LaneSide<F> side(tile_scales, tile_zeros);
+  TM_DEVICE void load_scales(const u8* tile_scales, const u8* tile_zeros) { take_scales({tile_scales, tile_zeros}); }
+
+  TM_DEVICE void take_scales(const LaneSide<F>& side) {
 #pragma unroll
     for (int group = 0; group < F::kTileGroups; ++group) set_scales(side, group, decode_scales(side.scales, group));
   }

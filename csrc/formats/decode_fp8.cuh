@@ -31,8 +31,9 @@ struct LaneWeightsFp8 {
 
   TM_DEVICE void load_codes(const u8* tile_codes) { load_lane_codes(codes, tile_codes); }
 
-  TM_DEVICE void load_scales(const u8* tile_scales, const u8* tile_zeros) {
-    const LaneSide<F> side(tile_scales, tile_zeros);
+  TM_DEVICE void load_scales(const u8* tile_scales, const u8* tile_zeros) { take_scales({tile_scales, tile_zeros}); }
+
+  TM_DEVICE void take_scales(const LaneSide<F>& side) {
 #pragma unroll
     for (int i = 0; i < 2 * F::kTileGroups; ++i) {
       const u32 word = side.scales.words[i * F::kScaleBytes / 4];

@@ -36,6 +36,7 @@ struct Format {
 
   static constexpr int kElementBytes = kFp8 ? 1 : 2;  // of a token
   static constexpr bool kIsInteger = kCode == Code::int4 || kCode == Code::int8;
+  static constexpr bool kFoldsExactly = kFolded && kCode == Code::e2m1 && kScale == Scale::e8m0;
   static constexpr int kPlanes = kCode == Code::int8 || kCode == Code::e4m3 ? 2 : 1;
   static constexpr int kTileGroups = kGroup < kTileK ? kTileK / kGroup : 1;
   static constexpr int kSpanTiles = kGroup > kTileK ? kGroup / kTileK : 1;
@@ -118,6 +119,8 @@ template <typename F>
 struct LaneSide {
   Bytes<2 * F::kTileGroups*(F::kScaleBytes ? F::kScaleBytes : 1)> scales = {};
   Bytes<2 * F::kTileGroups> zeros = {};
+
+  LaneSide() = default;
 
   TM_DEVICE LaneSide(const u8* tile_scales, const u8* tile_zeros, int quad = lane_id() / 4) {
     if (F::kScaleBytes) scales = reinterpret_cast<const decltype(scales)*>(tile_scales)[quad];

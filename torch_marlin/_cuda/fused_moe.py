@@ -144,7 +144,8 @@ class ExpertsPlan:
         self, chain: Chain, out: Tensor, x: Tokens, routing: RoutingParams, layer: Layer, residual: Tensor | None
     ) -> None:
         up, down, settings, up_update, down_update = layer
-        which = rules.pick_grouped([spec.tile for spec in self._grouped_up], routing.routes, routing.global_experts)
+        pick = rules.pick_fewest if self.folded else rules.pick_grouped
+        which = pick([spec.tile for spec in self._grouped_up], routing.routes, routing.global_experts)
         first, second = self._grouped_up[which], self._grouped_down[which]
         if self.fp8:
             x = quantize_tokens(chain, x, self.dtype, release_first=True)

@@ -92,9 +92,13 @@ class _Packed:
     ) -> bool:
         named = zip("qkv" if len(parts) > 1 else ["weight"], parts, self.plain, strict=True)
         weights = [Weights(name, part.weight, plan.layout, part.bias) for name, part, plan in named]
-        kernel = self._pick(len(rows))
+        split = rules.pick_split(len(rows), self.plain[0].layout, self.target) if len(parts) == 1 else None
+        kernel = None if split else self._pick(len(rows))
         if norm.weight is not None and not (kernel and kernel.tile.normed):
             rows, norm = normalize(chain, rows, norm), NO_NORM
+        if split:
+            self.plain[0].launch_split(chain, outs[0], Tokens(rows), weights[0], split, residual)
+            return False
         if kernel is None:
             for plan, out, each in zip(self.plain, outs, weights, strict=True):
                 plan.launch(chain, out, Tokens(rows), each)

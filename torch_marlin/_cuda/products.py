@@ -12,15 +12,18 @@ from .._weights.layout import parse_layout
 from ..meta.products import DenseProduct, GroupedProduct
 from ..meta.registry import on_cuda, on_cuda_repeating
 from .gemm.few_tokens import FewTokens
+from .gemm.fusion import NO_RESIDUAL, ResidualParams
 from .gemm.grouped_gemm import GroupedGemm, Variant
 from .gemm.operands import EpilogueSettings, FormatSettings, Tokens, Weights
 from .gemm.reorder_columns import ReorderColumns, reorder_columns
+from .gemm.sum_shares import SumShares, sum_shares
 from .quantize.quantize_rows import QuantizeRows, quantize_rows
 from .routing.adopt_tables import AdoptTables, adopt_tables
 from .routing.routing import RoutingParams, check_route_count
 from .tensors import aligned_rows, as_rows
 from .tuning import rules
 from .tuning.tables import table_for
+from .tuning.tiles import Split
 
 
 class ProductPlan:
@@ -36,6 +39,8 @@ class ProductPlan:
         few_tiles = table_for(target).few_dense if dense else ()
         self.few = [FewTokens.of(self.layout, format, tile, EpilogueSettings(dtype)) for tile in few_tiles]
         self.specs: list[Spec] = [*reversed(self.grouped), *self.split, *self.few]  # the slowest to compile come first
+        if self.split:
+            self.specs.append(SumShares(dtype))
         if not dense:
             self.specs.append(AdoptTables())
         if self.layout.orders:
@@ -46,13 +51,28 @@ class ProductPlan:
         """Products of one kind run the same kernels."""
         return self.format, self.layout.orders
 
+    def launch_split(
+        self,
+        chain: Chain,
+        out: Tensor,
+        rows: Tokens,
+        weights: Weights,
+        split: Split,
+        residual: ResidualParams = NO_RESIDUAL,
+    ) -> None:
+        if self.layout.orders:
+            rows = reorder_columns(chain, rows, weights)
+        shares = chain.empty(out, split.shares, len(rows.values), self.layout.rows, dtype=torch.float32)
+        self.split[0].launch(chain, self.target, Tokens(shares).as_output(), rows, weights, split=split)
+        sum_shares(chain, out, shares, weights.bias, residual)
+
     def launch(self, chain: Chain, out: Tensor, rows: Tokens, weights: Weights, batch_invariant: bool = False) -> None:
         """The dense product."""
         tokens, output = len(rows.values), Tokens(out).as_output()
+        if not batch_invariant and (split := rules.pick_split(tokens, self.layout, self.target)):
+            return self.launch_split(chain, out, rows, weights, split)
         if self.layout.orders:
             rows = reorder_columns(chain, rows, weights)
-        if not batch_invariant and (split := rules.pick_split(tokens, self.layout, self.target)):
-            return self.split[0].launch(chain, self.target, output, rows, weights, split=split)
         few = None if batch_invariant else rules.pick_dense_few(tokens, self.layout, self.target)
         if few is None:
             product = self.grouped[rules.pick_dense_grouped(self.tiles, tokens, self.layout.rows, self.target)]
@@ -73,7 +93,7 @@ class FoldedProductPlan:
 
     def launch(self, chain: Chain, out: Tensor, rows: Tokens, weights: Weights) -> None:
         tiles = [spec.tile for spec in self.grouped]
-        product = self.grouped[rules.pick_dense_grouped(tiles, len(rows.values), self.layout.rows, self.target)]
+        product = self.grouped[rules.pick_fewest(tiles, len(rows.values), 1)]
         product.launch(chain, self.target, Tokens(out).as_output(), quantize_rows(chain, rows, True), weights)
 
 

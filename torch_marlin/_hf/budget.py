@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from .._offload import layers_for_the_host, move_to_host, packed_bytes, pin, weights_of
-from ..nn import Experts
+from .._offload import layers_for_the_host, move_to_host, offload_experts, packed_bytes, pin, weights_of
 from .experts import is_experts
 from .plan import Plan
 
@@ -16,7 +15,7 @@ class Budget:
     """Each layer is packed on the GPU and leaves it at once. Those that fit return when no more room is needed."""
 
     def __init__(self, plan: Plan, gpu_memory: float, device: torch.device) -> None:
-        self._model, self._device = plan.model, device
+        self._model, self._gpu_memory, self._device = plan.model, gpu_memory, device
         packed = {name: packing.nbytes for name, packing in plan.packings.items()}
         self.layers = {name: size for name, size in packed.items() if is_experts(plan.model.get_submodule(name))}
         floats = {name: plan.wanted[name].nbytes for name in plan.floats}
@@ -29,13 +28,11 @@ class Budget:
         working = _PACKING_BYTES + max((packed[name] + 2 * read[name] for name in packed), default=0)
         in_host = layers_for_the_host(gpu_memory, rest, self.layers, working)
         self._blocks = pin({name: self.layers[name] for name in in_host}, device)
-        self._waiting: list[Experts] = []
 
     def take(self, name: str, layer: Any) -> None:
-        if name not in self.layers or layer in self._waiting or layer.gate_up._is_in_host:
+        if name not in self.layers or not layer.gate_up.packed.is_cuda or layer.gate_up._is_in_host:
             return
         if (block := self._blocks.pop(name, None)) is None:
-            self._waiting.append(layer)
             for weight in weights_of(layer):
                 weight.cpu()
             return
@@ -45,5 +42,5 @@ class Budget:
 
     def finish(self) -> None:
         torch.cuda.empty_cache()
-        for layer in self._waiting:
-            layer.to(self._device)
+        if self.layers:
+            offload_experts(self._model, self._gpu_memory, self._device)  # by the true sizes, where ours were estimates

@@ -83,15 +83,6 @@ def free_pinned(address: int, device_index: int) -> None:
         _call("cuMemFreeHost", ctypes.c_void_p(address))
 
 
-@functools.cache
-def _attributes(is_dependent: bool, cluster: int) -> tuple[Any, int]:
-    """Launches point to these, so they are kept for good."""
-    attributes = [_ATTRIBUTE.pack(_DEPENDENT_LAUNCH, 1, 0, 0)] if is_dependent else []
-    if cluster > 1:
-        attributes.append(_ATTRIBUTE.pack(_CLUSTER_SIZE, cluster, 1, 1))
-    return ctypes.create_string_buffer(b"".join(attributes)), len(attributes)
-
-
 class Kernel:
     """A kernel on one device. Launching it leaves the thread's current device as it was."""
 
@@ -102,7 +93,11 @@ class Kernel:
         self.context = _context(device_index)
         self.packing = packing_of(spec.params)
         self.pointer_words = [(_PARAMS_START + self.packing.fields[i].offset) // 8 for i in self.packing.pointers]
-        self._cluster, self._is_dependent = spec.cluster, target.has_dependent_launch
+        attributes = [_ATTRIBUTE.pack(_DEPENDENT_LAUNCH, 1, 0, 0)] if target.has_dependent_launch else []
+        if spec.cluster > 1:
+            attributes.append(_ATTRIBUTE.pack(_CLUSTER_SIZE, spec.cluster, 1, 1))
+        self._attribute_bytes = ctypes.create_string_buffer(b"".join(attributes))
+        self._attributes = (ctypes.addressof(self._attribute_bytes), len(attributes))
         self._layout = struct.Struct(f"{_CONFIG}P{self.packing.format}0P")
         self._words_type = ctypes.c_uint64 * (self._layout.size // 8)
         self.function = ctypes.c_void_p()
@@ -127,9 +122,7 @@ class Kernel:
         """`values` are from `packing.flatten`."""
         words = self._words_type()
         params = ctypes.addressof(words) + _PARAMS_START
-        attributes, count = _attributes(self._is_dependent, self._cluster(grid))
-        config = (*grid, *block, shared_bytes, 0, ctypes.addressof(attributes), count)
-        self._layout.pack_into(words, 0, *config, params, *values)
+        self._layout.pack_into(words, 0, *grid, *block, shared_bytes, 0, *self._attributes, params, *values)
         launch_again([launch := Launch(self, words)])
         return launch
 

@@ -1,6 +1,6 @@
 """What a kernel says about itself."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from pathlib import PurePosixPath
 from typing import Any, ClassVar, NamedTuple
@@ -36,7 +36,8 @@ class Spec:
     def min_capability(self) -> int:
         return 80
 
-    def cluster(self, grid: Sequence[int]) -> int:
+    @property
+    def cluster(self) -> int:
         """The blocks, along x, that run together."""
         return 1
 

@@ -58,7 +58,7 @@ def fused_moe(
     activation_format: "fp8" quantizes both projections' inputs per token and group of 128, and
         multiplies on the FP8 tensor cores (sm_89 and later; fp8, mxfp8, int4 and mxfp4 weights).
         "fp8_token" is faster and coarser: one scale a token, and weights rounded to FP8 with their groups' scales
-        (nvfp4 too). It starts at 48 routes an expert on average, unless `batch_invariant` is set.
+        (nvfp4 too). It starts at 80 routes an expert on average, unless `batch_invariant` is set.
     x_scales: with "fp8", x may be float8_e4m3fn codes with these scales, in any layout of
         `per_token_group_quant` at group size 128. The result is then `out_dtype`, by default bfloat16.
     apply_router_weight_on_input: the sum of down(activation(gate_up(weight * x))), as in Llama 4.
@@ -157,7 +157,7 @@ def marlin_gemm(
 ) -> Tensor:
     """x [..., K] times the transpose of weight [N, K], plus bias [N].
 
-    activation_format: "fp8_token", as in `fused_moe`. It starts at 512 tokens, unless `batch_invariant` is set.
+    activation_format: "fp8_token", as in `fused_moe`. It starts at 2^22 outputs (tokens times N), unless `batch_invariant` is set.
     """
     parts = _parts("weight", weight)
     return torch.ops.marlin.marlin_gemm.default(x, *parts, bias, batch_invariant, activation_format)

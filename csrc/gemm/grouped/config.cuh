@@ -46,15 +46,15 @@ struct Config {
   static constexpr bool kTransposed = Variant::kTransposed;
   static constexpr bool kAdapted = Variant::kAdapted;
   static constexpr bool kSplit = Variant::kSplit;
-  static constexpr int kLead = Tile::kLead;
+  static constexpr bool kFetchesAhead = Tile::kFetchesAhead;
   static constexpr bool kScalesGroups = F::kFp8 && !F::kFolded;  // see multiply_fp8.cuh
   static constexpr int kTileSteps = F::kFp8 ? 2 : 4;             // products for a k tile, of 32 bytes of each token
   static constexpr bool kUsesWgmma = kWgmmaSteps > 0;
   static constexpr bool kQuantizesOutput = E::kDestination == Destination::fp8;
-  static constexpr Operand kOperand = F::kFolded && F::kCode == Code::e2m1 && F::kScale == Scale::e8m0 ? Operand::e5m2
-                                      : F::kFp8                                                        ? Operand::e4m3
-                                      : F::H::kBf16 ? Operand::bfloat16
-                                                    : Operand::float16;
+  static constexpr Operand kOperand = F::kFoldsExactly ? Operand::e5m2
+                                      : F::kFp8        ? Operand::e4m3
+                                      : F::H::kBf16    ? Operand::bfloat16
+                                                       : Operand::float16;
   using Lane = DecoderFor<F, kUsesWgmma>;
 
   static constexpr int kProducerWarps = 4 / kTeams;  // of a team

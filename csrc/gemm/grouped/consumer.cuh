@@ -18,7 +18,6 @@ struct Consumer {
   Cursor<C> cursor;
   Item item;
   float unit;
-  int items;
 
   TM_DEVICE StageWeights<C>& stage() const { return ring.weights[cursor.stage]; }
   TM_DEVICE StageTokens<C>& tokens() const { return ring.tokens[cursor.stage]; }
@@ -28,8 +27,10 @@ struct Consumer {
   // On an H100 a fence here changes no bit and costs up to 3%.
   TM_DEVICE void wait_for_stage() const { ring.full[cursor.stage].wait(cursor.parity); }
 
+  TM_DEVICE void release(int stage) const { arrive_at(Ring<C>::empty_barrier(team, stage), C::kTeamThreads); }
+
   TM_DEVICE void next_stage() {
-    arrive_at(Ring<C>::empty_barrier(team, cursor.stage), C::kTeamThreads);
+    release(cursor.stage);
     cursor.advance();
     wait_for_stage();
   }
@@ -37,14 +38,8 @@ struct Consumer {
   // Calls `work` on each stage of the item, whose first has arrived. Keeps the last.
   template <typename Work>
   TM_DEVICE void for_each_stage(Work work) {
-    volatile int& started = ring.started[warp];
-    if (C::kLead) ++items;
-    if (C::kLead && slab)
-      while (started < items) {
-      }
     for (int k_tile = 0;;) {
       work();
-      if (C::kLead && !slab && (k_tile + C::kDepth == C::kLead || k_tile + C::kDepth >= C::k_tiles(p))) started = items;
       if ((k_tile += C::kDepth) >= C::k_tiles(p)) break;
       next_stage();
     }
@@ -61,14 +56,13 @@ struct Consumer {
     }
   }
 
-  // A group's scales stay in `weights` from its first k tile.
-  TM_DEVICE void load_weights(typename C::Lane& weights, int which, int depth) const {
-    const int tile = 2 * warp + which, in_span = depth / C::F::kSpanTiles * kSlabTiles + tile;
-    weights.load_codes(stage().codes[slab][depth][tile]);
-    if (depth % C::F::kSpanTiles == 0) {
-      weights.load_scales(stage().scales(slab) + in_span * C::F::kTileScaleBytes,
-                          stage().zeros(slab) + in_span * C::F::kTileZeroBytes);
-    }
+  TM_DEVICE const u8* tile_codes(int which, int depth) const { return stage().codes[slab][depth][2 * warp + which]; }
+
+  // Only a group's first k tile has them.
+  TM_DEVICE LaneSide<typename C::F> load_side(int which, int depth) const {
+    const int in_span = depth / C::F::kSpanTiles * kSlabTiles + 2 * warp + which;
+    return {stage().scales(slab) + in_span * C::F::kTileScaleBytes,
+            stage().zeros(slab) + in_span * C::F::kTileZeroBytes};
   }
 
   // Four 16-byte chunks of eight tokens, as mma.sync takes them.

@@ -9,7 +9,8 @@
 // follows each tile's token count. A column's sum never depends on the other columns or on the
 // width: a token gets the same bits in any batch.
 //
-// Backward passes run it on the transposed weights (transposed.cuh), and LoRA adds stages (low_rank.cuh).
+// Backward passes run it on the transposed weights (transposed.cuh), LoRA adds stages (low_rank.cuh), and a dense
+// product with few items splits K (split.cuh).
 //
 // sm_90a multiplies all but the narrowest tiles with wgmma, and copies weights in bulk. Other GPUs use
 // mma.sync, and before sm_90 16-byte copies, on the same weights and the same ring.
@@ -22,19 +23,14 @@
 
 namespace grouped {
 
-// Takes the narrowest product that holds the item's tokens: 8, then multiples of kTokenStep.
-template <typename C, int kTokens = 8>
+template <typename C, int kTokens>
 TM_DEVICE void compute_item(Consumer<C>& consumer) {
-  if constexpr (kTokens < C::kMaxTokens) {
-    constexpr int kWider = kTokens / C::kTokenStep * C::kTokenStep + C::kTokenStep;
-    if (consumer.item.count > kTokens) return compute_item<C, kWider>(consumer);
-  }
   Sums<kTokens> sums = {};
   if constexpr (C::kScalesGroups) {
     Products<kTokens> products = {};
     consumer.for_each_stage([&] { multiply_stage_fp8<C, kTokens>(consumer, sums, products); });
   } else if constexpr (C::kUsesWgmma) {
-    consumer.for_each_stage([&] { multiply_stage_wgmma<C, kTokens>(consumer, sums); });
+    WgmmaPipeline<C, kTokens>{consumer, sums}.run();
   } else {
     consumer.for_each_stage([&] { multiply_stage_mma<C, kTokens>(consumer, sums); });
   }
@@ -48,6 +44,16 @@ TM_DEVICE void compute_item(Consumer<C>& consumer) {
   else store_floats<C, kTokens>(consumer, rows, sums);
 }
 
+// Takes the narrowest product that holds the item's tokens: 8, then multiples of kTokenStep. It bisects, since each
+// jump over a product's code misses the instruction cache.
+template <typename C, int kFirst = 8 / C::kTokenStep, int kLast = C::kMaxTokens / C::kTokenStep>
+TM_DEVICE void choose_width(Consumer<C>& consumer) {
+  constexpr int kMiddle = (kFirst + kLast) / 2, kTokens = kMiddle ? kMiddle * C::kTokenStep : 8;
+  if constexpr (kFirst == kLast) compute_item<C, kTokens>(consumer);
+  else if (consumer.item.count <= kTokens) choose_width<C, kFirst, kMiddle>(consumer);
+  else choose_width<C, kMiddle + 1, kLast>(consumer);
+}
+
 template <typename C>
 TM_DEVICE void consume(Consumer<C> consumer) {
   consumer.wait_for_stage();
@@ -58,9 +64,12 @@ TM_DEVICE void consume(Consumer<C> consumer) {
     if (item.count < 0) return;
     if (C::kTransposed) consumer.unit = consumer.stage().unit;
     // The last block of rows may have no slab for this warpgroup.
-    if (C::kSlabs == 1 || C::kQuantizesOutput || (item.slab + consumer.slab) * kSlabRows < C::outputs(consumer.p))
-      compute_item<C>(consumer);
-    else consumer.for_each_stage([] {}), consumer.for_each_low_rank_stage([] {});
+    if (C::kSlabs == 1 || C::kQuantizesOutput || (item.slab + consumer.slab) * kSlabRows < C::outputs(consumer.p)) {
+      choose_width<C>(consumer);
+    } else {
+      consumer.for_each_stage([] {});
+      consumer.for_each_low_rank_stage([] {});
+    }
     if (C::kSplit) return;
   }
 }
@@ -73,7 +82,6 @@ TM_DEVICE void run_block(const Params& p, Ring<C>* rings) {
     rings[threadIdx.x / kStages].full[threadIdx.x % kStages].init(C::kProducers + C::kProducerWarps);
     publish_barriers_to_bulk_copies();
   }
-  if (C::kLead && threadIdx.x < 4) rings[0].started[threadIdx.x] = 0;
   __syncthreads();
 
   const int warp = warp_uniform(threadIdx.x / 32);

@@ -50,7 +50,7 @@ enum TeamBarrier { kExchangeBarrier, kClaimBarrier };
 
 template <typename C>
 struct Ring {
-  static constexpr int kFittingStages = (C::kSharedBytes / C::kTeams / 1024 * 1024 - sizeof(Exchange<C>) - 32) /
+  static constexpr int kFittingStages = (C::kSharedBytes / C::kTeams / 1024 * 1024 - sizeof(Exchange<C>) - 16) /
                                         (sizeof(StageTokens<C>) + sizeof(StageWeights<C>) + 16);
 
   // Each team has its share of the 15 free hardware barriers: a TeamBarrier's two, if it uses them, and one a stage.
@@ -63,7 +63,6 @@ struct Ring {
   StageTokens<C> tokens[kStages];
   StageWeights<C> weights[kStages];
   Exchange<C> exchange;
-  int started[4];
   int claimed[2];  // passes an item from one producer to the others
   Barrier full[kStages];
 

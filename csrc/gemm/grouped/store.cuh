@@ -32,7 +32,8 @@ struct LaneRows {
                                          : *reinterpret_cast<const float4*>(consumer.stage().row_scales + in_item);
     factors[0] = C::Lane::sum_factor(scales.x), factors[1] = C::Lane::sum_factor(scales.y);
     factors[2] = C::Lane::sum_factor(scales.z), factors[3] = C::Lane::sum_factor(scales.w);
-    if (exist && !C::kTransposed) consumer.p.weights.load_bias(biases, consumer.item.expert, row, C::E::kGated);
+    if (exist && !C::kTransposed && !C::kSplit)
+      consumer.p.weights.load_bias(biases, consumer.item.expert, row, C::E::kGated);
   }
 
   // Applies the factors now, so that something can be added to the sums.

@@ -93,50 +93,71 @@ struct WordFormat : F {
   static constexpr int kTileGroups = 1;
 };
 
-// A warp's 32 columns as the A operands of its two products.
+// A warp's 32 columns as the A operands of its two products, in the manner of `RowOperands`. A step has 16 rows.
 template <typename C>
 struct ColumnOperands {
   using F = typename C::F;
   using Word = LaneWeights<WordFormat<F>, C::kUsesWgmma>;
   static constexpr int kTiles = ColumnStage<C>::kTiles;
-  static constexpr int kQuadScaleBytes = F::kTileScaleBytes / 8, kQuadZeroBytes = F::kTileZeroBytes / 8;
+  static constexpr int kFetchSteps = C::kUsesWgmma ? C::kWgmmaSteps : 2;
 
-  const u8 *codes, *scales, *zeros;
-  const float2* row_scales;
+  // A lane's share of eight rows.
+  struct Eight {
+    Bytes<4 * F::kPlanes> codes;
+    LaneSide<WordFormat<F>> side;
+    float2 row_scales;
+  };
+
+  struct Fetched {
+    Eight eights[2 * kFetchSteps];
+  };
+
+  Fetched held;
   float inverse_unit;
 
-  TM_DEVICE void load(const Consumer<C>& consumer, int depth) {
+  TM_DEVICE static Fetched fetch(const Consumer<C>& consumer, int step) {
     StageWeights<C>& stage = consumer.stage();
-    const int lane = lane_id(), k_tile = consumer.warp / 2, step = consumer.warp % 2 * 2 + lane / 16;
-    const int tile = 4 * depth + lane % 2, quad = lane % 4 / 2, group = step * F::kTileGroups / 4;
-    const int in_lane = F::kPlanes == 1 ? 4 * step : 512 * (step / 2) + 8 * (step % 2);
-    codes = stage.codes[consumer.slab][0][0] + (k_tile * kTiles + tile) * F::kTileCodeBytes +
-            16 * (4 * quad + lane / 4 % 4) + in_lane;
-    const int side = (8 * (k_tile / F::kSpanTiles * kTiles + tile) + quad) * F::kTileGroups + group;
-    scales = stage.scales(consumer.slab) + 2 * F::kScaleBytes * side;
-    zeros = stage.zeros(consumer.slab) + 2 * side;
-    row_scales = reinterpret_cast<const float2*>(stage.row_scales + consumer.slab * kSlabRows + 64 * depth) + lane % 4;
+    const int lane = lane_id(), k_tile = consumer.warp / 2, word = consumer.warp % 2 * 2 + lane / 16;
+    // A lane's words differ in their tile and quad from the first ones, which these point to.
+    const int tile = lane % 2, quad = lane % 4 / 2;
+    const int in_quad = 16 * (lane / 4 % 4) + (F::kPlanes == 1 ? 4 * word : 512 * (word / 2) + 8 * (word % 2));
+    const int pair = (8 * (k_tile / F::kSpanTiles * kTiles + tile) + quad) * F::kTileGroups + word * F::kTileGroups / 4;
+    const u8* codes =
+        stage.codes[consumer.slab][0][0] + (k_tile * kTiles + tile) * F::kTileCodeBytes + 64 * quad + in_quad;
+    const u8 *scales = stage.scales(consumer.slab) + 2 * F::kScaleBytes * pair,
+             *zeros = stage.zeros(consumer.slab) + 2 * pair;
+    const float2* row_scales = reinterpret_cast<const float2*>(stage.row_scales + consumer.slab * kSlabRows) + lane % 4;
+    Fetched fetched;
+#pragma unroll
+    for (int i = 0; i < 2 * kFetchSteps; ++i) {
+      const int eight = 2 * step + i, tiles = eight / 4 * 2, quads = eight % 4 * 2;
+      const int pairs = (8 * tiles + quads) * F::kTileGroups;
+      fetched.eights[i] = {
+          *reinterpret_cast<const Bytes<4 * F::kPlanes>*>(codes + tiles * F::kTileCodeBytes + 64 * quads),
+          {scales + 2 * F::kScaleBytes * pairs, zeros + 2 * pairs, 0},
+          row_scales[4 * eight]};
+    }
+    return fetched;
+  }
+
+  TM_DEVICE void take(const Consumer<C>& consumer, const Fetched& fetched, int) {
+    held = fetched;
     inverse_unit = F::H::kBf16 ? 0x1p-40f : __uint_as_float((254u << 23) - __float_as_uint(consumer.unit));
   }
 
-  // For rows 16 * step to 16 * step + 15.
   TM_DEVICE void decode(Pair (*fragments)[4], int step) const {
 #pragma unroll
-    for (int eight = 0; eight < 2; ++eight) {
-      const int tile = step / 2 * 2, quad = step % 2 * 4 + 2 * eight;
-      const float2 row_scale = row_scales[8 * step + 4 * eight];
+    for (int i = 0; i < 2; ++i) {
+      const Eight& eight = held.eights[step % kFetchSteps * 2 + i];
+      const Pair relative = F::H::to_pair(eight.row_scales.x * inverse_unit, eight.row_scales.y * inverse_unit);
       Word word;
-      const auto bits = *reinterpret_cast<const Bytes<4 * F::kPlanes>*>(codes + tile * F::kTileCodeBytes + 64 * quad);
-      word.codes[0].words[0] = bits.words[0], word.codes[0].words[1] = bits.words[F::kPlanes - 1];
-      const LaneSide<WordFormat<F>> side(scales + (8 * tile + quad) * kQuadScaleBytes,
-                                         zeros + (8 * tile + quad) * kQuadZeroBytes, 0);
-      const Pair relative = F::H::to_pair(row_scale.x * inverse_unit, row_scale.y * inverse_unit);
-      word.set_scales(side, 0, F::H::mul(Word::decode_scales(side.scales, 0), relative));
+      word.codes[0].words[0] = eight.codes.words[0], word.codes[0].words[1] = eight.codes.words[F::kPlanes - 1];
+      word.set_scales(eight.side, 0, F::H::mul(Word::decode_scales(eight.side.scales, 0), relative));
       Pair pairs[4];
       word.decode(pairs, 0);
 #pragma unroll
       for (int which = 0; which < 2; ++which)
-        transpose_pairs(fragments[which] + 2 * eight, pairs[2 * which], pairs[2 * which + 1]);
+        transpose_pairs(fragments[which] + 2 * i, pairs[2 * which], pairs[2 * which + 1]);
     }
     if constexpr (C::kUsesWgmma) pin(fragments[0]), pin(fragments[1]);
   }

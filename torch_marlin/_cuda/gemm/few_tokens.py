@@ -60,9 +60,10 @@ class FewTokens(Spec):
 
     @property
     def min_capability(self) -> int:
-        return 90 if self.tile.cluster > 1 else 89 if self.format.fp8 else 80
+        return 90 if self.cluster > 1 else 89 if self.format.fp8 else 80
 
-    def cluster(self, grid: Sequence[int]) -> int:
+    @property
+    def cluster(self) -> int:
         return self.tile.cluster
 
     def order(self, params: FewParams) -> Order:

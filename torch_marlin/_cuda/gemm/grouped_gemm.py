@@ -1,6 +1,5 @@
 """The product for tokens sorted by expert, and for a dense matrix with many tokens."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,7 +37,7 @@ class GroupedParams(NamedTuple):
 class Variant(NamedTuple):
     transposed: bool = False  # it sums over the weights' rows
     adapted: bool = False  # it takes an `Addend`
-    split: bool = False  # a cluster's blocks share K
+    split: bool = False  # blocks share K, and store float32
 
 
 _PLAIN = Variant()
@@ -73,9 +72,6 @@ class GroupedGemm(Spec):
     @property
     def min_capability(self) -> int:
         return 89 if self.format.fp8 else 80
-
-    def cluster(self, grid: Sequence[int]) -> int:
-        return grid[0] if self.variant.split else 1
 
     def order(self, params: GroupedParams) -> Order:
         return Order(early=(params.tiles, params.tile_count) if params.tiles_are_settled else ())

@@ -12,7 +12,7 @@ from ..._runtime.spec import Spec
 from ...meta.registry import on_cuda_repeating
 from ..routing.routing import RoutingParams, check_route_count
 
-_BLOCKS, _THREADS = 16, 1024
+_BLOCKS, _THREADS = 64, 1024  # on an H100, eight blocks nearly fill the link
 
 
 class FetchParams(NamedTuple):

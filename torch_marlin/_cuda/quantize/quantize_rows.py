@@ -20,6 +20,8 @@ class RowsParams(NamedTuple):
     codes: Writes
     scales: Writes
     code_row_chunks: int
+    rows: int
+    chunks: int
     runs: int
     release_first: bool
 
@@ -43,15 +45,19 @@ def quantize_rows(chain: Chain, x: Tokens, release_first: bool = False) -> Token
     """release_first: faster, if the next kernel reads nothing early."""
     values, (rows, columns) = x.values, x.values.shape
     codes = chain.empty(values, rows, ceil_div(columns, _LINE_BYTES) * _LINE_BYTES, dtype=torch.uint8)
-    scales, runs = chain.empty(values, rows, dtype=torch.float32), columns // 16
+    scales, runs = chain.empty(values, rows, dtype=torch.float32), 2 * ceil_div(columns, 32)
     params = RowsParams(
         x=values,
         x_row_chunks=values.stride(0) // 8,
         codes=codes,
         scales=scales,
         code_row_chunks=codes.stride(0) // 16,
+        rows=rows,
+        chunks=columns // 8,
         runs=runs,
         release_first=release_first,
     )
-    chain.launch(QuantizeRows(values.dtype), params, (rows, 1, 1), (min(1024, 32 * ceil_div(runs, 32)), 1, 1))
-    return Tokens(codes[:, :columns], scales)
+    threads = min(1024, 32 * ceil_div(runs, 32))
+    block_rows = max(1, 256 // threads)  # smaller blocks end faster than they can be started
+    chain.launch(QuantizeRows(values.dtype), params, (ceil_div(rows, block_rows), 1, 1), (threads, block_rows, 1))
+    return Tokens(codes[:, : 16 * runs], scales)

@@ -1,6 +1,5 @@
 """`fused_router`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -66,7 +65,8 @@ class FusedRouterKernel(Spec):
     def min_capability(self) -> int:
         return 90 if self.blocks > 1 else 80
 
-    def cluster(self, grid: Sequence[int]) -> int:
+    @property
+    def cluster(self) -> int:
         return self.blocks
 
     def order(self, params: FusedRouterParams) -> Order:

@@ -17,6 +17,7 @@ MAX_FLOAT_TOKENS = 16
 MAX_ROUTER_TOKENS = 256
 MAX_ROUTER_BLOCK_BYTES = 512 << 10
 _MAX_GRID_Y = 65535
+_LEAST_SPLIT_WORK = 10**9  # multiplications
 _FLOAT_PIECE, _MAX_FLOAT_WARPS = 128, 16  # see csrc/gemm/floats/product.cuh
 _UNSPLIT_KEYS, _LEAST_SPLIT_KEYS = 512, 64
 
@@ -25,6 +26,13 @@ def pick_grouped(tiles: Sequence[GroupedTile], routes: int, experts: int) -> int
     """The first tile that holds nearly every expert's tokens, if routes fall at random."""
     mean = routes / experts
     return first_holding(tiles, mean + 2 * math.sqrt(mean))
+
+
+def pick_fewest(tiles: Sequence[GroupedTile], routes: int, experts: int) -> int:
+    """The first tile that takes most experts' tokens in the fewest pieces, for a product that decoding holds up."""
+    mean = routes / experts
+    pieces = [math.ceil((mean + 0.5 * math.sqrt(mean)) / tile.max_tokens) for tile in tiles]
+    return pieces.index(min(pieces))
 
 
 def first_holding(tiles: Sequence[GroupedTile], tokens: float) -> int:
@@ -80,13 +88,30 @@ def pick_dense_grouped(tiles: Sequence[GroupedTile], tokens: int, rows: int, tar
 
 
 def pick_split(tokens: int, layout: Layout, target: Target) -> Split | None:
-    tile = table_for(target).split
-    if tile is None or tokens <= 32:
+    """For a long K and enough work to hide a second launch, unless whole items fill the GPU."""
+    table = table_for(target)
+    is_worth_it = tokens > 16 and layout.k_tiles >= 64 and tokens * layout.rows * layout.columns >= _LEAST_SPLIT_WORK
+    if table.split is None or not is_worth_it:
         return None
-    token_tiles = ceil_div(tokens, tile.max_tokens)
-    shares = min(8, target.sm_count // (token_tiles * tile.row_blocks(layout.rows)), layout.k_tiles // 8)
-    shares = ceil_div(layout.k_tiles, 2 * ceil_div(layout.k_tiles, 2 * max(1, shares)))  # none is left empty
-    return Split(shares, token_tiles) if shares > 1 else None
+    whole = table.grouped[pick_dense_grouped(table.grouped, tokens, layout.rows, target)]
+    fills_the_gpu = 5 * ceil_div(tokens, whole.max_tokens) * whole.row_blocks(layout.rows) >= 4 * target.sm_count
+    if fills_the_gpu and pick_dense_few(tokens, layout, target) is None:
+        return None
+
+    def cost(split: Split) -> float:
+        """A block's k tiles times its tokens, with as much for decoding as 45 tokens take, and the shares' traffic."""
+        multiplying = layout.k_tiles / split.shares * (45 + tokens / split.token_tiles)
+        return multiplying + split.shares * tokens * layout.rows / 1200
+
+    candidates = []
+    for token_tiles in (ceil_div(tokens, table.split.max_tokens) << more for more in range(3)):
+        most = min(target.sm_count // (token_tiles * table.split.row_blocks(layout.rows)), layout.k_tiles // 4)
+        has_no_empty_tile = (token_tiles - 1) * ceil_div(tokens, 8 * token_tiles) * 8 < tokens
+        for shares in (most, most // 2):
+            if shares > 1 and has_no_empty_tile:
+                share = 2 * ceil_div(layout.k_tiles, 2 * shares)
+                candidates.append(Split(ceil_div(layout.k_tiles, share), token_tiles))
+    return min(candidates, key=cost, default=None)
 
 
 def float_warps(target: Target, blocks: int, columns: int, registers: int, most: int = _MAX_FLOAT_WARPS) -> int:

@@ -16,7 +16,7 @@ class Table:
     grouped: tuple[GroupedTile, ...]
     grouped_fp8: tuple[GroupedTile, ...]
     grouped_folded: tuple[GroupedTile, ...]
-    split: GroupedTile | None  # for a dense product whose K is split over a cluster
+    split: GroupedTile | None  # for a dense product whose K is split over blocks
     few_up: tuple[FewTile, FewTile]  # for one token, and for several
     few_down: FewTile
     few_dense: tuple[FewTile, FewTile, FewTile, FewTile]
@@ -52,7 +52,7 @@ TABLES = {
         grouped=(
             GroupedTile(teams=3, slabs=1, max_tokens=16, depth=2, max_stages=3),
             GroupedTile(teams=2, slabs=2, max_tokens=48, token_step=8, wgmma_steps=1, max_stages=4),
-            GroupedTile(teams=1, slabs=2, max_tokens=96, depth=2, wgmma_steps=2),
+            GroupedTile(teams=1, slabs=2, max_tokens=96, depth=2, wgmma_steps=2, fetches_ahead=True),
             GroupedTile(teams=1, slabs=2, max_tokens=160, wgmma_steps=1),
         ),
         grouped_fp8=(
@@ -60,10 +60,12 @@ TABLES = {
             GroupedTile(teams=1, slabs=2, max_tokens=96, depth=2, wgmma_steps=1, producer_registers=64),
         ),
         grouped_folded=(
-            GroupedTile(teams=1, slabs=2, max_tokens=96, depth=2, wgmma_steps=1),
-            GroupedTile(teams=1, slabs=2, max_tokens=160, depth=2, wgmma_steps=1),
+            GroupedTile(teams=1, slabs=2, max_tokens=160, depth=2, wgmma_steps=1, fetches_ahead=True),
+            GroupedTile(
+                teams=1, slabs=2, max_tokens=176, depth=2, wgmma_steps=1, producer_registers=40, fetches_ahead=True
+            ),
         ),
-        split=GroupedTile(teams=1, slabs=2, max_tokens=128, token_step=32, depth=2, wgmma_steps=2),
+        split=GroupedTile(teams=1, slabs=2, max_tokens=128, depth=2, wgmma_steps=1, fetches_ahead=True),
     ),
     # mma.sync emulates FP8 there, and a wider tile would spill.
     "blackwell": replace(_AMPERE, grouped_fp8=_AMPERE.grouped_fp8[:1], grouped_folded=_AMPERE.grouped_fp8[:1]),

@@ -60,13 +60,14 @@ class GroupedTile(NamedTuple):
     wgmma_steps: int = 0  # 0: mma.sync
     producer_registers: int = 56
     max_stages: int = 16
-    lead: int = 0
+    fetches_ahead: bool = False  # it has the registers for a second set of codes
 
     def fitted_to(self, layout: Layout, fp8: bool) -> "GroupedTile":
         """Keeps about as many bytes in flight at 8 bits as at 4."""
         if layout.format.bits == 4:
             return self
-        return self._replace(max_stages=ceil_div(self.max_stages, 2)) if fp8 else self._replace(depth=1)
+        tile = self._replace(fetches_ahead=False)
+        return tile._replace(max_stages=ceil_div(self.max_stages, 2)) if fp8 else tile._replace(depth=1)
 
     def row_blocks(self, rows: int) -> int:
         return ceil_div(rows, self.slabs * SLAB_ROWS)
