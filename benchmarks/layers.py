@@ -39,6 +39,9 @@ SHAPES = {
     "square-4096": Shape(8, 2, 4096, 4096, dtype=torch.float16),
     "deepseek-v3-tp8-w8a8": Shape(256, 8, 7168, 256, "fp8", activations="fp8"),
     "qwen3-30b-w4a8": Shape(128, 8, 2048, 768, activations="fp8"),
+    "gpt-oss-20b-token": Shape(32, 4, 2880, 2880, "mxfp4", 32, activations="fp8_token"),
+    "qwen3-30b-token": Shape(128, 8, 2048, 768, activations="fp8_token"),
+    "mixtral-token": Shape(8, 2, 4096, 14336, dtype=torch.float16, activations="fp8_token"),
     # No rule was tuned on these.
     "granite-1b": Shape(32, 8, 1024, 512),
     "glm-4.5-air": Shape(128, 8, 4096, 1408),

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import torch_marlin as tm
 
-PEERS = ("humming", "marlin", "torch_bf16")
+PEERS = ("humming", "humming_grouped", "marlin", "torch_bf16")
 WEIGHT_COPIES = 3  # taken in turn, so that no call finds its weights in L2
 
 

@@ -1,7 +1,7 @@
 """Other libraries' expert layers, called in the sequence and with the settings that vLLM uses.
 
-Their products and routing tables are their own. The activation and the final sum, where a library
-leaves them to the engine, are the two small Triton kernels here. docs/performance.md says what to install.
+Their products and routing tables are their own. Sorting, the activation and the final sum, where a library
+leaves them to the engine, are the small Triton kernels here. docs/performance.md says what to install.
 """
 
 import json
@@ -38,20 +38,22 @@ def silu_mul(x: Tensor) -> Tensor:
 
 
 @triton.jit
-def _weighted_sum(source, weights, target, width, TOP_K: tl.constexpr, BLOCK: tl.constexpr):  # noqa: ANN001, ANN202
+def _weighted_sum(source, weights, places, target, width, TOP_K: tl.constexpr, BLOCK: tl.constexpr):  # noqa: ANN001, ANN202
     token = tl.program_id(0).to(tl.int64)
     cols = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for slot in tl.static_range(TOP_K):
         route = token * TOP_K + slot
-        total += tl.load(source + route * width + cols, cols < width) * tl.load(weights + route)
+        row = route if places is None else tl.load(places + route).to(tl.int64)
+        total += tl.load(source + row * width + cols, cols < width) * tl.load(weights + route)
     tl.store(target + token * width + cols, total, cols < width)
 
 
-def weighted_sum(routes: Tensor, weights: Tensor) -> Tensor:
+def weighted_sum(routes: Tensor, weights: Tensor, places: Tensor | None = None) -> Tensor:
+    """places: each route's row, if they are sorted."""
     (tokens, top_k), width = weights.shape, routes.shape[1]
     out = routes.new_empty(tokens, width)
-    _weighted_sum[tokens, triton.cdiv(width, 1024)](routes, weights, out, width, top_k, 1024)
+    _weighted_sum[tokens, triton.cdiv(width, 1024)](routes, weights, places, out, width, top_k, 1024)
     return out
 
 
@@ -112,51 +114,87 @@ def marlin(shape: Shape, gate_up: Tensor, down: Tensor) -> Layer:
     return layer
 
 
-def humming(shape: Shape, gate_up: Tensor, down: Tensor) -> Layer:
-    from humming.forward import may_process_input
-    from humming.layer import HummingLayer
-    from humming.tune import get_heuristics_config
+SWIGLU = {"activation_type": "binary_split", "activation_impl": "__fdividef(a*b, 1+__expf(-a))"}
 
-    weight_config = {"group_size": shape.group_size} | {
-        "int4": {"dtype": "int4"},
-        "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0"},
-        "fp8": {"dtype": "float8e4m3", "group_size_n": 128},
-    }[shape.format]
-    input_config = {"dtype": "float8e4m3", "group_size": 128} if shape.activations else None
-    compute = json.dumps({"gemm_type": "indexed"})
 
-    def projection(weight: Tensor) -> Callable[..., Tensor]:
+class HummingProjection:
+    """One stack of matrices in Humming's layer, with its own tuning for a mode."""
+
+    def __init__(self, shape: Shape, weight: Tensor, mode: str) -> None:
+        from humming.layer import HummingLayer
+        from humming.tune import get_heuristics_config
+
+        weights = {"group_size": shape.group_size} | {
+            "int4": {"dtype": "int4"},
+            "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0"},
+            "fp8": {"dtype": "float8e4m3", "group_size_n": 128},
+        }[shape.format]
+        inputs = {"fp8": {"dtype": "float8e4m3", "group_size": 128}, "fp8_token": {"dtype": "float8e4m3"}}
         experts, n, k = weight.shape
-        module = HummingLayer(
-            n, k, dict(weight_config), input_config and dict(input_config), num_experts=experts,
+        self.module = HummingLayer(
+            n, k, weights, inputs.get(shape.activations), num_experts=experts,
             pad_n_to_multiple=256, pad_k_to_multiple=128, torch_dtype=shape.dtype,
         ).cuda()  # fmt: skip
-        module.load_from_unquantized(weight)
-        module.transform()
-        tuning = get_heuristics_config(module.humming_config, gemm_type="indexed")
-        tuning_text = json.dumps(tuning)
+        self.module.load_from_unquantized(weight)
+        self.module.transform()
+        self.tuning = get_heuristics_config(self.module.humming_config, gemm_type=mode)
+        self.configs = {"compute_config": json.dumps({"gemm_type": mode}), "tuning_config": json.dumps(self.tuning)}
 
-        def run(x: Tensor, ids: Tensor, top_k: int, cache: dict[int, Any], **activation: str) -> Tensor:
-            routes = ids.numel()
-            block = next(c["block_shape"][0] for low, high, c in tuning if low < routes <= high)
-            if block not in cache:
-                cache[block] = align(ids, experts, block)
-            rows, owners, count = cache[block]
-            x, scales, _ = may_process_input(module.humming_config, x, **activation)
-            return module(
-                x, input_scale=scales, sorted_ids=rows, expert_ids=owners, num_tokens_padded=count,
-                top_k=top_k, valid_shape_m=routes, compute_config=compute, tuning_config=tuning_text,
-            )  # fmt: skip
+    def block(self, routes: int) -> int:
+        return next(config["block_shape"][0] for low, high, config in self.tuning if low < routes <= high)
 
-        return run
+    def __call__(self, x: Tensor, routes: int, tables: dict[str, Any], **preparing: Any) -> Tensor:
+        from humming.forward import may_process_input
 
-    first, second = projection(gate_up), projection(down)
-    swiglu = {"activation_type": "binary_split", "activation_impl": "__fdividef(a*b, 1+__expf(-a))"}
+        x, group_scales, token_scales = may_process_input(self.module.humming_config, x, **preparing)
+        scales = token_scales if group_scales is None else group_scales
+        return self.module(x, input_scale=scales, valid_shape_m=routes, **self.configs, **tables)
+
+
+def humming(shape: Shape, gate_up: Tensor, down: Tensor) -> Layer:
+    """Its indexed mode."""
+    first, second = (HummingProjection(shape, weight, "indexed") for weight in (gate_up, down))
 
     def layer(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        tables = {}
-        h = first(x, ids, shape.top_k, tables)
-        return weighted_sum(second(h, ids, 1, tables, **swiglu), weights)
+        routes, names = ids.numel(), ("sorted_ids", "expert_ids", "num_tokens_padded")
+        blocks = first.block(routes), second.block(routes)
+        tables = {block: dict(zip(names, align(ids, shape.experts, block), strict=True)) for block in set(blocks)}
+        inner = first(x, routes, tables[blocks[0]] | {"top_k": shape.top_k})
+        return weighted_sum(second(inner, routes, tables[blocks[1]] | {"top_k": 1}, **SWIGLU), weights)
+
+    return layer
+
+
+@triton.jit
+def _take_turns(ids, counts, turns, routes, BLOCK: tl.constexpr):  # noqa: ANN001, ANN202
+    route = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    real = route < routes
+    tl.store(turns + route, tl.atomic_add(counts + tl.load(ids + route, real, 0), 1, real, sem="relaxed"), real)
+
+
+@triton.jit
+def _add_starts(ids, counts, turns, starts, routes, EXPERTS: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr):  # noqa: ANN001, ANN202
+    route, expert = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, PADDED)
+    real, sizes = route < routes, tl.load(counts + expert, expert < EXPERTS, 0)
+    before = tl.cumsum(sizes, 0) - sizes
+    tl.store(starts + expert, before, (expert <= EXPERTS) & (tl.program_id(0) == 0))
+    tl.store(turns + route, tl.load(turns + route, real) + tl.gather(before, tl.load(ids + route, real, 0), 0), real)
+
+
+def humming_grouped(shape: Shape, gate_up: Tensor, down: Tensor) -> Layer:
+    """Its mode for rows that are sorted by expert."""
+    first, second = (HummingProjection(shape, weight, "grouped_contiguous") for weight in (gate_up, down))
+
+    def layer(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        routes, experts, grid = ids.numel(), shape.experts, (triton.cdiv(ids.numel(), 256),)
+        counts, places = ids.new_zeros(experts), torch.empty_like(ids)
+        tables = {"expert_layout": ids.new_empty(experts + 1, dtype=torch.int64)}
+        _take_turns[grid](ids, counts, places, routes, 256)
+        _add_starts[grid](
+            ids, counts, places, *tables.values(), routes, experts, triton.next_power_of_2(experts + 1), 256
+        )
+        inner = first(x, routes, tables, layout="scatter", scatter_idx=places)
+        return weighted_sum(second(inner, routes, tables, **SWIGLU), weights, places)
 
     return layer
 

@@ -34,6 +34,8 @@ CASES |= {
     "expert-parallel": ("qwen2moe-gptqv2-int8-asym", EXPERT, None),
     "dummy": ("qwen3moe-gptq-int4", {"load_format": "dummy"}, None),
     "lora": ("qwen3moe-gptq-int4", {"enable_lora": True}, "does not support LoRA"),
+    "load-balancing": ("qwen3moe-gptq-int4", EXPERT | {"enable_eplb": True}, "alancing"),
+    "offloading": ("qwen3moe-gptq-int4", {"cpu_offload_gb": 1}, "does not support offloading"),
     "tensor-parallel-within-a-group": ("qwen3moe-gptq-int4", TENSOR, None),
     "tensor-parallel-activation-order": ("qwen3moe-ct-w4a16-actorder", TENSOR, "failed"),  # a worker logs the cause
 }

@@ -157,7 +157,8 @@ def marlin_gemm(
 ) -> Tensor:
     """x [..., K] times the transpose of weight [N, K], plus bias [N].
 
-    activation_format: "fp8_token", as in `fused_moe`. It starts at 2^22 outputs (tokens times N), unless `batch_invariant` is set.
+    activation_format: "fp8_token", as in `fused_moe`. It starts at 2^22 outputs (tokens times N),
+        unless `batch_invariant` is set.
     """
     parts = _parts("weight", weight)
     return torch.ops.marlin.marlin_gemm.default(x, *parts, bias, batch_invariant, activation_format)
