@@ -9,6 +9,7 @@ LINES = {
     "torch_bf16": ("PyTorch, bf16", {"color": "#999999", "marker": "^"}),
     "marlin": ("Marlin", {"color": "#E69F00", "marker": "s"}),
     "humming": ("Humming", {"color": "#009E73", "marker": "D"}),
+    "humming_grouped": ("Humming, grouped", {"color": "#CC79A7", "marker": "v"}),
     "ours": ("torch_marlin", {"color": "#0058A8", "marker": "o", "linewidth": 2.2}),
     "floor": ("floor", {"color": "black", "linestyle": ":"}),
 }

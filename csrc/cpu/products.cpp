@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <memory>
 
-#include "slabs.h"
+#include "layers.h"
 
 TM_INLINE float float_at(const void* data, bool is_bfloat16, i64 index) {
   if (!is_bfloat16) return static_cast<const float*>(data)[index];
@@ -26,6 +26,14 @@ struct Routes {
 };
 
 namespace {
+
+constexpr i64 kPieceTokens = 256;  // at a time, which bounds the scratch
+
+Routes rows_of(const Tensor& x, i64 start, const i64* experts, i64 count, i64 per_row) {
+  const bool is_bfloat16 = x.type == Tensor::bfloat16;
+  return {
+      static_cast<const u8*>(x.data) + start * (is_bfloat16 ? 2 : 4), is_bfloat16, experts, nullptr, count, per_row};
+}
 
 bool has(const Matrix& matrix, i64 expert) { return expert >= 0 && expert < matrix.experts; }
 
@@ -113,6 +121,45 @@ void multiply(const Matrix* matrix, const Routes* routes, float* out, i64 thread
       multiply_slab(slab, arranged + route * width, sums);
     }
     place_rows(*matrix, sums, false, index * kSlabRows, kSlabRows, out + route * rows);
+  }
+}
+
+void dense(const Matrix* matrix, const DenseCall* call, int threads) {
+  const i64 rows = matrix->rows;
+  const std::unique_ptr<float[]> y(new float[std::min(call->tokens, kPieceTokens) * rows]);
+  for (i64 first = 0; first < call->tokens; first += kPieceTokens) {
+    const Routes routes =
+        rows_of(call->x, first * matrix->columns, nullptr, std::min(kPieceTokens, call->tokens - first), 1);
+    multiply(matrix, &routes, y.get(), threads);
+    for (i64 token = 0; token < routes.count; ++token) {
+      for (i64 row = 0, at = (first + token) * rows; row < rows; ++row, ++at) {
+        const float value = y[token * rows + row] + call->bias.or_zero(row);
+        call->out.set(at, call->residual.data ? call->residual[at] + float(call->scale) * value : value);
+      }
+    }
+  }
+}
+
+void experts(const Matrix* first, const Matrix* second, const ExpertsCall* call, int threads) {
+  const std::vector<i64> owners = local_experts(*call, first->experts);
+  const i64 top_k = call->top_k, width = second->columns, most = std::min(call->tokens, kPieceTokens) * top_k;
+  const std::unique_ptr<float[]> products(new float[most * std::max(first->rows, second->rows)]);
+  const std::unique_ptr<float[]> inner(new float[most * width]);
+  for (i64 start = 0; start < call->tokens; start += kPieceTokens) {
+    const i64 tokens = std::min(kPieceTokens, call->tokens - start), count = tokens * top_k;
+    const i64* own = owners.data() + start * top_k;
+    const Routes inputs = rows_of(call->x, start * first->columns, own, count, top_k);
+    multiply(first, &inputs, products.get(), threads);
+#pragma omp parallel for num_threads(threads)
+    for (i64 i = 0; i < count; ++i) {
+      if (own[i] >= 0)
+        activate_route(*call, &products[i * first->rows], first->rows, start * top_k + i, own[i], &inner[i * width],
+                       width);
+    }
+    const Routes activations = {inner.get(), false, own, nullptr, count, 1};
+    multiply(second, &activations, products.get(), threads);
+    for (i64 i = 0; i < tokens; ++i)
+      sum_routes(*call, &products[i * top_k * second->rows], owners.data(), start + i, second->rows);
   }
 }
 

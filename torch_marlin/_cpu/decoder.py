@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..meta.decoder import FusedLinear, FusedQkv, FusedRouter, Projection
 from ..meta.registry import on_cpu
+from . import calls
 from .products import project
 from .routing import topk_route
 
@@ -15,11 +16,15 @@ def normalize(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return torch.nn.functional.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
 
 
-def _product(x: Tensor, projection: Projection) -> Tensor:
-    """Float32 [..., rows]."""
+def _product(
+    out: Tensor, x: Tensor, projection: Projection, residual: Tensor | None = None, scale: float = 1.0
+) -> None:
     weight, layout, bias = projection
+    if layout is not None and calls.dense(out, x, weight, layout, bias, residual, scale):
+        return
     y = (x @ weight.T).float() if layout is None else project(x, weight, layout)
-    return y if bias is None else y + bias.float()
+    y = y if bias is None else y + bias.float()
+    out.copy_(y if residual is None else residual + scale * y)
 
 
 @on_cpu
@@ -29,15 +34,14 @@ def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float = 1e-6) -> None:
 
 @on_cpu
 def fused_linear(out: Tensor, call: FusedLinear) -> None:
-    y = _product(normalize(call.x, call.norm_weight, call.eps), call.projection)
-    out.copy_(y if call.residual is None else call.residual + call.scale * y)
+    _product(out, normalize(call.x, call.norm_weight, call.eps), call.projection, call.residual, call.scale)
 
 
 @on_cpu
 def fused_qkv(out: tuple[Tensor, Tensor, Tensor], call: FusedQkv) -> None:
     x = normalize(call.x, call.norm_weight, call.eps)
     for target, projection in zip(out, call.projections, strict=True):
-        target.copy_(_product(x, projection))
+        _product(target, x, projection)
 
 
 @on_cpu
@@ -46,6 +50,8 @@ def fused_router(out: tuple[Tensor, Tensor, Tensor, Tensor], call: FusedRouter) 
     x = normalize(call.x, call.norm_weight, call.eps)
     if call.norm_weight is not None:
         normalized.copy_(x)
+    if calls.router(out, x, call):
+        return
     logits.copy_(
         torch.nn.functional.linear(x.float(), call.weight.float(), None if call.bias is None else call.bias.float())
     )

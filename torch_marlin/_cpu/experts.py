@@ -12,6 +12,7 @@ from .._weights.scales import scale_values
 from ..meta.adapters import AdaptedMoe
 from ..meta.experts import FusedMoe
 from ..meta.registry import on_cpu
+from . import calls
 from .low_rank import add_low_rank
 from .products import project_folded, project_routes
 from .quantization import quantize_groups
@@ -81,7 +82,8 @@ def _run(out: Tensor, given: AdaptedMoe) -> None:
 
 @on_cpu
 def fused_moe(out: Tensor, call: FusedMoe) -> None:
-    _run(out, AdaptedMoe(call))
+    if call.rounding is not None or not calls.experts(out, call):
+        _run(out, AdaptedMoe(call))
 
 
 @on_cpu

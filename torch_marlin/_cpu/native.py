@@ -10,7 +10,7 @@ from torch import Tensor
 from .._runtime import host
 from .._weights.layout import SLAB_ROWS, TILE_K, Layout, parse_layout
 
-_MAX_ROUTES_AN_EXPERT = 6  # on average; with more, decoding once pays for writing the floats
+MAX_ROUTES_AN_EXPERT = 6  # on average; with more, decoding once pays for writing the floats
 _EXPANDED_ELEMENTS = 1 << 20  # at a time, so that they stay in the caches
 
 
@@ -42,7 +42,7 @@ def _settings(layout: Layout) -> str:
 
 class Product:
     def __init__(self, library: Any, layout: Layout) -> None:
-        self._library, self._width = library, layout.k_tiles * TILE_K
+        self.library, self._width = library, layout.k_tiles * TILE_K
         starts = {name: layout.sections[name].start for name in ("scales", "zeros", "row_scales")}
         self._matrix = _Matrix(
             **starts,
@@ -61,23 +61,27 @@ class Product:
         library.place.argtypes = [matrix, *8 * [integer]]
         library.expand.argtypes = [matrix, *7 * [integer]]
 
+    def matrix_of(self, packed: Tensor) -> _Matrix:
+        matrix = _Matrix.from_buffer_copy(self._matrix)
+        matrix.data, matrix.experts = packed.data_ptr(), packed.shape[0]
+        return matrix
+
     def __call__(
         self, x: Tensor, packed: Tensor, experts: Tensor | None, per_row: int, dtype: torch.dtype, row_by_row: bool
     ) -> Tensor:
         """As `project_routes`."""
         x, packed = (x.float() if x.dtype == torch.float16 else x).contiguous(), packed.contiguous()
-        matrix, count = _Matrix.from_buffer_copy(self._matrix), x.numel() // x.shape[-1] * per_row
-        matrix.data, matrix.experts = packed.data_ptr(), packed.shape[0]
+        matrix, count = self.matrix_of(packed), x.numel() // x.shape[-1] * per_row
         experts = None if experts is None else experts.contiguous()
         routes = _Routes(x.data_ptr(), x.dtype == torch.bfloat16, 0, 0, count, per_row)
-        if not row_by_row and count > _MAX_ROUTES_AN_EXPERT * (1 if experts is None else len(set(experts.tolist()))):
+        if not row_by_row and count > MAX_ROUTES_AN_EXPERT * (1 if experts is None else len(set(experts.tolist()))):
             is_narrow = dtype == torch.bfloat16 and _multiplies_bfloat16() and not self._has_tiny_rows(packed)
             experts = x.new_zeros(count, dtype=torch.int64) if experts is None else experts
             with torch.autocast("cpu", enabled=False):  # `place` must get the dtype that it is told
                 return self._multiply_many(matrix, routes, experts, torch.bfloat16 if is_narrow else torch.float32)
         routes.experts = 0 if experts is None else experts.data_ptr()
         out = x.new_empty(count, matrix.rows, dtype=torch.float32)
-        self._library.multiply(matrix, routes, out.data_ptr(), torch.get_num_threads())
+        self.library.multiply(matrix, routes, out.data_ptr(), torch.get_num_threads())
         return out
 
     def _has_tiny_rows(self, packed: Tensor) -> bool:
@@ -86,7 +90,7 @@ class Product:
         return bool((scales.abs() < 2.0**-100).any())
 
     def _multiply_many(self, matrix: _Matrix, routes: _Routes, experts: Tensor, dtype: torch.dtype) -> Tensor:
-        library, threads, is_narrow = self._library, torch.get_num_threads(), dtype == torch.bfloat16
+        library, threads, is_narrow = self.library, torch.get_num_threads(), dtype == torch.bfloat16
         experts, numbers = experts.sort(stable=True)
         owners, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
         step = min(matrix.slabs, max(threads, _EXPANDED_ELEMENTS // (SLAB_ROWS * self._width)))

@@ -9,7 +9,7 @@ from .._weights.layout import parse_layout
 from .._weights.tiling import untile
 from ..meta.products import DenseProduct, GroupedProduct
 from ..meta.registry import on_cpu
-from . import native
+from . import calls, native
 from .folded import expand_folded, round_rows
 from .routing import local_experts
 
@@ -91,6 +91,8 @@ def moe_wna16_marlin_gemm(out: Tensor, call: GroupedProduct) -> None:
 
 @on_cpu
 def marlin_gemm(out: Tensor, call: DenseProduct) -> None:
+    if not call.rounds_to_fp8 and calls.dense(out, *call[:4], row_by_row=call.batch_invariant):
+        return
     product = project_folded if call.rounds_to_fp8 else project_routes
     y = product(call.x, call.weight, call.layout, None, 1, out.dtype, call.batch_invariant).view(out.shape)
     out.copy_(y if call.bias is None else y + call.bias.float())

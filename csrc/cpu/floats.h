@@ -1,0 +1,45 @@
+// A tensor of floats whose type is known only at run time.
+#pragma once
+
+#include <cmath>
+
+#include "vectors.h"
+
+// As _cpu/calls.py packs one. It is contiguous, and null if the call has none.
+struct Tensor {
+  enum Type : i64 { float32, float16, bfloat16, int32, int64 };
+
+  void* data;
+  Type type;
+
+  TM_INLINE float operator[](i64 index) const {
+    if (type == float32) return static_cast<const float*>(data)[index];
+    const u32 bits = static_cast<const u16*>(data)[index], wide = bits << 16;
+    return type == bfloat16 ? load<float>(&wide) : from_float16(bits);
+  }
+
+  float or_zero(i64 index) const { return data ? (*this)[index] : 0.0f; }
+
+  i64 integer(i64 index) const {
+    return type == int64 ? static_cast<const i64*>(data)[index] : static_cast<const int*>(data)[index];
+  }
+
+  // Results are float32 or bfloat16.
+  TM_INLINE void set(i64 index, float value) const {
+    if (type == float32) {
+      static_cast<float*>(data)[index] = value;
+    } else {
+      const u32 bits = load<u32>(&value);
+      static_cast<u16*>(data)[index] = value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    }
+  }
+
+ private:
+  static float from_float16(u32 bits) {
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                       : exponent     ? std::ldexp(float(1024 + fraction), exponent - 25)
+                                      : std::ldexp(float(fraction), -24);
+    return bits >> 15 ? -size : size;
+  }
+};
