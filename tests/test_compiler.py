@@ -102,7 +102,8 @@ def test_training_on_every_architecture(chosen):
     """Each takes another format; of the products, the widest tile."""
     index = TARGETS.index(chosen)
     scheme, activation = SCHEMES[3 * index + 2], ("relu2", "gelu", "swiglu_oai", "gelu_tanh", "swiglu_step")[index]
-    module = Layer("cpu", 1, scheme=scheme, activation=activation).module
+    limit = 7.0 if activation == "swiglu_step" else None
+    module = Layer("cpu", 1, scheme=scheme, activation=activation, limit=limit).module
     needed = module._training_kernels(HALF_DTYPES[index % 2], chosen)
     widest = needed[0].tile
     assert_compiles_cleanly([spec for spec in needed if getattr(spec, "tile", widest) == widest], chosen.arch)

@@ -38,7 +38,7 @@ def assert_follows_the_model(model, ids, mask=None, **options):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "glm4_moe"])
 def test_calls_follow_the_model_as_it_changes(device, steps, family):
-    model, results = packed(family, device), []
+    model, results = packed(family, device, head_dim=64), []
     for batch, length in ((2, 5), (2, 5), (2, 3), (1, 40)):
         ids = torch.randint(1, 100, (batch, length), device=device)
         results.append(assert_follows_the_model(model, ids, **STATIC))  # so the next cache lies elsewhere

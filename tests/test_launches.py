@@ -115,7 +115,23 @@ def test_no_fp8_on_an_a100():
 def test_dense_tiles(card):
     layer = tm.nn.Linear(blank_weight(8192, 8192))
     got = tiles_for(card, lambda tokens: layer(inputs(tokens, 8192)[0]), (1, 16, 32, 4096))
-    assert got == ["few 4", "few 16", "few 32", "grouped 160 wgmma" if card == "H100" else "grouped 48"]
+    larger = ["grouped 128 wgmma", "grouped 160 wgmma"] if card == "H100" else ["few 32", "grouped 48"]
+    assert got == ["few 4", "few 16", *larger]
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(8192, 8192), (1024, 16448), (4096, 14336), (264, 49088)])
+def test_no_share_or_token_tile_of_a_split_is_empty(rows, columns):
+    layer, k_tiles, splits = tm.nn.Linear(blank_weight(rows, columns)), -(-columns // 128) * 2, 0
+    with standing_in("H100") as stand_in:
+        for tokens in range(17, 600, 7):
+            layer(inputs(tokens, columns)[0])
+            first, *others = stand_in.take()
+            if others:
+                (shares, token_tiles, blocks), splits = first.grid, splits + 1
+                share, tile = -(-k_tiles // (2 * shares)) * 2, -(-tokens // (8 * token_tiles)) * 8
+                assert (shares - 1) * share < k_tiles and (token_tiles - 1) * tile < tokens and tile <= 128
+                assert shares * token_tiles * blocks <= 132 and others[0].params["share_count"] == shares
+    assert splits > 20
 
 
 @each_card
@@ -201,6 +217,14 @@ def test_a_repeated_backward_pass_keeps_its_scratch_apart(monkeypatch):
         assert len(set(written)) == 3 and launches[-6].params["x.data"] == written[1]
         sort = next(each.params for each in launches if each.spec.name == "sort_routes")
         assert sort["positions"] - sort["gains"] == 4 * 600 and launches[-5].params["positions"] == sort["positions"]
+
+
+def test_a_call_that_launches_nothing_can_come_again():
+    x, weight = torch.empty(0, 256).bfloat16(), torch.empty(8, 256).bfloat16()
+    with standing_in("H100") as stand_in:
+        for _ in range(2):
+            assert tm.ops.fused_router(x, weight, 2)[0].shape == (0, 2)
+    assert not stand_in.launches
 
 
 def test_a_call_that_copies_its_input_is_not_repeated():

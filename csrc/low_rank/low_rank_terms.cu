@@ -20,13 +20,20 @@ struct Params {
   float scale;
 };
 
-constexpr int kWarps = 4, kPieceTokens = settings::kPieceTokens, kBlocks = kPieceTokens / 8;
+constexpr int kWarps = settings::kWarps, kPieceTokens = settings::kPieceTokens, kBlocks = kPieceTokens / 8;
+static_assert(2 * kPieceTokens <= 32 * kWarps, "two threads store a token's terms");
 
-TM_DEVICE uint4 load_if(bool wanted, const void* chunk) {
-  return wanted ? __ldcg(static_cast<const uint4*>(chunk)) : uint4{};
+// It is never skipped, and keeps its place, so that all of a round's loads are in flight together.
+TM_DEVICE uint4 load_16(const void* chunk) {
+  uint4 out;
+  asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out.x), "=r"(out.y), "=r"(out.z), "=r"(out.w)
+               : "l"(chunk));
+  return out;
 }
 
-extern "C" __global__ void __launch_bounds__(32 * kWarps) low_rank_terms(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(32 * kWarps, 16 / kWarps)
+    low_rank_terms(const __grid_constant__ Params p) {
   __shared__ __align__(16) float parts[kWarps][kPieceTokens][kRankStep + 4];  // padded against bank conflicts
   follow_previous_kernel();
   const int4 tile = __ldcg(reinterpret_cast<const int4*>(p.tiles) + blockIdx.x);
@@ -49,13 +56,14 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps) low_rank_terms(const _
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int column = start + 32 * half + 8 * (lane % 4);
-      const bool inside = column < p.factor.width;
+      const int inside = min(column, p.factor.width - 8);
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
-        factors[half][i] = load_if(inside && rank + i < p.factor.rank, p.factor.row(expert, rank + i) + column);
+      for (int i = 0; i < 2; ++i) {
+        const uint4 chunk = load_16(p.factor.row(expert, min(rank + i, p.factor.rank - 1)) + inside);
+        factors[half][i] = column == inside && rank + i < p.factor.rank ? chunk : uint4{};
+      }
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block)
-        tokens[half][block] = load_if(inside && 8 * block < count, p.x.row(rows[block]) + 2 * column);
+      for (int block = 0; block < kBlocks; ++block) tokens[half][block] = load_16(p.x.row(rows[block]) + 2 * inside);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -70,10 +70,10 @@ TM_DEVICE int place_in_order(int expert, int* next) {
   const int rank = __popc(peers & ((1u << lane_id()) - 1));
   int place = -1;
   for (int turn = 0; turn < blockDim.x / 32; ++turn) {
-    if (turn == threadIdx.x / 32 && expert >= 0) {
-      place = next[expert] + rank;
-      __syncwarp(peers);
-      if (rank == 0) next[expert] += __popc(peers);
+    if (turn == threadIdx.x / 32) {
+      if (expert >= 0) place = next[expert] + rank;
+      __syncwarp();
+      if (expert >= 0 && rank == 0) next[expert] += __popc(peers);
     }
     __syncthreads();
   }

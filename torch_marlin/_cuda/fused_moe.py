@@ -105,8 +105,9 @@ class ExpertsPlan:
             storing = activating._replace(destination="scattered") if down.orders == 1 else activating
             summing = EpilogueSettings(dtype) if weights_on_input else weighting
             self._few_up = [FewTokens.of(up, up_format, tile, storing) for tile in table.few_up]
-            self._few_down = FewTokens.of(down, down_format, table.few_down, summing)
-            self.specs += [*self._few_up, self._few_down]
+            tiles = [table.few_down._replace(adds_residual=adds) for adds in (False, True)]
+            self._few_down = [FewTokens.of(down, down_format, tile, summing) for tile in tiles]
+            self.specs += [*self._few_up, *self._few_down]
         self.specs += [SortRoutes(), SumRoutes(dtype)]
         if up.orders or down.orders:
             self.specs.append(ReorderColumns())
@@ -137,8 +138,8 @@ class ExpertsPlan:
         first.launch(chain, self.target, inner.as_output(*settings), x, up, routing, routes_per_row, scatters_for)
         if self.down.orders == 2:
             inner = reorder_columns(chain, inner, down, routing)
-        output = Tokens(out).as_output()
-        self._few_down.launch(chain, self.target, output, inner, down, routing, residual=ResidualParams(residual))
+        output, second = Tokens(out).as_output(), self._few_down[residual is not None]
+        second.launch(chain, self.target, output, inner, down, routing, residual=ResidualParams(residual))
 
     def grouped(
         self, chain: Chain, out: Tensor, x: Tokens, routing: RoutingParams, layer: Layer, residual: Tensor | None

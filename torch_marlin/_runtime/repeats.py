@@ -126,7 +126,7 @@ def repeating(allocate: Callable[..., Any], compute: Callable[..., Work | None])
             return out if len(outputs) == 1 else tuple(outputs)
         work = compute(out := allocate(*args), *args)
         inputs = [arg for arg in args if isinstance(arg, Tensor)]
-        if work and (repeat := _as_repeat(work, inputs, out if isinstance(out, tuple) else [out])):
+        if work and work.launches and (repeat := _as_repeat(work, inputs, out if isinstance(out, tuple) else [out])):
             if len(_kept.repeats) >= _MAX_KEPT:
                 _kept.repeats.clear()
             _kept.repeats[key] = repeat

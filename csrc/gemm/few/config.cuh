@@ -48,6 +48,7 @@ struct Config {
   static constexpr bool kEarly = Tile::kEarly;  // reads all but x while the previous kernel runs
   static constexpr bool kNormed = Tile::kNormed;
   static constexpr bool kJoined = Tile::kJoined;
+  static constexpr bool kAddsResidual = Tile::kAddsResidual;
 
   static constexpr int kTokenBlocks = ceil_div(kMaxTokens, 8);
   static constexpr int kLineBytes = kTileK * F::kElementBytes;

@@ -31,7 +31,8 @@ template <typename C, Destination kDestination = C::E::kDestination>
 struct Store {
   using E = typename C::E;
   static constexpr bool kScatters = kDestination == Destination::scattered;
-  static constexpr bool kTakesResidual = C::kRole != Role::up && !C::kJoined;
+  static constexpr bool kTakesResidual =
+      C::kRole == Role::down ? C::kAddsResidual : C::kRole == Role::dense && !C::kJoined;
   static constexpr int kSharedBytes = 0;
 
   const u8* rings;

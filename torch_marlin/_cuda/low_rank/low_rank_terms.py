@@ -32,7 +32,8 @@ class LowRankTerms(Spec):
     params = TermsParams
 
     dtype: torch.dtype
-    piece_tokens: int = 48
+    piece_tokens: int = 32
+    warps: int = 4
 
 
 def low_rank_terms(chain: Chain, x: Tokens, sources: Pointer, factor: Tensor, scale: float, tables: Tables) -> Tensor:
@@ -48,5 +49,7 @@ def low_rank_terms(chain: Chain, x: Tokens, sources: Pointer, factor: Tensor, sc
         max_tokens=tables.max_tokens,
         scale=scale,
     )
-    chain.launch(spec, params, (tables.capacity, ceil_div(tables.max_tokens, spec.piece_tokens), steps), (128, 1, 1))
+    chain.launch(
+        spec, params, (tables.capacity, ceil_div(tables.max_tokens, spec.piece_tokens), steps), (32 * spec.warps, 1, 1)
+    )
     return terms

@@ -19,6 +19,7 @@ class FewTile(NamedTuple):
     cluster: int = 1  # blocks that share a group of an FP8 output
     normed: bool = False  # it normalizes its tokens
     joined: bool = False  # it takes up to three matrices
+    adds_residual: bool = False  # down: being able to costs a layer without one 0.35 us
 
     def fitted_to(self, layout: Layout, fp8: bool) -> "FewTile":
         tile = self._replace(early=self.early or self.role == "down" or fp8 or layout.orders > 0)
@@ -65,7 +66,9 @@ class GroupedTile(NamedTuple):
     def fitted_to(self, layout: Layout, fp8: bool) -> "GroupedTile":
         """Keeps about as many bytes in flight at 8 bits as at 4."""
         if layout.format.bits == 4:
-            return self
+            # A stage is held until the next has come. With int4's quick decoding, a short ring then runs dry.
+            runs_dry = layout.format.is_integer and self.wgmma_steps > 0 and self.teams > 1 and not fp8
+            return self._replace(max_stages=self.max_stages + runs_dry)
         tile = self._replace(fetches_ahead=False)
         return tile._replace(max_stages=ceil_div(self.max_stages, 2)) if fp8 else tile._replace(depth=1)
 
