@@ -1,8 +1,8 @@
 """Training on Qwen3-30B in int4: one expert layer's forward and backward pass, or a whole step with LoRA."""
 
 import argparse
+import gc
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import peft
@@ -50,34 +50,45 @@ def time_layer() -> None:
         print(f"{tokens} tokens: {plain:.0f} us, and {adapted:.0f} with LoRA ({adapted / plain - 1:+.0%})")
 
 
-def time_step(layers: int, packed: bool, tokens: int = 4096) -> None:
-    kind = MODELS["qwen3-30b"]
-    floats = build(kind._replace(sizes=kind.sizes | {"num_hidden_layers": layers}), packed)
-    attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
-    config = peft.LoraConfig(r=RANK, target_modules=attention, target_parameters=PARAMETERS)
-    model = peft.get_peft_model(floats, config).train()
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+def step_seconds(model: Any, ids: Tensor) -> float:
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-5, fused=True)
 
-    def step(ids: Tensor) -> None:
+    def step() -> None:
         with torch.autocast("cuda", torch.bfloat16):
             loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    torch.cuda.reset_peak_memory_stats()
-    seconds = wall_us(partial(step, torch.randint(100000, (1, tokens), device="cuda")), 3) / 1e6
-    print(f"{layers} layers: {tokens / seconds:.0f} tokens/s, {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
+    return wall_us(step, 3) / 1e6
+
+
+def time_step(packed: bool, tokens: int = 4096) -> None:
+    """On as many layers as fit."""
+    attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    config = peft.LoraConfig(r=RANK, target_modules=attention, target_parameters=PARAMETERS)
+    model = peft.get_peft_model(build(MODELS["qwen3-30b"], packed), config).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    layers, ids = model.get_decoder().layers, torch.randint(100000, (1, tokens), device="cuda")
+    while True:
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        try:
+            rate = tokens / step_seconds(model, ids)
+            break
+        except torch.OutOfMemoryError:
+            del layers[-2:]
+            model.zero_grad()
+    print(f"{len(layers)} layers: {rate:.0f} tokens/s, {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["layer", "step"])
-    parser.add_argument("--layers", type=int, default=48)
     parser.add_argument("--bf16", action="store_true", help="the step without torch_marlin")
     args = parser.parse_args()
-    time_layer() if args.what == "layer" else time_step(args.layers, not args.bf16)
+    time_layer() if args.what == "layer" else time_step(not args.bf16)
 
 
 if __name__ == "__main__":

@@ -119,7 +119,7 @@ def test_dense_tiles(card):
     assert got == ["few 4", "few 16", *larger]
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(8192, 8192), (1024, 16448), (4096, 14336), (264, 49088)])
+@pytest.mark.parametrize(("rows", "columns"), [(8192, 8192), (1024, 16512), (4096, 14336), (264, 49024)])
 def test_no_share_or_token_tile_of_a_split_is_empty(rows, columns):
     layer, k_tiles, splits = tm.nn.Linear(blank_weight(rows, columns)), -(-columns // 128) * 2, 0
     with standing_in("H100") as stand_in:

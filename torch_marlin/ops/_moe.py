@@ -65,12 +65,17 @@ def fused_moe(
     residual: shaped as the result, and added to it before it is rounded.
     """
     # The dispatcher takes longer to read an argument than to fill in its default, which shows at one token.
-    options: tuple[Any, ...] = (gate_up_bias, down_bias, expert_map, activation, alpha, limit)
+    options: tuple[Any, ...] = ()
     rare = (batch_invariant, activation_format, x_scales, out_dtype, apply_router_weight_on_input)
     if residual is not None or x_scales is not None or rare != (False, None, None, None, False):
-        options += (*rare, residual)
-    weights = (*_in_use("gate_up", gate_up, topk_ids, expert_map), *_in_use("down", down, topk_ids, expert_map))
-    return torch.ops.marlin.fused_moe.default(x, topk_ids, topk_weights, *weights, *options)
+        options = (gate_up_bias, down_bias, expert_map, activation, alpha, limit, *rare, residual)
+    elif not (gate_up_bias is down_bias is expert_map is alpha is limit is None and activation == "silu"):
+        options = (gate_up_bias, down_bias, expert_map, activation, alpha, limit)
+    first, first_layout = _in_use("gate_up", gate_up, topk_ids, expert_map)
+    second, second_layout = _in_use("down", down, topk_ids, expert_map)
+    return torch.ops.marlin.fused_moe.default(
+        x, topk_ids, topk_weights, first, first_layout, second, second_layout, *options
+    )
 
 
 def topk_route(
