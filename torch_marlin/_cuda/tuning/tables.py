@@ -57,7 +57,7 @@ TABLES = {
         ),
         grouped_fp8=(
             GroupedTile(teams=2, slabs=2, max_tokens=16, depth=2, wgmma_steps=1, max_stages=3),
-            GroupedTile(teams=1, slabs=2, max_tokens=96, depth=2, wgmma_steps=1, producer_registers=64),
+            GroupedTile(teams=1, slabs=2, max_tokens=96, depth=2, wgmma_steps=1, producer_registers=64, max_stages=4),
         ),
         grouped_folded=(
             GroupedTile(teams=1, slabs=2, max_tokens=160, depth=2, wgmma_steps=1, fetches_ahead=True),

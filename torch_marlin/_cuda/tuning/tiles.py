@@ -70,7 +70,9 @@ class GroupedTile(NamedTuple):
             runs_dry = layout.format.is_integer and self.wgmma_steps > 0 and self.teams > 1 and not fp8
             return self._replace(max_stages=self.max_stages + runs_dry)
         tile = self._replace(fetches_ahead=False)
-        return tile._replace(max_stages=ceil_div(self.max_stages, 2)) if fp8 else tile._replace(depth=1)
+        if not fp8:
+            return tile._replace(depth=1)
+        return tile._replace(max_stages=ceil_div(self.max_stages, 2)) if self.teams > 1 else tile
 
     def row_blocks(self, rows: int) -> int:
         return ceil_div(rows, self.slabs * SLAB_ROWS)
