@@ -137,6 +137,7 @@ def standing_in(card):
         patch.setattr(torch.cuda, "get_device_properties", lambda index: stand_in.card)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
         patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: stand_in.stream, raising=False)
+        patch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
         driver.forget()
         try:
             yield stand_in

@@ -123,13 +123,14 @@ class Kernel:
         words = self._words_type()
         params = ctypes.addressof(words) + _PARAMS_START
         self._layout.pack_into(words, 0, *grid, *block, shared_bytes, 0, *self._attributes, params, *values)
-        launch_again([launch := Launch(self, words)])
+        launch_again([launch := Launch(self, words, ctypes.byref(words, _CONFIG_BYTES))])
         return launch
 
 
 class Launch(NamedTuple):
     kernel: Kernel
     words: Any  # of 64 bits: the config, a list of one parameter, and that parameter
+    parameter_list: Any
 
 
 def launch_again(launches: Sequence[Launch]) -> None:
@@ -138,9 +139,9 @@ def launch_again(launches: Sequence[Launch]) -> None:
     stream = torch._C._cuda_getCurrentRawStream(first.device_index)
     driver.cuCtxPushCurrent_v2(first.context)
     try:
-        for kernel, words in launches:
+        for kernel, words, parameter_list in launches:
             words[_STREAM_WORD] = stream
-            if status := driver.cuLaunchKernelEx(words, kernel.function, ctypes.byref(words, _CONFIG_BYTES), None):
+            if status := driver.cuLaunchKernelEx(words, kernel.function, parameter_list, None):
                 sizes = struct.unpack_from("6I", words)
                 raise _error(f"launching {kernel.name} on a grid of {sizes[:3]} blocks of {sizes[3:]}", status)
     finally:

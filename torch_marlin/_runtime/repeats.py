@@ -5,6 +5,7 @@ Outside a CUDA graph most calls cost less on the GPU than checking and planning 
 
 import threading
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ _NOT_TENSORS = {type(None), bool, int, float, str, torch.dtype}
 _MAX_KEPT = 1024
 _ALIGNMENT = 512  # as torch's allocator gives
 
+Sizes = tuple[int, ...]
+
 
 class Work(NamedTuple):
     """What a call did, if that followed from its arguments' sizes and types alone."""
@@ -26,8 +29,9 @@ class Work(NamedTuple):
 
 
 class _Repeat(NamedTuple):
-    outputs: list[tuple[tuple[int, ...], torch.dtype]]
-    scratch_elements: int  # of one allocation that holds all the scratch tensors, in the first argument's dtype
+    empty: Callable[[Sizes, Sizes, torch.dtype], Tensor]  # from a shape and strides
+    tensors: list[tuple[Sizes, Sizes, torch.dtype]]  # the outputs, and one that holds all the scratch if there is any
+    outputs: int
     launches: Sequence[Launch]
     # A launch's words, one of them, the number of the tensor that it points into, and how many bytes into it.
     pointers: list[tuple[Any, int, int, int]]
@@ -56,6 +60,13 @@ class _Place(NamedTuple):
         return _Place(start, start + (tensor.nbytes if tensor.is_contiguous() else 1), number, offset)
 
 
+def _allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], Tensor]:
+    """Inductor's skips the dispatcher, but serves only the current device."""
+    if device.index == torch._C._cuda_getDevice():
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 def _as_repeat(work: Work, inputs: list[Tensor], outputs: Sequence[Tensor]) -> _Repeat | None:
     """None if a pointer does not lie in exactly one tensor, as when an input had to be copied."""
     named = (*inputs, *outputs)
@@ -65,28 +76,33 @@ def _as_repeat(work: Work, inputs: list[Tensor], outputs: Sequence[Tensor]) -> _
         places.append(_Place.of(tensor, len(named), scratch_bytes))
         scratch_bytes += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
     pointers = []
-    for kernel, words in work.launches:
+    for kernel, words, _ in work.launches:
         for index in kernel.pointer_words:
             if address := words[index]:
                 found = [place for place in places if place.start <= address < place.end]
                 if len(found) != 1:
                     return None
                 pointers.append((words, index, found[0].number, found[0].offset + address - found[0].start))
-    kinds = [(tuple(out.shape), out.dtype) for out in outputs]
-    return _Repeat(kinds, scratch_bytes // inputs[0].itemsize, work.launches, pointers)
+    tensors = [(tuple(out.shape), out.stride(), out.dtype) for out in outputs]
+    if scratch_bytes:
+        tensors.append(((scratch_bytes,), (1,), torch.uint8))
+    return _Repeat(_allocator(inputs[0].device), tensors, len(outputs), work.launches, pointers)
 
 
-def _kind_of_call(function: Any, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[int]]:
+def _kind_of_call(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[int]]:
     """All but the tensors' values and addresses, and those addresses."""
-    kinds, addresses, odd_bits = [], [], 0
+    kinds: list[Any] = []
+    addresses, odd_bits = [], 0
     for arg in args:
         if type(arg) in _NOT_TENSORS:
             kinds.append(arg)
         else:
-            kinds.append((arg.shape, arg.dtype, arg.get_device(), arg.is_contiguous() or arg.stride()))
+            kinds += (arg.shape, arg.dtype, arg.get_device(), arg.is_contiguous() or arg.stride())
             addresses.append(address := arg.data_ptr())
             odd_bits |= address
-    return (function, odd_bits % 16 == 0 or tuple(address % 16 for address in addresses), *kinds), addresses
+    if odd_bits % 16:
+        kinds.append(tuple(address % 16 for address in addresses))
+    return tuple(kinds), addresses
 
 
 def checking_once(allocate: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,7 +110,7 @@ def checking_once(allocate: Callable[..., Any]) -> Callable[..., Any]:
     known: dict[tuple[Any, ...], list[tuple[torch.Size, torch.dtype]]] = {}
 
     def allocate_again(*args: Any) -> Any:
-        key, _ = _kind_of_call(None, args)
+        key, _ = _kind_of_call(args)
         if kinds := known.get(key):
             outputs = tuple(args[0].new_empty(shape, dtype=dtype) for shape, dtype in kinds)
             return outputs[0] if len(outputs) == 1 else outputs
@@ -111,19 +127,15 @@ def repeating(allocate: Callable[..., Any], compute: Callable[..., Work | None])
     """The CUDA implementation of an op whose outputs are contiguous."""
 
     def implementation(*args: Any) -> Any:
-        key, addresses = _kind_of_call(compute, args)
+        kind, addresses = _kind_of_call(args)
+        key = (compute, torch._C._cuda_getDevice(), kind)
         if repeat := _kept.repeats.get(key):
-            outputs = []
-            for shape, dtype in repeat.outputs:
-                outputs.append(out := args[0].new_empty(*shape, dtype=dtype))
-                addresses.append(out.data_ptr())
-            if repeat.scratch_elements:
-                scratch = args[0].new_empty(repeat.scratch_elements)
-                addresses.append(scratch.data_ptr())
+            tensors = list(starmap(repeat.empty, repeat.tensors))
+            addresses += map(Tensor.data_ptr, tensors)
             for words, index, number, offset in repeat.pointers:
                 words[index] = addresses[number] + offset
             launch_again(repeat.launches)
-            return out if len(outputs) == 1 else tuple(outputs)
+            return tensors[0] if repeat.outputs == 1 else tuple(tensors[: repeat.outputs])
         work = compute(out := allocate(*args), *args)
         inputs = [arg for arg in args if isinstance(arg, Tensor)]
         if work and work.launches and (repeat := _as_repeat(work, inputs, out if isinstance(out, tuple) else [out])):
