@@ -28,6 +28,7 @@ MODELS = {
 LENGTHS, COUNT = (3, 40, 400), 16
 ENGINE = {"dtype": "bfloat16", "skip_tokenizer_init": True, "max_model_len": 512, "max_num_seqs": 4}
 ENGINE |= {"kv_cache_memory_bytes": 1 << 26, "gpu_memory_utilization": 0.03, "enable_prefix_caching": False}
+ENGINE |= {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 4, 64]}}
 
 
 def run_engine(folder, options, prompts):
