@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._weights.formats import ceil_div
 from .._weights.layout import Layout, parse_layout
 from .checks import FLOAT_DTYPES, check_finite, check_tensor
 from .experts import ARGUMENTS, FusedMoe, fused_moe, layer_flops
@@ -16,6 +17,7 @@ _ADAPTED = (
     "Tensor? down_b=None, float down_scale=1.0, bool rows_alternate=False"
 )
 FACTORS = ("gate_up_a", "gate_up_b", "down_a", "down_b")
+RANK_STEP = 16  # kRankStep of csrc/low_rank/factor.cuh
 
 
 class LowRank(NamedTuple):
@@ -53,6 +55,10 @@ class AdaptedMoe(NamedTuple):
     gate_up: LowRank | None = None
     down: LowRank | None = None
 
+    @property
+    def has_updates(self) -> bool:
+        return bool(self.gate_up or self.down)
+
     @staticmethod
     def of(*args: Any) -> "AdaptedMoe":
         count = len(FusedMoe._fields)
@@ -81,19 +87,28 @@ def _flops(*shapes: Any) -> int:
     return layer_flops(layer) + 2 * math.prod(layer.topk_ids) * elements // max(1, int(layer.gate_up[0]))
 
 
-@op(f"({_ADAPTED}) -> Tensor", narrows_x=True, flops=_flops)
-def _adapted_moe(*args: Any) -> Tensor:
+def _empty_terms(update: LowRank | None, topk_ids: Tensor) -> Tensor:
+    pairs = ceil_div(update.rank, RANK_STEP) * RANK_STEP // 2 if update else 0
+    return topk_ids.new_empty(*topk_ids.shape, pairs, dtype=torch.int32)
+
+
+@op(f"({_ADAPTED}) -> (Tensor, Tensor, Tensor)", narrows_x=True, flops=_flops)
+def _adapted_moe(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """What CUDA keeps for the backward pass, each update's terms as pairs of 16-bit floats; and the result."""
     layer, gate_up, down = AdaptedMoe.of(*args)
     out = fused_moe(layer)
     if layer.activation_format is not None:
         raise ValueError(f"activation_format: must be None with an adapter, got {layer.activation_format!r}")
     _check_update("gate_up", gate_up, parse_layout(layer.gate_up_layout), out.device)
     _check_update("down", down, parse_layout(layer.down_layout), out.device)
-    return out
+    return _empty_terms(gate_up, layer.topk_ids), _empty_terms(down, layer.topk_ids), out
 
 
-@op(f"(Tensor gradient, {_ADAPTED}) -> ({', '.join(['Tensor'] * 6)})", flops=lambda _, *shapes: _flops(*shapes))
-def _fused_moe_backward(gradient: Tensor, *args: Any) -> tuple[Tensor, ...]:
+@op(
+    f"(Tensor gradient, Tensor? gate_up_terms, Tensor? down_terms, {_ADAPTED}) -> ({', '.join(['Tensor'] * 6)})",
+    flops=lambda gradient, gate_up_terms, down_terms, *shapes: _flops(*shapes),
+)
+def _fused_moe_backward(gradient: Tensor, gate_up_terms: Any, down_terms: Any, *args: Any) -> tuple[Tensor, ...]:
     """Those of x, of the routing weights and of the `FACTORS`; an empty one for a factor that is absent."""
     layer, *updates = AdaptedMoe.of(*args)
     factors = [factor for update in updates for factor in (update[:2] if update else (None, None))]

@@ -30,7 +30,7 @@ for scheme in (Scheme(), Scheme("int8", 32, zeros=True, orders=2)):
         gradients(adapted(layer)[0], *layer.inputs(tokens), *random_factors(layer, (3, 17)))
 
 layer = Layer("cuda", 128, 2048, 32)
-layer.module(*layer.inputs(4096))  # so many items that the teams claim them
+layer.module(*layer.inputs(4096))  # so many items that the teams claim them, and the sum takes sections
 
 weight, _ = random_weight((208, 352), device="cuda")
 for tokens in (1, 7, 500, 1001, 3000):

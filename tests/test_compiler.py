@@ -20,7 +20,7 @@ from torch_marlin._cuda.sampling.markov_scores import MarkovScores
 from torch_marlin._generation.fused.layers import decoder_kernels
 from torch_marlin._generation.fused.recognize import recognize
 from torch_marlin._runtime import cache, compiler, driver, sources, target
-from torch_marlin._runtime.params import U32, Reads, Writes
+from torch_marlin._runtime.params import U32, Reads
 from torch_marlin._runtime.target import Target
 from torch_marlin._warm_up import common_kernels, kernels_of
 from torch_marlin.meta.checks import HALF_DTYPES
@@ -142,12 +142,12 @@ FIELDS = list(get_type_hints(SumParams, include_extras=True).items())
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ([*FIELDS[:4], FIELDS[5], FIELDS[4]], "Python packs top_k at 32"),
+        ([*FIELDS[:-2], FIELDS[-1], FIELDS[-2]], "Python packs top_k at 64"),
         ([FIELDS[1], FIELDS[0], *FIELDS[2:]], "Python packs positions at 0"),
-        ([*FIELDS[:5], ("top_k", U32)], "Python packs top_k as uint32"),
-        ([("routes", Writes), *FIELDS[1:]], "Python packs routes as writes"),
+        ([*FIELDS[:-1], ("top_k", U32)], "Python packs top_k as uint32"),
+        ([("routes", Reads), *FIELDS[1:]], "Python packs routes as reads"),
         ([*FIELDS, ("extra", Reads)], 'no member "extra"'),
-        (FIELDS[:5], "has_no_other_field|binding"),
+        (FIELDS[:-1], "has_no_other_field|binding"),
     ],
 )
 def test_parameters_that_differ_do_not_compile(fields, message, monkeypatch):

@@ -103,7 +103,7 @@ def test_backward_passes(card):
     names = [launch.spec.name for launch in stand_in.launches]
     transposed = [each.spec.variant.transposed for each in stand_in.launches if each.spec.name == "grouped_gemm"]
     assert transposed[-5:] == [True, True, True, False, True]
-    assert (names.count("factor_gradient"), names.count("low_rank_terms")) == (4, 6)
+    assert (names.count("factor_gradient"), names.count("low_rank_terms")) == (4, 4)
 
 
 def test_no_fp8_on_an_a100():
@@ -212,7 +212,7 @@ def test_a_repeated_backward_pass_keeps_its_scratch_apart(monkeypatch):
         planned = stand_in.take()
         monkeypatch.setattr(Chain, "launch", None)
         gradients(adapted(layer)[0], *calls[1])
-    for launches in (planned[-22:], stand_in.launches[-22:]):
+    for launches in (planned[-20:], stand_in.launches[-20:]):
         written = [each.params["output.data"] for each in launches if each.spec.name == "grouped_gemm"]
         assert len(set(written)) == 3 and launches[-6].params["x.data"] == written[1]
         sort = next(each.params for each in launches if each.spec.name == "sort_routes")

@@ -12,9 +12,9 @@ using i64 = long long;
 constexpr u32 kAllLanes = 0xffffffffu;
 
 #if __CUDA_ARCH__ >= 900
-constexpr bool kHasBulkCopy = true;
+constexpr bool kHasBulkCopy = true, kHasDependentLaunch = true;
 #else
-constexpr bool kHasBulkCopy = false;
+constexpr bool kHasBulkCopy = false, kHasDependentLaunch = false;
 #endif
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -114,6 +114,21 @@ TM_DEVICE void wait_for_copies() {
 }
 
 TM_DEVICE void prefetch_line(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+TM_DEVICE void prefetch_line_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+
+// The 128 bytes become undefined, and L2 need not write them back.
+TM_DEVICE void discard_line(void* global) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(global) : "memory"); }
+
+TM_DEVICE void add_releasing(int* counter, int value) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+
+TM_DEVICE int load_acquiring(const int* counter) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
 
 // A barrier for some of the block's warps. Number 0 is __syncthreads.
 TM_DEVICE void sync_threads(int number, int threads) {

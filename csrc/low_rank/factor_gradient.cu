@@ -14,7 +14,8 @@ struct Params {
   const int2* extents;  // by expert: its first position, and their number
   const int* sources;   // by position: the row of x; null for the position itself
   const u16* terms;
-  int adds;  // to what `out` holds
+  const float* gains;  // by position, for its terms; or null
+  int adds;            // to what `out` holds
 };
 
 constexpr int kWarps = 4, kColumns = 64;
@@ -32,11 +33,13 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps) factor_gradient(const 
   for (int start = 16 * kBatch * warp; start < count; start += 16 * kBatch * kWarps) {
     u32 rows[4 * kBatch];
     Pair terms[4 * kBatch];
+    float gains[4 * kBatch];
     Bytes<16> tokens[4 * kBatch] = {};
 #pragma unroll
     for (int i = 0; i < 4 * kBatch; ++i) {
       const int token = start + 4 * i + lane % 4, position = first + min(token, count - 1);
       rows[i] = p.sources ? __ldcg(p.sources + position) : position;
+      gains[i] = p.gains ? __ldcg(p.gains + position) : 1.0f;
       terms[i] =
           token < count ? __ldcg(reinterpret_cast<const Pair*>(own_terms + i64(position) * p.out.padded_rank())) : 0;
     }
@@ -45,6 +48,9 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps) factor_gradient(const 
       if (start + 4 * i + lane % 4 < count && column < p.out.width)
         reinterpret_cast<uint4&>(tokens[i]) = __ldcg(reinterpret_cast<const uint4*>(p.x.row(rows[i]) + 2 * column));
     }
+#pragma unroll
+    for (int i = 0; i < 4 * kBatch && p.gains; ++i)
+      terms[i] = H::to_pair(H::to_float(terms[i], 0) * gains[i], H::to_float(terms[i], 1) * gains[i]);
 #pragma unroll
     for (int i = 0; i < 4 * kBatch; i += 4) {
       Pair fragment[4];

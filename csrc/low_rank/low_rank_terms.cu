@@ -20,7 +20,7 @@ struct Params {
   float scale;
 };
 
-constexpr int kWarps = settings::kWarps, kPieceTokens = settings::kPieceTokens, kBlocks = kPieceTokens / 8;
+constexpr int kWarps = 4, kPieceTokens = 32, kBlocks = kPieceTokens / 8;
 static_assert(2 * kPieceTokens <= 32 * kWarps, "two threads store a token's terms");
 
 // It is never skipped, and keeps its place, so that all of a round's loads are in flight together.

@@ -20,7 +20,8 @@ def fused_moe(of_out: Tensor, arguments: dict[str, Any], integers: list[Tensor])
 
 @gradient
 def _adapted_moe(of_out: Tensor, arguments: dict[str, Any], integers: list[Tensor]) -> Gradients:
-    found = torch.ops.marlin._fused_moe_backward(of_out, **arguments)
+    terms = integers or (None, None)
+    found = torch.ops.marlin._fused_moe_backward(of_out, *terms, **arguments)
     return dict(zip(("x", "topk_weights", *FACTORS), found, strict=True), residual=of_out)
 
 

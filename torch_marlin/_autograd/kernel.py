@@ -40,10 +40,13 @@ def autograd_kernel(overload: Any, formula: Formula | None) -> Callable[..., Any
         ctx.others = [None if isinstance(value, Tensor) else value for value in values]
         integers = [each for each in out if each.dtype in (torch.int32, torch.int64)] if isinstance(out, tuple) else []
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values), *integers)
+        ctx.set_materialize_grads(not integers or len(integers) < len(out) - 1)  # zeros for integers cost a launch each
         return out
 
-    def backward(ctx: Any, *of_outputs: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *of_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, last = ctx.saved_tensors, of_outputs[-1]
+        if last is None:
+            return (None,) * len(ctx.needs_input_grad)
         values = [other if tensor is None else tensor for tensor, other in zip(saved, ctx.others, strict=False)]
         by_name = dict(zip(names, values, strict=True))
         with torch.autocast(last.device.type, enabled=False):

@@ -40,7 +40,9 @@ class _Projection:
 
 
 @on_cpu
-def _fused_moe_backward(out: Sequence[Tensor], gradient: Tensor, *args: Any) -> None:
+def _fused_moe_backward(
+    out: Sequence[Tensor], gradient: Tensor, gate_up_terms: Any, down_terms: Any, *args: Any
+) -> None:
     call, first_update, second_update = AdaptedMoe.of(*args)
     settings = _activations.resolve(call.activation, call.alpha, call.limit)
     for each in out:

@@ -1,5 +1,6 @@
 """The expert layer on the CPU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -87,7 +88,10 @@ def fused_moe(out: Tensor, call: FusedMoe) -> None:
 
 
 @on_cpu
-def _adapted_moe(out: Tensor, *args: Any) -> None:
+def _adapted_moe(outs: Sequence[Tensor], *args: Any) -> None:
+    *terms, out = outs
+    for unused in terms:
+        unused.zero_()
     _run(out, AdaptedMoe.of(*args))
 
 

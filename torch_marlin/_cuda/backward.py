@@ -32,7 +32,7 @@ from .routing.adopt_tables import AdoptTables, adopt_tables
 from .routing.routing import NO_ROUTING, RoutingParams
 from .routing.sort_routes import SortRoutes, sort_routes
 from .routing.tables import Tables
-from .tensors import aligned_rows, as_rows
+from .tensors import aligned_rows, as_rows, contiguous
 from .tuning import rules
 
 
@@ -86,7 +86,7 @@ class ExpertsBackwardPlan:
         weights_on_input: bool,
         adapted: bool,
     ) -> None:
-        self.target, self.adapted = target, adapted
+        self.target, self.weights_on_input = target, weights_on_input
         self.up, self.down = (TransposedPlan(target, dtype, each, adapted) for each in (gate_up_layout, down_layout))
         layout, plain = self.up.layout, EpilogueSettings(dtype, gain="output")
         format = FormatSettings.of(layout, dtype)
@@ -112,7 +112,7 @@ class ExpertsBackwardPlan:
         first, second = layer.up_update, layer.down_update
         of_first, of_second = of_updates
         which = rules.pick_grouped(self.up.tiles, routing.routes, routing.global_experts)
-        tables = sort_routes(chain, routing, self.up.tiles[which].max_tokens, of_x, in_order=self.adapted)
+        tables = sort_routes(chain, routing, self.up.tiles[which].max_tokens, of_x, in_order=layer.is_adapted)
 
         inner = Tokens(chain.empty(of_x, routing.routes, self.down.layout.columns))
         back_second = second and second.backward(chain, of_out, tables.sources, tables)
@@ -127,8 +127,7 @@ class ExpertsBackwardPlan:
             sources=tables.sources,
             addend=back_second,
         )
-        forth_first = first and first.forward(chain, x, tables.sources, tables)
-        products = self._first_products(chain, which, x, routing, layer.up, tables, forth_first)
+        products = self._first_products(chain, which, x, routing, layer.up, tables, first and first.kept)
         params = ActivationParams(
             routing=routing,
             positions=tables.positions,
@@ -148,12 +147,12 @@ class ExpertsBackwardPlan:
         of_products, activations = products, inner
 
         if second and of_second and back_second:
-            forth_second = second.forward(chain, activations, None, tables)
+            gains = None if self.weights_on_input else tables.gains  # `activations` have them, and its terms do not
             of_second.add(chain, "a", back_second.terms, activations, None, tables)
-            of_second.add(chain, "b", forth_second.terms, of_out, tables.sources, tables)
+            of_second.add(chain, "b", second.terms, of_out, tables.sources, tables, gains)
         back_first = first and first.backward(chain, of_products, None, tables)
-        if of_first and forth_first and back_first:
-            of_first.add(chain, "b", forth_first.terms, of_products, None, tables)
+        if first and of_first and back_first:
+            of_first.add(chain, "b", first.terms, of_products, None, tables)
             of_first.add(chain, "a", back_first.terms, x, tables.sources, tables)
         routes = chain.empty(of_x, routing.routes, of_x.shape[1])
         self.up.launch(chain, which, routes, of_products, layer.up, tables, routing=routing, addend=back_first)
@@ -188,16 +187,19 @@ class ExpertsBackwardPlan:
 
 
 @on_cuda_repeating
-def _fused_moe_backward(out: Sequence[Tensor], gradient: Tensor, *args: Any) -> Work | None:
+def _fused_moe_backward(
+    out: Sequence[Tensor], gradient: Tensor, gate_up_terms: Tensor | None, down_terms: Tensor | None, *args: Any
+) -> Work | None:
     given = AdaptedMoe.of(*args)
     call, (of_x, of_weights), chain = given.layer, out[:2], Chain(gradient.get_device())
     settings = (call.gate_up_layout, call.down_layout, call.activation, call.apply_router_weight_on_input)
-    plan = driver.loaded_plan(ExpertsBackwardPlan, of_x.get_device(), of_x.dtype, *settings, any(given[1:]))
+    plan = driver.loaded_plan(ExpertsBackwardPlan, of_x.get_device(), of_x.dtype, *settings, given.has_updates)
     if not (pieces := pieces_of(call)):
         for each in out:
             each.zero_()
         return None
-    x, of_out, layer = aligned_rows(call.x), aligned_rows(gradient), Layer.of(chain, given, of_x.dtype)
+    x, of_out = aligned_rows(call.x), aligned_rows(gradient)
+    layer = Layer.of(chain, given, (contiguous(gate_up_terms), contiguous(down_terms)), of_x.dtype)
     is_wide = of_weights.dtype == torch.float32
     of_gains = of_weights if is_wide else chain.empty(of_x, *of_weights.shape, dtype=torch.float32)
     of_updates = [
@@ -206,7 +208,8 @@ def _fused_moe_backward(out: Sequence[Tensor], gradient: Tensor, *args: Any) -> 
     ]
     for part, routing in pieces:
         own = chain if len(pieces) == 1 else Chain(chain.device_index)  # the next piece can then have its scratch
-        plan.run(own, of_x[part], of_gains[part], Tokens(of_out[part]), Tokens(x[part]), routing, layer, of_updates)
+        rows = (of_x[part], of_gains[part], Tokens(of_out[part]), Tokens(x[part]))
+        plan.run(own, *rows, routing, layer.for_tokens(part), of_updates)
     if not is_wide:
         convert_floats(chain, of_weights, of_gains)
     for of_update in filter(None, of_updates):

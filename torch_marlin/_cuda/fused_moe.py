@@ -1,5 +1,6 @@
 """`fused_moe`: which kernels run, and in what order."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from .. import _activations
 from .._runtime import driver
 from .._runtime.chain import Chain
+from .._runtime.params import Pointer
 from .._runtime.repeats import Work
 from .._runtime.spec import Spec
 from .._runtime.target import Target
@@ -17,10 +19,10 @@ from ..meta.experts import FusedMoe
 from ..meta.registry import on_cuda_repeating
 from .gemm.few_tokens import FewTokens
 from .gemm.fusion import ResidualParams
-from .gemm.grouped_gemm import GroupedGemm, Variant
+from .gemm.grouped_gemm import GroupedGemm, OverlapParams, Variant
 from .gemm.operands import EpilogueSettings, FormatSettings, Tokens, Weights
 from .gemm.reorder_columns import ReorderColumns, reorder_columns
-from .gemm.sum_routes import SumRoutes, sum_routes
+from .gemm.sum_routes import NO_REPORTS, Reports, SumRoutes, sum_routes
 from .low_rank.convert_floats import ConvertFloats
 from .low_rank.low_rank_terms import LowRankTerms
 from .low_rank.transpose_factor import TransposeFactor
@@ -29,9 +31,11 @@ from .quantize.quantize_rows import QuantizeRows, quantize_rows
 from .quantize.quantize_tokens import QuantizeTokens, quantize_tokens
 from .routing.routing import RoutingParams
 from .routing.sort_routes import SortRoutes, sort_routes
+from .routing.tables import Tables
 from .tensors import aligned, aligned_rows
 from .tuning import rules
 from .tuning.tables import table_for
+from .tuning.tiles import WHOLE
 
 
 class Layer(NamedTuple):
@@ -42,29 +46,45 @@ class Layer(NamedTuple):
     down_update: Update | None
 
     @staticmethod
-    def of(chain: Chain, given: AdaptedMoe, dtype: torch.dtype) -> "Layer":
+    def of(chain: Chain, given: AdaptedMoe, terms: Sequence[Tensor | None], dtype: torch.dtype) -> "Layer":
         call = given.layer
         return Layer(
             up=Weights("gate_up", call.gate_up, parse_layout(call.gate_up_layout), call.gate_up_bias),
             down=Weights("down", call.down, parse_layout(call.down_layout), call.down_bias),
             settings=_activations.resolve(call.activation, call.alpha, call.limit),
-            up_update=Update.of(chain, given.gate_up, dtype),
-            down_update=Update.of(chain, given.down, dtype),
+            up_update=Update.of(chain, given.gate_up, terms[0], dtype),
+            down_update=Update.of(chain, given.down, terms[1], dtype),
         )
+
+    @property
+    def is_adapted(self) -> bool:
+        return bool(self.up_update or self.down_update)
+
+    def for_tokens(self, part: slice) -> "Layer":
+        up_update, down_update = (each and each.for_tokens(part) for each in (self.up_update, self.down_update))
+        return self._replace(up_update=up_update, down_update=down_update)
 
 
 def pieces_of(call: FusedMoe) -> list[tuple[slice, RoutingParams]]:
-    """The tokens that go together, and their routing. None if no route can have an expert."""
-    routing = RoutingParams.of(call.topk_ids, call.topk_weights, call.expert_map, experts=len(call.gate_up))
-    if not (routing.routes and routing.experts and routing.global_experts):
+    """The tokens that go together, and their routing. Empty if no route can have an expert."""
+    experts, ids, weights = len(call.gate_up), call.topk_ids, call.topk_weights
+    if not (ids.numel() and experts and (call.expert_map is None or len(call.expert_map))):
         return []
-    parts = [slice(start, start + rules.CHUNK_TOKENS) for start in range(0, len(call.x), rules.CHUNK_TOKENS)]
-    if len(parts) == 1:
-        return [(parts[0], routing)]
-    return [
-        (part, RoutingParams.of(call.topk_ids[part], call.topk_weights[part], call.expert_map, routing.experts))
-        for part in parts
-    ]
+    if len(ids) <= rules.CHUNK_TOKENS:
+        return [(slice(None), RoutingParams.of(ids, weights, call.expert_map, experts))]
+    parts = [slice(start, start + rules.CHUNK_TOKENS) for start in range(0, len(ids), rules.CHUNK_TOKENS)]
+    return [(part, RoutingParams.of(ids[part], weights[part], call.expert_map, experts)) for part in parts]
+
+
+class _Sorted(NamedTuple):
+    """What both grouped products of a call need."""
+
+    chain: Chain
+    routing: RoutingParams
+    tables: Tables
+    layer: Layer
+    which: int  # of the tiles
+    band_reports: Pointer  # if the second starts on the bands that the first has finished
 
 
 class ExpertsPlan:
@@ -93,6 +113,7 @@ class ExpertsPlan:
         weighting = EpilogueSettings(dtype, gain="output")
         self._grouped_up = GroupedGemm.family(up, up_format, activating, target, Variant(adapted=adapted))
         self._grouped_down = GroupedGemm.family(down, down_format, weighting, target, Variant(adapted=adapted))
+        self._tiles = [spec.tile for spec in self._grouped_up]
         # The slowest to compile come first.
         self.specs: list[Spec] = [*reversed(self._grouped_up), *reversed(self._grouped_down)]
 
@@ -144,42 +165,72 @@ class ExpertsPlan:
     def grouped(
         self, chain: Chain, out: Tensor, x: Tokens, routing: RoutingParams, layer: Layer, residual: Tensor | None
     ) -> None:
-        up, down, settings, up_update, down_update = layer
         pick = rules.pick_fewest if self.folded else rules.pick_grouped
-        which = pick([spec.tile for spec in self._grouped_up], routing.routes, routing.global_experts)
-        first, second = self._grouped_up[which], self._grouped_down[which]
+        which = pick(self._tiles, routing.routes, routing.global_experts)
         if self.fp8:
             x = quantize_tokens(chain, x, self.dtype, release_first=True)
         elif self.folded:
             x = quantize_rows(chain, x, release_first=True)
-        tables = sort_routes(chain, routing, first.tile.max_tokens, out)
-        up_gains, down_gains = (tables.gains, None) if self.weights_on_input else (None, tables.gains)
-        sources: int | None = tables.sources
-        addend = up_update and up_update.forward(chain, x, sources, tables)
+        tables = sort_routes(chain, routing, self._tiles[which].max_tokens, out, in_order=layer.is_adapted)
+        work = _Sorted(chain, routing, tables, layer, which, self._band_reports(routing, tables, layer, which))
+        routes, reports = self._second_product(work, self._first_product(work, x, out))
+        sum_routes(chain, out, routes, tables.positions, residual, reports)
+
+    def _band_reports(self, routing: RoutingParams, tables: Tables, layer: Layer, which: int) -> Pointer:
+        are_adjacent = not (layer.down_update or self.down.orders or self.folded)
+        pays = rules.pays_to_start_early(self._tiles[which], self.down, routing.experts, routing.routes, self.target)
+        return tables.band_reports if are_adjacent and pays else None
+
+    def _first_product(self, work: _Sorted, x: Tokens, like: Tensor) -> Tokens:
+        chain, routing, tables, layer, which, band_reports = work
+        sources: Pointer = tables.sources
+        addend = layer.up_update and layer.up_update.forward(chain, x, sources, tables)
         if self.up.orders:
-            x, sources = reorder_columns(chain, x, up, routing, routing.top_k, tables.positions), None
-        inner = self._empty_inner(chain, routing.routes, out)
-        first.launch(
+            x, sources = reorder_columns(chain, x, layer.up, routing, routing.top_k, tables.positions), None
+        inner = self._empty_inner(chain, routing.routes, like)
+        guessed_experts = routing.experts if routing.routes >= routing.global_experts else 0
+        self._grouped_up[which].launch(
             chain,
             self.target,
-            inner.as_output(*settings),
+            inner.as_output(*layer.settings),
             x,
-            up,
+            layer.up,
             tables,
             sources=sources,
-            gains=up_gains,
+            gains=tables.gains if self.weights_on_input else None,
             addend=addend,
+            overlap=OverlapParams(band_reports, reports_by_band=True, guessed_experts=guessed_experts),
         )
-        addend = down_update and down_update.forward(chain, inner, None, tables)
+        return inner
+
+    def _second_product(self, work: _Sorted, inner: Tokens) -> tuple[Tensor, Reports]:
+        chain, routing, tables, layer, which, band_reports = work
+        addend = layer.down_update and layer.down_update.forward(chain, inner, None, tables)
         if self.down.orders:
-            inner = reorder_columns(chain, inner, down, routing, routes_per_row=0, positions=tables.positions)
+            inner = reorder_columns(chain, inner, layer.down, routing, routes_per_row=0, positions=tables.positions)
         if self.folded:
             inner = quantize_rows(chain, inner)
-        routes = chain.empty(out, routing.routes, self.down.rows)
-        second.launch(
-            chain, self.target, Tokens(routes).as_output(), inner, down, tables, gains=down_gains, addend=addend
+        tile, own_routes = self._tiles[which], routing.routes * routing.experts // routing.global_experts
+        inner_bytes = own_routes * inner.values.shape[1] * inner.values.itemsize
+        sections = rules.pick_sections(tile, self.down, routing.experts, own_routes, inner_bytes, self.target)
+        shape, reports = [routing.routes, self.down.rows], NO_REPORTS
+        if sections != WHOLE:
+            shape = [sections.number, routing.routes, sections.columns]
+            reports = Reports(tables.section_reports, tables.tile_count, tile.reports(sections.columns))
+        routes = chain.empty(inner.values, *shape, dtype=self.dtype)
+        self._grouped_down[which].launch(
+            chain,
+            self.target,
+            Tokens(routes).as_output(),
+            inner,
+            layer.down,
+            tables,
+            gains=None if self.weights_on_input else tables.gains,
+            addend=addend,
+            overlap=OverlapParams(reports.counters, band_reports, awaited_per_tile=tile.reports(self.up.rows)),
+            sections=sections,
         )
-        sum_routes(chain, out, routes, tables.positions, residual)
+        return routes, reports
 
 
 def roundings_of(activation_format: str | None) -> tuple[str | None, ...]:
@@ -187,8 +238,8 @@ def roundings_of(activation_format: str | None) -> tuple[str | None, ...]:
     return (activation_format, None) if activation_format == "fp8_token" else (activation_format,)
 
 
-def _run(out: Tensor, given: AdaptedMoe, adapted: bool) -> Work | None:
-    call = given.layer
+def _run(out: Tensor, given: AdaptedMoe, terms: Sequence[Tensor | None] = (None, None)) -> Work | None:
+    call, adapted = given.layer, given.has_updates
     kind = (out.get_device(), out.dtype, call.gate_up_layout, call.down_layout, call.activation)
     plans = {
         each: driver.loaded_plan(ExpertsPlan, *kind, each, call.apply_router_weight_on_input, adapted)
@@ -200,7 +251,7 @@ def _run(out: Tensor, given: AdaptedMoe, adapted: bool) -> Work | None:
         return None
     x, residual = aligned_rows(call.x), None if call.residual is None else aligned(call.residual)
     chain, routing = Chain(out.get_device()), pieces[0][1]
-    layer = Layer.of(chain, given, out.dtype)
+    layer = Layer.of(chain, given, terms, out.dtype)
     if len(pieces) == 1:
         are_few = rules.takes_few_path(len(out), routing.top_k, routing.global_experts)
         path = plan.few if are_few and plan.has_few_path and not call.batch_invariant else plan.grouped
@@ -209,16 +260,22 @@ def _run(out: Tensor, given: AdaptedMoe, adapted: bool) -> Work | None:
     for part, routing in pieces:  # each with its own chain, whose scratch the next can have
         own = Tokens(x[part], None if call.x_scales is None else call.x_scales[part])
         plan.grouped(
-            Chain(out.get_device()), out[part], own, routing, layer, None if residual is None else residual[part]
+            Chain(out.get_device()),
+            out[part],
+            own,
+            routing,
+            layer.for_tokens(part),
+            None if residual is None else residual[part],
         )
     return None
 
 
 @on_cuda_repeating
 def fused_moe(out: Tensor, call: FusedMoe) -> Work | None:
-    return _run(out, AdaptedMoe(call), adapted=False)
+    return _run(out, AdaptedMoe(call))
 
 
 @on_cuda_repeating
-def _adapted_moe(out: Tensor, *args: Any) -> Work | None:
-    return _run(out, AdaptedMoe.of(*args), adapted=True)
+def _adapted_moe(outs: Sequence[Tensor], *args: Any) -> Work | None:
+    *terms, out = outs
+    return _run(out, AdaptedMoe.of(*args), terms)

@@ -47,6 +47,7 @@ def adapted_experts(
         part for name in ("gate_up", "down") for part in _in_use(name, getattr(layer, name), topk_ids, layer.expert_map)
     )
     buffers = (layer.gate_up_bias, layer.down_bias, layer.expert_map)
-    return torch.ops.marlin._adapted_moe.default(
+    *_, out = torch.ops.marlin._adapted_moe.default(
         x, topk_ids, topk_weights, *weights, *buffers, **layer._options(), **named
     )
+    return out

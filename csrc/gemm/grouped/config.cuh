@@ -4,10 +4,20 @@
 #include "common/wgmma.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/operands.cuh"
+#include "gemm/progress.cuh"
 #include "low_rank/factor.cuh"
 #include "routing/tiles.cuh"
 
 namespace grouped {
+
+// How it overlaps with the kernels before and after it. See gemm/progress.cuh.
+struct Overlap {
+  int* reports;         // or null
+  const int* awaited;   // the previous product's reports by band; or null
+  int reports_by_band;  // at the index of the band's first tile, and not by section
+  int awaited_per_tile;
+  int guessed_experts;  // it may fetch the weights of so many before the tiles are known
+};
 
 struct Params {
   Weights weights;
@@ -22,9 +32,12 @@ struct Params {
   const int* sources;  // the row of x
   const int* targets;  // the row of the output, or -1
   const float* gains;
+  Overlap overlap;
   int tile_capacity;
   int dense_tokens;
-  int row_blocks;
+  int sections;  // runs of the output's columns, each a matrix of its own. They are finished one after another
+  int section_rows;
+  int row_blocks;         // of a section
   int tiles_are_settled;  // no running kernel writes them or their count
 };
 
@@ -46,6 +59,7 @@ struct Config {
   static constexpr bool kTransposed = Variant::kTransposed;
   static constexpr bool kAdapted = Variant::kAdapted;
   static constexpr bool kSplit = Variant::kSplit;
+  static constexpr bool kOverlaps = kHasDependentLaunch && !kSplit && !kTransposed;
   static constexpr bool kFetchesAhead = Tile::kFetchesAhead;
   static constexpr bool kScalesGroups = F::kFp8 && !F::kFolded;  // see multiply_fp8.cuh
   static constexpr int kTileSteps = F::kFp8 ? 2 : 4;             // products for a k tile, of 32 bytes of each token

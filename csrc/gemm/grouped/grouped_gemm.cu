@@ -9,6 +9,9 @@
 // follows each tile's token count. A column's sum never depends on the other columns or on the
 // width: a token gets the same bits in any batch.
 //
+// A layer's second product starts on the bands that the first has finished, and reports its own sections to the sum
+// (gemm/progress.cuh).
+//
 // Backward passes run it on the transposed weights (transposed.cuh), LoRA adds stages (low_rank.cuh), and a dense
 // product with few items splits K (split.cuh).
 //
@@ -61,6 +64,10 @@ TM_DEVICE void consume(Consumer<C> consumer) {
     item = consumer.stage().item;
     item.count = warp_uniform(item.count);
     item.slab = warp_uniform(item.slab);
+    if constexpr (C::kOverlaps) {
+      const Report report = consumer.stage().report;
+      if (report.items) report_items(consumer.p.overlap.reports + report.counter, report.items);
+    }
     if (item.count < 0) return;
     if (C::kTransposed) consumer.unit = consumer.stage().unit;
     // The last block of rows may have no slab for this warpgroup.

@@ -50,6 +50,20 @@ struct SlabCopier {
   }
 };
 
+// The rows of x for every kStride-th token of an item, from `first` on.
+template <int kStride, int kCount>
+TM_DEVICE void find_rows(u32 (&rows)[kCount], const Params& p, const Item& item, int first) {
+  const int position = item.first + first, left = item.count - first;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) rows[i] = position + i * kStride;
+  if (!p.sources) return;
+  const int* const sources = p.sources + position;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (i * kStride < left) rows[i] = __ldcg(sources + i * kStride);
+  }
+}
+
 // One thread's copies of an item's tokens: the same 16-byte chunk of every kPassTokens-th one.
 template <typename C>
 struct TokenCopier {
@@ -66,22 +80,17 @@ struct TokenCopier {
   TM_DEVICE TokenCopier(const Params& p, const Item& item, int thread) {
     const int chunk = thread % 8, first = thread / 8;
     const int offset = C::first_k_tile(p) * kTileK * C::F::kElementBytes + 16 * chunk;
-    const auto row_of = [&](int token) -> u32 {
-      return p.sources && token < item.count ? __ldcg(p.sources + item.first + token) : item.first + token;
-    };
-    u32 rows[kPasses];
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) rows[pass] = row_of(first + pass * kPassTokens);
-#pragma unroll
-    for (int pass = 0; pass < kColumnPasses; ++pass) {
-      if (!C::F::kFp8) break;
-      const u32 row = row_of(thread + pass * C::kProducers);
-      scales[pass] = C::F::kFolded ? p.x.scales + row : p.x.scales_of(row);
-    }
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) sources[pass] = p.x.row(rows[pass]) + offset;
-    place = 128 * first + 16 * (chunk ^ first % 8);
     tokens_left = item.count - first;
+    u32 rows[kPasses], scale_rows[kColumnPasses];
+    find_rows<kPassTokens>(rows, p, item, first);
+    if (C::F::kFp8) find_rows<C::kProducers>(scale_rows, p, item, thread);
+    const u8* const first_row = p.x.data + offset;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) sources[pass] = first_row + u64(rows[pass]) * p.x.row_bytes;
+#pragma unroll
+    for (int pass = 0; pass < kColumnPasses && C::F::kFp8; ++pass)
+      scales[pass] = C::F::kFolded ? p.x.scales + scale_rows[pass] : p.x.scales_of(scale_rows[pass]);
+    place = 128 * first + 16 * (chunk ^ first % 8);
     bytes_left = p.x.valid_bytes - offset;
   }
 
@@ -111,6 +120,7 @@ struct Producer {
   const int warp;
   Cursor<C> cursor;
   int unused_stages = Ring<C>::kStages;
+  Report unreported = {};
 
   // Each thread arrives for its own copies, and one lane of each warp for the warp's plain stores and bulk copies.
   template <typename CopyWeights>
@@ -132,17 +142,21 @@ struct Producer {
     return ring.weights[cursor.stage];
   }
 
-  TM_DEVICE void copy_column(Column& column, const Item& item, int token) const {
+  TM_DEVICE void copy_column(Column& column, const Job& job, int token) const {
+    const Item& item = job.item;
     const int position = item.first + token;
+    // Consumers count columns from the first section's, which moves them down a row for each section.
+    const int row = position + job.section * (p.section_rows - 1);
     if (p.targets && token < item.count) copy_4(&column.target, p.targets + position);
-    else column.target = token < item.count ? position : -1;
+    else column.target = token < item.count ? row : -1;
     if (p.gains && token < item.count) copy_4(&column.gain, p.gains + position);
     else column.gain = 1.0f;
   }
 
-  TM_DEVICE void produce(const Item& item, bool read_once) {
+  TM_DEVICE void produce(const Job& job, Report report) {
+    const Item& item = job.item;
     TokenCopier<C> tokens(p, item, thread);
-    Either<C::kTransposed, ColumnCopier<C>, SlabCopier<C>> weights(p, item, warp, read_once);
+    Either<C::kTransposed, ColumnCopier<C>, SlabCopier<C>> weights(p, item, warp, job.band_tiles == 1);
     const auto fill = [&](StageWeights<C>& stage, bool last) {
       tokens.copy(ring.tokens[cursor.stage]);
 #pragma unroll
@@ -150,12 +164,12 @@ struct Producer {
         const int token = thread + pass * C::kProducers;
         if ((C::kScalesGroups || (C::F::kFolded && last)) && token < item.count)
           copy_4(stage.token_scales + token, tokens.scales[pass]++);
-        if (last && token < C::kMaxTokens) copy_column(stage.columns[token], item, token);
+        if (last && token < C::kMaxTokens) copy_column(stage.columns[token], job, token);
       }
       hand_over([&](Barrier& full) { return weights.copy(stage, full, last); });
     };
     StageWeights<C>* stage = &claim_stage();
-    if (thread == 0) stage->item = item;
+    if (thread == 0) stage->item = item, stage->report = report;
     if (C::kTransposed && warp == 0) {
       const float unit = find_unit<C>(p.weights, item.expert);
       if (thread == 0) stage->unit = unit;
@@ -170,7 +184,8 @@ struct Producer {
     fill(*stage, true);
   }
 
-  TM_DEVICE void produce_low_rank(const Item& item) {
+  TM_DEVICE void produce_low_rank(const Job& job) {
+    const Item& item = job.item;
 #pragma unroll 1
     for (int rank = 0; rank == 0 || rank < p.factor.rank; rank += kRankStep) {
       StageWeights<C>& stage = claim_stage();
@@ -178,7 +193,7 @@ struct Producer {
       copy_factor(stage, p, item, rank, thread);
 #pragma unroll 1
       for (int token = thread; token < C::kMaxTokens; token += C::kProducers)
-        copy_column(stage.columns[token], item, token);
+        copy_column(stage.columns[token], job, token);
       hand_over([](Barrier&) { return 0u; });
     }
   }
@@ -205,34 +220,64 @@ struct Producer {
     const Item item = split_item<C>(p);
     prefetch(item);
     follow_previous_kernel();
-    produce(item, gridDim.y == 1);
+    produce({item, 0, 0, int(gridDim.y)}, {});
+  }
+
+  // Asking costs a trip to L2, so after some rounds it waits once for all of the previous product.
+  TM_DEVICE void await_tokens(int round, const Job& job) const {
+    constexpr int kEarlyRounds = 16;
+    if (round == kEarlyRounds) wait_for_previous_kernel();
+    if (round <= kEarlyRounds)  // the last time, to drop what L1 holds of unfinished bands
+      await_reports(p.overlap.awaited + job.band, job.band_tiles * p.overlap.awaited_per_tile);
+  }
+
+  // A report costs the consumers a fence, so it waits until the counter changes. Returns the one that is due.
+  TM_DEVICE Report add_unreported(const Job& job) {
+    if (!C::kOverlaps || !p.overlap.reports) return {};
+    const int counter = p.overlap.reports_by_band ? job.band : job.section;
+    const Report due = counter == unreported.counter ? Report{} : unreported;
+    unreported = {counter, unreported.items - due.items + 1};
+    return due;
+  }
+
+  // Finding a job takes microseconds, so the lanes find those of several rounds at once.
+  TM_DEVICE Job find_job(const Schedule<C>& schedule, int own, int round) const {
+    const bool is_fixed = round < schedule.fixed_rounds;
+    if (!is_fixed || round % kPlannedJobs == 0) {
+      const u32 index =
+          is_fixed ? schedule.fixed_index(own, round + lane_id()) : schedule.claimed_index(claim_item(round));
+      __syncwarp();  // the last jobs are read
+      if (lane_id() < kPlannedJobs) ring.jobs[warp][lane_id()] = schedule.job(p, index);
+      __syncwarp();
+    }
+    return ring.jobs[warp][round % kPlannedJobs];
   }
 
   TM_DEVICE void run_items() {
+    const bool starts_early = C::kOverlaps && p.overlap.awaited;
+    const int own = team * gridDim.x + blockIdx.x, first_tile = u32(own) / p.row_blocks;
+    if (C::kOverlaps && first_tile < p.overlap.guessed_experts)  // as if each expert had one tile
+      prefetch({first_tile, (own - first_tile * p.row_blocks) * C::kSlabs, 0, 1});
     if (!p.tiles_are_settled) follow_previous_kernel();
-    int index = team * gridDim.x + blockIdx.x;
-    TokenTile tile = load_tile<C>(p, index);
-    const Schedule<C> schedule(p);
-    if (index >= schedule.working) index = schedule.items;
-    if (!C::kTransposed && index < schedule.items) prefetch(find_item<C>(p, index, tile));
-    if (p.tiles_are_settled) follow_previous_kernel();
-    for (int round = 0; index < schedule.items; ++round) {
-      const Item item = find_item<C>(p, index, tile);
-      const bool read_once = tile.band_count <= C::kMaxTokens;
-      if (!schedule.claiming) {  // the next tile is known, and loads while this item is copied
-        index += schedule.working;
-        tile = load_tile<C>(p, index);
+    if (p.tiles && first_tile < p.tile_capacity) prefetch_line_to_l1(p.tiles + first_tile);
+    const Schedule<C> schedule(p, starts_early);
+    for (int round = 0;; ++round) {
+      const Job job = find_job(schedule, own, round);
+      if (round == 0) {
+        if (!C::kTransposed) prefetch(job.item);
+        if (starts_early) release_next_kernel();
+        else if (p.tiles_are_settled) follow_previous_kernel();
       }
-      if (item.count > 0) produce(item, read_once);
-      if (C::kAdapted && item.count > 0) produce_low_rank(item);
-      if (schedule.claiming) {
-        index = schedule.teams + claim_item(round);
-        tile = load_tile<C>(p, index);
-      }
+      if (job.item.count < 0) break;
+      if (job.item.count == 0) continue;
+      if (starts_early) await_tokens(round, job);
+      produce(job, add_unreported(job));
+      if (C::kAdapted) produce_low_rank(job);
     }
     StageWeights<C>& stage = claim_stage();
-    if (thread == 0) stage.item.count = -1;
+    if (thread == 0) stage.item.count = -1, stage.report = unreported;
     hand_over([](Barrier&) { return 0u; });
+    if (starts_early) wait_for_previous_kernel();  // so that its end follows from this kernel's
   }
 
   TM_DEVICE void run() {

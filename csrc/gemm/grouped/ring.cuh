@@ -13,12 +13,28 @@ struct alignas(16) Item {
   int count;  // -1 tells the consumers that the work is done
 };
 
+// An item as its producers see it.
+struct Job {
+  Item item;
+  int section;
+  int band;  // the index of its first tile
+  int band_tiles;
+};
+
+constexpr int kPlannedJobs = 16;
+
+// The items that a team has finished and not yet reported, all for one counter.
+struct alignas(8) Report {
+  int counter;
+  int items;
+};
+
 struct Column {
   int target;
   float gain;
 };
 
-// Beside a stage's tokens. An item's first stage fills in `item` and `unit`, and its last one the rest.
+// Beside a stage's tokens. An item's first stage fills in `item`, `report` and `unit`, and its last one the rest.
 template <typename C>
 struct alignas(16) StageWeights {
   u8 codes[C::kSlabs][C::kDepth][kSlabTiles][C::F::kTileCodeBytes];
@@ -26,8 +42,9 @@ struct alignas(16) StageWeights {
   Column columns[C::kMaxTokens];
   float token_scales[C::F::kFp8 ? C::kMaxTokens : 4];
   Item item;
-  u8 side[C::kSlabs * (C::kSlabScaleBytes + C::kSlabZeroBytes) + 12];
-  float unit;  // see transposed.cuh
+  u8 side[C::kSlabs * (C::kSlabScaleBytes + C::kSlabZeroBytes) + 4];  // some formats have neither
+  float unit;                                                         // see transposed.cuh
+  Report report;                                                      // due before this item
 
   TM_DEVICE u8* scales(int slab) { return side + slab * C::kSlabScaleBytes; }
   TM_DEVICE u8* zeros(int slab) { return scales(C::kSlabs) + slab * C::kSlabZeroBytes; }
@@ -50,8 +67,10 @@ enum TeamBarrier { kExchangeBarrier, kClaimBarrier };
 
 template <typename C>
 struct Ring {
-  static constexpr int kFittingStages = (C::kSharedBytes / C::kTeams / 1024 * 1024 - sizeof(Exchange<C>) - 16) /
-                                        (sizeof(StageTokens<C>) + sizeof(StageWeights<C>) + 16);
+  using Jobs = Job[C::kProducerWarps][kPlannedJobs];
+  static constexpr int kFittingStages =
+      (C::kSharedBytes / C::kTeams / 1024 * 1024 - sizeof(Exchange<C>) - sizeof(Jobs) - 16) /
+      (sizeof(StageTokens<C>) + sizeof(StageWeights<C>) + 16);
 
   // Each team has its share of the 15 free hardware barriers: a TeamBarrier's two, if it uses them, and one a stage.
   static constexpr int kBarriers = 15 / C::kTeams, kOwnBarriers = C::F::kFp8 || C::kProducerWarps > 1 ? 2 : 0;
@@ -63,6 +82,7 @@ struct Ring {
   StageTokens<C> tokens[kStages];
   StageWeights<C> weights[kStages];
   Exchange<C> exchange;
+  Jobs jobs;
   int claimed[2];  // passes an item from one producer to the others
   Barrier full[kStages];
 

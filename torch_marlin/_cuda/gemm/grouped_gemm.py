@@ -12,8 +12,19 @@ from ..._weights.layout import Layout
 from ..low_rank.factor import Addend, FactorParams, describe
 from ..routing.tables import Tables
 from ..tuning.tables import table_for
-from ..tuning.tiles import GroupedTile, Split
+from ..tuning.tiles import WHOLE, GroupedTile, Sections, Split
 from .operands import EpilogueSettings, FormatSettings, OutputParams, Tokens, TokensParams, Weights, WeightsParams
+
+
+class OverlapParams(NamedTuple):
+    reports: Writes = None
+    awaited: Reads = None
+    reports_by_band: bool = False
+    awaited_per_tile: int = 0
+    guessed_experts: int = 0
+
+
+NO_OVERLAP = OverlapParams()
 
 
 class GroupedParams(NamedTuple):
@@ -28,8 +39,11 @@ class GroupedParams(NamedTuple):
     sources: Reads
     targets: Reads
     gains: Reads
+    overlap: OverlapParams
     tile_capacity: int
     dense_tokens: int
+    sections: int
+    section_rows: int
     row_blocks: int
     tiles_are_settled: bool
 
@@ -65,7 +79,13 @@ class GroupedGemm(Spec):
         if variant.split:
             tiles = (table.split,) if table.split else ()
         return [
-            GroupedGemm(format, tile.fitted_to(layout, format.fp8), epilogue, variant, target.shared_bytes)
+            GroupedGemm(
+                format,
+                tile.fitted_to(layout, format.fp8),
+                epilogue,
+                variant,
+                min(target.shared_bytes, tile.most_shared_bytes),
+            )
             for tile in tiles
         ]
 
@@ -74,6 +94,8 @@ class GroupedGemm(Spec):
         return 89 if self.format.fp8 else 80
 
     def order(self, params: GroupedParams) -> Order:
+        if params.overlap.awaited:
+            return Order(early=(params.tiles, params.tile_count, params.gains), releases_first=True)
         return Order(early=(params.tiles, params.tile_count) if params.tiles_are_settled else ())
 
     def launch(
@@ -90,9 +112,12 @@ class GroupedGemm(Spec):
         gains: Pointer = None,
         addend: Addend | None = None,
         split: Split | None = None,
+        overlap: OverlapParams = NO_OVERLAP,
+        sections: Sections = WHOLE,
     ) -> None:
         """Without `tables`, the weights are one matrix."""
         tile, tokens = self.tile, len(x.values)
+        row_blocks = tile.row_blocks(output.width if self.variant.transposed else weights.layout.rows)
         params = GroupedParams(
             weights=weights.params,
             output=output,
@@ -105,11 +130,14 @@ class GroupedGemm(Spec):
             sources=sources,
             targets=targets,
             gains=gains,
+            overlap=overlap,
             tile_capacity=tables.capacity if tables else ceil_div(tokens, tile.max_tokens),
             dense_tokens=tokens,
-            row_blocks=tile.row_blocks(output.width if self.variant.transposed else weights.layout.rows),
+            sections=sections.number,
+            section_rows=tokens,
+            row_blocks=row_blocks // sections.number,
             tiles_are_settled=tables is not None and chain.is_settled(tables.tiles, tables.tile_count),
         )
-        blocks = min(target.sm_count, params.tile_capacity * params.row_blocks)
-        grid = (split.shares, split.token_tiles, params.row_blocks) if split else (blocks, 1, 1)
+        blocks = min(target.sm_count - sections.spare_sms, params.tile_capacity * row_blocks)
+        grid = (split.shares, split.token_tiles, row_blocks) if split else (blocks, 1, 1)
         chain.launch(self, params, grid, (128 * (1 + tile.teams * tile.slabs), 1, 1), self.shared_bytes)

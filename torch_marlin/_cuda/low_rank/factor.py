@@ -6,8 +6,7 @@ from torch import Tensor
 
 from ..._runtime.params import I64, Reads, Writes
 from ..._weights.formats import ceil_div
-
-RANK_STEP = 16  # kRankStep
+from ...meta.adapters import RANK_STEP
 
 
 class FactorParams(NamedTuple):

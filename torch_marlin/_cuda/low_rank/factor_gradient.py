@@ -23,6 +23,7 @@ class GradientParams(NamedTuple):
     extents: Reads
     sources: Reads
     terms: Reads
+    gains: Reads
     adds: bool
 
 
@@ -35,7 +36,7 @@ class FactorGradient(Spec):
 
 
 def factor_gradient(
-    chain: Chain, out: Tensor, terms: Tensor, x: Tokens, sources: Pointer, tables: Tables, adds: bool
+    chain: Chain, out: Tensor, terms: Tensor, x: Tokens, sources: Pointer, gains: Pointer, tables: Tables, adds: bool
 ) -> None:
     """out: float32 [experts, rank, width]."""
     params = GradientParams(
@@ -44,7 +45,8 @@ def factor_gradient(
         extents=tables.extents,
         sources=sources,
         terms=terms,
+        gains=gains,
         adds=adds,
     )
     grid = (ceil_div(out.shape[2], _BLOCK_COLUMNS), len(out), rank_steps(out))
-    chain.launch(FactorGradient(terms.dtype), params, grid, (128, 1, 1))
+    chain.launch(FactorGradient(x.values.dtype), params, grid, (128, 1, 1))

@@ -12,7 +12,9 @@ from ..._runtime.spec import Spec
 from ..._weights.formats import ceil_div
 from ..gemm.operands import Tokens, TokensParams
 from ..routing.tables import Tables
-from .factor import RANK_STEP, FactorParams, describe, rank_steps
+from .factor import FactorParams, describe, rank_steps
+
+_PIECE_TOKENS, _WARPS = 32, 4  # as in the kernel
 
 
 class TermsParams(NamedTuple):
@@ -32,13 +34,11 @@ class LowRankTerms(Spec):
     params = TermsParams
 
     dtype: torch.dtype
-    piece_tokens: int = 32
-    warps: int = 4
 
 
-def low_rank_terms(chain: Chain, x: Tokens, sources: Pointer, factor: Tensor, scale: float, tables: Tables) -> Tensor:
-    spec, steps = LowRankTerms(factor.dtype), rank_steps(factor)
-    terms = chain.empty(factor, tables.entries, steps * RANK_STEP)
+def low_rank_terms(
+    chain: Chain, terms: Tensor, x: Tokens, sources: Pointer, factor: Tensor, scale: float, tables: Tables
+) -> None:
     params = TermsParams(
         factor=describe(factor),
         x=x.as_input(),
@@ -49,7 +49,5 @@ def low_rank_terms(chain: Chain, x: Tokens, sources: Pointer, factor: Tensor, sc
         max_tokens=tables.max_tokens,
         scale=scale,
     )
-    chain.launch(
-        spec, params, (tables.capacity, ceil_div(tables.max_tokens, spec.piece_tokens), steps), (32 * spec.warps, 1, 1)
-    )
-    return terms
+    grid = (tables.capacity, ceil_div(tables.max_tokens, _PIECE_TOKENS), rank_steps(factor))
+    chain.launch(LowRankTerms(factor.dtype), params, grid, (32 * _WARPS, 1, 1))

@@ -29,21 +29,33 @@ class Update(NamedTuple):
     a: Tensor  # [experts, rank, K]
     b: Tensor  # [experts, rank, N], with N in the packed weights' order
     scale: float
+    terms: Tensor  # of the forward pass, by position. See `_adapted_moe` in meta/adapters.py
 
     @staticmethod
-    def of(chain: Chain, given: LowRank | None, dtype: torch.dtype) -> "Update | None":
-        if given is None:
+    def of(chain: Chain, given: LowRank | None, terms: Tensor | None, dtype: torch.dtype) -> "Update | None":
+        if given is None or terms is None:
             return None
         a, b = chain.empty(given.a, *given.a.shape, dtype=dtype), _empty_b(chain, given, dtype)
         convert_floats(chain, a, given.a)
         transpose_factor(chain, _as_rows(b), given.b, source_has_halves=given.has_halves)
-        return Update(a.unflatten(0, (given.experts, -1)), b, given.scale)
+        return Update(a.unflatten(0, (given.experts, -1)), b, given.scale, terms)
+
+    def for_tokens(self, part: slice) -> "Update":
+        return self._replace(terms=self.terms[part])
+
+    @property
+    def kept(self) -> Addend:
+        """What `forward` gave."""
+        return Addend(self.terms, self.b)
 
     def forward(self, chain: Chain, x: Tokens, sources: Pointer, tables: Tables) -> Addend:
-        return Addend(low_rank_terms(chain, x, sources, self.a, self.scale, tables), self.b)
+        low_rank_terms(chain, self.terms, x, sources, self.a, self.scale, tables)
+        return self.kept
 
     def backward(self, chain: Chain, of_y: Tokens, sources: Pointer, tables: Tables) -> Addend:
-        return Addend(low_rank_terms(chain, of_y, sources, self.b, self.scale, tables), self.a)
+        terms = chain.empty(self.terms, *self.terms.shape)
+        low_rank_terms(chain, terms, of_y, sources, self.b, self.scale, tables)
+        return Addend(terms, self.a)
 
 
 class UpdateGradient:
@@ -55,8 +67,10 @@ class UpdateGradient:
         self._totals = {"a": wide.unflatten(0, (given.experts, -1)), "b": _empty_b(chain, given, torch.float32)}
         self._started: set[str] = set()
 
-    def add(self, chain: Chain, name: str, terms: Tensor, x: Tokens, sources: Pointer, tables: Tables) -> None:
-        factor_gradient(chain, self._totals[name], terms, x, sources, tables, adds=name in self._started)
+    def add(
+        self, chain: Chain, name: str, terms: Tensor, x: Tokens, sources: Pointer, tables: Tables, gains: Pointer = None
+    ) -> None:
+        factor_gradient(chain, self._totals[name], terms, x, sources, gains, tables, adds=name in self._started)
         self._started.add(name)
 
     def finish(self, chain: Chain) -> None:

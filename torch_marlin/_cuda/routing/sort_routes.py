@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._runtime.chain import Chain
 from ..._runtime.params import Writes
-from ..._runtime.spec import Spec
+from ..._runtime.spec import Order, Spec
 from .routing import Counting, RoutingParams
 from .tables import Tables, TileTableParams
 
@@ -19,6 +19,8 @@ class SortParams(NamedTuple):
     gains: Writes
     positions: Writes
     extents: Writes
+    section_reports: Writes
+    band_reports: Writes
     max_tokens: int
 
 
@@ -27,8 +29,18 @@ class SortRoutes(Spec):
     source = "routing/sort_routes.cu"
     params = SortParams
 
+    def order(self, params: SortParams) -> Order:
+        return Order(releases_first=True)
 
-def sort_routes(chain: Chain, routing: RoutingParams, max_tokens: int, like: Tensor, in_order: bool = False) -> Tables:
+
+def sort_routes(
+    chain: Chain,
+    routing: RoutingParams,
+    max_tokens: int,
+    like: Tensor,
+    in_order: bool = False,
+    release_first: bool = False,
+) -> Tables:
     """in_order: an expert's routes keep their order, and the tables have the experts' extents."""
     capacity = min(routing.routes, routing.routes // max_tokens + routing.experts)
     tables = Tables(chain, like, capacity, max_tokens, routing.routes, routing.experts if in_order else 0)
@@ -39,6 +51,8 @@ def sort_routes(chain: Chain, routing: RoutingParams, max_tokens: int, like: Ten
         gains=tables.gains,
         positions=tables.positions,
         extents=tables.extents,
+        section_reports=tables.section_reports,
+        band_reports=tables.band_reports,
         max_tokens=max_tokens,
     )
     counting = Counting.of(routing)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._runtime.chain import Chain
 from ..._runtime.params import Writes
+from ..tuning.rules import MAX_SECTIONS
 
 _ITEM_COUNTERS = 3  # kItemCounters of csrc/routing/tiles.cuh
 
@@ -24,7 +25,7 @@ class Tables:
         self, chain: Chain, like: Tensor, capacity: int, max_tokens: int, entries: int, experts: int = 0
     ) -> None:
         self.capacity, self.max_tokens, self.entries = capacity, max_tokens, entries
-        words = 4 * capacity + 2 * experts + 1 + _ITEM_COUNTERS + 3 * entries
+        words = 5 * capacity + 2 * experts + 1 + _ITEM_COUNTERS + 3 * entries + MAX_SECTIONS
         self.tiles = chain.empty(like, words, dtype=torch.int32).data_ptr()
         self.extents = self.tiles + 16 * capacity if experts else None
         self.tile_count = self.tiles + 16 * capacity + 8 * experts
@@ -33,6 +34,8 @@ class Tables:
         self.gains = self.sources + 4 * entries
         # Sorting writes the position of each route here, and adopting the route at each position.
         self.positions = self.targets = self.gains + 4 * entries
+        self.band_reports = self.positions + 4 * entries
+        self.section_reports = self.band_reports + 4 * capacity
         self.params = TileTableParams(tiles=self.tiles, tile_count=self.tile_count, item_counters=self._counters[0])
 
     def take_item_counter(self) -> int:

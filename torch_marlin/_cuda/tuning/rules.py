@@ -5,18 +5,21 @@ from collections.abc import Sequence
 
 from ..._runtime.target import Target
 from ..._weights.formats import ceil_div
-from ..._weights.layout import Layout
+from ..._weights.layout import SLAB_ROWS, Layout
 from .tables import table_for
-from .tiles import FewTile, GroupedTile, Split
+from .tiles import WHOLE, FewTile, GroupedTile, Sections, Split
 
 MAX_FEW_ROUTES = 64  # few_tokens.cu keeps a bit for each route
 MAX_FEW_TOP_K = 16  # and a warp for each slot
+MAX_SECTIONS = 32  # kMaxSections of csrc/gemm/progress.cuh
 CHUNK_TOKENS = 16384  # longer batches go in pieces, which bounds the scratch memory
 MAX_NORMED_TOKENS = 16  # with more, a launch for the norm costs less than repeating it in every block
 MAX_FLOAT_TOKENS = 16
 MAX_ROUTER_TOKENS = 256
 MAX_ROUTER_BLOCK_BYTES = 512 << 10
 _MAX_GRID_Y = 65535
+_SECTION_STEP = 256  # columns: a warp of the sum
+_SUM_COLUMNS = 42  # summing an output takes an SM as long as so many of its multiplications
 _LEAST_SPLIT_WORK = 10**9  # multiplications
 _FLOAT_PIECE, _MAX_FLOAT_WARPS = 128, 16  # see csrc/gemm/floats/product.cuh
 _UNSPLIT_KEYS, _LEAST_SPLIT_KEYS = 512, 64
@@ -37,6 +40,31 @@ def pick_fewest(tiles: Sequence[GroupedTile], routes: int, experts: int) -> int:
 
 def first_holding(tiles: Sequence[GroupedTile], tokens: float) -> int:
     return next((index for index, tile in enumerate(tiles) if tokens <= tile.max_tokens), len(tiles) - 1)
+
+
+def pays_to_start_early(tile: GroupedTile, down: Layout, experts: int, routes: int, target: Target) -> bool:
+    """A down product of one round ends no sooner, since its last item waits for all of the first product."""
+    token_tiles = max(min(experts, routes), routes // tile.max_tokens)
+    return target.has_dependent_launch and token_tiles * tile.row_blocks(down.rows) > tile.teams * target.sm_count
+
+
+def pick_sections(
+    tile: GroupedTile, down: Layout, experts: int, routes: int, inner_bytes: int, target: Target
+) -> Sections:
+    """Several if the routes' outputs would leave L2, while the inner activations, which each section reads, stay."""
+    l2_bytes, route_bytes = table_for(target).l2_bytes, 2 * routes * down.rows
+    if 2 * route_bytes <= l2_bytes or 4 * inner_bytes > l2_bytes:
+        return WHOLE
+    blocks = tile.row_blocks(down.rows)
+    widths = {n: blocks // n * tile.slabs * SLAB_ROWS for n in range(2, MAX_SECTIONS + 1) if blocks % n == 0}
+    fitting = [n for n, width in widths.items() if width % _SECTION_STEP == 0 and 6 * route_bytes <= n * l2_bytes]
+    if not fitting:
+        return WHOLE
+    # The sum's share of the time, if the tensor cores hold the product up, and if its weights' bytes do.
+    by_arithmetic = _SUM_COLUMNS / max(down.columns, 256)
+    by_bytes = 0.8 * route_bytes / (experts * down.expert_bytes)
+    share = min(by_arithmetic, by_bytes)
+    return Sections(fitting[0], widths[fitting[0]], round(share * target.sm_count))
 
 
 def takes_few_path(tokens: int, top_k: int, experts: int) -> bool:

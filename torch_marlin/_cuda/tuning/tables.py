@@ -23,6 +23,7 @@ class Table:
     # The warps that a few-token grid should give each SM, at one tile a warp.
     up_warps: int
     other_warps: int
+    l2_bytes: int = 0  # with 0, the routes' sum does not run beside the down product
 
 
 _AMPERE = Table(
@@ -50,7 +51,7 @@ TABLES = {
     "hopper": replace(
         _AMPERE,
         grouped=(
-            GroupedTile(teams=3, slabs=1, max_tokens=16, depth=2, max_stages=3),
+            GroupedTile(teams=3, slabs=1, max_tokens=16, depth=2, max_stages=3, most_shared_bytes=192 << 10),
             GroupedTile(teams=2, slabs=2, max_tokens=48, token_step=8, wgmma_steps=1, max_stages=4),
             GroupedTile(teams=1, slabs=2, max_tokens=96, depth=2, wgmma_steps=2, fetches_ahead=True),
             GroupedTile(teams=1, slabs=2, max_tokens=160, wgmma_steps=1),
@@ -66,6 +67,7 @@ TABLES = {
             ),
         ),
         split=GroupedTile(teams=1, slabs=2, max_tokens=128, depth=2, wgmma_steps=1, fetches_ahead=True),
+        l2_bytes=50 << 20,
     ),
     # mma.sync emulates FP8 there, and a wider tile would spill.
     "blackwell": replace(_AMPERE, grouped_fp8=_AMPERE.grouped_fp8[:1], grouped_folded=_AMPERE.grouped_fp8[:1]),

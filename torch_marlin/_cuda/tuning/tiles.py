@@ -62,12 +62,13 @@ class GroupedTile(NamedTuple):
     producer_registers: int = 56
     max_stages: int = 16
     fetches_ahead: bool = False  # it has the registers for a second set of codes
+    most_shared_bytes: int = 1 << 20  # with less than an SM has, small kernels can start beside it
 
     def fitted_to(self, layout: Layout, fp8: bool) -> "GroupedTile":
         """Keeps about as many bytes in flight at 8 bits as at 4."""
         if layout.format.bits == 4:
             # A stage is held until the next has come. With int4's quick decoding, a short ring then runs dry.
-            runs_dry = layout.format.is_integer and self.wgmma_steps > 0 and self.teams > 1 and not fp8
+            runs_dry = layout.format.is_integer and self.wgmma_steps > 0 and self.teams > 1
             return self._replace(max_stages=self.max_stages + runs_dry)
         tile = self._replace(fetches_ahead=False)
         if not fp8:
@@ -76,6 +77,21 @@ class GroupedTile(NamedTuple):
 
     def row_blocks(self, rows: int) -> int:
         return ceil_div(rows, self.slabs * SLAB_ROWS)
+
+    def reports(self, rows: int) -> int:
+        """What the consumer warps count for one token tile times these rows. See csrc/gemm/progress.cuh."""
+        return 4 * self.slabs * self.row_blocks(rows)
+
+
+class Sections(NamedTuple):
+    """The runs of columns in which the down product is finished and summed."""
+
+    number: int
+    columns: int
+    spare_sms: int  # left to the sum
+
+
+WHOLE = Sections(number=1, columns=0, spare_sms=0)
 
 
 class Split(NamedTuple):
