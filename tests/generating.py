@@ -22,8 +22,8 @@ class Oracle(tm.Drafter):
 
 
 def theirs(model, prompts, count, **options):
-    """transformers' greedy tokens, a prompt at a time."""
-    options |= {"max_new_tokens": count, "do_sample": False}
+    """transformers' greedy tokens from the model's own code, a prompt at a time."""
+    options |= {"max_new_tokens": count, "do_sample": False, "disable_compile": True}
     inputs = [torch.tensor([prompt], device=model.device) for prompt in prompts]
     return [model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)[0].tolist() for ids in inputs]
 

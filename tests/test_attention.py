@@ -7,6 +7,8 @@ import torch
 from reference import LIMITS, assert_right, poison
 
 import torch_marlin as tm
+from torch_marlin._cpu import calls
+from torch_marlin._runtime import host
 
 EPS = 0.01
 
@@ -117,6 +119,17 @@ def test_keys_split_over_blocks(device, shape, tokens):
     sequences = Sequences(shape, 3, 1600, 720 if shape.window else 2048, torch.bfloat16, device)
     sequences.fill(starts := [0, 100, 1555])
     sequences.check_step(starts, tokens)
+
+
+@pytest.mark.parametrize("instructions", ["AVX512", "AVX2", "portable", None])
+def test_float32_on_the_cpu_in_each_instruction_set_and_without_a_compiler(instructions, monkeypatch):
+    sets = ["AVX512", "AVX2", "portable", None]
+    instructions = sets[max(sets.index(instructions), sets.index(host.instruction_set()))]
+    monkeypatch.setattr(calls, "_decoder", lambda: instructions and host.library("decoder.cpp", "", instructions))
+    for shape in (*SHAPES.values(), Heads(4, 2, 22, 6)):
+        sequences = Sequences(shape, 2, 70, shape.window + 2 if shape.window else 70, torch.float32, "cpu")
+        sequences.fill([0, 60])
+        sequences.check_step([0, 60], 3)
 
 
 def test_drafts_are_taken_back_in_a_window(device):

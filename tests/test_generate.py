@@ -221,6 +221,7 @@ def test_rope_scaling_in_16_bits(device, kind):
     for row, prompt in enumerate(PROMPTS):
         forced = prompt + tokens[row, -14:].tolist()
         options = {"output_logits": True, "return_dict_in_generate": True, "max_new_tokens": 14}
+        options["disable_compile"] = True
         options["prefix_allowed_tokens_fn"] = lambda _, ids, forced=forced: [forced[len(ids)]]
         logits = torch.cat(model.generate(torch.tensor([prompt], device=device), **options).logits)
         want = logits.gather(1, logprobs.top_ids[row])

@@ -73,7 +73,7 @@ class LayerCache(NamedTuple):
         call = DecodeAttention(q, k, v, self.keys, self.values, positions, **settings)
         if self._has_kernels(heads) and q.shape[1] <= MAX_NEW_TOKENS:
             return torch.ops.marlin.decode_attention.default(*call)
-        plain.decode_attention(out := q.new_empty(q.shape), call)
+        plain.decode_plainly(out := q.new_empty(q.shape), call)
         return out
 
     def prefill(self, q: Tensor, k: Tensor, v: Tensor, place: Place, heads: Heads) -> Tensor:

@@ -24,17 +24,33 @@ struct Tensor {
     return type == int64 ? static_cast<const i64*>(data)[index] : static_cast<const int*>(data)[index];
   }
 
+  // The compiler makes a vector loop of these for each type.
+  void read(i64 first, i64 count, float* __restrict__ out) const {
+    for (i64 i = 0; i < count; ++i) out[i] = (*this)[first + i];
+  }
+
+  void write(i64 first, i64 count, const float* __restrict__ values) const {
+    const Tensor own = *this;
+    for (i64 i = 0; i < count; ++i) own.set(first + i, values[i]);
+  }
+
   // Results are float32 or bfloat16.
   TM_INLINE void set(i64 index, float value) const {
-    if (type == float32) {
-      static_cast<float*>(data)[index] = value;
-    } else {
-      const u32 bits = load<u32>(&value);
-      static_cast<u16*>(data)[index] = value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-    }
+    if (type == float32) static_cast<float*>(data)[index] = value;
+    else static_cast<u16*>(data)[index] = bfloat16_bits(value);
+  }
+
+  TM_INLINE float rounded(float value) const {
+    const u32 bits = bfloat16_bits(value) << 16;
+    return type == float32 ? value : load<float>(&bits);
   }
 
  private:
+  TM_INLINE static u32 bfloat16_bits(float value) {
+    const u32 bits = load<u32>(&value);
+    return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+
   static float from_float16(u32 bits) {
     const int exponent = bits >> 10 & 31, fraction = bits & 1023;
     const float size = exponent == 31 ? (fraction ? NAN : INFINITY)

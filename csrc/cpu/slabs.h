@@ -98,7 +98,7 @@ class Slab {
       for (int word = 0; word < kLineWords; word += kLanes) {
 #pragma GCC unroll 8
         for (int line = 0; line < kLines; ++line) {
-          __builtin_prefetch(tile + kTileBytes + 64 * kPlanes * line, 0, 0);
+          __builtin_prefetch(tile + kTileBytes + 64 * kPlanes * line);
           const Piece piece(tile, line, word);
 #pragma GCC unroll 2
           for (int half = 0; half < 2; ++half) {

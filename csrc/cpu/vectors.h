@@ -91,3 +91,12 @@ TM_INLINE float sum_lanes(Floats values) {
   for (const Four& part : parts) sum += part;
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
+
+TM_INLINE float dot(const float* a, const float* b, i64 count) {
+  Floats sums = {};
+  i64 i = 0;
+  for (; i + kLanes <= count; i += kLanes) sums += load<Floats>(a + i) * load<Floats>(b + i);
+  float sum = sum_lanes(sums);
+  for (; i < count; ++i) sum += a[i] * b[i];
+  return sum;
+}

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..meta.attention import DecodeAttention, NewTokens, PrepareAttention, norms_whole_tokens
 from ..meta.registry import on_cpu
+from . import calls
 from .decoder import normalize
 
 
@@ -55,6 +56,11 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor, scale: f
 
 @on_cpu
 def decode_attention(out: Tensor, call: DecodeAttention) -> None:
+    if not calls.decode_attention(out, call):
+        decode_plainly(out, call)
+
+
+def decode_plainly(out: Tensor, call: DecodeAttention) -> None:
     if not len(out):
         return
     _store(call, _prepared(call, call.k, call.k_norm))

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from .. import _activations
 from .._runtime import host
+from ..meta.attention import DecodeAttention, norms_whole_tokens
 from ..meta.decoder import FusedRouter
 from ..meta.experts import FusedMoe
 from . import native
 
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3, torch.int64: 4}
+_MAX_NORM_ELEMENTS = 1 << 16  # for one thread
 
 
 def _struct(tensors: str, integers: str, floats: str) -> Any:
@@ -32,6 +34,12 @@ _ExpertsCall = _struct(
 )
 _RouterCall = _struct(
     "ids weights logits x matrix bias correction", "tokens experts columns top_k is_softmax renormalizes", "scale"
+)
+_NormCall = _struct("out x weight", "tokens columns", "eps")
+_AttentionCall = _struct(
+    "out q k v key_cache value_cache positions cos sin q_norm k_norm sinks",
+    "requests tokens heads key_heads width capacity tables table_rows angles norms_whole_tokens reach is_causal",
+    "eps scale",
 )
 
 
@@ -93,13 +101,49 @@ def experts(out: Tensor, call: FusedMoe) -> bool:
 
 
 @functools.cache
-def _router() -> Any:
-    return host.library("router.cpp", "", host.instruction_set())
+def _decoder() -> Any:
+    return host.library("decoder.cpp", "", host.instruction_set())
+
+
+def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> bool:
+    if x.dtype == torch.float16 or x.numel() > _MAX_NORM_ELEMENTS or (library := _decoder()) is None:
+        return False
+    columns = x.shape[-1]
+    library.rms_norm(_filled(_NormCall, (out, x, weight), tokens=x.numel() // columns, columns=columns, eps=eps))
+    return True
+
+
+def decode_attention(out: Tensor, call: DecodeAttention) -> bool:
+    if out.dtype == torch.float16 or (library := _decoder()) is None:
+        return False
+    (requests, tokens, heads, width), (_, key_heads, capacity, _) = out.shape, call.key_cache.shape
+    tables, table_rows, angles = (1, 0, 0) if call.cos is None else (1, *call.cos.shape)[-3:]
+    new, rotation = (call.q, call.k, call.v, call.key_cache, call.value_cache, call.positions), (call.cos, call.sin)
+    packed = _filled(
+        _AttentionCall,
+        (out, *new, *rotation, call.q_norm, call.k_norm, call.sinks),
+        requests=requests,
+        tokens=tokens,
+        heads=heads,
+        key_heads=key_heads,
+        width=width,
+        capacity=capacity,
+        tables=tables,
+        table_rows=table_rows,
+        angles=angles,
+        norms_whole_tokens=norms_whole_tokens(call),
+        reach=call.reach,
+        is_causal=call.causal,
+        eps=call.eps,
+        scale=call.score_scale,
+    )
+    library.decode_attention(packed, torch.get_num_threads())
+    return True
 
 
 def router(out: tuple[Tensor, ...], x: Tensor, call: FusedRouter) -> bool:
     has_groups = call.kept_groups is not None and call.kept_groups < call.groups
-    if not _takes(out[2], x.shape[0], row_by_row=False) or has_groups or (library := _router()) is None:
+    if not _takes(out[2], x.shape[0], row_by_row=False) or has_groups or (library := _decoder()) is None:
         return False
     (count, columns), is_softmax = call.weight.shape, call.scoring == "softmax"
     tensors = (*out[:3], x, call.weight, call.bias, call.correction_bias)

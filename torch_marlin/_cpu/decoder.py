@@ -16,6 +16,13 @@ def normalize(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return torch.nn.functional.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
 
 
+def _input_of(call: FusedLinear | FusedQkv) -> Tensor:
+    if call.norm_weight is None:
+        return call.x
+    rms_norm(out := call.x.new_empty(call.x.shape), call.x, call.norm_weight, call.eps)
+    return out
+
+
 def _product(
     out: Tensor, x: Tensor, projection: Projection, residual: Tensor | None = None, scale: float = 1.0
 ) -> None:
@@ -29,17 +36,18 @@ def _product(
 
 @on_cpu
 def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float = 1e-6) -> None:
-    out.copy_(normalize(x, weight, eps))
+    if not calls.rms_norm(out, x, weight, eps):
+        out.copy_(normalize(x, weight, eps))
 
 
 @on_cpu
 def fused_linear(out: Tensor, call: FusedLinear) -> None:
-    _product(out, normalize(call.x, call.norm_weight, call.eps), call.projection, call.residual, call.scale)
+    _product(out, _input_of(call), call.projection, call.residual, call.scale)
 
 
 @on_cpu
 def fused_qkv(out: tuple[Tensor, Tensor, Tensor], call: FusedQkv) -> None:
-    x = normalize(call.x, call.norm_weight, call.eps)
+    x = _input_of(call)
     for target, projection in zip(out, call.projections, strict=True):
         _product(target, x, projection)
 
@@ -47,9 +55,9 @@ def fused_qkv(out: tuple[Tensor, Tensor, Tensor], call: FusedQkv) -> None:
 @on_cpu
 def fused_router(out: tuple[Tensor, Tensor, Tensor, Tensor], call: FusedRouter) -> None:
     ids, weights, logits, normalized = out
-    x = normalize(call.x, call.norm_weight, call.eps)
+    x = call.x
     if call.norm_weight is not None:
-        normalized.copy_(x)
+        rms_norm(x := normalized, call.x, call.norm_weight, call.eps)
     if calls.router(out, x, call):
         return
     logits.copy_(

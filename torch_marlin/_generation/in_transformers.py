@@ -1,18 +1,20 @@
-"""Where transformers' `generate` would compile a quantized model's step, it gets the fused one, on its own cache.
+"""Gives transformers' `generate` the fused step, on its own cache: where it would compile a step, and on the CPU.
 
-A compiled step of 48 layers spends more time in Dynamo's guards than on the GPU. Here the model is checked once a call.
+A compiled step of 48 layers spends more time in Dynamo's guards than on the GPU, and on a CPU most of a plain one goes
+to small operations. Here the model is checked once a call.
 """
 
 import functools
 import weakref
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._attention import Heads, LayerCache
+from .._attention import Heads, LayerCache, Rotation
 from .._hf.experts import has_experts, require_transformers
 from .._runtime import driver
 from .._runtime.target import target_of
@@ -21,12 +23,27 @@ from .fused import layers
 from .fused.layers import Decoder
 from .fused.rotation import Tables
 from .graphs import Graphs
+from .survey import Survey
+from .targets import bucket
 
 _UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "use_cache", "return_dict", "logits_to_keep"}
 
 
+def _next_logits(
+    model: Any, decoder: Decoder, ids: Tensor, positions: Tensor, caches: list[LayerCache], rotation: Rotation
+) -> Tensor:
+    def attend(cache: LayerCache, q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
+        return cache.decode(q, k, v, positions, heads)
+
+    x = layers.embed(model, ids)
+    for module, layer, cache in zip(model.get_decoder().layers, decoder.layers, caches, strict=True):
+        x = layers.run_attention(module, x, rotation, partial(attend, cache))
+        x = layers.run_block(module, layer, x)
+    return layers.logits_of(model, x)
+
+
 class _Step:
-    """One token for each request. It is kept from call to call, though each call brings a new cache."""
+    """One token for each request on a static cache. It is kept between calls, though each brings a new cache."""
 
     def __init__(self, model: Any, decoder: Decoder, batch: int, capacity: int) -> None:
         self.decoder, self.sizes = decoder, (batch, capacity)
@@ -49,15 +66,8 @@ class _Step:
 
     def _run(self, model: Any, cache: Any) -> None:
         positions = cache.layers[0].cumulative_length.repeat(len(self.ids))
-
-        def attend(own: Any, q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
-            return LayerCache(own.keys, own.values, None).decode(q, k, v, positions, heads)
-
-        x = layers.embed(model, self.ids)
-        for module, layer, own in zip(model.get_decoder().layers, self.decoder.layers, cache.layers, strict=True):
-            x = layers.run_attention(module, x, self._tables.of(), partial(attend, own))
-            x = layers.run_block(module, layer, x)
-        logits = layers.logits_of(model, x)
+        caches = [LayerCache(own.keys, own.values, None) for own in cache.layers]
+        logits = _next_logits(model, self.decoder, self.ids, positions, caches, self._tables.of())
         self.logits.resize_(logits.shape).copy_(logits)
         torch._foreach_add_([own.cumulative_length for own in cache.layers], 1)
 
@@ -66,12 +76,42 @@ def _tensors_of(cache: Any) -> list[Tensor]:
     return [tensor for own in cache.layers for tensor in (own.keys, own.values, own.cumulative_length)]
 
 
-def _cache_name(inputs: dict[str, Any]) -> str | None:
-    """None unless this is a step of one token on a static cache, which asks for the logits alone."""
+class _GrowingStep:
+    """One token for each request on a dynamic cache, whose tensors become views of ours, which have room to spare."""
+
+    def __init__(self, model: Any, decoder: Decoder, cache: Any, capacity: int) -> None:
+        self._decoder, self._capacity, self._length = decoder, capacity, cache.get_seq_length()
+        self._tables = Tables(model.config.get_text_config(), 1, capacity, decoder.angles, False, model.device)
+        self._tables.fill(model.get_decoder().rotary_emb, [], 0)
+        self._caches, self._views = [], []
+        for own in cache.layers:
+            batch, key_heads, _, width = own.keys.shape
+            roomy = LayerCache.empty(own.keys, batch, key_heads, width, capacity, None)
+            own.keys = roomy.keys[:, :, : self._length].copy_(own.keys)
+            own.values = roomy.values[:, :, : self._length].copy_(own.values)
+            self._caches.append(roomy)
+
+    def can_go_on(self, cache: Any) -> bool:
+        """Beam search and taking tokens back replace the views."""
+        held = (tensor for own in cache.layers for tensor in (own.keys, own.values))
+        return self._length < self._capacity and all(a is b for a, b in zip(held, self._views, strict=True))
+
+    def run(self, model: Any, cache: Any, ids: Tensor) -> Tensor:
+        positions = ids.new_full((len(ids),), self._length, dtype=torch.int64)
+        logits = _next_logits(model, self._decoder, ids, positions, self._caches, self._tables.of())
+        self._length, self._views = self._length + 1, []
+        for own, roomy in zip(cache.layers, self._caches, strict=True):
+            own.keys, own.values = roomy.keys[:, :, : self._length], roomy.values[:, :, : self._length]
+            self._views += own.keys, own.values
+        return logits
+
+
+def _cache_name(inputs: dict[str, Any], kind: type) -> str | None:
+    """None unless this is a step of one token on such a cache, which asks for the logits alone."""
     others = [
         name for name, value in inputs.items() if name not in _UNDERSTOOD and value is not None and value is not False
     ]
-    if len(others) != 1 or type(inputs[others[0]]) is not require_transformers().StaticCache:
+    if len(others) != 1 or type(inputs[others[0]]) is not kind:
         return None
     return others[0] if inputs.get("input_ids") is not None and inputs["input_ids"].shape[1] == 1 else None
 
@@ -90,16 +130,68 @@ def _sees_every_key(inputs: dict[str, Any], length: int) -> bool:
     return positions is None or bool((positions == length).all())
 
 
+def _is_filled(cache: Any, layer_kind: type) -> bool:
+    return not cache.offloading and all(type(own) is layer_kind and own.is_initialized for own in cache.layers)
+
+
+def _decoder_of(model: Any, kept: sessions.Kept, surveys: list[Survey], batch: int, capacity: int) -> Decoder | None:
+    setup = sessions.setup_of(model, None, surveys, batch, capacity + 1, compiles=False)
+    decoder = kept.fused(model, setup)
+    if isinstance(decoder, str) or setup.stretches_rope or any(layer.window for layer in decoder.layers):
+        return None
+    return decoder
+
+
+class _GrowingCall:
+    """Stands in for the model during one call of `generate` with a dynamic cache."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._is_fused = model, True
+        self._step: _GrowingStep | None = None
+
+    def __call__(self, *args: Any, **inputs: Any) -> Any:
+        name = _cache_name(inputs, require_transformers().DynamicCache)
+        if args or torch.is_grad_enabled() or name is None or not self._is_fused:
+            return self._model(*args, **inputs)
+        cache = inputs[name]
+        if self._step is None or not self._step.can_go_on(cache):
+            self._step = None  # frees its tensors
+            self._step = self._begin(inputs, cache)
+        if self._step is None:
+            self._is_fused = False
+            return self._model(**inputs)
+        logits = self._step.run(self._model, cache, inputs["input_ids"])
+        return require_transformers().utils.ModelOutput({"logits": logits, name: cache})
+
+    def _begin(self, inputs: dict[str, Any], cache: Any) -> _GrowingStep | None:
+        model = self._model
+        if model.training or not _is_filled(cache, require_transformers().DynamicLayer):
+            return None
+        if not (length := cache.get_seq_length()) or not _sees_every_key(inputs, length):
+            return None
+        capacity = bucket(length + 1, 256)
+        with sessions.using(model, None) as (kept, surveys):
+            decoder = _decoder_of(model, kept, surveys, len(inputs["input_ids"]), capacity)
+        return decoder and _GrowingStep(model, decoder, cache, capacity)
+
+
+def _has_dynamic_cache(inputs: dict[str, Any]) -> bool:
+    return require_transformers().DynamicCache in map(type, inputs.values())
+
+
 class _Call:
     """Stands in for the compiled model during one call of `generate`."""
 
     def __init__(self, model: Any, compiled: Callable[[], Any]) -> None:
-        self._model, self._compiled = model, compiled
+        self._model, self._compiled, self._growing = model, compiled, _GrowingCall(model)
         self._step: _Step | None = None
         self._tensors: list[Tensor] | None = None  # the cache's, once the first step has come
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
-        if args or torch.is_grad_enabled() or (name := _cache_name(inputs)) is None:
+        if _has_dynamic_cache(inputs):
+            return self._growing(*args, **inputs)
+        name = _cache_name(inputs, require_transformers().StaticCache)
+        if args or torch.is_grad_enabled() or name is None:
             return self._compiled()(*args, **inputs)
         cache = inputs[name]
         if self._tensors is None:
@@ -115,8 +207,8 @@ class _Call:
         return require_transformers().utils.ModelOutput({"logits": self._step.logits.clone(), name: cache})
 
     def _begin(self, inputs: dict[str, Any], cache: Any) -> _Step | None:
-        model, ids, whole = self._model, inputs["input_ids"], require_transformers().StaticLayer
-        if cache.offloading or not all(type(own) is whole and own.is_initialized for own in cache.layers):
+        model, ids = self._model, inputs["input_ids"]
+        if not _is_filled(cache, require_transformers().StaticLayer):
             return None
         capacity = cache.layers[0].keys.shape[2]
         if model.training or len({each.device for each in (ids, *_tensors_of(cache))}) > 1:
@@ -124,9 +216,7 @@ class _Call:
         if not _sees_every_key(inputs, int(cache.layers[0].cumulative_length)):
             return None
         with sessions.using(model, None) as (kept, surveys):
-            setup = sessions.setup_of(model, None, surveys, len(ids), capacity + 1, compiles=False)
-            decoder = kept.fused(model, setup)
-            if isinstance(decoder, str) or setup.stretches_rope or any(layer.window for layer in decoder.layers):
+            if (decoder := _decoder_of(model, kept, surveys, len(ids), capacity)) is None:
                 return None
             step, kept.transformers_step = kept.transformers_step, None
             if step is None or step.decoder is not decoder or step.sizes != (len(ids), capacity):
@@ -142,9 +232,15 @@ class _Call:
 
 @functools.cache
 def route_steps() -> None:
-    """The method is replaced on the base class, as `route_saving` does and for its reasons."""
-    base = require_transformers().PreTrainedModel
-    theirs = base.get_compiled_call
+    """The methods are replaced on the base classes, as `route_saving` does and for its reasons."""
+    base, generating = require_transformers().PreTrainedModel, require_transformers().GenerationMixin
+    theirs, their_criteria = base.get_compiled_call, generating._valid_auto_compile_criteria
+
+    @functools.wraps(their_criteria)
+    def takes_compiled_call(self: Any, inputs: dict[str, Any], config: Any) -> bool:
+        if config.disable_compile or config.compile_config is not None or not _has_dynamic_cache(inputs):
+            return their_criteria(self, inputs, config)
+        return all(tensor.is_cpu for tensor in chain(self.parameters(), self.buffers())) and has_experts(self)
 
     @functools.wraps(theirs)
     def get_compiled_call(self: Any, compile_config: Any) -> Any:
@@ -152,4 +248,4 @@ def route_steps() -> None:
             return theirs(self, compile_config)
         return _Call(self, partial(theirs, self, None))
 
-    base.get_compiled_call = get_compiled_call
+    base.get_compiled_call, generating._valid_auto_compile_criteria = get_compiled_call, takes_compiled_call

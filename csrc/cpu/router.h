@@ -1,4 +1,6 @@
 // `fused_router` for a few tokens, without a norm or groups of experts. _cpu/routing.py defines the choice.
+#pragma once
+
 #include <algorithm>
 #include <numeric>
 #include <vector>
@@ -14,20 +16,6 @@ struct RouterCall {
 
 namespace {
 
-float dot(const Tensor& matrix, i64 first, const float* x, i64 columns) {
-  Floats sums = {};
-  i64 i = 0;
-  for (; matrix.type != Tensor::float16 && i + kLanes <= columns; i += kLanes) {
-    const Floats row = matrix.type == Tensor::float32
-                           ? load<Floats>(static_cast<const float*>(matrix.data) + first + i)
-                           : Floats(widen(load<Shorts>(static_cast<const u16*>(matrix.data) + first + i)) << 16);
-    sums += row * load<Floats>(x + i);
-  }
-  float sum = sum_lanes(sums);
-  for (; i < columns; ++i) sum += matrix[first + i] * x[i];
-  return sum;
-}
-
 std::vector<float> scores_of(const RouterCall& call, std::vector<float> scores) {
   const float largest = *std::max_element(scores.begin(), scores.end());
   for (float& score : scores) score = call.is_softmax ? std::exp(score - largest) : 1.0f / (1.0f + std::exp(-score));
@@ -37,11 +25,11 @@ std::vector<float> scores_of(const RouterCall& call, std::vector<float> scores) 
 }
 
 void route_token(const RouterCall& call, i64 token) {
-  std::vector<float> logits(call.experts);
-  std::vector<float> x(call.columns);
-  for (i64 i = 0; i < call.columns; ++i) x[i] = call.x[token * call.columns + i];
+  std::vector<float> logits(call.experts), x(call.columns), row(call.columns);
+  call.x.read(token * call.columns, call.columns, x.data());
   for (i64 expert = 0, at = token * call.experts; expert < call.experts; ++expert, ++at) {
-    call.logits.set(at, dot(call.matrix, expert * call.columns, x.data(), call.columns) + call.bias.or_zero(expert));
+    call.matrix.read(expert * call.columns, call.columns, row.data());
+    call.logits.set(at, dot(row.data(), x.data(), call.columns) + call.bias.or_zero(expert));
     logits[expert] = call.logits[at];  // the choice is made on the rounded ones
   }
 
@@ -64,7 +52,3 @@ void route_token(const RouterCall& call, i64 token) {
 }
 
 }  // namespace
-
-extern "C" void route(const RouterCall* call) {
-  for (i64 token = 0; token < call->tokens; ++token) route_token(*call, token);
-}
