@@ -9,7 +9,7 @@ import pytest
 import torch
 from reference import LIMITS, SCHEMES, Scheme, error, random_weight
 
-from torch_marlin._cpu import native
+from torch_marlin._cpu import calls, native
 from torch_marlin._cpu.products import project_plainly
 from torch_marlin._runtime import cache, host
 
@@ -30,7 +30,7 @@ def test_products(instructions, scheme, gated):
     weight, values = random_weight((3, 304, columns), scheme)
     weight = weight.with_gating(gated)
     library = host.library("products.cpp", native._settings(weight._layout), instructions)
-    product = native.Product(library, weight._layout)
+    product = native.Product(library, weight._layout, instructions)
 
     for tokens in (1, 3, 30):
         experts = torch.randint(-1, 4, (2 * tokens,))
@@ -47,12 +47,39 @@ def test_products(instructions, scheme, gated):
 
 
 @needs_compiler
-def test_the_same_bits_on_any_number_of_threads():
-    weight, x, routes = random_weight((2, 640, 256), Scheme())[0], torch.randn(4, 256), torch.arange(4)
+@pytest.mark.parametrize("has_amx", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_experts_with_many_routes(has_amx, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: has_amx)
+    weight, values = random_weight((4, 200, 128), Scheme())
+    experts = torch.tensor([0, 1, 2, 3, 9]).repeat_interleave(torch.tensor([1, 49, 384, 391, 50]))[torch.randperm(875)]
+    x, known = torch.randn(875, 128).to(dtype), torch.cat((values, torch.zeros(6, 200, 128))).double()
+    want = torch.einsum("enk,rk->ern", known, x.double())[experts, torch.arange(875)]
+    got = native.product_for(weight.layout)(x, weight.packed, experts, 1, dtype, False)
+    assert max(error(got[experts == e], want[experts == e]) for e in range(4)) < max(LIMITS.get(dtype, 0), 1e-6)
+    assert not got[experts == 9].any()
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 1, 7), (6, 37, 83), (2, 300, 256)])
+def test_a_matrix_of_floats(dtype, tokens, rows, columns):
+    sizes = (tokens, columns), (rows, columns), (rows,), (tokens, rows)
+    x, matrix, bias, residual = (torch.randn(size).to(dtype) for size in sizes)
+    out = torch.empty_like(residual)
+    assert calls.floats(out, x, matrix, bias, residual, 0.5)
+    want = residual.double() + 0.5 * (x.double() @ matrix.double().T + bias.double())
+    torch.testing.assert_close(out, want.to(dtype))
+
+
+@needs_compiler
+@pytest.mark.parametrize("count", [4, 100])
+def test_the_same_bits_on_any_number_of_threads(count):
+    weight, x, routes = random_weight((2, 640, 256), Scheme())[0], torch.randn(count, 256), torch.arange(count)
     product, before, results = native.product_for(weight.layout), torch.get_num_threads(), []
     for threads in (1, 3, before):
         torch.set_num_threads(threads)
-        results.append(product(x, weight.packed, routes // 2, 1, torch.float32, False))
+        results.append(product(x, weight.packed, routes % 2, 1, torch.float32, False))
     assert torch.equal(results[0], results[1])
 
 

@@ -1,14 +1,17 @@
 // What a decoder layer needs around its products, for a few tokens.
 #include "attention.h"
+#include "float_product.h"
 #include "router.h"
 
 extern "C" {
 
-void rms_norm(const NormCall* call) {
+void rms_norm(const NormCall* call, int) {
   for (i64 token = 0; token < call->tokens; ++token) normalize_token(*call, token);
 }
 
-void route(const RouterCall* call) {
+void float_product(const FloatsCall* call, int threads) { multiply_floats(*call, threads); }
+
+void route(const RouterCall* call, int) {
   for (i64 token = 0; token < call->tokens; ++token) route_token(*call, token);
 }
 

@@ -29,6 +29,14 @@ struct Tensor {
     for (i64 i = 0; i < count; ++i) out[i] = (*this)[first + i];
   }
 
+  float dot(i64 first, i64 count, const float* values) const {
+    if (type == float32) return ::dot(static_cast<const float*>(data) + first, values, count);
+    if (type == bfloat16) return ::dot(static_cast<const u16*>(data) + first, values, count);
+    float sum = 0.0f;
+    for (i64 i = 0; i < count; ++i) sum += (*this)[first + i] * values[i];
+    return sum;
+  }
+
   void write(i64 first, i64 count, const float* __restrict__ values) const {
     const Tensor own = *this;
     for (i64 i = 0; i < count; ++i) own.set(first + i, values[i]);

@@ -25,11 +25,10 @@ std::vector<float> scores_of(const RouterCall& call, std::vector<float> scores) 
 }
 
 void route_token(const RouterCall& call, i64 token) {
-  std::vector<float> logits(call.experts), x(call.columns), row(call.columns);
+  std::vector<float> logits(call.experts), x(call.columns);
   call.x.read(token * call.columns, call.columns, x.data());
   for (i64 expert = 0, at = token * call.experts; expert < call.experts; ++expert, ++at) {
-    call.matrix.read(expert * call.columns, call.columns, row.data());
-    call.logits.set(at, dot(row.data(), x.data(), call.columns) + call.bias.or_zero(expert));
+    call.logits.set(at, call.matrix.dot(expert * call.columns, call.columns, x.data()) + call.bias.or_zero(expert));
     logits[expert] = call.logits[at];  // the choice is made on the rounded ones
   }
 

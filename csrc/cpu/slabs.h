@@ -15,6 +15,8 @@ enum class Scale { none, float16, bfloat16, float32, e4m3, e8m0 };
 
 constexpr int kSlabRows = 128, kLines = kSlabRows / 2, kTileK = 64, kLineWords = 16;
 constexpr int kPlanes = kCode == Code::int8 || kCode == Code::e4m3 ? 2 : 1;
+constexpr bool kIsInteger = kCode == Code::int4 || kCode == Code::int8;
+constexpr u32 kTop = kPlanes == 1 ? 15 : 255;
 constexpr int kTileBytes = kLines * kTileK * kPlanes;
 constexpr int kSpanScales = kSlabRows * kGroups;
 constexpr int kScaleBytes = kScale == Scale::float32 ? 4 : kScale == Scale::e4m3 || kScale == Scale::e8m0 ? 1 : 2;
@@ -52,26 +54,47 @@ struct Piece {
   // The code in the low bits of each word, under others.
   TM_INLINE Words code_bits(int half, int code) const {
     if constexpr (kCode != Code::e2m1) return rows[half] >> (8 * code + (kPlanes == 1 ? 4 * half : 0));
-    constexpr int kSigns[] = {15, 12, 13, 14}, kSizes[] = {6, 3, 0, 9};  // see `_e2m1_table`
-    const int nibble = code % 2 * 2 + half, base = code / 2 * 16;
-    return (rows[half] >> (base + kSizes[nibble]) & 7) | (rows[half] >> (base + kSigns[nibble] - 3) & ~7u);
+    return (size_bits(half, code) & 7) | (rows[half] >> (sign_bit(half, code) - 3) & ~7u);
+  }
+
+  // Of an e2m1 code: see `_e2m1_table`.
+  TM_INLINE Words size_bits(int half, int code) const {
+    constexpr int kSizes[] = {6, 3, 0, 9};
+    return rows[half] >> (code / 2 * 16 + kSizes[code % 2 * 2 + half]);
+  }
+
+  static constexpr int sign_bit(int half, int code) {
+    constexpr int kSigns[] = {15, 12, 13, 14};
+    return code / 2 * 16 + kSigns[code % 2 * 2 + half];
   }
 
   TM_INLINE static Floats value_of(Words bits) {
     if constexpr (kCode == Code::e2m1) return small_floats<2, 1>(bits);
     if constexpr (kCode == Code::e4m3) return small_floats<4, 3>(bits);
-    constexpr u32 kTop = kPlanes == 1 ? 15 : 255;
-    return to_floats((bits & kTop) - (kHasZeros ? 0 : (kTop + 1) / 2));
+    return to_floats(bits & kTop);
   }
 
+  // An integer's zero point is not yet subtracted.
   TM_INLINE Floats values(int half, int code) const {
 #ifdef __AVX512F__
     if constexpr (kPlanes == 1) {
       const Floats table = value_of(Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
       return _mm512_permutexvar_ps(__m512i(code_bits(half, code)), table);
     }
+#elif defined(__AVX2__)
+    if constexpr (kCode == Code::e2m1) {
+      const Words sizes = size_bits(half, code), sign = rows[half] << (31 - sign_bit(half, code)) & 1u << 31;
+      return Floats(Words(_mm256_permutevar8x32_ps(value_of(Words{0, 1, 2, 3, 4, 5, 6, 7}), __m256i(sizes))) | sign);
+    }
 #endif
     return value_of(code_bits(half, code));
+  }
+
+  // An integer that is masked where it lies saves a shift, and is this many times its value.
+  static constexpr u32 place_of(int code) { return kIsInteger && code < (kPlanes == 1 ? 4 : 3) ? 1 << 8 * code : 1; }
+
+  TM_INLINE Floats times_place(int half, int code) const {
+    return place_of(code) == 1 ? values(half, code) : to_floats(code_bits(half, 0) & kTop * place_of(code));
   }
 };
 
@@ -89,7 +112,7 @@ class Slab {
     }
   }
 
-  // Calls visit(k tile, line, half, first word, the four codes' values, their scales), in the order of the bytes.
+  // Calls visit(k tile, line, half, first word, piece, an integer's zero points, scales), in the order of the bytes.
   template <typename Visit>
   TM_INLINE void decode(Visit visit) {
     for (i64 k_tile = 0; k_tile < k_tiles; ++k_tile) {
@@ -103,13 +126,8 @@ class Slab {
 #pragma GCC unroll 2
           for (int half = 0; half < 2; ++half) {
             const int side = 2 * kGroups * line + half;
-            Floats values[4];
-#pragma GCC unroll 4
-            for (int code = 0; code < 4; ++code) {
-              values[code] = piece.values(half, code);
-              if constexpr (kHasZeros) values[code] -= spread<kGroups>(zeros + side);
-            }
-            visit(k_tile, line, half, word, values, spread<kGroups>(scales + side));
+            const Floats zero = kHasZeros ? spread<kGroups>(zeros + side) : Floats{} + float(kTop / 2 + 1);
+            visit(k_tile, line, half, word, piece, zero, spread<kGroups>(scales + side));
           }
         }
       }

@@ -3,7 +3,8 @@
 
 #include <cstdint>
 #include <cstring>
-#ifdef __AVX512F__
+#include <memory>
+#ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
@@ -30,6 +31,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = u32 __attribute__((vector_size(4 * kLanes)));
 using Ints = int __attribute__((vector_size(4 * kLanes)));
 using Shorts = u16 __attribute__((vector_size(2 * kLanes)));
+using Four = float __attribute__((vector_size(16)));
 using Bytes = u8 __attribute__((vector_size(kLanes)));
 
 template <typename T>
@@ -43,6 +45,17 @@ template <typename T>
 TM_INLINE void store(void* target, T value) {
   std::memcpy(target, &value, sizeof(T));
 }
+
+// Elements that start on a vector's boundary. `count` fills whole vectors.
+template <typename Element>
+class Aligned {
+ public:
+  explicit Aligned(i64 count) : vectors(new Floats[count * sizeof(Element) / sizeof(Floats)]) {}
+  Element* data() const { return reinterpret_cast<Element*>(vectors.get()); }
+
+ private:
+  std::unique_ptr<Floats[]> vectors;
+};
 
 TM_INLINE Words widen(Shorts values) { return __builtin_convertvector(values, Words); }
 TM_INLINE Words widen(Bytes values) { return widen(__builtin_convertvector(values, Shorts)); }
@@ -79,24 +92,69 @@ TM_INLINE Floats small_floats(Words codes) {
   return Floats(Words(size) | (codes >> kBits << 31));
 }
 
-TM_INLINE Shorts to_bfloat16(Floats values) {
-  const Words bits = Words(values);
-  return __builtin_convertvector((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, Shorts);
+TM_INLINE void store_floats(float* target, Floats values) { store(target, values); }
+
+template <typename Element>
+Floats add_products(Floats sums, Floats a, Floats b);
+
+template <>
+TM_INLINE Floats add_products<float>(Floats sums, Floats a, Floats b) {
+  return sums + a * b;
+}
+
+#ifdef __AVX512F__
+// Only for CPUs with AVX512-BF16. As assembly, they need neither a build of their own nor a compiler that knows them.
+TM_INLINE void store_floats(u16* bfloat16s, Floats values) {
+  Shorts rounded;
+  asm("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(values));
+  store(bfloat16s, rounded);
+}
+
+// Each lane of `a` and `b` holds two bfloat16s.
+template <>
+TM_INLINE Floats add_products<u16>(Floats sums, Floats a, Floats b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+#endif
+
+TM_INLINE Four sum_runs(Floats values) {
+  Four parts[kLanes / 4];
+  std::memcpy(parts, &values, sizeof(values));
+  for (int i = 1; i < kLanes / 4; ++i) parts[0] += parts[i];
+  return parts[0];
 }
 
 TM_INLINE float sum_lanes(Floats values) {
-  using Four = float __attribute__((vector_size(16)));
-  Four parts[kLanes / 4], sum = {};
-  std::memcpy(parts, &values, sizeof(values));
-  for (const Four& part : parts) sum += part;
+  const Four sum = sum_runs(values);
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-TM_INLINE float dot(const float* a, const float* b, i64 count) {
-  Floats sums = {};
+TM_INLINE Four sum_lanes_of_each(const Floats (&values)[4]) {
+  const auto pairs = [](Floats a, Floats b) {
+    return Floats(every_other<0>(Words(a), Words(b))) + Floats(every_other<1>(Words(a), Words(b)));
+  };
+  return sum_runs(pairs(pairs(values[0], values[1]), pairs(values[2], values[3])));
+}
+
+TM_INLINE Floats floats_at(const float* source) { return load<Floats>(source); }
+TM_INLINE Floats floats_at(const u16* bfloat16s) { return Floats(widen(load<Shorts>(bfloat16s)) << 16); }
+TM_INLINE float float_of(float value) { return value; }
+TM_INLINE float float_of(u16 bfloat16) {
+  const u32 bits = u32(bfloat16) << 16;
+  return load<float>(&bits);
+}
+
+template <typename Element>
+TM_INLINE float dot(const Element* a, const float* b, i64 count) {
+  constexpr int kChains = 4;  // one would wait for each sum
+  Floats sums[kChains] = {};
   i64 i = 0;
-  for (; i + kLanes <= count; i += kLanes) sums += load<Floats>(a + i) * load<Floats>(b + i);
-  float sum = sum_lanes(sums);
-  for (; i < count; ++i) sum += a[i] * b[i];
+  for (; i + kChains * kLanes <= count;) {
+    for (Floats& sum : sums) sum += floats_at(a + i) * floats_at(b + i), i += kLanes;
+  }
+  for (; i + kLanes <= count; i += kLanes) sums[0] += floats_at(a + i) * floats_at(b + i);
+  float sum = sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  for (; i < count; ++i) sum += float_of(a[i]) * b[i];
   return sum;
 }

@@ -2,7 +2,10 @@
 
 import ctypes
 import functools
-from typing import Any
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +30,7 @@ def _struct(tensors: str, integers: str, floats: str) -> Any:
 
 
 _DenseCall = _struct("out x bias residual", "tokens", "scale")
+_FloatsCall = _struct("out x matrix bias residual", "tokens rows columns", "scale")
 _ExpertsCall = _struct(
     "out x ids gains expert_map first_bias second_bias residual",
     "tokens top_k global_experts gains_on_input activation",
@@ -43,14 +47,54 @@ _AttentionCall = _struct(
 )
 
 
-def _filled(kind: Any, tensors: tuple[Tensor | None, ...], **numbers: Any) -> Any:
-    held = [None if tensor is None else tensor.contiguous() for tensor in tensors]
+class Call(NamedTuple):
+    """It holds the tensors that its structs point to."""
+
+    function: Any
+    structs: tuple[Any, ...]
+    outputs: tuple[Tensor, ...]
+    inputs: tuple[Tensor | None, ...]
+
+    def run(self) -> None:
+        self.function(*self.structs, torch.get_num_threads())
+
+
+class _Listener(threading.local):
+    made: list[Call] | None = None
+
+
+_listener = _Listener()
+
+
+@contextmanager
+def listening() -> Iterator[list[Call]]:
+    """Lists the calls that this thread makes."""
+    before, _listener.made = _listener.made, []
+    try:
+        yield _listener.made
+    finally:
+        _listener.made = before
+
+
+def _run(
+    function: Any,
+    kind: Any,
+    outputs: tuple[Tensor, ...],
+    inputs: tuple[Tensor | None, ...],
+    weights: tuple[tuple[native.Product, Tensor], ...] = (),
+    **numbers: Any,
+) -> bool:
+    """`function` takes a matrix for each of the packed `weights`, then the struct `kind`, then the threads."""
+    inputs = tuple(None if tensor is None else tensor.contiguous() for tensor in inputs)
     words: list[int] = []
-    for tensor in held:
+    for tensor in (*outputs, *inputs):
         words += (0, 0) if tensor is None else (tensor.data_ptr(), _TYPES[tensor.dtype])
-    call = kind(*words, **numbers)
-    call.held = held
-    return ctypes.byref(call)
+    structs = (*(product.matrix_of(packed) for product, packed in weights), kind(*words, **numbers))
+    call = Call(function, tuple(map(ctypes.byref, structs)), outputs, (*inputs, *(packed for _, packed in weights)))
+    call.run()
+    if _listener.made is not None:
+        _listener.made.append(call)
+    return True
 
 
 def _takes(out: Tensor, tokens: int, row_by_row: bool) -> bool:
@@ -70,9 +114,8 @@ def dense(
     tokens = x.numel() // x.shape[-1]
     if not _takes(out, tokens, row_by_row) or (product := native.product_for(layout)) is None:
         return False
-    call = _filled(_DenseCall, (out, x, bias, residual), tokens=tokens, scale=scale)
-    product.library.dense(ctypes.byref(product.matrix_of(packed)), call, torch.get_num_threads())
-    return True
+    inputs, weights = (x, bias, residual), ((product, packed),)
+    return _run(product.library.dense, _DenseCall, (out,), inputs, weights, tokens=tokens, scale=scale)
 
 
 def experts(out: Tensor, call: FusedMoe) -> bool:
@@ -84,9 +127,12 @@ def experts(out: Tensor, call: FusedMoe) -> bool:
         return False
     alpha, limit = _activations.resolve(call.activation, call.alpha, call.limit)
     biases = call.gate_up_bias, call.down_bias
-    packed = _filled(
+    return _run(
+        first.library.experts,
         _ExpertsCall,
-        (out, call.x, call.topk_ids, call.topk_weights, call.expert_map, *biases, call.residual),
+        (out,),
+        (call.x, call.topk_ids, call.topk_weights, call.expert_map, *biases, call.residual),
+        ((first, call.gate_up), (second, call.down)),
         tokens=tokens,
         top_k=top_k,
         global_experts=0 if call.expert_map is None else call.expert_map.shape[0],
@@ -95,9 +141,6 @@ def experts(out: Tensor, call: FusedMoe) -> bool:
         alpha=alpha,
         limit=limit,
     )
-    matrices = ctypes.byref(first.matrix_of(call.gate_up)), ctypes.byref(second.matrix_of(call.down))
-    first.library.experts(*matrices, packed, torch.get_num_threads())
-    return True
 
 
 @functools.cache
@@ -105,12 +148,19 @@ def _decoder() -> Any:
     return host.library("decoder.cpp", "", host.instruction_set())
 
 
+def floats(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None, residual: Tensor | None, scale: float) -> bool:
+    (rows, columns), tokens = matrix.shape, x.numel() // x.shape[-1]
+    if not _takes(out, tokens, row_by_row=False) or (library := _decoder()) is None:
+        return False
+    sizes = {"tokens": tokens, "rows": rows, "columns": columns}
+    return _run(library.float_product, _FloatsCall, (out,), (x, matrix, bias, residual), **sizes, scale=scale)
+
+
 def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> bool:
     if x.dtype == torch.float16 or x.numel() > _MAX_NORM_ELEMENTS or (library := _decoder()) is None:
         return False
     columns = x.shape[-1]
-    library.rms_norm(_filled(_NormCall, (out, x, weight), tokens=x.numel() // columns, columns=columns, eps=eps))
-    return True
+    return _run(library.rms_norm, _NormCall, (out,), (x, weight), tokens=x.numel() // columns, columns=columns, eps=eps)
 
 
 def decode_attention(out: Tensor, call: DecodeAttention) -> bool:
@@ -119,9 +169,11 @@ def decode_attention(out: Tensor, call: DecodeAttention) -> bool:
     (requests, tokens, heads, width), (_, key_heads, capacity, _) = out.shape, call.key_cache.shape
     tables, table_rows, angles = (1, 0, 0) if call.cos is None else (1, *call.cos.shape)[-3:]
     new, rotation = (call.q, call.k, call.v, call.key_cache, call.value_cache, call.positions), (call.cos, call.sin)
-    packed = _filled(
+    return _run(
+        library.decode_attention,
         _AttentionCall,
-        (out, *new, *rotation, call.q_norm, call.k_norm, call.sinks),
+        (out,),
+        (*new, *rotation, call.q_norm, call.k_norm, call.sinks),
         requests=requests,
         tokens=tokens,
         heads=heads,
@@ -137,8 +189,6 @@ def decode_attention(out: Tensor, call: DecodeAttention) -> bool:
         eps=call.eps,
         scale=call.score_scale,
     )
-    library.decode_attention(packed, torch.get_num_threads())
-    return True
 
 
 def router(out: tuple[Tensor, ...], x: Tensor, call: FusedRouter) -> bool:
@@ -146,8 +196,7 @@ def router(out: tuple[Tensor, ...], x: Tensor, call: FusedRouter) -> bool:
     if not _takes(out[2], x.shape[0], row_by_row=False) or has_groups or (library := _decoder()) is None:
         return False
     (count, columns), is_softmax = call.weight.shape, call.scoring == "softmax"
-    tensors = (*out[:3], x, call.weight, call.bias, call.correction_bias)
+    inputs = (x, call.weight, call.bias, call.correction_bias)
     sizes = {"tokens": x.shape[0], "experts": count, "columns": columns, "top_k": call.top_k}
     rule = {"is_softmax": is_softmax, "renormalizes": call.renormalize, "scale": call.scale}
-    library.route(_filled(_RouterCall, tensors, **sizes, **rule))
-    return True
+    return _run(library.route, _RouterCall, out[:3], inputs, (), **sizes, **rule)

@@ -29,6 +29,8 @@ def _product(
     weight, layout, bias = projection
     if layout is not None and calls.dense(out, x, weight, layout, bias, residual, scale):
         return
+    if layout is None and calls.floats(out, x, weight, bias, residual, scale):
+        return
     y = (x @ weight.T).float() if layout is None else project(x, weight, layout)
     y = y if bias is None else y + bias.float()
     out.copy_(y if residual is None else residual + scale * y)

@@ -1,4 +1,4 @@
-"""The products of csrc/cpu. A few routes are multiplied as the weights are decoded. For many, BLAS gets the floats."""
+"""The products of csrc/cpu. A few routes are multiplied as the weights are decoded. Many share expanded slabs."""
 
 import ctypes
 import functools
@@ -41,8 +41,10 @@ def _settings(layout: Layout) -> str:
 
 
 class Product:
-    def __init__(self, library: Any, layout: Layout) -> None:
+    def __init__(self, library: Any, layout: Layout, instructions: str) -> None:
         self.library, self._width = library, layout.k_tiles * TILE_K
+        self._has_bfloat16 = instructions == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+        self._is_portable = instructions == "portable"
         starts = {name: layout.sections[name].start for name in ("scales", "zeros", "row_scales")}
         self._matrix = _Matrix(
             **starts,
@@ -58,6 +60,7 @@ class Product:
         )
         matrix, routes, integer = ctypes.POINTER(_Matrix), ctypes.POINTER(_Routes), ctypes.c_int64
         library.arrange.argtypes = library.multiply.argtypes = [matrix, routes, integer, integer]
+        library.multiply_many.argtypes = [matrix, routes, *3 * [integer]]
         library.place.argtypes = [matrix, *8 * [integer]]
         library.expand.argtypes = [matrix, *7 * [integer]]
 
@@ -74,14 +77,19 @@ class Product:
         matrix, count = self.matrix_of(packed), x.numel() // x.shape[-1] * per_row
         experts = None if experts is None else experts.contiguous()
         routes = _Routes(x.data_ptr(), x.dtype == torch.bfloat16, 0, 0, count, per_row)
-        if not row_by_row and count > MAX_ROUTES_AN_EXPERT * (1 if experts is None else len(set(experts.tolist()))):
-            is_narrow = dtype == torch.bfloat16 and _multiplies_bfloat16() and not self._has_tiny_rows(packed)
-            experts = x.new_zeros(count, dtype=torch.int64) if experts is None else experts
+        out, threads = x.new_empty(count, matrix.rows, dtype=torch.float32), torch.get_num_threads()
+        if row_by_row or count <= MAX_ROUTES_AN_EXPERT * (1 if experts is None else len(set(experts.tolist()))):
+            routes.experts = 0 if experts is None else experts.data_ptr()
+            self.library.multiply(matrix, routes, out.data_ptr(), threads)
+            return out
+        is_narrow = dtype == torch.bfloat16 and self._has_bfloat16 and not self._has_tiny_rows(packed)
+        experts, numbers = (x.new_zeros(count, dtype=torch.int64) if experts is None else experts).sort(stable=True)
+        if self._is_portable or (is_narrow and torch.cpu._is_amx_tile_supported()):  # BLAS has wider instructions
             with torch.autocast("cpu", enabled=False):  # `place` must get the dtype that it is told
-                return self._multiply_many(matrix, routes, experts, torch.bfloat16 if is_narrow else torch.float32)
-        routes.experts = 0 if experts is None else experts.data_ptr()
-        out = x.new_empty(count, matrix.rows, dtype=torch.float32)
-        self.library.multiply(matrix, routes, out.data_ptr(), torch.get_num_threads())
+                self._by_blas(out, matrix, routes, experts, numbers, is_narrow)
+        else:
+            routes.experts, routes.numbers = experts.data_ptr(), numbers.data_ptr()
+            self.library.multiply_many(matrix, routes, out.data_ptr(), is_narrow, threads)
         return out
 
     def _has_tiny_rows(self, packed: Tensor) -> bool:
@@ -89,13 +97,13 @@ class Product:
         scales = packed[:, self._matrix.row_scales :][:, : 4 * self._matrix.rows].view(torch.float32)
         return bool((scales.abs() < 2.0**-100).any())
 
-    def _multiply_many(self, matrix: _Matrix, routes: _Routes, experts: Tensor, dtype: torch.dtype) -> Tensor:
-        library, threads, is_narrow = self.library, torch.get_num_threads(), dtype == torch.bfloat16
-        experts, numbers = experts.sort(stable=True)
+    def _by_blas(
+        self, out: Tensor, matrix: _Matrix, routes: _Routes, experts: Tensor, numbers: Tensor, is_narrow: bool
+    ) -> None:
+        library, threads, dtype = self.library, torch.get_num_threads(), torch.bfloat16 if is_narrow else torch.float32
         owners, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
         step = min(matrix.slabs, max(threads, _EXPANDED_ELEMENTS // (SLAB_ROWS * self._width)))
         floats = experts.new_empty(step * SLAB_ROWS, self._width, dtype=dtype)
-        out = experts.new_empty(routes.count, matrix.rows, dtype=torch.float32)
         for expert, same, own in zip(owners, experts.split(counts), numbers.split(counts), strict=True):
             if not 0 <= expert < matrix.experts:
                 out[own] = 0
@@ -110,16 +118,10 @@ class Product:
                 y = x @ floats[: slabs * SLAB_ROWS].T
                 place = (own.data_ptr(), len(y), first * SLAB_ROWS, y.shape[1])
                 library.place(matrix, y.data_ptr(), is_narrow, *place, out.data_ptr(), threads)
-        return out
-
-
-@functools.cache
-def _multiplies_bfloat16() -> bool:
-    return host.instruction_set() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
 
 
 @functools.cache
 def product_for(layout: str) -> Product | None:
-    parsed = parse_layout(layout)
-    library = host.library("products.cpp", _settings(parsed), host.instruction_set())
-    return None if library is None else Product(library, parsed)
+    parsed, instructions = parse_layout(layout), host.instruction_set()
+    library = host.library("products.cpp", _settings(parsed), instructions)
+    return None if library is None else Product(library, parsed, instructions)

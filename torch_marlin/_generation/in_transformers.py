@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention import Heads, LayerCache, Rotation
+from .._attention import LayerCache
+from .._cpu.replay import Replay
 from .._hf.experts import has_experts, require_transformers
 from .._runtime import driver
 from .._runtime.target import target_of
@@ -27,19 +28,6 @@ from .survey import Survey
 from .targets import bucket
 
 _UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "use_cache", "return_dict", "logits_to_keep"}
-
-
-def _next_logits(
-    model: Any, decoder: Decoder, ids: Tensor, positions: Tensor, caches: list[LayerCache], rotation: Rotation
-) -> Tensor:
-    def attend(cache: LayerCache, q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
-        return cache.decode(q, k, v, positions, heads)
-
-    x = layers.embed(model, ids)
-    for module, layer, cache in zip(model.get_decoder().layers, decoder.layers, caches, strict=True):
-        x = layers.run_attention(module, x, rotation, partial(attend, cache))
-        x = layers.run_block(module, layer, x)
-    return layers.logits_of(model, x)
 
 
 class _Step:
@@ -67,7 +55,8 @@ class _Step:
     def _run(self, model: Any, cache: Any) -> None:
         positions = cache.layers[0].cumulative_length.repeat(len(self.ids))
         caches = [LayerCache(own.keys, own.values, None) for own in cache.layers]
-        logits = _next_logits(model, self.decoder, self.ids, positions, caches, self._tables.of())
+        x = layers.run_step(model, self.decoder, caches, self._tables.of(), layers.embed(model, self.ids), positions)
+        logits = layers.logits_of(model, x)
         self.logits.resize_(logits.shape).copy_(logits)
         torch._foreach_add_([own.cumulative_length for own in cache.layers], 1)
 
@@ -83,7 +72,8 @@ class _GrowingStep:
         self._decoder, self._capacity, self._length = decoder, capacity, cache.get_seq_length()
         self._tables = Tables(model.config.get_text_config(), 1, capacity, decoder.angles, False, model.device)
         self._tables.fill(model.get_decoder().rotary_emb, [], 0)
-        self._caches, self._views = [], []
+        self._caches, self._replay = [], Replay()
+        self._views: list[Tensor] = []
         for own in cache.layers:
             batch, key_heads, _, width = own.keys.shape
             roomy = LayerCache.empty(own.keys, batch, key_heads, width, capacity, None)
@@ -98,7 +88,8 @@ class _GrowingStep:
 
     def run(self, model: Any, cache: Any, ids: Tensor) -> Tensor:
         positions = ids.new_full((len(ids),), self._length, dtype=torch.int64)
-        logits = _next_logits(model, self._decoder, ids, positions, self._caches, self._tables.of())
+        work = partial(layers.run_step, model, self._decoder, self._caches, self._tables.of())
+        logits = layers.logits_of(model, self._replay(work, layers.embed(model, ids), positions))
         self._length, self._views = self._length + 1, []
         for own, roomy in zip(cache.layers, self._caches, strict=True):
             own.keys, own.values = roomy.keys[:, :, : self._length], roomy.values[:, :, : self._length]
@@ -130,7 +121,7 @@ def _sees_every_key(inputs: dict[str, Any], length: int) -> bool:
     return positions is None or bool((positions == length).all())
 
 
-def _is_filled(cache: Any, layer_kind: type) -> bool:
+def _is_filled(cache: Any, layer_kind: Any) -> bool:
     return not cache.offloading and all(type(own) is layer_kind and own.is_initialized for own in cache.layers)
 
 
@@ -172,7 +163,7 @@ class _GrowingCall:
         capacity = bucket(length + 1, 256)
         with sessions.using(model, None) as (kept, surveys):
             decoder = _decoder_of(model, kept, surveys, len(inputs["input_ids"]), capacity)
-        return decoder and _GrowingStep(model, decoder, cache, capacity)
+        return None if decoder is None else _GrowingStep(model, decoder, cache, capacity)
 
 
 def _has_dynamic_cache(inputs: dict[str, Any]) -> bool:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._attention import Heads, Rotation
+from ..._attention import Heads, LayerCache, Rotation
 from ..._cuda.attention.decode_attention import attention_kernels
 from ..._cuda.attention.heads import HeadSettings
 from ..._cuda.gemm.rms_norm import RmsNorm
@@ -88,6 +89,19 @@ def run_block(module: Any, layer: Layer, x: Tensor) -> Tensor:
     if type(experts) is Experts:
         return experts(tokens, ids, weights, residual=residual).view(x.shape)
     return (residual + experts(tokens, ids.long(), weights.to(x.dtype))).view(x.shape)
+
+
+def run_step(
+    model: Any, decoder: Decoder, caches: list[LayerCache], rotation: Rotation, x: Tensor, positions: Tensor
+) -> Tensor:
+    """All layers, for new tokens from `positions` on."""
+
+    def attend(cache: LayerCache, q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
+        return cache.decode(q, k, v, positions, heads)
+
+    for module, layer, cache in zip(model.get_decoder().layers, decoder.layers, caches, strict=True):
+        x = run_block(module, layer, run_attention(module, x, rotation, partial(attend, cache)))
+    return x
 
 
 def head_counts(attention: Any) -> tuple[int, int]:

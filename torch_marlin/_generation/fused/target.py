@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._attention import Heads, LayerCache, Place
+from ..._cpu.replay import Replay
 from ..graphs import Graphs
 from ..prompts import Prompts
 from ..targets import Sizes, Taps, Target, bucket
@@ -57,6 +58,7 @@ class FusedTarget(Target):
         self._last_hidden = table.new_empty(batch, 1, table.shape[1])
         self._inputs: dict[int, Tensor] = {}  # of the captured passes, by width
         self._written = [0] * batch  # the positions that each request may have written since it started anew
+        self._replay = Replay()
 
     @property
     def nbytes(self) -> int:
@@ -97,6 +99,10 @@ class FusedTarget(Target):
         return last_tokens(x) if last_only else x
 
     def step(self, model: Any, ids: Tensor, positions: Tensor, taps: Taps | None) -> Tensor:
+        if taps is None:
+            work = partial(layers.run_step, model, self._decoder, self._caches, self._tables.of())
+            return layers.logits_of(model, self._replay(work, layers.embed(model, ids), positions))
+
         def attend(cache: LayerCache, q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
             return cache.decode(q, k, v, positions, heads)
 
