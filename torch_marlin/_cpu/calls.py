@@ -153,7 +153,7 @@ def floats(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None, residual
     if not _takes(out, tokens, row_by_row=False) or (library := _decoder()) is None:
         return False
     sizes = {"tokens": tokens, "rows": rows, "columns": columns}
-    return _run(library.float_product, _FloatsCall, (out,), (x, matrix, bias, residual), **sizes, scale=scale)
+    return _run(library.float_product, _FloatsCall, (out,), (x, matrix, bias, residual), (), **sizes, scale=scale)
 
 
 def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> bool:
