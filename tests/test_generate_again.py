@@ -90,6 +90,19 @@ def test_alternating_batches_keep_their_sessions(device, family):
     assert len(first) == 2 and max(memory[2:]) <= memory[1]
 
 
+@pytest.mark.parametrize(("batch", "left"), [(3, [2, 1, 3]), (8, [1, 8])])
+def test_a_large_cache_leaves_only_small_ones_beside_it(batch, left, monkeypatch):
+    model = small("qwen3_moe", "cpu")
+    for count in (2, 1):
+        ours(model, count * PROMPTS[:1], 2)
+    kept = sessions._kept[model]
+    of_one_request = kept.sessions[-1].nbytes
+    monkeypatch.setattr(sessions, "_MAX_IDLE_BYTES", 4 * of_one_request)
+    monkeypatch.setattr(sessions, "_IDLE_BYTES_BESIDE_A_LARGE_CACHE", of_one_request)
+    ours(model, batch * PROMPTS[:1], 2)
+    assert [session.setup.batch for session in kept.sessions] == left
+
+
 def test_threads(device):
     """On one model and on two, while others capture and while the main thread uses the device."""
     models = [small(family, device) for family in ("qwen3_moe", "deepseek_v3")]

@@ -29,6 +29,7 @@ from .survey import Survey
 from .targets import Sizes, Target, bucket, fixed_rope_length
 
 _MAX_IDLE_BYTES, _MAX_IDLE_SESSIONS = 1 << 30, 8
+_IDLE_BYTES_BESIDE_A_LARGE_CACHE = 1 << 28  # its prompts need the most scratch
 _MAX_LOOPS = 16
 
 
@@ -159,14 +160,20 @@ class Kept:
             return self._new(model, drafter, setup, roomy)
         return self.sessions.pop(self.sessions.index(fitting[0]))
 
-    def _new(self, model: Any, drafter: Drafter | None, setup: Setup, needed: int) -> Session:
-        while len(self.sessions) > _MAX_IDLE_SESSIONS or sum(each.nbytes for each in self.sessions) > _MAX_IDLE_BYTES:
+    def _shrink_to(self, nbytes: int) -> None:
+        while len(self.sessions) > _MAX_IDLE_SESSIONS or sum(each.nbytes for each in self.sessions) > nbytes:
             del self.sessions[0]
+
+    def _new(self, model: Any, drafter: Drafter | None, setup: Setup, needed: int) -> Session:
+        self._shrink_to(_MAX_IDLE_BYTES)
         fused = self.fused(model, setup)
         if model.device.type == "cuda" and model.dtype in HALF_DTYPES:
             decoder, index = fused if isinstance(fused, Decoder) else None, model.device.index
             driver.load(generation_kernels(model, decoder, drafter, model.dtype, target_of(index)), index)
-        return Session(model, drafter, setup, bucket(needed, 256), fused)
+        session = Session(model, drafter, setup, bucket(needed, 256), fused)
+        if session.nbytes > _MAX_IDLE_BYTES:
+            self._shrink_to(_IDLE_BYTES_BESIDE_A_LARGE_CACHE)
+        return session
 
 
 _kept: weakref.WeakKeyDictionary[torch.nn.Module, Kept] = weakref.WeakKeyDictionary()
