@@ -17,11 +17,11 @@ import torch_marlin as tm
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-def load(device: str) -> tuple[Any, Tensor]:
+def load(device: str, dtype: torch.dtype = torch.bfloat16) -> tuple[Any, Tensor]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     input_ids = AutoTokenizer.from_pretrained(MODEL)(topics["execmodel"], return_tensors="pt")["input_ids"][:, :1024]
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).to(device), input_ids.to(device)
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).to(device), input_ids.to(device)
 
 
 def perplexity(args: argparse.Namespace) -> None:
@@ -32,19 +32,21 @@ def perplexity(args: argparse.Namespace) -> None:
     print(f"perplexity {model(input_ids, labels=input_ids).loss.exp():.3f}")
 
 
-def speed(args: argparse.Namespace) -> None:
-    model, input_ids = load("cpu")
-
+def print_rates(name: str, model: Any, input_ids: Tensor) -> None:
     def seconds(count: int) -> float:
         start = time.perf_counter()
         model.generate(input_ids[:, :128], min_new_tokens=count, max_new_tokens=count, do_sample=False)
         return time.perf_counter() - start
 
-    for name in ("bf16", "int4"):
-        if name == "int4":
-            tm.quantize_model(model, name, linears=True, progress=False)
-        _, first, whole = map(seconds, (2, 1, 17))
-        print(f"{name}: prefill {128 / first:.0f}, decoding {16 / (whole - first):.1f} tokens a second")
+    _, first, whole = map(seconds, (2, 1, 17))
+    print(f"{name}: prefill {128 / first:.0f}, decoding {16 / (whole - first):.1f} tokens a second")
+
+
+def speed(args: argparse.Namespace) -> None:
+    print_rates("float32", *load("cpu", torch.float32))
+    model, input_ids = load("cpu")
+    print_rates("bf16", model, input_ids)
+    print_rates("int4", tm.quantize_model(model, "int4", linears=True, progress=False), input_ids)
 
 
 def record_layer(args: argparse.Namespace) -> None:
