@@ -1,4 +1,7 @@
-"""Compiling needs no GPU, so every kernel family is built here for every architecture."""
+"""Compiling needs no GPU, so every kernel family is built here for every architecture.
+
+Formats take turns at the `wgmma` tiles. TORCH_MARLIN_TEST_EVERY_TILE=1 builds each of them with all.
+"""
 
 import os
 import re
@@ -14,6 +17,7 @@ from generating import packed
 from reference import SCHEMES, Layer, Scheme, random_weight
 
 import torch_marlin as tm
+from torch_marlin._cuda.gemm.grouped_gemm import GroupedGemm
 from torch_marlin._cuda.gemm.sum_routes import SumParams, SumRoutes
 from torch_marlin._cuda.quantize.per_token_group_quant import PerTokenGroupQuant
 from torch_marlin._cuda.sampling.markov_scores import MarkovScores
@@ -35,6 +39,9 @@ TARGETS = [
     Target("sm_120", 170, 101376),
 ]
 SMALL = SumRoutes(torch.float16)
+EVERY_TILE = os.environ.get("TORCH_MARLIN_TEST_EVERY_TILE") == "1"
+FP8_SCHEMES = [Scheme("fp8", 128, scale_dtype=torch.float32), Scheme("int4", 128), Scheme("mxfp4")]
+FP8_TOKEN_SCHEMES = [Scheme("int4", 32, zeros=True), Scheme("mxfp4"), Scheme("mxfp8")]
 
 
 def assert_compiles_cleanly(needed, arch):
@@ -44,6 +51,14 @@ def assert_compiles_cleanly(needed, arch):
         assert re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log) == ["0", "0"], f"{spec}\n{log}"
         assert "Performance Loss" not in log and "warning" not in log, f"{spec}\n{log}"
         assert b"__cuda_syscall" not in binary, f"{spec} calls into the driver, which is slow and takes gigabytes"
+
+
+def in_turn(needed, turn, turns):
+    """All quick kernels, and this turn's share of those with `wgmma`, which take seconds each."""
+    needed = list(dict.fromkeys(needed))
+    slow = [spec for spec in needed if isinstance(spec, GroupedGemm) and spec.tile.wgmma_steps]
+    share = slow if EVERY_TILE else slow[turn % turns :: turns]
+    return [spec for spec in needed if spec not in slow] + share
 
 
 def layer_kernels(scheme, dtype, chosen, **options):
@@ -64,24 +79,24 @@ def test_every_format(index, scheme):
     """On Hopper, where the tiles press hardest on the registers; dtypes and activations take turns."""
     activation = ("silu", "gelu", "relu2", "swiglu_oai", "gelu_tanh")[index % 5]
     dtype = (torch.bfloat16, torch.float16)[index % 2]
-    assert_compiles_cleanly(layer_kernels(scheme, dtype, TARGETS[2], activation=activation), "sm_90a")
+    needed = layer_kernels(scheme, dtype, TARGETS[2], activation=activation)
+    assert_compiles_cleanly(in_turn(needed, index // 2, turns=4), "sm_90a")  # so each tile meets both dtypes
 
 
 @pytest.mark.parametrize("chosen", TARGETS[1:], ids=lambda chosen: chosen.arch)
-@pytest.mark.parametrize(
-    "scheme", [Scheme("fp8", 128, scale_dtype=torch.float32), Scheme("int4", 128), Scheme("mxfp4")], ids=str
-)
+@pytest.mark.parametrize("scheme", FP8_SCHEMES, ids=str)
 def test_fp8_activations(chosen, scheme):
     module = Layer("cpu", 1, scheme=scheme, activation_format="fp8").module
-    assert_compiles_cleanly(kernels_of(module, torch.bfloat16, chosen), chosen.arch)
+    needed = kernels_of(module, torch.bfloat16, chosen)
+    assert_compiles_cleanly(in_turn(needed, FP8_SCHEMES.index(scheme), turns=2), chosen.arch)
 
 
 @pytest.mark.parametrize("chosen", TARGETS[1:], ids=lambda chosen: chosen.arch)
-@pytest.mark.parametrize("scheme", [Scheme("int4", 32, zeros=True), Scheme("mxfp4"), Scheme("mxfp8")], ids=str)
+@pytest.mark.parametrize("scheme", FP8_TOKEN_SCHEMES, ids=str)
 def test_fp8_with_one_scale_a_token(chosen, scheme):
     layer = tm.nn.Linear(random_weight((8, 256), scheme)[0], activation_format="fp8_token")
-    needed = kernels_of(layer, torch.bfloat16, chosen)
-    assert_compiles_cleanly([spec for spec in needed if spec.min_capability == 89], chosen.arch)
+    needed = [spec for spec in kernels_of(layer, torch.bfloat16, chosen) if spec.min_capability == 89]
+    assert_compiles_cleanly(in_turn(needed, FP8_TOKEN_SCHEMES.index(scheme), turns=2), chosen.arch)
 
 
 @pytest.mark.parametrize("chosen", TARGETS, ids=lambda chosen: chosen.arch)
