@@ -28,6 +28,8 @@ for scheme in (Scheme(), Scheme("int8", 32, zeros=True, orders=2)):
     layer = awkward_layer("cuda", scheme)
     for tokens in token_counts("cuda"):
         gradients(adapted(layer)[0], *layer.inputs(tokens), *random_factors(layer, (3, 17)))
+    gradients(layer.module, *layer.inputs(150))
+    gradients(adapted(layer)[0], *layer.inputs(2500), *random_factors(layer, (3, 17)))  # several runs an expert
 
 layer = Layer("cuda", 128, 2048, 32)
 layer.module(*layer.inputs(4096))  # so many items that the teams claim them, and the sum takes sections

@@ -62,7 +62,7 @@ def in_turn(needed, turn, turns):
 
 
 def layer_kernels(scheme, dtype, chosen, **options):
-    modules = Layer("cpu", 1, scheme=scheme, **options).module, tm.nn.Linear(random_weight((8, 256), scheme)[0])
+    modules = Layer("cpu", 1, scheme=scheme, **options).module.eval(), tm.nn.Linear(random_weight((8, 256), scheme)[0])
     return [spec for module in modules for spec in kernels_of(module, dtype, chosen)]
 
 
@@ -136,7 +136,7 @@ def test_nvcc_builds_the_same_sources():
 
 def test_routing_weights_on_the_input():
     for options in ({}, {"activation_format": "fp8"}):
-        module = Layer("cpu", 1, scheme=Scheme("int4", 128), apply_router_weight_on_input=True, **options).module
+        module = Layer("cpu", 1, scheme=Scheme("int4", 128), apply_router_weight_on_input=True, **options).module.eval()
         needed = [spec for spec in kernels_of(module, torch.bfloat16, TARGETS[2]) if "gain='input'" in repr(spec)]
         assert_compiles_cleanly(needed, "sm_90a")
 

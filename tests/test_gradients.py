@@ -145,10 +145,50 @@ def test_adapters(device, scheme, turn, ranks, options):
         assert_same_gradients(ours, plain, x, ids, weights, *factors)
 
 
+@pytest.mark.parametrize("counts", [(1, 513, 0, 1600), (512, 1024, 1025, 511)], ids=str)
+def test_adapters_on_popular_experts(device, counts):
+    """On CUDA an expert's positions go in runs of 512."""
+    layer = Layer(device, 4, 288, 288)
+    x, _, weights = layer.inputs(sum(counts), dtype=dtype_for(device))
+    ids = torch.arange(4).repeat_interleave(torch.tensor(counts))[torch.randperm(len(x)), None].to(device)
+    assert_same_gradients(*adapted(layer), x, ids, weights[:, :1], *random_factors(layer, (18, 3)))
+
+
+@pytest.mark.parametrize("options", [{}, {"apply_router_weight_on_input": True}], ids=str)
+def test_kept_products_change_no_bit(device, options, monkeypatch):
+    """In `eval` mode the backward pass computes them again."""
+    monkeypatch.setattr(rules, "CHUNK_TOKENS", 700)
+    layer = awkward_layer(device, Scheme(), **options)
+    for tokens in (1, 33, *token_counts(device), 703):
+        x, ids, weights = layer.inputs(tokens, dtype=dtype_for(device))
+        with torch.no_grad():
+            want = layer.module(x, ids, weights, residual=x)
+        assert torch.equal(layer.module.train()(x.requires_grad_(), ids, weights, residual=x), want)
+        kept, again = (gradients(layer.module.train(mode), x, ids, weights) for mode in (True, False))
+        assert all(map(torch.equal, kept, again))
+
+
+def test_only_training_mode_keeps_the_products():
+    layer = Layer("cpu", 4, 128, 256)
+    x, ids, weights = layer.inputs(50)
+
+    def saved_bytes(module):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.nbytes), lambda _: None):
+            module(x.requires_grad_(), ids, weights)
+        return sum(sizes)
+
+    assert saved_bytes(layer.module.train()) - saved_bytes(layer.module.eval()) == ids.numel() * 2 * 256 * 2
+    program = torch.export.export(layer.module.train(), (x, ids, weights))
+    assert [node.target for node in program.graph.nodes if node.op == "call_function"] == [
+        torch.ops.marlin.fused_moe.default
+    ]
+
+
 def test_a_batch_in_pieces(device, monkeypatch):
-    monkeypatch.setattr(rules, "CHUNK_TOKENS", 100)
+    monkeypatch.setattr(rules, "CHUNK_TOKENS", 1500)
     layer = awkward_layer(device, Scheme())
-    x, ids, weights = layer.inputs(250, dtype=dtype_for(device))
+    x, ids, weights = layer.inputs(3050, dtype=dtype_for(device))
     assert_same_gradients(*adapted(layer), x, ids, weights.to(x.dtype), *random_factors(layer, (4, 4)))
 
 

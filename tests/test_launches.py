@@ -102,8 +102,8 @@ def test_backward_passes(card):
         gradients(step, x, gains, *factors)
     names = [launch.spec.name for launch in stand_in.launches]
     transposed = [each.spec.variant.transposed for each in stand_in.launches if each.spec.name == "grouped_gemm"]
-    assert transposed[-5:] == [True, True, True, False, True]
-    assert (names.count("factor_gradient"), names.count("low_rank_terms")) == (4, 4)
+    assert transposed == [False] * 3 + [True] * 4
+    assert (names.count("factor_products"), names.count("transpose_factor")) == (6, 4)
 
 
 def test_no_fp8_on_an_a100():
@@ -212,11 +212,17 @@ def test_a_repeated_backward_pass_keeps_its_scratch_apart(monkeypatch):
         planned = stand_in.take()
         monkeypatch.setattr(Chain, "launch", None)
         gradients(adapted(layer)[0], *calls[1])
-    for launches in (planned[-20:], stand_in.launches[-20:]):
-        written = [each.params["output.data"] for each in launches if each.spec.name == "grouped_gemm"]
-        assert len(set(written)) == 3 and launches[-6].params["x.data"] == written[1]
-        sort = next(each.params for each in launches if each.spec.name == "sort_routes")
-        assert sort["positions"] - sort["gains"] == 4 * 600 and launches[-5].params["positions"] == sort["positions"]
+    for launches in (planned, stand_in.launches):
+        products = [each.params for each in launches if each.spec.name == "grouped_gemm"][-3:]
+        written = [each["output.data"] for each in products]
+        assert len(set(written[1:])) == 2
+        last = {each.spec.name: each.params for each in launches}
+        assert last["activation_backward"]["products"] == next(
+            filter(None, (each.params.get("kept") for each in launches))
+        )
+        assert last["activation_backward"]["of_products"] == products[2]["x.data"] not in written[1:]
+        assert last["sort_routes"]["positions"] - last["sort_routes"]["gains"] == 4 * 600
+        assert last["sum_routes"]["positions"] == last["sort_routes"]["positions"]
 
 
 def test_a_call_that_launches_nothing_can_come_again():

@@ -2,8 +2,8 @@
 //
 // In:  `products`, the first product without gain or bias, with gate and up in turn;
 //      `inner`, the output's gradient through the second product, without gain.
-// Out: in `products` their gradient; in `of_gains` that of the route's weight; and on request, in `inner`, the
-//      activations times the gain that follows them.
+// Out: in `of_products`, which may be `products`, their gradient; in `of_gains` that of the route's weight; and on
+//      request, in `inner`, the activations times the gain that follows them.
 #include "gemm/epilogue.cuh"
 #include "routing/routing.cuh"
 #include "settings.cuh"
@@ -13,10 +13,11 @@ using H = E::H;
 
 struct Params {
   Routing routing;
-  const int* positions;  // by route
-  uint4* products;       // by position
-  Output inner;          // by position
-  const u16* of_out;     // by token
+  const int* positions;   // by route
+  const uint4* products;  // by position
+  uint4* of_products;
+  Output inner;       // by position
+  const u16* of_out;  // by token
   i64 of_out_stride;
   const void* first_bias;  // [experts, rows] with the gate's first, or null
   const void* second_bias;
@@ -91,7 +92,8 @@ extern "C" __global__ void __launch_bounds__(128) activation_backward(const __gr
   float of_gain = 0.0f;
   for (int column = 8 * lane_id(); position >= 0 && column < width; column += 8 * 32) {
     const i64 chunk = (i64(position) * width + column) / 8;
-    uint4 *inner = reinterpret_cast<uint4*>(p.inner.data) + chunk, *products = p.products + kParts * chunk;
+    uint4* inner = reinterpret_cast<uint4*>(p.inner.data) + chunk;
+    const uint4* products = p.products + kParts * chunk;
     const Eight<H> of_activation(__ldcg(inner));
     Eight<H> parts[2] = {Eight<H>(__ldcg(products)), Eight<H>(__ldcg(products + kParts - 1))};
     float biases[8 * kParts], activations[8];
@@ -111,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(128) activation_backward(const __gr
       if (E::kGated) up = gain * of_up;
     }
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) products[part] = Eight<H>::pack(parts[part].values);
+    for (int part = 0; part < kParts; ++part) p.of_products[kParts * chunk + part] = Eight<H>::pack(parts[part].values);
     if (p.keeps_activations) *inner = Eight<H>::pack(activations);
   }
   if (E::kGain == Gain::output && p.second_bias && position >= 0)

@@ -1,11 +1,11 @@
 // Low-rank terms on the experts' products. Expert e adds b[e]^T a[e] to its matrix, and that product is never formed:
 //
-//   terms  = scale * x a^T         low_rank_terms.cu
+//   terms  = scale * x a^T         factor_products.cu
 //   y     += terms b               in the grouped product's epilogue
-//   of b   = terms^T (of y)        factor_gradient.cu
+//   of b   = terms^T (of y)        factor_products.cu
 //
-// The backward pass is the same three with a and b exchanged. Terms are by position, and padded with zeros to a
-// multiple of kRankStep.
+// The backward pass is the same three with a and b exchanged, and reads the gradient of y once for two of them. Terms
+// are by position, and padded with zeros to a multiple of kRankStep.
 #pragma once
 
 #include "common/half.cuh"

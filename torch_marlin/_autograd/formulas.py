@@ -4,10 +4,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from ..meta.adapters import FACTORS
 from ..meta.registry import gradient
+from ..meta.training import FACTORS, Kept
 from .kernel import Gradients
+
+
+def _call(overload: Any, *args: Any) -> Any:
+    """Where nothing differentiates a backward pass, its op's autograd kernel would only cost a trip through Python."""
+    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        return overload(*args)
+    with torch._C._AutoDispatchBelowAutograd():
+        return overload(*args)
 
 
 @gradient
@@ -19,9 +28,13 @@ def fused_moe(of_out: Tensor, arguments: dict[str, Any], integers: list[Tensor])
 
 
 @gradient
+def _keeping_moe(of_out: Tensor, arguments: dict[str, Any], integers: list[Tensor]) -> Gradients:
+    return _adapted_moe(of_out, arguments, integers)
+
+
+@gradient
 def _adapted_moe(of_out: Tensor, arguments: dict[str, Any], integers: list[Tensor]) -> Gradients:
-    terms = integers or (None, None)
-    found = torch.ops.marlin._fused_moe_backward(of_out, *terms, **arguments)
+    found = _call(torch.ops.marlin._fused_moe_backward.default, of_out, *Kept(*integers), *arguments.values())
     return dict(zip(("x", "topk_weights", *FACTORS), found, strict=True), residual=of_out)
 
 
@@ -35,7 +48,8 @@ def moe_wna16_marlin_gemm(of_out: Tensor, arguments: dict[str, Any], integers: l
 
 @gradient
 def marlin_gemm(of_out: Tensor, arguments: dict[str, Any], integers: list[Tensor]) -> Gradients:
-    of_x = torch.ops.marlin._marlin_gemm_backward(of_out, arguments["x"], arguments["weight"], arguments["layout"])
+    x, weight, layout = arguments["x"], arguments["weight"], arguments["layout"]
+    of_x = _call(torch.ops.marlin._marlin_gemm_backward.default, of_out, x, weight, layout)
     if (bias := arguments["bias"]) is None:
         return {"x": of_x}
     return {"x": of_x, "bias": of_out.reshape(-1, len(bias)).sum(0, dtype=torch.float32).to(bias.dtype)}

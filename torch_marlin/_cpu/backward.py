@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import _activations
-from ..meta.adapters import AdaptedMoe, LowRank
 from ..meta.products import GroupedProduct
 from ..meta.registry import on_cpu
+from ..meta.training import KEPT_TENSORS, AdaptedMoe, LowRank
 from .low_rank import factors_of, gate_first
 from .products import by_expert, expand, routes_in_tables
 from .routing import local_experts
@@ -40,10 +40,8 @@ class _Projection:
 
 
 @on_cpu
-def _fused_moe_backward(
-    out: Sequence[Tensor], gradient: Tensor, gate_up_terms: Any, down_terms: Any, *args: Any
-) -> None:
-    call, first_update, second_update = AdaptedMoe.of(*args)
+def _fused_moe_backward(out: Sequence[Tensor], gradient: Tensor, *args: Any) -> None:
+    call, first_update, second_update, _ = AdaptedMoe.of(*args[KEPT_TENSORS:])
     settings = _activations.resolve(call.activation, call.alpha, call.limit)
     for each in out:
         each.zero_()

@@ -10,9 +10,9 @@ from torch.nn.functional import pad
 from .. import _activations
 from .._weights.formats import FP8_BLOCK
 from .._weights.scales import scale_values
-from ..meta.adapters import AdaptedMoe
 from ..meta.experts import FusedMoe
 from ..meta.registry import on_cpu
+from ..meta.training import AdaptedMoe
 from . import calls
 from .low_rank import add_low_rank
 from .products import project_folded, project_routes
@@ -88,11 +88,13 @@ def fused_moe(out: Tensor, call: FusedMoe) -> None:
 
 
 @on_cpu
+def _keeping_moe(outs: Sequence[Tensor], call: FusedMoe) -> None:
+    fused_moe(outs[-1], call)
+
+
+@on_cpu
 def _adapted_moe(outs: Sequence[Tensor], *args: Any) -> None:
-    *terms, out = outs
-    for unused in terms:
-        unused.zero_()
-    _run(out, AdaptedMoe.of(*args))
+    _run(outs[-1], AdaptedMoe.of(*args))
 
 
 @on_cpu

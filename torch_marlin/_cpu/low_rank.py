@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .._weights.layout import parse_layout
-from ..meta.adapters import LowRank
+from ..meta.training import LowRank
 from .products import by_expert
 
 

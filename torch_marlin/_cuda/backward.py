@@ -1,7 +1,7 @@
 """The backward passes of the three products: which kernels run, and in what order."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,27 +13,37 @@ from .._runtime.repeats import Work
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from .._weights.layout import parse_layout
-from ..meta.adapters import AdaptedMoe
 from ..meta.products import GroupedProduct
 from ..meta.registry import on_cuda, on_cuda_repeating
-from .fused_moe import Layer, pieces_of
+from ..meta.training import KEPT_TENSORS, AdaptedMoe, Kept
 from .gemm.activation_backward import ActivationBackward, ActivationParams
 from .gemm.grouped_gemm import GroupedGemm, Variant
 from .gemm.operands import EpilogueSettings, FormatSettings, Tokens, Weights
 from .gemm.reorder_columns import ReorderColumns, in_stored_order, reorder_columns, restore_columns
 from .gemm.sum_routes import SumRoutes, sum_routes
+from .layer import Layer, pieces_of
 from .low_rank.convert_floats import ConvertFloats, convert_floats
 from .low_rank.factor import Addend
-from .low_rank.factor_gradient import FactorGradient
-from .low_rank.low_rank_terms import LowRankTerms
-from .low_rank.transpose_factor import TransposeFactor
-from .low_rank.updates import UpdateGradient
+from .low_rank.factor_products import Rows
+from .low_rank.updates import UpdateGradient, update_kernels
 from .routing.adopt_tables import AdoptTables, adopt_tables
 from .routing.routing import NO_ROUTING, RoutingParams
 from .routing.sort_routes import SortRoutes, sort_routes
 from .routing.tables import Tables
-from .tensors import aligned_rows, as_rows, contiguous
+from .tensors import aligned_rows, as_rows
 from .tuning import rules
+
+
+class _Routes(NamedTuple):
+    """Which rows go with which expert."""
+
+    routing: RoutingParams = NO_ROUTING
+    tables: Tables | None = None  # None for one matrix
+    sources: Pointer = None  # by position: the row that is read, if it is not the position itself
+    targets: Pointer = None  # and the one that is written
+
+
+_DENSE = _Routes()
 
 
 class TransposedPlan:
@@ -53,14 +63,10 @@ class TransposedPlan:
         out: Tensor,
         of_y: Tokens,
         weights: Weights,
-        tables: Tables | None = None,
-        *,
-        routing: RoutingParams = NO_ROUTING,
-        sources: Pointer = None,
-        targets: Pointer = None,
+        routes: _Routes = _DENSE,
         addend: Addend | None = None,
     ) -> None:
-        """`out` is by position unless there are `targets`. `routing` gives each row's expert."""
+        routing, tables, sources, targets = routes
         stored = out
         if self.layout.orders:
             stored = chain.empty(out, len(out), self.layout.stored_columns)
@@ -74,7 +80,7 @@ class TransposedPlan:
 
 
 class ExpertsBackwardPlan:
-    """The first product runs again, and then both transposed."""
+    """Both products transposed. The first also runs again, unless the forward pass kept it."""
 
     def __init__(
         self,
@@ -90,13 +96,13 @@ class ExpertsBackwardPlan:
         self.up, self.down = (TransposedPlan(target, dtype, each, adapted) for each in (gate_up_layout, down_layout))
         layout, plain = self.up.layout, EpilogueSettings(dtype, gain="output")
         format = FormatSettings.of(layout, dtype)
-        self._again = GroupedGemm.family(layout, format, plain, target, Variant(adapted=adapted))
+        self._again = [] if adapted else GroupedGemm.family(layout, format, plain, target)
         gain = "input" if weights_on_input else "output"
         self._activation = ActivationBackward(EpilogueSettings(dtype, activation, gain))
         self.specs: list[Spec] = [*self.up.specs, *self.down.specs, *reversed(self._again)]
         self.specs += [self._activation, SortRoutes(), SumRoutes(dtype), ConvertFloats()]
         if adapted:
-            self.specs += [LowRankTerms(dtype), FactorGradient(dtype), TransposeFactor()]
+            self.specs += update_kernels(dtype)
 
     def run(
         self,
@@ -112,26 +118,23 @@ class ExpertsBackwardPlan:
         first, second = layer.up_update, layer.down_update
         of_first, of_second = of_updates
         which = rules.pick_grouped(self.up.tiles, routing.routes, routing.global_experts)
-        tables = sort_routes(chain, routing, self.up.tiles[which].max_tokens, of_x, in_order=layer.is_adapted)
+        tables = sort_routes(chain, routing, self.up.tiles[which].max_tokens, of_x, in_order=layer.needs_order)
 
         inner = Tokens(chain.empty(of_x, routing.routes, self.down.layout.columns))
-        back_second = second and second.backward(chain, of_out, tables.sources, tables)
-        self.down.launch(
-            chain,
-            which,
-            inner.values,
-            of_out,
-            layer.down,
-            tables,
-            routing=routing,
-            sources=tables.sources,
-            addend=back_second,
-        )
-        products = self._first_products(chain, which, x, routing, layer.up, tables, first and first.kept)
+        back_first = back_second = None
+        if second and of_second:
+            gains = None if self.weights_on_input else tables.gains  # `activations` have them, and its terms do not
+            back_second = of_second.through_b(chain, second, Rows(of_out, tables, tables.sources), gains)
+        by_token = _Routes(routing, tables, tables.sources)
+        self.down.launch(chain, which, inner.values, of_out, layer.down, by_token, back_second)
+        of_products = Tokens(chain.empty(of_x, routing.routes, self.up.layout.rows))
+        if layer.products is None:
+            self._multiply_again(chain, which, of_products, x, layer.up, routing, tables)
         params = ActivationParams(
             routing=routing,
             positions=tables.positions,
-            products=products.values,
+            products=of_products.values if layer.products is None else layer.products,
+            of_products=of_products.values,
             inner=inner.as_output(*layer.settings),
             of_out=of_out.values,
             of_out_stride=of_out.values.stride(0),
@@ -144,53 +147,31 @@ class ExpertsBackwardPlan:
             keeps_activations=second is not None,
         )
         self._activation.launch(chain, params)
-        of_products, activations = products, inner
+        activations = inner
 
-        if second and of_second and back_second:
-            gains = None if self.weights_on_input else tables.gains  # `activations` have them, and its terms do not
-            of_second.add(chain, "a", back_second.terms, activations, None, tables)
-            of_second.add(chain, "b", second.terms, of_out, tables.sources, tables, gains)
-        back_first = first and first.backward(chain, of_products, None, tables)
-        if first and of_first and back_first:
-            of_first.add(chain, "b", first.terms, of_products, None, tables)
-            of_first.add(chain, "a", back_first.terms, x, tables.sources, tables)
+        if of_second and back_second:
+            of_second.through_a(chain, back_second, Rows(activations, tables))
+        if first and of_first:
+            back_first = of_first.through_b(chain, first, Rows(of_products, tables))
+            of_first.through_a(chain, back_first, Rows(x, tables, tables.sources))
         routes = chain.empty(of_x, routing.routes, of_x.shape[1])
-        self.up.launch(chain, which, routes, of_products, layer.up, tables, routing=routing, addend=back_first)
+        self.up.launch(chain, which, routes, of_products, layer.up, _Routes(routing, tables), back_first)
         sum_routes(chain, of_x, routes, tables.positions, None)
 
-    def _first_products(
-        self,
-        chain: Chain,
-        which: int,
-        x: Tokens,
-        routing: RoutingParams,
-        up: Weights,
-        tables: Tables,
-        addend: Addend | None,
-    ) -> Tokens:
+    def _multiply_again(
+        self, chain: Chain, which: int, out: Tokens, x: Tokens, up: Weights, routing: RoutingParams, tables: Tables
+    ) -> None:
         """Without gain or bias."""
-        products, sources = Tokens(chain.empty(x.values, routing.routes, up.layout.rows)), tables.sources
+        sources: Pointer = tables.sources
         if up.layout.orders:
-            x = reorder_columns(chain, x, up, routing, routing.top_k, tables.positions)
+            x, sources = reorder_columns(chain, x, up, routing, routing.top_k, tables.positions), None
         unbiased = Weights("gate_up", up.packed, up.layout, None)
-        self._again[which].launch(
-            chain,
-            self.target,
-            products.as_output(),
-            x,
-            unbiased,
-            tables,
-            sources=None if up.layout.orders else sources,
-            addend=addend,
-        )
-        return products
+        self._again[which].launch(chain, self.target, out.as_output(), x, unbiased, tables, sources=sources)
 
 
 @on_cuda_repeating
-def _fused_moe_backward(
-    out: Sequence[Tensor], gradient: Tensor, gate_up_terms: Tensor | None, down_terms: Tensor | None, *args: Any
-) -> Work | None:
-    given = AdaptedMoe.of(*args)
+def _fused_moe_backward(out: Sequence[Tensor], gradient: Tensor, *args: Any) -> Work | None:
+    kept, given = Kept(*args[:KEPT_TENSORS]), AdaptedMoe.of(*args[KEPT_TENSORS:])
     call, (of_x, of_weights), chain = given.layer, out[:2], Chain(gradient.get_device())
     settings = (call.gate_up_layout, call.down_layout, call.activation, call.apply_router_weight_on_input)
     plan = driver.loaded_plan(ExpertsBackwardPlan, of_x.get_device(), of_x.dtype, *settings, given.has_updates)
@@ -199,7 +180,7 @@ def _fused_moe_backward(
             each.zero_()
         return None
     x, of_out = aligned_rows(call.x), aligned_rows(gradient)
-    layer = Layer.of(chain, given, (contiguous(gate_up_terms), contiguous(down_terms)), of_x.dtype)
+    layer = Layer.of(given, kept, of_x.dtype)
     is_wide = of_weights.dtype == torch.float32
     of_gains = of_weights if is_wide else chain.empty(of_x, *of_weights.shape, dtype=torch.float32)
     of_updates = [
@@ -240,17 +221,7 @@ def _moe_wna16_marlin_gemm_backward(out: tuple[Tensor, Tensor], gradient: Tensor
         chain, which = Chain(of_x.get_device()), rules.first_holding(plan.tiles, call.block_size)
         tables = adopt_tables(chain, call, plan.tiles[which].max_tokens, routes_per_row=1, owners=owners)
         routing = RoutingParams.of(owners, None, None, experts)
-        plan.launch(
-            chain,
-            which,
-            of_rows,
-            of_y,
-            weights,
-            tables,
-            routing=routing,
-            sources=tables.sources,
-            targets=tables.targets,
-        )
+        plan.launch(chain, which, of_rows, of_y, weights, _Routes(routing, tables, tables.sources, tables.targets))
     by_token = of_rows.view(len(of_x), call.top_k, of_x.shape[1])
     if call.topk_weights is None:
         of_gains.zero_()

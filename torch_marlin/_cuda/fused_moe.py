@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _activations
 from .._runtime import driver
 from .._runtime.chain import Chain
 from .._runtime.params import Pointer
@@ -14,19 +13,18 @@ from .._runtime.repeats import Work
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from .._weights.layout import parse_layout
-from ..meta.adapters import AdaptedMoe
 from ..meta.experts import FusedMoe
 from ..meta.registry import on_cuda_repeating
+from ..meta.training import AdaptedMoe, Kept
 from .gemm.few_tokens import FewTokens
 from .gemm.fusion import ResidualParams
 from .gemm.grouped_gemm import GroupedGemm, OverlapParams, Variant
-from .gemm.operands import EpilogueSettings, FormatSettings, Tokens, Weights
+from .gemm.operands import EpilogueSettings, FormatSettings, Tokens
 from .gemm.reorder_columns import ReorderColumns, reorder_columns
 from .gemm.sum_routes import NO_REPORTS, Reports, SumRoutes, sum_routes
-from .low_rank.convert_floats import ConvertFloats
-from .low_rank.low_rank_terms import LowRankTerms
-from .low_rank.transpose_factor import TransposeFactor
-from .low_rank.updates import Update
+from .layer import Layer, pieces_of
+from .low_rank.factor_products import Rows
+from .low_rank.updates import update_kernels
 from .quantize.quantize_rows import QuantizeRows, quantize_rows
 from .quantize.quantize_tokens import QuantizeTokens, quantize_tokens
 from .routing.routing import RoutingParams
@@ -36,44 +34,6 @@ from .tensors import aligned, aligned_rows
 from .tuning import rules
 from .tuning.tables import table_for
 from .tuning.tiles import WHOLE
-
-
-class Layer(NamedTuple):
-    up: Weights
-    down: Weights
-    settings: tuple[float, float]  # the activation's alpha and limit
-    up_update: Update | None
-    down_update: Update | None
-
-    @staticmethod
-    def of(chain: Chain, given: AdaptedMoe, terms: Sequence[Tensor | None], dtype: torch.dtype) -> "Layer":
-        call = given.layer
-        return Layer(
-            up=Weights("gate_up", call.gate_up, parse_layout(call.gate_up_layout), call.gate_up_bias),
-            down=Weights("down", call.down, parse_layout(call.down_layout), call.down_bias),
-            settings=_activations.resolve(call.activation, call.alpha, call.limit),
-            up_update=Update.of(chain, given.gate_up, terms[0], dtype),
-            down_update=Update.of(chain, given.down, terms[1], dtype),
-        )
-
-    @property
-    def is_adapted(self) -> bool:
-        return bool(self.up_update or self.down_update)
-
-    def for_tokens(self, part: slice) -> "Layer":
-        up_update, down_update = (each and each.for_tokens(part) for each in (self.up_update, self.down_update))
-        return self._replace(up_update=up_update, down_update=down_update)
-
-
-def pieces_of(call: FusedMoe) -> list[tuple[slice, RoutingParams]]:
-    """The tokens that go together, and their routing. Empty if no route can have an expert."""
-    experts, ids, weights = len(call.gate_up), call.topk_ids, call.topk_weights
-    if not (ids.numel() and experts and (call.expert_map is None or len(call.expert_map))):
-        return []
-    if len(ids) <= rules.CHUNK_TOKENS:
-        return [(slice(None), RoutingParams.of(ids, weights, call.expert_map, experts))]
-    parts = [slice(start, start + rules.CHUNK_TOKENS) for start in range(0, len(ids), rules.CHUNK_TOKENS)]
-    return [(part, RoutingParams.of(ids[part], weights[part], call.expert_map, experts)) for part in parts]
 
 
 class _Sorted(NamedTuple):
@@ -100,6 +60,7 @@ class ExpertsPlan:
         activation_format: str | None,
         weights_on_input: bool,
         adapted: bool = False,
+        keeps: bool = False,
     ) -> None:
         fp8, self.folded = activation_format == "fp8", activation_format == "fp8_token"
         if activation_format:
@@ -111,7 +72,8 @@ class ExpertsPlan:
             dtype, activation, "input" if weights_on_input else "none", "fp8" if fp8 else "rows"
         )
         weighting = EpilogueSettings(dtype, gain="output")
-        self._grouped_up = GroupedGemm.family(up, up_format, activating, target, Variant(adapted=adapted))
+        first = Variant(adapted=adapted, keeps=keeps or adapted)  # one build serves an adapter in and out of training
+        self._grouped_up = GroupedGemm.family(up, up_format, activating, target, first)
         self._grouped_down = GroupedGemm.family(down, down_format, weighting, target, Variant(adapted=adapted))
         self._tiles = [spec.tile for spec in self._grouped_up]
         # The slowest to compile come first.
@@ -137,7 +99,7 @@ class ExpertsPlan:
         if self.folded:
             self.specs.append(QuantizeRows(dtype))
         if adapted:
-            self.specs += [LowRankTerms(dtype), TransposeFactor(), ConvertFloats()]
+            self.specs += update_kernels(dtype)
 
     def _empty_inner(self, chain: Chain, routes: int, like: Tensor) -> Tokens:
         if self.fp8:
@@ -171,7 +133,7 @@ class ExpertsPlan:
             x = quantize_tokens(chain, x, self.dtype, release_first=True)
         elif self.folded:
             x = quantize_rows(chain, x, release_first=True)
-        tables = sort_routes(chain, routing, self._tiles[which].max_tokens, out, in_order=layer.is_adapted)
+        tables = sort_routes(chain, routing, self._tiles[which].max_tokens, out, in_order=layer.needs_order)
         work = _Sorted(chain, routing, tables, layer, which, self._band_reports(routing, tables, layer, which))
         routes, reports = self._second_product(work, self._first_product(work, x, out))
         sum_routes(chain, out, routes, tables.positions, residual, reports)
@@ -184,7 +146,7 @@ class ExpertsPlan:
     def _first_product(self, work: _Sorted, x: Tokens, like: Tensor) -> Tokens:
         chain, routing, tables, layer, which, band_reports = work
         sources: Pointer = tables.sources
-        addend = layer.up_update and layer.up_update.forward(chain, x, sources, tables)
+        addend = layer.up_update and layer.up_update.forward(chain, Rows(x, tables, sources))
         if self.up.orders:
             x, sources = reorder_columns(chain, x, layer.up, routing, routing.top_k, tables.positions), None
         inner = self._empty_inner(chain, routing.routes, like)
@@ -199,13 +161,14 @@ class ExpertsPlan:
             sources=sources,
             gains=tables.gains if self.weights_on_input else None,
             addend=addend,
+            kept=layer.products,
             overlap=OverlapParams(band_reports, reports_by_band=True, guessed_experts=guessed_experts),
         )
         return inner
 
     def _second_product(self, work: _Sorted, inner: Tokens) -> tuple[Tensor, Reports]:
         chain, routing, tables, layer, which, band_reports = work
-        addend = layer.down_update and layer.down_update.forward(chain, inner, None, tables)
+        addend = layer.down_update and layer.down_update.forward(chain, Rows(inner, tables))
         if self.down.orders:
             inner = reorder_columns(chain, inner, layer.down, routing, routes_per_row=0, positions=tables.positions)
         if self.folded:
@@ -238,11 +201,11 @@ def roundings_of(activation_format: str | None) -> tuple[str | None, ...]:
     return (activation_format, None) if activation_format == "fp8_token" else (activation_format,)
 
 
-def _run(out: Tensor, given: AdaptedMoe, terms: Sequence[Tensor | None] = (None, None)) -> Work | None:
-    call, adapted = given.layer, given.has_updates
+def _run(out: Tensor, given: AdaptedMoe, kept: Kept) -> Work | None:
+    call, variant = given.layer, (given.has_updates, kept.products is not None)
     kind = (out.get_device(), out.dtype, call.gate_up_layout, call.down_layout, call.activation)
     plans = {
-        each: driver.loaded_plan(ExpertsPlan, *kind, each, call.apply_router_weight_on_input, adapted)
+        each: driver.loaded_plan(ExpertsPlan, *kind, each, call.apply_router_weight_on_input, *variant)
         for each in roundings_of(call.activation_format)
     }
     plan = plans[call.rounding]
@@ -251,7 +214,10 @@ def _run(out: Tensor, given: AdaptedMoe, terms: Sequence[Tensor | None] = (None,
         return None
     x, residual = aligned_rows(call.x), None if call.residual is None else aligned(call.residual)
     chain, routing = Chain(out.get_device()), pieces[0][1]
-    layer = Layer.of(chain, given, terms, out.dtype)
+    layer = Layer.of(given, kept, out.dtype)
+    for update, factors in ((layer.up_update, given.gate_up), (layer.down_update, given.down)):
+        if update and factors:
+            update.convert_factors(chain, factors)
     if len(pieces) == 1:
         are_few = rules.takes_few_path(len(out), routing.top_k, routing.global_experts)
         path = plan.few if are_few and plan.has_few_path and not call.batch_invariant else plan.grouped
@@ -272,10 +238,16 @@ def _run(out: Tensor, given: AdaptedMoe, terms: Sequence[Tensor | None] = (None,
 
 @on_cuda_repeating
 def fused_moe(out: Tensor, call: FusedMoe) -> Work | None:
-    return _run(out, AdaptedMoe(call))
+    return _run(out, AdaptedMoe(call), Kept())
+
+
+@on_cuda_repeating
+def _keeping_moe(outs: Sequence[Tensor], call: FusedMoe) -> Work | None:
+    products, out = outs
+    return _run(out, AdaptedMoe(call), Kept(products))
 
 
 @on_cuda_repeating
 def _adapted_moe(outs: Sequence[Tensor], *args: Any) -> Work | None:
-    *terms, out = outs
-    return _run(out, AdaptedMoe.of(*args), terms)
+    *kept, out = outs
+    return _run(out, AdaptedMoe.of(*args), Kept(*kept))

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..meta.adapters import LowRank
+from ..meta.training import LowRank
 from ..nn import Experts
-from ..ops._moe import _in_use
 
 
 class Factors(NamedTuple):
@@ -39,15 +38,9 @@ def adapted_experts(
     down: Sequence[Factors],
     rows_alternate: bool = False,
 ) -> Tensor:
-    named: dict[str, Any] = {"rows_alternate": rows_alternate}
+    named: dict[str, Any] = {"rows_alternate": rows_alternate, "keeps_products": torch.is_grad_enabled()}
     for name, terms in (("gate_up", gate_up), ("down", down)):
         if terms:
             named[f"{name}_a"], named[f"{name}_b"], named[f"{name}_scale"] = joined(terms, layer.num_experts)
-    weights = (
-        part for name in ("gate_up", "down") for part in _in_use(name, getattr(layer, name), topk_ids, layer.expert_map)
-    )
-    buffers = (layer.gate_up_bias, layer.down_bias, layer.expert_map)
-    *_, out = torch.ops.marlin._adapted_moe.default(
-        x, topk_ids, topk_weights, *weights, *buffers, **layer._options(), **named
-    )
+    *_, out = torch.ops.marlin._adapted_moe.default(x, topk_ids, topk_weights, *layer._arguments(topk_ids), **named)
     return out

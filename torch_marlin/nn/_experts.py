@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _activations, ops
+from .. import _activations
 from .._cuda.backward import ExpertsBackwardPlan
 from .._cuda.fused_moe import ExpertsPlan, roundings_of
 from .._cuda.host.fetch_experts import FetchExperts
@@ -15,8 +15,14 @@ from .._runtime.target import Target
 from .._weights.weight import QuantizedWeight, quantize
 from ..meta.checks import require_tensors
 from ..meta.experts import check_experts
+from ..ops._moe import _weights_and_options
 from ._collectives import Gather, Spread
 from ._shared import check_quantized, own_copy
+
+
+def _awaits_gradient(x: Tensor) -> bool:
+    """An exported program is saved, and so names only the public op."""
+    return getattr(x, "requires_grad", False) and torch.is_grad_enabled() and not torch.compiler.is_exporting()
 
 
 class Experts(torch.nn.Module):
@@ -113,31 +119,33 @@ class Experts(torch.nn.Module):
         if self._sum_over is not None and torch.is_grad_enabled():
             require_tensors(x=x, topk_weights=topk_weights)
             x, topk_weights = Spread.apply(x, self._sum_over), Spread.apply(topk_weights, self._sum_over)
-        weights: dict[str, Any] = self._modules  # as attributes, these would cost a tenth of a one-token call
-        buffers = self._buffers
-        y = ops.fused_moe(
-            x,
-            topk_ids,
-            topk_weights,
-            weights["gate_up"],
-            weights["down"],
-            activation=self.activation,
-            alpha=self.alpha,
-            limit=self.limit,
-            gate_up_bias=buffers["gate_up_bias"],
-            down_bias=buffers["down_bias"],
-            expert_map=buffers["expert_map"],
-            batch_invariant=self.batch_invariant,
-            activation_format=self.activation_format,
-            x_scales=x_scales,
-            out_dtype=out_dtype,
-            apply_router_weight_on_input=self.apply_router_weight_on_input,
-            residual=residual if self._sum_over is None else None,
-        )
+        arguments = self._arguments(topk_ids, x_scales, out_dtype, residual if self._sum_over is None else None)
+        if _awaits_gradient(x) and self._keeps_products:
+            _, y = torch.ops.marlin._keeping_moe.default(x, topk_ids, topk_weights, *arguments)
+        else:
+            y = torch.ops.marlin.fused_moe.default(x, topk_ids, topk_weights, *arguments)
         if self._sum_over is None:
             return y
         y = Gather.apply(y, self._sum_over)
         return y if residual is None else residual + y
+
+    @property
+    def _keeps_products(self) -> bool:
+        return self.training and self.activation_format is None
+
+    def _arguments(
+        self,
+        topk_ids: Tensor,
+        x_scales: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+        residual: Tensor | None = None,
+    ) -> tuple[Any, ...]:
+        """The op's, from `gate_up` on."""
+        weights: dict[str, Any] = self._modules  # as attributes, these would cost a tenth of a one-token call
+        buffers = (self._buffers["gate_up_bias"], self._buffers["down_bias"], self._buffers["expert_map"])
+        settings, on_input = (self.activation, self.alpha, self.limit), self.apply_router_weight_on_input
+        rare = (self.batch_invariant, self.activation_format, x_scales, out_dtype, on_input, residual)
+        return _weights_and_options(topk_ids, weights["gate_up"], weights["down"], buffers, settings, rare)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
         """gate_up [E, 2I, H] with the gate's rows first, and down [E, H, I]."""
@@ -155,15 +163,18 @@ class Experts(torch.nn.Module):
         kind, on_input = (self.gate_up.layout, self.down.layout, self.activation), self.apply_router_weight_on_input
         roundings = roundings_of(self.activation_format)
         plans = [ExpertsPlan(target, dtype, *kind, each, on_input, adapted) for each in roundings]
+        if self._keeps_products:
+            plans.append(ExpertsPlan(target, dtype, *kind, None, on_input, adapted, keeps=True))
         fetching = [FetchExperts()] if self.gate_up._is_in_host else []
         return [*(spec for plan in plans for spec in plan.specs), *fetching]
 
     def _training_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
-        """Those of the backward pass, and of both passes with an adapter."""
+        """Those of both passes in training, with and without an adapter."""
         settings = (self.gate_up.layout, self.down.layout, self.activation, self.apply_router_weight_on_input)
         specs = ExpertsBackwardPlan(target, dtype, *settings, adapted=False).specs
         if self.activation_format is None:
-            specs += self._cuda_kernels(dtype, target, adapted=True)
+            for adapted in (False, True):
+                specs += ExpertsPlan(target, dtype, *settings[:3], None, settings[3], adapted, keeps=True).specs
             specs += ExpertsBackwardPlan(target, dtype, *settings, adapted=True).specs
         return specs
 

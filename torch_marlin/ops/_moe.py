@@ -23,6 +23,29 @@ def _in_use(name: str, weight: QuantizedWeight, topk_ids: Tensor, expert_map: Te
     return packed, layout
 
 
+def _weights_and_options(
+    topk_ids: Tensor,
+    gate_up: QuantizedWeight,
+    down: QuantizedWeight,
+    buffers: tuple[Any, ...],
+    settings: tuple[Any, ...],
+    rare: tuple[Any, ...],
+) -> tuple[Any, ...]:
+    """The expert layer's arguments from `gate_up` on. The three tuples follow each other in its schema.
+
+    The dispatcher takes longer to read an argument than to fill in its default, which shows at one token.
+    """
+    gate_up_bias, down_bias, expert_map = buffers
+    batch_invariant, activation_format, x_scales, out_dtype, weights_on_input, residual = rare
+    weights = (*_in_use("gate_up", gate_up, topk_ids, expert_map), *_in_use("down", down, topk_ids, expert_map))
+    are_absent = activation_format is x_scales is out_dtype is residual is None
+    if not (are_absent and batch_invariant is weights_on_input is False):
+        return *weights, *buffers, *settings, *rare
+    if gate_up_bias is down_bias is expert_map is None and settings == ("silu", None, None):
+        return weights
+    return *weights, *buffers, *settings
+
+
 def fused_moe(
     x: Tensor,
     topk_ids: Tensor,
@@ -64,18 +87,10 @@ def fused_moe(
     apply_router_weight_on_input: the sum of down(activation(gate_up(weight * x))), as in Llama 4.
     residual: shaped as the result, and added to it before it is rounded.
     """
-    # The dispatcher takes longer to read an argument than to fill in its default, which shows at one token.
-    options: tuple[Any, ...] = ()
-    rare = (batch_invariant, activation_format, x_scales, out_dtype, apply_router_weight_on_input)
-    if residual is not None or x_scales is not None or rare != (False, None, None, None, False):
-        options = (gate_up_bias, down_bias, expert_map, activation, alpha, limit, *rare, residual)
-    elif not (gate_up_bias is down_bias is expert_map is alpha is limit is None and activation == "silu"):
-        options = (gate_up_bias, down_bias, expert_map, activation, alpha, limit)
-    first, first_layout = _in_use("gate_up", gate_up, topk_ids, expert_map)
-    second, second_layout = _in_use("down", down, topk_ids, expert_map)
-    return torch.ops.marlin.fused_moe.default(
-        x, topk_ids, topk_weights, first, first_layout, second, second_layout, *options
-    )
+    buffers, settings = (gate_up_bias, down_bias, expert_map), (activation, alpha, limit)
+    rare = (batch_invariant, activation_format, x_scales, out_dtype, apply_router_weight_on_input, residual)
+    arguments = _weights_and_options(topk_ids, gate_up, down, buffers, settings, rare)
+    return torch.ops.marlin.fused_moe.default(x, topk_ids, topk_weights, *arguments)
 
 
 def topk_route(

@@ -39,6 +39,7 @@ struct Params {
   int section_rows;
   int row_blocks;         // of a section
   int tiles_are_settled;  // no running kernel writes them or their count
+  u16* kept;              // by position, the products without gain or bias, for the backward pass; or null
 };
 
 // `Tile` is `GroupedTile` of _cuda/tuning/tiles.py, and `Variant` is that of _cuda/gemm/grouped_gemm.py.
@@ -58,6 +59,7 @@ struct Config {
 
   static constexpr bool kTransposed = Variant::kTransposed;
   static constexpr bool kAdapted = Variant::kAdapted;
+  static constexpr bool kKeeps = Variant::kKeeps;
   static constexpr bool kSplit = Variant::kSplit;
   static constexpr bool kOverlaps = kHasDependentLaunch && !kSplit && !kTransposed;
   static constexpr bool kFetchesAhead = Tile::kFetchesAhead;
@@ -99,7 +101,7 @@ struct Config {
   TM_DEVICE static int share(const Params& p) { return ceil_div(p.weights.k_tiles, 2 * gridDim.x) * 2; }
   TM_DEVICE static int first_k_tile(const Params& p) { return kSplit ? blockIdx.x * share(p) : 0; }
 
-  static_assert(!F::kFp8 || !(kTransposed || kAdapted), "these take 16-bit tokens");
+  static_assert(!F::kFp8 || !(kTransposed || kAdapted || kKeeps), "these take 16-bit tokens");
   static_assert(kProducerWarps >= kSlabs, "a warp copies one slab");
   static_assert(kDepth % F::kSpanTiles == 0 || F::kSpanTiles % kDepth == 0,
                 "a stage holds whole groups, or lies in one");

@@ -13,7 +13,7 @@
 // (gemm/progress.cuh).
 //
 // Backward passes run it on the transposed weights (transposed.cuh), LoRA adds stages (low_rank.cuh), and a dense
-// product with few items splits K (split.cuh).
+// product with few items splits K (split.cuh). In training a layer's first product also keeps its plain sums.
 //
 // sm_90a multiplies all but the narrowest tiles with wgmma, and copies weights in bulk. Other GPUs use
 // mma.sync, and before sm_90 16-byte copies, on the same weights and the same ring.
@@ -42,6 +42,7 @@ TM_DEVICE void compute_item(Consumer<C>& consumer) {
     rows.scale(sums);
     consumer.for_each_low_rank_stage([&] { add_low_rank<C, kTokens>(consumer, sums); });
   }
+  if constexpr (C::kKeeps) keep_products<C, kTokens>(consumer, rows, sums);
   if constexpr (C::kQuantizesOutput) store_quantized<C, kTokens>(consumer, rows, sums);
   else if constexpr (C::kSplit) store_split<C, kTokens>(consumer, rows, sums);
   else store_floats<C, kTokens>(consumer, rows, sums);

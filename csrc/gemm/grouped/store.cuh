@@ -84,6 +84,24 @@ TM_DEVICE void store_floats(const Consumer<C>& consumer, const LaneRows<C>& rows
   }
 }
 
+// The sums without gain, bias or activation, as activation_backward.cu takes them.
+template <typename C, int kTokens>
+TM_DEVICE void keep_products(const Consumer<C>& consumer, const LaneRows<C>& rows, const Sums<kTokens>& sums) {
+  using H = typename C::F::H;
+  const Params& p = consumer.p;
+  if (!p.kept || !rows.exist) return;
+  const Column* columns = consumer.stage().columns + 2 * (lane_id() % 4);
+  u8* first_row = reinterpret_cast<u8*>(p.kept + rows.row);
+  const u32 row_bytes = 2 * p.weights.rows;
+#pragma unroll
+  for (int i = 0; i < kTokens / 4; ++i) {
+    const int target = columns[i / 2 * 8 + i % 2].target, at = i / 2 * 4 + i % 2;
+    const uint2 products = {H::to_pair(sums[0][at] * rows.factors[0], sums[0][at + 2] * rows.factors[1]),
+                            H::to_pair(sums[1][at] * rows.factors[2], sums[1][at + 2] * rows.factors[3])};
+    if (target >= 0) *reinterpret_cast<uint2*>(first_row + u64(u32(target)) * row_bytes) = products;
+  }
+}
+
 // Stores the activations as the next FP8 product reads them (see quantize_tokens.cu). A group of
 // 128 is a whole item if the weights are gated and a slab if not, so its warps meet in shared memory.
 template <typename C, int kTokens>

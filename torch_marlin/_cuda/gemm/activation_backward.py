@@ -16,7 +16,8 @@ _BLOCK_ROUTES = 4
 class ActivationParams(NamedTuple):
     routing: RoutingParams
     positions: Reads
-    products: Writes
+    products: Reads
+    of_products: Writes
     inner: OutputParams
     of_out: Reads
     of_out_stride: I64

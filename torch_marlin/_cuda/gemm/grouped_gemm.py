@@ -46,11 +46,13 @@ class GroupedParams(NamedTuple):
     section_rows: int
     row_blocks: int
     tiles_are_settled: bool
+    kept: Writes
 
 
 class Variant(NamedTuple):
     transposed: bool = False  # it sums over the weights' rows
     adapted: bool = False  # it takes an `Addend`
+    keeps: bool = False  # it can also store its products without gain, bias or activation
     split: bool = False  # blocks share K, and store float32
 
 
@@ -111,6 +113,7 @@ class GroupedGemm(Spec):
         targets: Pointer = None,
         gains: Pointer = None,
         addend: Addend | None = None,
+        kept: Pointer = None,
         split: Split | None = None,
         overlap: OverlapParams = NO_OVERLAP,
         sections: Sections = WHOLE,
@@ -137,6 +140,7 @@ class GroupedGemm(Spec):
             section_rows=tokens,
             row_blocks=row_blocks // sections.number,
             tiles_are_settled=tables is not None and chain.is_settled(tables.tiles, tables.tile_count),
+            kept=kept,
         )
         blocks = min(target.sm_count - sections.spare_sms, params.tile_capacity * row_blocks)
         grid = (split.shares, split.token_tiles, row_blocks) if split else (blocks, 1, 1)

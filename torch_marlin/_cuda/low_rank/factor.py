@@ -5,8 +5,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..._runtime.params import I64, Reads, Writes
-from ..._weights.formats import ceil_div
-from ...meta.adapters import RANK_STEP
 
 
 class FactorParams(NamedTuple):
@@ -18,11 +16,11 @@ class FactorParams(NamedTuple):
 
 
 class FactorOutParams(NamedTuple):
-    data: Writes
-    expert_stride: I64
-    rank_stride: I64
-    rank: int
-    width: int
+    data: Writes = None
+    expert_stride: I64 = 0
+    rank_stride: I64 = 0
+    rank: int = 0
+    width: int = 0
 
 
 def describe(factor: Tensor) -> FactorParams:
@@ -31,8 +29,8 @@ def describe(factor: Tensor) -> FactorParams:
     return FactorParams(factor, expert_stride=factor.stride(0), rank_stride=factor.stride(1), rank=rank, width=width)
 
 
-def rank_steps(factor: Tensor) -> int:
-    return ceil_div(factor.shape[1], RANK_STEP)
+def describe_out(factor: Tensor) -> FactorOutParams:
+    return FactorOutParams(*describe(factor))
 
 
 class Addend(NamedTuple):

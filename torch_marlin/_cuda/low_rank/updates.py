@@ -7,73 +7,75 @@ from torch import Tensor
 
 from ..._runtime.chain import Chain
 from ..._runtime.params import Pointer
-from ...meta.adapters import LowRank
-from ..gemm.operands import Tokens
-from ..routing.tables import Tables
-from .convert_floats import convert_floats
+from ..._runtime.spec import Spec
+from ...meta.training import LowRank
+from ..gemm.sum_shares import SumShares
+from .add_later_runs import AddLaterRuns
+from .convert_floats import ConvertFloats, convert_floats
 from .factor import Addend
-from .factor_gradient import factor_gradient
-from .low_rank_terms import low_rank_terms
-from .transpose_factor import transpose_factor
+from .factor_products import FactorProducts, Gradient, Rows, Terms, factor_products
+from .transpose_factor import TransposeFactor, transpose_factor
 
 
-def _empty_b(chain: Chain, given: LowRank, dtype: torch.dtype) -> Tensor:
-    return chain.empty(given.b, given.rank, given.experts, len(given.b), dtype=dtype).transpose(0, 1)
+def update_kernels(dtype: torch.dtype) -> list[Spec]:
+    return [FactorProducts(dtype), SumShares(dtype), AddLaterRuns(), TransposeFactor(), ConvertFloats()]
 
 
-def _as_rows(b: Tensor) -> Tensor:
+def _b_by_expert(b: Tensor, given: LowRank) -> Tensor:
+    """From b^T, whose rows are PEFT's columns."""
+    return b.view(given.rank, given.experts, -1).transpose(0, 1)
+
+
+def _b_as_rows(b: Tensor) -> Tensor:
     return b.transpose(0, 1).flatten(0, 1)
 
 
 class Update(NamedTuple):
+    """Views of what the forward pass keeps."""
+
     a: Tensor  # [experts, rank, K]
     b: Tensor  # [experts, rank, N], with N in the packed weights' order
     scale: float
-    terms: Tensor  # of the forward pass, by position. See `_adapted_moe` in meta/adapters.py
+    terms: Tensor  # by position
 
     @staticmethod
-    def of(chain: Chain, given: LowRank | None, terms: Tensor | None, dtype: torch.dtype) -> "Update | None":
-        if given is None or terms is None:
-            return None
-        a, b = chain.empty(given.a, *given.a.shape, dtype=dtype), _empty_b(chain, given, dtype)
-        convert_floats(chain, a, given.a)
-        transpose_factor(chain, _as_rows(b), given.b, source_has_halves=given.has_halves)
-        return Update(a.unflatten(0, (given.experts, -1)), b, given.scale, terms)
+    def of(given: LowRank, factors: Tensor, terms: Tensor) -> "Update":
+        a, b = factors.split([given.a.numel(), given.b.numel()])
+        return Update(a.view(given.experts, given.rank, -1), _b_by_expert(b, given), given.scale, terms)
+
+    def convert_factors(self, chain: Chain, given: LowRank) -> None:
+        convert_floats(chain, self.a, given.a)
+        transpose_factor(chain, _b_as_rows(self.b), given.b, source_has_halves=given.has_halves)
 
     def for_tokens(self, part: slice) -> "Update":
         return self._replace(terms=self.terms[part])
 
-    @property
-    def kept(self) -> Addend:
-        """What `forward` gave."""
+    def forward(self, chain: Chain, x: Rows) -> Addend:
+        factor_products(chain, x, Terms(self.terms, self.a, self.scale))
         return Addend(self.terms, self.b)
-
-    def forward(self, chain: Chain, x: Tokens, sources: Pointer, tables: Tables) -> Addend:
-        low_rank_terms(chain, self.terms, x, sources, self.a, self.scale, tables)
-        return self.kept
-
-    def backward(self, chain: Chain, of_y: Tokens, sources: Pointer, tables: Tables) -> Addend:
-        terms = chain.empty(self.terms, *self.terms.shape)
-        low_rank_terms(chain, terms, of_y, sources, self.b, self.scale, tables)
-        return Addend(terms, self.a)
 
 
 class UpdateGradient:
     """Fills the gradients of PEFT's two tensors, from one piece of the tokens after another."""
 
     def __init__(self, chain: Chain, given: LowRank, of_a: Tensor, of_b: Tensor) -> None:
-        self._given, self._of_a, self._of_b = given, of_a, of_b
+        self._given, self._of_a, self._of_b, self._adds = given, of_a, of_b, False
         wide = of_a if of_a.dtype == torch.float32 else chain.empty(of_a, *of_a.shape, dtype=torch.float32)
-        self._totals = {"a": wide.unflatten(0, (given.experts, -1)), "b": _empty_b(chain, given, torch.float32)}
-        self._started: set[str] = set()
+        self._a = wide.unflatten(0, (given.experts, -1))
+        self._b = _b_by_expert(chain.empty(of_b, of_b.numel(), dtype=torch.float32), given)
 
-    def add(
-        self, chain: Chain, name: str, terms: Tensor, x: Tokens, sources: Pointer, tables: Tables, gains: Pointer = None
-    ) -> None:
-        factor_gradient(chain, self._totals[name], terms, x, sources, gains, tables, adds=name in self._started)
-        self._started.add(name)
+    def through_b(self, chain: Chain, update: Update, of_y: Rows, gains: Pointer = None) -> Addend:
+        """Adds to b's gradient, and gives what the update adds to that of the input."""
+        terms = Terms(chain.empty(update.terms, *update.terms.shape), update.b, update.scale)
+        factor_products(chain, of_y, terms, Gradient(self._b, update.terms, gains, self._adds))
+        return Addend(terms.out, update.a)
+
+    def through_a(self, chain: Chain, from_b: Addend, x: Rows) -> None:
+        """Adds to a's gradient, which ends the piece."""
+        factor_products(chain, x, gradient=Gradient(self._a, from_b.terms, None, self._adds))
+        self._adds = True
 
     def finish(self, chain: Chain) -> None:
-        transpose_factor(chain, self._of_b, _as_rows(self._totals["b"]), out_has_halves=self._given.has_halves)
+        transpose_factor(chain, self._of_b, _b_as_rows(self._b), out_has_halves=self._given.has_halves)
         if self._of_a.dtype != torch.float32:
-            convert_floats(chain, self._of_a, self._totals["a"])
+            convert_floats(chain, self._of_a, self._a)
