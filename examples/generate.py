@@ -35,7 +35,9 @@ def main() -> None:
     else:
         tokenizer = AutoTokenizer.from_pretrained(args.model)
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
-        streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        streamer = TextStreamer(
+            tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
         if tokenizer.chat_template:
             chat = [{"role": "user", "content": args.prompt}]
             input_ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")[

@@ -48,15 +48,16 @@ def _chat(args: argparse.Namespace) -> None:
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
     options = {name: getattr(args, name) for name in (*_SAMPLING, "seed") if getattr(args, name) is not None}
     options |= {"use_generation_config": True, "reuse_cache": True, "tokenizer": tokenizer}
+    decoding = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
     messages = [{"role": "system", "content": args.system}] if args.system else []
     for question in _questions():
         messages.append({"role": "user", "content": question})
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         count = max(1, min(args.max_new_tokens, positions - len(prompt)))
-        streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, **decoding)
         try:
             answer = generate(model, [prompt], count, drafter, streamer=streamer, **options)[0, len(prompt) :]
         except KeyboardInterrupt:  # drops the question
             messages.pop()
         else:
-            messages.append({"role": "assistant", "content": tokenizer.decode(answer, skip_special_tokens=True)})
+            messages.append({"role": "assistant", "content": tokenizer.decode(answer, **decoding)})
