@@ -213,14 +213,11 @@ def test_a_repeated_backward_pass_keeps_its_scratch_apart(monkeypatch):
         monkeypatch.setattr(Chain, "launch", None)
         gradients(adapted(layer)[0], *calls[1])
     for launches in (planned, stand_in.launches):
-        products = [each.params for each in launches if each.spec.name == "grouped_gemm"][-3:]
-        written = [each["output.data"] for each in products]
-        assert len(set(written[1:])) == 2
+        up, _, down_back, up_back = (each.params for each in launches if each.spec.name == "grouped_gemm")
         last = {each.spec.name: each.params for each in launches}
-        assert last["activation_backward"]["products"] == next(
-            filter(None, (each.params.get("kept") for each in launches))
-        )
-        assert last["activation_backward"]["of_products"] == products[2]["x.data"] not in written[1:]
+        of_products = last["activation_backward"]["of_products"]
+        assert len({down_back["output.data"], of_products, up_back["output.data"]}) == 3
+        assert up_back["x.data"] == of_products and last["activation_backward"]["products"] == up["kept"] != 0
         assert last["sort_routes"]["positions"] - last["sort_routes"]["gains"] == 4 * 600
         assert last["sum_routes"]["positions"] == last["sort_routes"]["positions"]
 

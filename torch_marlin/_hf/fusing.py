@@ -10,8 +10,9 @@ from .._runtime.spec import Spec
 from .._runtime.target import Target
 from ..meta.checks import activation_dtypes
 from ..nn import Experts, Linear
+from ..nn._shared import needs_autograd
 from .routers import ROUTER_NAMES, FusedRouting, rule_of
-from .swaps import Swapped, needs_autograd, swap
+from .swaps import Swapped, swap
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 

@@ -13,8 +13,9 @@ from .._cuda.routing.topk_route import RuleParams
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from ..meta.checks import HALF_DTYPES, activation_dtypes
+from ..nn._shared import needs_autograd
 from .skeleton import Skeletons, noise, trial_conditions, wrong_rows
-from .swaps import Swapped, needs_autograd, original_class
+from .swaps import Swapped, original_class
 
 ROUTER_NAMES = ("gate", "router")
 _CORRECTION = "e_score_correction_bias"

@@ -44,7 +44,3 @@ def original_class(module: torch.nn.Module) -> Any:
 def swap(module: Any, mixin: Any) -> None:
     module.__class__ = _class_for(mixin, original_class(module))
     module._look_over()
-
-
-def needs_autograd(*tensors: torch.Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)

@@ -17,12 +17,7 @@ from ..meta.checks import require_tensors
 from ..meta.experts import check_experts
 from ..ops._moe import _weights_and_options
 from ._collectives import Gather, Spread
-from ._shared import check_quantized, own_copy
-
-
-def _awaits_gradient(x: Tensor) -> bool:
-    """An exported program is saved, and so names only the public op."""
-    return getattr(x, "requires_grad", False) and torch.is_grad_enabled() and not torch.compiler.is_exporting()
+from ._shared import check_quantized, needs_autograd, own_copy
 
 
 class Experts(torch.nn.Module):
@@ -120,7 +115,8 @@ class Experts(torch.nn.Module):
             require_tensors(x=x, topk_weights=topk_weights)
             x, topk_weights = Spread.apply(x, self._sum_over), Spread.apply(topk_weights, self._sum_over)
         arguments = self._arguments(topk_ids, x_scales, out_dtype, residual if self._sum_over is None else None)
-        if _awaits_gradient(x) and self._keeps_products:
+        # An exported program is saved, and so names only the public op.
+        if needs_autograd(x) and self._keeps_products and not torch.compiler.is_exporting():
             _, y = torch.ops.marlin._keeping_moe.default(x, topk_ids, topk_weights, *arguments)
         else:
             y = torch.ops.marlin.fused_moe.default(x, topk_ids, topk_weights, *arguments)
@@ -159,14 +155,19 @@ class Experts(torch.nn.Module):
         """For a subclass to bring its own behaviour to a rank's share of it."""
         return share
 
-    def _cuda_kernels(self, dtype: torch.dtype, target: Target, adapted: bool = False) -> list[Spec]:
+    def _forward_kernels(self, dtype: torch.dtype, target: Target, adapted: bool, keeps: bool) -> list[Spec]:
         kind, on_input = (self.gate_up.layout, self.down.layout, self.activation), self.apply_router_weight_on_input
         roundings = roundings_of(self.activation_format)
-        plans = [ExpertsPlan(target, dtype, *kind, each, on_input, adapted) for each in roundings]
+        plans = [ExpertsPlan(target, dtype, *kind, each, on_input, adapted, keeps) for each in roundings]
+        return [spec for plan in plans for spec in plan.specs]
+
+    def _cuda_kernels(self, dtype: torch.dtype, target: Target, adapted: bool = False) -> list[Spec]:
+        specs = self._forward_kernels(dtype, target, adapted, keeps=False)
         if self._keeps_products:
-            plans.append(ExpertsPlan(target, dtype, *kind, None, on_input, adapted, keeps=True))
-        fetching = [FetchExperts()] if self.gate_up._is_in_host else []
-        return [*(spec for plan in plans for spec in plan.specs), *fetching]
+            specs += self._forward_kernels(dtype, target, adapted, keeps=True)
+        if self.gate_up._is_in_host:
+            specs.append(FetchExperts())
+        return specs
 
     def _training_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
         """Those of both passes in training, with and without an adapter."""
@@ -174,7 +175,7 @@ class Experts(torch.nn.Module):
         specs = ExpertsBackwardPlan(target, dtype, *settings, adapted=False).specs
         if self.activation_format is None:
             for adapted in (False, True):
-                specs += ExpertsPlan(target, dtype, *settings[:3], None, settings[3], adapted, keeps=True).specs
+                specs += self._forward_kernels(dtype, target, adapted, keeps=True)
             specs += ExpertsBackwardPlan(target, dtype, *settings, adapted=True).specs
         return specs
 

@@ -19,6 +19,11 @@ def own_copy(name: str, tensor: Tensor | None) -> Tensor | None:
         return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
+def needs_autograd(*tensors: Tensor | None) -> bool:
+    """What is not a tensor is left for the op to refuse by name."""
+    return torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     is_on = device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
