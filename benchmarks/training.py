@@ -27,27 +27,31 @@ class Block(torch.nn.Module):
         return self.experts(x, ids, gains)
 
 
-def both_passes(layer: torch.nn.Module, tokens: int) -> Callable[[], Any]:
-    gains, ids = torch.randn(tokens, EXPERTS, device="cuda").topk(TOP_K)
+def both_passes(layer: torch.nn.Module, tokens: int, skew: float) -> Callable[[], Any]:
+    logits = torch.randn(tokens, EXPERTS, device="cuda") + skew * torch.randn(EXPERTS, device="cuda")
+    gains, ids = logits.topk(TOP_K)
     x, of_y = torch.randn(2, tokens, HIDDEN, device="cuda", dtype=torch.bfloat16)
     x, gains = x.requires_grad_(), gains.softmax(-1).requires_grad_()
     inputs = [x, gains, *(each for each in layer.parameters() if each.requires_grad)]
     return lambda: torch.autograd.grad(layer(x, ids, gains), inputs, of_y)
 
 
-def plain_and_adapted() -> tuple[torch.nn.Module, torch.nn.Module]:
+def three_layers() -> tuple[torch.nn.Module, ...]:
+    """On the same weights: in training mode, in eval mode, and with LoRA."""
     sizes = (2 * WIDTH, HIDDEN), (HIDDEN, WIDTH)
     floats = (torch.randn(EXPERTS, rows, columns, device="cuda").bfloat16() / columns**0.5 for rows, columns in sizes)
     plain = tm.nn.Experts.from_float(*floats)
     config = peft.LoraConfig(r=RANK, target_modules=[], target_parameters=PARAMETERS, init_lora_weights=False)
-    return plain, peft.get_peft_model(Block(tm.nn.Experts(plain.gate_up, plain.down)), config)
+    in_eval, base = (tm.nn.Experts(plain.gate_up, plain.down) for _ in range(2))
+    return plain, in_eval.eval(), peft.get_peft_model(Block(base), config)
 
 
-def time_layer() -> None:
-    layers = plain_and_adapted()
+def time_layer(skew: float) -> None:
+    layers = three_layers()
     for tokens in (512, 4096, 16384):
-        plain, adapted = (wall_us(both_passes(layer, tokens), 20) for layer in layers)
-        print(f"{tokens} tokens: {plain:.0f} us, and {adapted:.0f} with LoRA ({adapted / plain - 1:+.0%})")
+        plain, in_eval, adapted = (wall_us(both_passes(layer, tokens, skew), 20) for layer in layers)
+        added = adapted / plain - 1
+        print(f"{tokens} tokens: {plain:.0f} us, {in_eval:.0f} in eval mode, {adapted:.0f} with LoRA ({added:+.0%})")
 
 
 def step_seconds(model: Any, ids: Tensor) -> float:
@@ -87,8 +91,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["layer", "step"])
     parser.add_argument("--bf16", action="store_true", help="the step without torch_marlin")
+    parser.add_argument("--skew", type=float, default=0.0, help="the spread of the experts' popularity in the layer")
     args = parser.parse_args()
-    time_layer() if args.what == "layer" else time_step(not args.bf16)
+    time_layer(args.skew) if args.what == "layer" else time_step(not args.bf16)
 
 
 if __name__ == "__main__":
