@@ -21,7 +21,10 @@ def own_copy(name: str, tensor: Tensor | None) -> Tensor | None:
 
 def needs_autograd(*tensors: Tensor | None) -> bool:
     """What is not a tensor is left for the op to refuse by name."""
-    return torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors)
+    for tensor in tensors:  # `any` over a generator would add up to a microsecond to each eager call
+        if getattr(tensor, "requires_grad", False):
+            return torch.is_grad_enabled()
+    return False
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
