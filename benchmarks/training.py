@@ -27,11 +27,15 @@ class Block(torch.nn.Module):
         return self.experts(x, ids, gains)
 
 
-def both_passes(layer: torch.nn.Module, tokens: int, skew: float) -> Callable[[], Any]:
+def random_batch(tokens: int, skew: float) -> tuple[Tensor, ...]:
+    """The layer's three inputs, and the gradient of its result."""
     logits = torch.randn(tokens, EXPERTS, device="cuda") + skew * torch.randn(EXPERTS, device="cuda")
     gains, ids = logits.topk(TOP_K)
     x, of_y = torch.randn(2, tokens, HIDDEN, device="cuda", dtype=torch.bfloat16)
-    x, gains = x.requires_grad_(), gains.softmax(-1).requires_grad_()
+    return x.requires_grad_(), ids, gains.softmax(-1).requires_grad_(), of_y
+
+
+def both_passes(layer: torch.nn.Module, x: Tensor, ids: Tensor, gains: Tensor, of_y: Tensor) -> Callable[[], Any]:
     inputs = [x, gains, *(each for each in layer.parameters() if each.requires_grad)]
     return lambda: torch.autograd.grad(layer(x, ids, gains), inputs, of_y)
 
@@ -49,7 +53,8 @@ def three_layers() -> tuple[torch.nn.Module, ...]:
 def time_layer(skew: float) -> None:
     layers = three_layers()
     for tokens in (512, 4096, 16384):
-        plain, in_eval, adapted = (wall_us(both_passes(layer, tokens, skew), 20) for layer in layers)
+        batch = random_batch(tokens, skew)
+        plain, in_eval, adapted = (wall_us(both_passes(layer, *batch), 20) for layer in layers)
         added = adapted / plain - 1
         print(f"{tokens} tokens: {plain:.0f} us, {in_eval:.0f} in eval mode, {adapted:.0f} with LoRA ({added:+.0%})")
 
