@@ -18,6 +18,7 @@ from reference import error
 
 import torch_marlin as tm
 from torch_marlin._generation.general.static import static_obstacle
+from torch_marlin._hf.experts import is_experts
 
 PAGE = Path(__file__).parents[1] / "docs" / "families.md"
 IDS = torch.arange(3, 27).view(2, 12)
@@ -78,6 +79,7 @@ def with_values_of(packed, floats):
             floats.get_submodule(name).weight.copy_(layer.weight.dequantize())
         elif isinstance(layer, tm.nn.Experts):
             theirs, (first, down) = floats.get_submodule(name), layer.dequantize()
+            assert is_experts(theirs)  # which gives the flags to a module that lacks them
             if theirs.has_gate and not theirs.is_concatenated:
                 first = torch.stack(first.chunk(2, 1), 2).flatten(1, 2)
             for key, values in (("gate_up_proj" if theirs.has_gate else "up_proj", first), ("down_proj", down)):

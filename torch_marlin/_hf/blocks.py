@@ -17,7 +17,7 @@ def add_interface_flags(module: torch.nn.Module) -> None:
     if kind.__name__ in _WITHOUT_FLAGS and not hasattr(module, "has_gate") and module.down_proj is not None:
         flags = {"has_gate": True, "has_bias": False, "is_concatenated": True}
         for flag, value in (flags | {"is_transposed": _WITHOUT_FLAGS[kind.__name__]}).items():
-            setattr(kind, flag, value)
+            setattr(module, flag, value)
 
 
 def weights_the_input(module: torch.nn.Module) -> bool:

@@ -17,7 +17,6 @@ from . import linears as linear_layers
 from .experts import FloatExperts, has_experts, is_experts, is_float_linear, put_in_place
 from .fusing import fuse_blocks
 from .recipe import Recipe, Scheme, matches
-from .save import route_saving
 from .summary import leave, summary
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -86,7 +85,11 @@ def pack_floats(model: Model, recipe: Recipe, device: torch.device | str | None,
         for twin in twins[name]:
             put_in_place(model, twin, layer)
     fuse_blocks(model)
-    route_saving(model)
+    if "transformers.modeling_utils" in sys.modules:  # or else there is no model of transformers
+        from .methods import attach_methods_and_peft, attach_to_larger_models
+
+        attach_methods_and_peft(model)
+        attach_to_larger_models()
     if progress:
         print(summary(model), file=sys.stderr)
     return model if device is None else model.to(device)

@@ -25,9 +25,10 @@ from .accounting import check_top_k
 from .budget import Budget
 from .experts import is_experts
 from .fusing import fuse_blocks
+from .methods import attach_methods_and_peft
 from .plan import Plan
 from .recipe import Recipe
-from .save import NOT_FOR_TRANSFORMERS, route_saving
+from .save import NOT_FOR_TRANSFORMERS
 from .summary import summary
 
 METHOD = "torch_marlin"
@@ -281,7 +282,7 @@ class MarlinQuantizer(HfQuantizer):
             budget.finish()
         vars(model.config).pop("transformers_weights", None)
         fuse_blocks(model)
-        route_saving(model)
+        attach_methods_and_peft(model)
         if found.progress and plan.recipe.quantizes:
             print(summary(model), file=sys.stderr)
         return model

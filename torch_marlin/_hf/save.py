@@ -1,7 +1,5 @@
-"""`save_pretrained`, and the route from transformers' method of that name to it."""
+"""`save_pretrained`."""
 
-import functools
-import inspect
 import json
 import os
 import warnings
@@ -16,9 +14,6 @@ from tqdm.auto import tqdm
 from .._checkpoints.folder import CONFIG_FILE
 from .._checkpoints.replacing import replacing
 from .._checkpoints.shards import Shards
-from .._generation.in_transformers import route_steps
-from .._peft.hook import attach_to_peft
-from ..nn import Experts, Linear
 from .experts import require_transformers
 
 # As `transformers_weights` in a config, this makes transformers raise with this text. Other readers do not look there.
@@ -46,7 +41,7 @@ def save_pretrained(
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"folder: must be a path, got {folder!r}")
     if getattr(model, "_hf_peft_config_loaded", False):  # transformers then saves only the adapter
-        inspect.unwrap(transformers.PreTrainedModel.save_pretrained)(model, folder, **options)
+        transformers.PreTrainedModel.save_pretrained(model, folder, **options)
         return
     if wrapped := [name for name, module in model.named_modules() if hasattr(module, "get_base_layer")]:
         raise ValueError(
@@ -100,39 +95,8 @@ def _push(folder: Path, files: list[str], options: dict[str, Any]) -> None:
     api.upload_folder(repo_id=repo, folder_path=folder, allow_patterns=files, **chosen)
 
 
-@functools.cache
-def _route_for(base: Any) -> None:
-    theirs = base.save_pretrained
+def _Routed() -> None:
+    """Whole-model pickles of release 0.1.0 call this, just before the model gets its state."""
+    from .methods import attach_to_larger_models
 
-    @functools.wraps(theirs)
-    def routed(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not any(isinstance(module, Experts | Linear) for module in self.modules()):
-            return theirs(self, *args, **kwargs)
-        names = list(inspect.signature(theirs).parameters)[1:]
-        return save_pretrained(self, **dict(zip(names, args, strict=False)), **kwargs)
-
-    base.save_pretrained = routed
-
-
-class _Routed:
-    """Kept on a model, so that unpickling it in another process routes its saving, steps and PEFT there too."""
-
-    def __init__(self) -> None:
-        _route_for(require_transformers().PreTrainedModel)
-        route_steps()
-        attach_to_peft()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Routed, ()
-
-
-def route_saving(model: Any) -> None:
-    """transformers' own method would write files that it then loads with random experts.
-
-    The method is replaced on the base class, and defers to the original for a model without packed layers. On the
-    model it would keep the model alive, and miss a larger model of which this is a part.
-    """
-    if any(hasattr(module, "base_model_prefix") for module in model.modules()) or type(model).__module__.startswith(
-        "transformers."
-    ):
-        model._marlin_saving = _Routed()
+    attach_to_larger_models()

@@ -1,0 +1,112 @@
+"""Gives a transformers model with packed layers our methods, and leaves transformers' classes as they are.
+
+The model gets a subclass of its class, under the same name. `PackedModel` comes just before `PreTrainedModel` in it,
+so a model's own override still runs first, and reaches ours through `super()`.
+"""
+
+import functools
+import gc
+import inspect
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from .._generation.in_transformers import route_steps
+from .._peft.hook import attach_to_peft
+from ..nn import Experts, Linear
+from .save import save_pretrained
+
+
+class PackedModel(PreTrainedModel):
+    """The methods that replace transformers'. Each defers to the original for a model that no longer needs it."""
+
+    _original: Any
+
+    def save_pretrained(self, *args: Any, **options: Any) -> Any:
+        """As `torch_marlin.save_pretrained`. transformers' own would write files that it loads with random experts."""
+        if not has_packed_layers(self):
+            return super().save_pretrained(*args, **options)
+        names = list(inspect.signature(super().save_pretrained).parameters)
+        return save_pretrained(self, **dict(zip(names, args, strict=False)), **options)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Any:
+        """Replaces the packed layers by transformers' float ones, in place. Returns the model."""
+        from .dequantize import dequantize
+
+        return dequantize(self, dtype)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return restore, (self._original,), self.__getstate__()
+
+
+@functools.cache
+def _class_for(original: Any) -> Any:
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__, "__doc__": original.__doc__}
+    return type(original.__name__, (original, PackedModel), names | {"_original": original})
+
+
+def restore(original: type) -> Any:
+    """Pickles name this function, so its name stays."""
+    _prepare_process()
+    return object.__new__(_class_for(original))
+
+
+def has_packed_layers(module: Any) -> bool:
+    return any(isinstance(part, Experts | Linear) for part in _parts(module))
+
+
+def _give_methods(model: Any) -> None:
+    if not isinstance(model, PackedModel):
+        model.__class__ = _class_for(type(model))
+
+
+def _on_attaching(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+    """A larger model that is put together around a packed one has to save as that does."""
+    if isinstance(parent, PreTrainedModel):
+        if has_packed_layers(child):
+            _give_methods(parent)
+    elif isinstance(child, PackedModel):
+        for model in _living_models():
+            if any(module is parent for module in _parts(model)):
+                _give_methods(model)
+
+
+def _parts(module: Any) -> list[Any]:
+    """As `modules()`, for one that may be half built or in use by another thread."""
+    parts = [module]
+    seen = {id(module)}
+    for part in parts:
+        for child in tuple(getattr(part, "__dict__", {}).get("_modules", {}).values()):
+            if id(child) not in seen:
+                seen.add(id(child))
+                parts.append(child)
+    return parts
+
+
+def _living_models() -> list[Any]:
+    """A module does not know what it is a part of, so the garbage collector is asked."""
+    return [each for each in gc.get_objects() if issubclass(type(each), PreTrainedModel)]
+
+
+@functools.cache
+def _prepare_process() -> None:
+    torch.nn.modules.module.register_module_module_registration_hook(_on_attaching)
+    route_steps()
+    attach_to_peft()
+
+
+def attach_methods_and_peft(model: torch.nn.Module) -> None:
+    """Gives our methods to `model` and its parts, where they have packed layers, and lets PEFT adapt those."""
+    _prepare_process()
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and has_packed_layers(module):
+            _give_methods(module)
+
+
+def attach_to_larger_models() -> None:
+    """For the models of which a part was just packed, or is being unpickled. The latter are still empty."""
+    _prepare_process()
+    for model in _living_models():
+        if not vars(model) or has_packed_layers(model):
+            _give_methods(model)
