@@ -56,9 +56,11 @@ def _read(
     unpacked = weight_dtype(tensors, name) == "I8"
     if f"{name}.weight_packed" not in tensors and not has_fp8_weight(tensors, name) and not unpacked:
         return None
-    targets = [name, *(target for target, pattern in patterns.items() if pattern.match(name)), "Linear"]
-    if len(schemes) == 1:  # writers name a module as their model did, which need not be its name in the file
-        targets += schemes
+    targets = list(schemes)
+    if len(schemes) > 1:  # writers name a module as their model did, which need not be its name in the file
+        names = [name, *tensors.other_names(name)]
+        matching = (target for each in names for target, pattern in patterns.items() if pattern.match(each))
+        targets = [*names, *matching, "Linear"]
     target = next((target for target in targets if target in schemes), None)
     if target is None:
         raise ValueError(f"{name}: is stored quantized, but no entry of config_groups targets it")

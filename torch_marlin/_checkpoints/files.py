@@ -58,6 +58,7 @@ class Tensors:
     def __init__(self, names: Collection[str], entry: Callable[[str], Entry], where: str) -> None:
         self.names, self._entry, self.where = names, entry, where
         self.stored_twice: set[str] = set()
+        self.other_names: Callable[[str], list[str]] = lambda name: []  # a stored projection's, in the model
         self._claimed: set[str] = set()
 
     @staticmethod

@@ -36,20 +36,34 @@ def has_fp8_weight(tensors: Tensors, name: str) -> bool:
 
 
 def _scale_name(tensors: Tensors, name: str) -> str:
-    """Whatever its name, the scale multiplies."""
     return next((key for key in ("weight_scale", "scale") if f"{name}.{key}" in tensors), "weight_scale_inv")
 
 
 def block_rows_of(settings: Settings, key: str) -> int | None:
     block = settings.get(key, list, None)
-    if block is not None and not (
-        len(block) == 2 and isinstance(block[0], int) and block[0] > 0 and block[1] == FP8_BLOCK
+    if block is None:
+        return None
+    if (
+        len(block) != 2
+        or not isinstance(block[0], int | float)
+        or block[0] < 1
+        or block[0] % 1
+        or block[1] != FP8_BLOCK
     ):
         raise ValueError(f"{settings.where}.{key}: blocks must be {FP8_BLOCK} columns wide, got {block}")
-    return None if block is None else block[0]
+    return int(block[0])
 
 
-def read_fp8(tensors: Tensors, name: str, rows: int, columns: int, scale_name: str, block_rows: int | None) -> Matrix:
+def scales_divide(settings: Settings) -> bool:
+    """Whatever its name, a scale multiplies, except where GPTQModel says otherwise. It always says which."""
+    if not {"weight_scale_method", "weight_scale_semantics"} & settings.values.keys():
+        return False
+    return settings.choice("weight_scale_semantics", ("inverse", "multiplier")) == "inverse"
+
+
+def read_fp8(
+    tensors: Tensors, name: str, rows: int, columns: int, scale_name: str, block_rows: int | None, divide: bool = False
+) -> Matrix:
     """With one scale for each block of `block_rows` x 128; without, one for each row or one in all."""
     codes = tensors.claim(f"{name}.weight", ("F8_E4M3",), (rows, columns))
     groups = ceil_div(columns, FP8_BLOCK) if block_rows else 1
@@ -59,6 +73,8 @@ def read_fp8(tensors: Tensors, name: str, rows: int, columns: int, scale_name: s
     def scales() -> Tensor:
         values = stored.read().reshape(-1, groups)
         values = scale_values(values.view(torch.uint8)) if stored.dtype in E8M0 else values
+        if divide:
+            values = values.float().reciprocal()
         return values[torch.arange(rows, device=values.device) // block_rows] if block_rows else values.expand(rows, 1)
 
     return Matrix(
@@ -107,14 +123,17 @@ def read_fp4(
 
 
 def fp8_reader(tensors: Tensors, settings: Settings) -> Reader:
-    settings.choice("fmt", ("e4m3", "float8_e4m3fn"), None)
+    for key in ("fmt", "format", "checkpoint_format"):
+        settings.choice(key, ("e4m3", "float8_e4m3fn", "fp8"), None)
+    settings.choice("weight_scale_method", ("tensor", "row", "block"), None)
+    divide = scales_divide(settings)
     block_rows = block_rows_of(settings, "weight_block_size")
 
     def reader(name: str, rows: int, columns: int) -> Matrix | None:
         if weight_dtype(tensors, name) in ("I8", "U8"):  # DeepSeek-V4's experts
             return read_fp4(tensors, name, rows, columns, "weight", None, _scale_name(tensors, name))
         if has_fp8_weight(tensors, name):
-            return read_fp8(tensors, name, rows, columns, _scale_name(tensors, name), block_rows)
+            return read_fp8(tensors, name, rows, columns, _scale_name(tensors, name), block_rows, divide)
         return None
 
     return reader
@@ -151,7 +170,7 @@ def _read_modelopt(tensors: Tensors, name: str, rows: int, columns: int) -> Matr
 
 
 def read_stacked_fp8(
-    tensors: Tensors, name: str, experts: int, rows: int, columns: int, transposed: bool
+    tensors: Tensors, name: str, experts: int, rows: int, columns: int, transposed: bool, divide: bool
 ) -> list[Matrix]:
     """One tensor for all experts, with a scale for each block, row or expert."""
     codes = tensors.claim(name, ("F8_E4M3",), (experts, columns, rows) if transposed else (experts, rows, columns))
@@ -173,7 +192,13 @@ def read_stacked_fp8(
         own = {f"{name}[{expert}].weight": part(codes), f"{name}[{expert}].scale": part(scales)}
         block_rows = FP8_BLOCK if scales.shape == shapes[0] else None
         return read_fp8(
-            Tensors(own, own.__getitem__, tensors.where), f"{name}[{expert}]", rows, columns, "scale", block_rows
+            Tensors(own, own.__getitem__, tensors.where),
+            f"{name}[{expert}]",
+            rows,
+            columns,
+            "scale",
+            block_rows,
+            divide,
         )
 
     return [matrix(expert) for expert in range(experts)]

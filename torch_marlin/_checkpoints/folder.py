@@ -1,16 +1,29 @@
 """Finding a checkpoint's folder, and its files within it."""
 
+import glob
 import os
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, TypeVar
 
 from .files import read_json
 
+Result = TypeVar("Result")
 CONFIG_FILE = "config.json"
+GENERATION_FILE = "generation_config.json"
+ADAPTER_FILE = "adapter_config.json"
+SIDE_FILES = {  # of quantization settings, and the method that each implies
+    "quant_config.json": "awq",
+    "quantize_config.json": "gptq",
+    "quantization_config.json": None,
+    "hf_quant_config.json": "modelopt",
+}
 # A finished save waits here until its files have been moved into place. See replacing.py.
 PENDING = ".torch_marlin-saved"
 OUTDATED_LIST = "outdated.json"
+_READ_ATTEMPTS = 3
 _NOT_THE_MODEL = re.compile(r"adapter_.*|consolidated.*")  # PEFT's, and Mistral's second copy
 
 
@@ -22,16 +35,54 @@ def index_file(variant: str | None = None) -> str:
     return f"model.safetensors.index.{variant}.json" if variant else "model.safetensors.index.json"
 
 
+def is_half_replaced(path: Path) -> bool:
+    """A folder with a config.json holds a whole model: the one before a killed save, or a later one."""
+    return (path / PENDING / CONFIG_FILE).exists() and not (path / CONFIG_FILE).exists()
+
+
+def _identities(path: Path) -> dict[Path, tuple[int, int, int]]:
+    """What tells each of a model's files from one that took its place."""
+    found = {}
+    for file in (*path.iterdir(), *(path / PENDING / name for name in (CONFIG_FILE, OUTDATED_LIST))):
+        is_weights = ".safetensors" in file.name and not _NOT_THE_MODEL.fullmatch(file.name)
+        if is_weights or file.name in (CONFIG_FILE, GENERATION_FILE, OUTDATED_LIST, *SIDE_FILES):
+            with suppress(FileNotFoundError):
+                status = file.stat()
+                found[file] = (status.st_ino, status.st_size, status.st_mtime_ns)
+    return found
+
+
 class Folder:
-    """Its files by name. After a save that was killed while it moved them, they are the new model's."""
+    """Its files by name. While a save moves them, or after it was killed there, they are the new model's."""
 
     def __init__(self, path: Path, variant: str | None = None) -> None:
         self.path, self.variant = path, variant
+        self._identities = _identities(path)
         self.files = {file.name: file for file in path.iterdir() if file.is_file()}
-        if (listing := path / PENDING / OUTDATED_LIST).is_file():
-            outdated = read_json(listing)["files"]
-            self.files = {name: file for name, file in self.files.items() if name not in outdated}
-            self.files |= {file.name: file for file in listing.parent.iterdir()}
+        if is_half_replaced(path):
+            with suppress(FileNotFoundError):  # the save has finished meanwhile, as `has_changed` will tell
+                outdated = read_json(path / PENDING / OUTDATED_LIST)["files"]
+                self.files = {name: file for name, file in self.files.items() if name not in outdated}
+                self.files |= {file.name: file for file in (path / PENDING).iterdir()}
+
+    def has_changed(self) -> bool:
+        return _identities(self.path) != self._identities
+
+    def read_whole(self, read: Callable[["Folder"], Result]) -> Result:
+        """Calls `read`, and again if a save changed the files meanwhile. So a reader needs no lock."""
+        folder = self
+        for _ in range(_READ_ATTEMPTS):
+            try:
+                result = read(folder)
+            except Exception:
+                if not folder.has_changed():
+                    raise
+            else:
+                if not folder.has_changed():
+                    return result
+                del result
+            folder = Folder(self.path, self.variant)
+        raise RuntimeError(f"{self.path}: must stay as it is while it is read, got new files {_READ_ATTEMPTS} times")
 
     def json(self, name: str) -> dict[str, Any]:
         return read_json(self.files.get(name, self.path / name))
@@ -70,13 +121,31 @@ def find_folder(
         return Folder(path / subfolder, variant)
     if not isinstance(name_or_folder, str) or path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise FileNotFoundError(f"name_or_folder: must be a checkpoint's folder or a Hub name, got {name!r}")
+    return _download(name, subfolder, variant, hub_options)
+
+
+def _download(name: str, subfolder: str, variant: str | None, hub_options: dict[str, Any]) -> Folder:
+    """Files are asked for by their exact names, since an offline cache holds only those that someone needed."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
-    def download(*patterns: str) -> Folder:
-        allowed = [f"{subfolder}/{pattern}".lstrip("/") for pattern in patterns]
-        return Folder(Path(snapshot_download(name, allow_patterns=allowed, **hub_options), subfolder), variant)
+    def fetch(*patterns: str, **options: Any) -> Path:
+        allowed = [f"{glob.escape(subfolder)}/{pattern}".lstrip("/") for pattern in patterns]
+        return Path(snapshot_download(name, allow_patterns=allowed, **hub_options | options))
 
-    folder = download("*config.json", index_file(variant), single_file(variant))
+    snapshot = fetch(CONFIG_FILE)
+
+    def add(*patterns: str) -> Folder:
+        fetch(*patterns, revision=snapshot.name)  # the same commit, whatever is pushed meanwhile
+        return Folder(snapshot / subfolder, variant)
+
+    with suppress(LocalEntryNotFoundError):  # transformers does without these
+        add(GENERATION_FILE, *SIDE_FILES)
+    if not (snapshot / subfolder / CONFIG_FILE).exists():
+        return add(ADAPTER_FILE)
+    folder = add(glob.escape(single_file(variant)))
+    if single_file(variant) not in folder.files:
+        folder = add(glob.escape(index_file(variant)))
     if shards := sorted(set(folder.weight_map().values())):
-        folder = download(*shards)
-    return folder if any(file.is_file() for file in folder.weight_files()) else download("*.safetensors")
+        folder = add(*map(glob.escape, shards))
+    return folder if any(file.is_file() for file in folder.weight_files()) else add("*.safetensors")

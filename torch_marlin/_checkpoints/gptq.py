@@ -3,6 +3,7 @@
 Bit width and group size can differ by module, and are read off the shapes.
 """
 
+import re
 from functools import partial
 
 from torch import Tensor
@@ -25,8 +26,12 @@ def gptq_reader(tensors: Tensors, settings: Settings) -> Reader:
 
 
 def awq_reader(tensors: Tensors, settings: Settings) -> Reader:
-    for key, supported in (("bits", 4), ("w_bit", 4), ("version", "gemm"), ("format", "gemm"), ("zero_point", True)):
+    for key, supported in (("bits", 4), ("w_bit", 4), ("version", "gemm"), ("format", "gemm")):
         settings.choice(key, (supported,), None)
+    settings.choice("checkpoint_format", ("gemm",), None)
+    settings.choice("pack_dtype", ("int32", "torch.int32"), None)
+    if str(backend := settings.values.get("backend")).lower() == "llm-awq":
+        raise ValueError(f"{settings.where}.backend: must be one that packs as AutoAWQ does, got {backend!r}")
     return partial(_read_awq, tensors, settings)
 
 
@@ -57,6 +62,25 @@ def _claim_groups(
     return usual_group_size(fitting[0], columns, format), scales, zeros
 
 
+def _has_activation_order(settings: Settings, names: list[str]) -> bool:
+    """The first entry of `dynamic` that matches overrides the rest. With static groups the columns keep theirs."""
+    values = settings.values
+    if not values.get("desc_act") and "dynamic" not in values:
+        return False
+    for pattern, own in settings.get("dynamic", dict, {}).items():
+        try:
+            found = any(re.match(pattern.removeprefix("+:").removeprefix("-:"), name) for name in names)
+        except re.error as error:
+            raise ValueError(
+                f"{settings.where}.dynamic: must hold valid expressions, got {pattern!r} ({error})"
+            ) from None
+        if found:
+            values = values | Settings(f"{settings.where}.dynamic", own or {}).values
+            break
+    is_static = values.get("static_groups") or settings.section("meta").values.get("static_groups")
+    return Settings(settings.where, values).get("desc_act", bool, False) and not is_static
+
+
 def _read_gptq(
     tensors: Tensors, settings: Settings, zeros_less_one: bool, name: str, rows: int, columns: int
 ) -> Matrix | None:
@@ -66,6 +90,8 @@ def _read_gptq(
     bits = 32 * words.shape[0] // columns
     group_size, scales, zeros = _claim_groups(tensors, settings, name, rows, columns, bits)
     g_idx = tensors.claim_if_present(f"{name}.g_idx", ("I32", "I64"), (columns,))
+    if g_idx is None and scales.shape[0] > 1 and _has_activation_order(settings, [name, *tensors.other_names(name)]):
+        raise ValueError(f"{name}.g_idx: must be stored, since desc_act is set, and {tensors.where} does not hold it")
     # Version 1 subtracts from the whole word, so a zero point of 0 has borrowed from its neighbour.
     ones = (0x11111111 if bits == 4 else 0x01010101) * zeros_less_one
     symmetric = settings.values.get("sym") is True
@@ -97,6 +123,7 @@ def _read_awq(tensors: Tensors, settings: Settings, name: str, rows: int, column
     words = tensors.claim_if_present(f"{name}.qweight", ("I32",), (columns, ceil_div(rows, 8)))
     if words is None:
         return None
+    # The zero points are stored and used whatever `zero_point` says.
     group_size, scales, zeros = _claim_groups(tensors, settings, name, rows, columns, 4)
     return Matrix(
         name,

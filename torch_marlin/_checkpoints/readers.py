@@ -3,9 +3,11 @@
 from collections.abc import Callable
 
 from .compressed_tensors import compressed_tensors_reader
+from .engines import without_refusals
 from .files import Tensors
 from .floats import fp8_reader, modelopt_reader, mxfp8_reader
 from .gptq import autoround_reader, awq_reader, gptq_reader
+from .known_keys import check_keys
 from .matrix import Reader
 from .settings import Settings
 
@@ -18,21 +20,27 @@ READERS: dict[str, Callable[[Tensors, Settings], Reader]] = {
     "gptq": gptq_reader,
     "awq": awq_reader,
     "auto-round": autoround_reader,
-    "intel/auto-round": autoround_reader,
     "compressed-tensors": compressed_tensors_reader,
     "modelopt": modelopt_reader,
     "fp8": fp8_reader,
     "mxfp8": mxfp8_reader,
     "mxfp4": _no_reader,  # gpt-oss quantizes only its stacked experts, which their tensors' names give away
 }
+_SAME_METHOD = {"intel/auto-round": "auto-round"}
+METHODS = (*READERS, *_SAME_METHOD)
 
 
 def choose_reader(tensors: Tensors, settings: Settings) -> Reader:
+    """Raises for any setting that would be ignored."""
     if not settings.values:
         return _no_reader(tensors, settings)
-    if "quant_algo" in settings.values and "quant_method" not in settings.values:
-        return modelopt_reader(tensors, settings)
-    return READERS[settings.choice("quant_method", list(READERS))](tensors, settings)
+    implied = {"quant_method": "modelopt"} if "quant_algo" in settings.values else {}
+    settings = Settings(settings.where, implied | without_refusals(settings.values))
+    method = settings.choice("quant_method", METHODS)
+    method = _SAME_METHOD.get(method, method)
+    reader = READERS[method](tensors, settings)
+    check_keys(settings, method)
+    return reader
 
 
 def quantized_projection(tensors: Tensors, name: str) -> str | None:

@@ -1,16 +1,10 @@
 """A checkpoint's quantization settings, wherever and however they were saved."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from .folder import Folder
+from .folder import SIDE_FILES, Folder
 
-SIDE_FILES = {  # and the method that each implies
-    "quant_config.json": "awq",
-    "quantize_config.json": "gptq",
-    "quantization_config.json": None,
-    "hf_quant_config.json": "modelopt",
-}
 _REQUIRED = object()
 
 
@@ -41,6 +35,15 @@ class Settings:
         if word not in supported and value is not default:
             raise ValueError(f"{self.where}.{key}: must be one of {list(supported)}, got {value!r}")
         return word
+
+    def refuse_others(self, known: Collection[str]) -> None:
+        """A key that is false, zero or empty is not set."""
+        for key, value in self.values.items():
+            if value and key not in known:
+                raise ValueError(
+                    f"{self.where}.{key}: must be absent, since torch_marlin does not apply it and it may change "
+                    f"what the weights compute, got {value!r}"
+                )
 
     def section(self, key: str) -> "Settings":
         return Settings(f"{self.where}.{key}", self.values.get(key, {}))

@@ -92,8 +92,11 @@ class StoredWeight:
 
     def dequantize(self) -> Tensor:
         """float32, for what stays unpacked, such as a router."""
+        return self.plain().dequantize().view(self.shape)
+
+    def plain(self) -> Plain:
         try:
-            return self._source(self._side_tensors())(builtins.slice(0, self._experts)).dequantize().view(self.shape)
+            return self._source(self._side_tensors())(builtins.slice(0, self._experts))
         except ValueError as error:
             raise ValueError(f"{self.matrices[0].name}: {error}") from None
 

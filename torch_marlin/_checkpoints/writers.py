@@ -88,6 +88,10 @@ def _shares_scales_in_blocks(scales: Tensor) -> bool:
     return torch.equal(scales[:, ::FP8_BLOCK].repeat_interleave(FP8_BLOCK, 1)[:, : scales.shape[1]], scales)
 
 
+def _expression(name: str) -> str:
+    return name.removeprefix("re:") if name.startswith("re:") else f"{re.escape(name)}$"
+
+
 class Gptq:
     """For integers with activation order, which compressed-tensors no longer reads."""
 
@@ -106,7 +110,7 @@ class Gptq:
 
     def describe(self, schemes: dict[str, Scheme], unquantized: list[str]) -> dict[str, Any]:
         (usual, _), *others = _by_commonness(schemes)
-        dynamic: Scheme = {f"-:{re.escape(name)}$": {} for name in unquantized}
+        dynamic: Scheme = {f"-:{_expression(name)}": {} for name in unquantized}
         dynamic |= {f"+:{re.escape(name)}$": scheme for scheme, names in others for name in names}
         settings = {"desc_act": True, "lm_head": "lm_head" in schemes, "checkpoint_format": "gptq", "dynamic": dynamic}
         return {"quant_method": "gptq"} | usual | settings

@@ -1,32 +1,32 @@
 """Every tensor of the model must be stored, and every stored one used, with a few known exceptions."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .._checkpoints.files import FLOATS, Tensors
 from .experts import is_experts
+from .prediction_layers import UNNEEDED, prediction_prefixes
 
-# Scales of activations and of the cache, and buffers that older exports stored.
-_UNNEEDED = re.compile(
-    r".*[._](input_scale|input_global_scale|input_zero_point|output_scale|activation_scale|[qkv]_scale|prob_scale"
-    r"|[kv]_zero_point|[kv]_proj\.[kv]_bias|kv_scale|[kv]_cache_scale|rotary_emb\.inv_freq|position_ids)"
-)
 _TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "top_k_experts")
+_HEAD = re.compile(r"(language_model\.)?(lm_head|score|classifier|qa_outputs)\.")
 
 
-def is_spare(model: Any, tensors: Tensors, name: str) -> bool:
-    if _UNNEEDED.fullmatch(name) or any(
-        re.search(each, name) for each in model._keys_to_ignore_on_load_unexpected or ()
-    ):
+def _has_another_head(model: Any) -> bool:
+    """Whether the caller chose a class such as a bare decoder or a reward model, in place of the one that was saved."""
+    return not model.can_generate() and type(model).__name__ not in (model.config.architectures or ())
+
+
+def spare_test(model: Any, tensors: Tensors) -> Callable[[str], bool]:
+    """Tells whether a stored tensor may go unused."""
+    return partial(_is_spare, model, tensors, prediction_prefixes(model.config, tensors.names))
+
+
+def _is_spare(model: Any, tensors: Tensors, prefixes: tuple[str, ...], name: str) -> bool:
+    if UNNEEDED.fullmatch(name) or name.startswith(prefixes) or (_HEAD.match(name) and _has_another_head(model)):
         return True
-    config = model.config.get_text_config()
-    predictors = max(
-        getattr(config, key, 0) or 0 for key in ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
-    )
-    layer = re.search(r"\blayers\.(\d+)\.", name)
-    if re.search(r"(^|\.)mtp(_layers)?\.", name) or (
-        layer and 0 <= int(layer[1]) - getattr(config, "num_hidden_layers", 0) < predictors
-    ):
+    if any(re.search(each, name) for each in model._keys_to_ignore_on_load_unexpected or ()):
         return True
     return name.endswith(".bias") and tensors[name].dtype in FLOATS and not tensors[name].read().any()
 
@@ -40,11 +40,14 @@ def check_nothing_is_missing(model: Any, present: set[str], tensors: Tensors) ->
         for name in model.state_dict()
         if name not in present and not any(re.search(each, name) for each in optional)
     ]
+    if missing and _has_another_head(model):
+        missing = [name for name in missing if not _HEAD.match(name)]  # transformers starts it, and says so
     if not missing:
         return
     more = f" (nor for {len(missing) - 1} more)" if len(missing) > 1 else ""
     message = f"{missing[0]}: {type(model).__name__} needs this tensor, and {tensors.where} holds nothing for it{more}"
-    if unused := [name for name in tensors.unclaimed() if not is_spare(model, tensors, name)]:
+    is_spare = spare_test(model, tensors)
+    if unused := [name for name in tensors.unclaimed() if not is_spare(name)]:
         message += f". It does hold {len(unused)} under names that match nothing in the model, such as {unused[0]}"
     raise ValueError(message)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, revert_weight_conversion
 
+from .._checkpoints.engines import refused_by_engines, refused_by_sglang
 from .._checkpoints.shards import ENTRY_BYTES
 from .._checkpoints.writers import CompressedTensors, Gptq, Scheme, stacked_mxfp4
 from .._weights.plain import Plain
@@ -18,6 +19,8 @@ from .._weights.tiling import chunks
 from .._weights.weight import QuantizedWeight
 from ..nn import Experts, Linear
 from .experts import GATED_WORDS, is_float_linear
+from .prediction_export import PredictionExport
+from .prediction_layers import PredictionLayers
 
 Named = Iterator[tuple[str, Tensor]]
 _TAG = torch.float64  # no model holds one, so it marks the stand-ins for packed weights among the floats
@@ -42,7 +45,9 @@ def _run_of_rows(plain: Plain, run: int, runs: int) -> Plain:
 
 
 class Export:
-    def __init__(self, model: Any, state: Mapping[str, Tensor] | None) -> None:
+    def __init__(
+        self, model: Any, state: Mapping[str, Tensor] | None, prediction_layers: PredictionLayers | None
+    ) -> None:
         self._model = model
         self._conversions = [
             each for each in get_model_conversion_mapping(model, add_legacy=False) if not isinstance(each, PrefixChange)
@@ -80,6 +85,7 @@ class Export:
                 for part, each in zip(self._parts, layouts, strict=True)
             )
         )
+        self._prediction = PredictionExport(prediction_layers, model.dtype) if prediction_layers else None
 
     def _own_tensors(self, name: str, module: torch.nn.Module, state: Mapping[str, Tensor] | None) -> Named:
         for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
@@ -112,8 +118,6 @@ class Export:
         return {f"{name}.weight": self._tags(name, layer.weight, None, runs)[0]}
 
     def _tag_experts(self, name: str, layer: Experts) -> dict[str, Tensor]:
-        if layer.expert_map is not None or layer._sum_over is not None:
-            raise ValueError(f"{name}: must be whole, got one rank's share of the layer")
         gate, up, down = GATED_WORDS[0]
         first = ("gate_up_proj", (gate, up)) if layer.gate_up.gated else ("up_proj", (up,))
         tensors = {}
@@ -156,14 +160,16 @@ class Export:
             *self._floats,
             *6 * [f"{name}.weight_global_scale" for part in self._parts for each in part.stored for name in each],
         ]
-        return sum(len(name) + 2 + ENTRY_BYTES for name in names)
+        own = sum(len(name) + 2 + ENTRY_BYTES for name in names)
+        return own + (self._prediction.layers.header_bytes() if self._prediction else 0)
 
     def steps(self) -> list[Callable[[], Named]]:
         encode = self._encode_as_gpt_oss if self._as_gpt_oss else self._encode
-        return [
-            lambda: iter(self._floats.items()),
-            *(partial(encode, part) for part in self._parts),
-        ]
+        steps = [lambda: iter(self._floats.items()), *(partial(encode, part) for part in self._parts)]
+        if self._prediction:
+            writer = self._writer if self._parts and not self._as_gpt_oss else None
+            steps.append(partial(self._prediction.encode, writer))
+        return steps
 
     def _encode(self, part: _Part) -> Named:
         weight, runs = part.weight, len(part.stored[0])
@@ -201,12 +207,30 @@ class Export:
         stored = [name.rpartition(".")[0] for name, each in self._floats.items() if each.dim() == 2]
         heads = [name for name, module in self._model.named_modules() if is_float_linear(module)]
         unquantized = list(dict.fromkeys((*stored, *self._own_matrices, *heads)))
+        if self._model.config.model_type == "mixtral":  # SGLang's names for it lack the prefix
+            unquantized += [name.removeprefix("model.") for name in unquantized if name.startswith("model.")]
         if self._as_gpt_oss:
             return {
                 "quant_method": "mxfp4",
                 "modules_to_not_convert": [name for name in unquantized if not name.endswith(".experts")],
             }
-        return self._writer.describe(self._schemes, unquantized) if self._schemes else None
+        if not self._schemes:
+            return None
+        schemes = self._schemes
+        if self._prediction:
+            schemes = schemes | self._prediction.schemes()
+            unquantized += self._prediction.unquantized()
+        return self._with_refusals(self._writer.describe(schemes, unquantized))
+
+    def _with_refusals(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """vLLM and SGLang pass over tensors whose names they do not expect, and leave those experts empty."""
+        formats = {part.weight.format for part in self._parts if len(part.weight.shape) == 3}
+        model_type = self._model.config.model_type
+        if formats and model_type == "gpt_oss":
+            return refused_by_engines(settings)
+        if "mxfp4" in formats and model_type != "granitemoe":
+            return refused_by_sglang(settings)
+        return settings
 
     def unreadable_by_transformers(self) -> str | None:
         if self._stacked_only and not self._as_gpt_oss:

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from .._checkpoints.files import Tensors
-from .._checkpoints.folder import CONFIG_FILE, find_folder
+from .._checkpoints.folder import ADAPTER_FILE, CONFIG_FILE, Folder, find_folder
 from .._checkpoints.readers import choose_reader
 from .._checkpoints.settings import take_settings
 from .._offload import check_budget
@@ -19,6 +20,19 @@ from .quantize import pack_floats
 from .recipe import Recipe
 
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
+
+
+class _Request(NamedTuple):
+    """The checked arguments of `from_pretrained`."""
+
+    recipe: Recipe
+    device: torch.device
+    device_map: Any
+    dtype: Any
+    share: Share | None
+    gpu_memory: float | None
+    progress: bool
+    options: dict[str, Any]
 
 
 def from_pretrained(
@@ -53,7 +67,7 @@ def from_pretrained(
     dtype: of the activations and the unquantized weights. By default, or with "auto", it is the checkpoint's,
         except that a CUDA device gets bfloat16 in place of float32.
     format, and the options up to batch_invariant: as in `quantize_model`. They apply to what is stored as floats,
-        which is quantized as it is read.
+        as FP8 or in more bits, which is quantized as it is read. `activation_format` is by default the saved one.
     gpu_memory: a budget in bytes, as in `offload_experts`, within which loading stays too. `device` is then "cuda"
         unless given.
     mesh, parallel: as in `shard`. A rank reads only its share of the experts' codes, except with "tensor" and
@@ -64,10 +78,7 @@ def from_pretrained(
 
     A missing, unused or misshapen tensor raises before any weight is read.
     """
-    transformers = require_transformers()
-    from .config import model_class, read_config, read_generation_config
-    from .quantizer import Located, MarlinConfig
-
+    require_transformers()
     check_parallel(parallel)
     if device is not None and device_map is not None:
         raise ValueError(f"device_map: must be None when a device is given, got {device_map!r} and {device!r}")
@@ -97,13 +108,30 @@ def from_pretrained(
 
     hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
     folder = find_folder(name_or_folder, subfolder, variant, revision=revision, **hub_options)
+    if attn_implementation is not None:
+        options["attn_implementation"] = attn_implementation
+    request = _Request(recipe, device, device_map, dtype, share, gpu_memory, progress, options)
+    model = folder.read_whole(partial(_load, request))
+    model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
+    return model
+
+
+def _load(request: _Request, folder: Folder) -> Any:
+    from .config import model_class, read_config, read_generation_config
+    from .quantizer import Located, MarlinConfig
+
+    if CONFIG_FILE not in folder.files and ADAPTER_FILE in folder.files:
+        base = folder.json(ADAPTER_FILE).get("base_model_name_or_path") or "its base model"
+        raise ValueError(
+            f"name_or_folder: must hold a model, got the adapter in {folder.path}. "
+            f"Load {base} first, and give both to torch_marlin.load_adapter"
+        )
+    recipe, device, device_map, dtype, share, gpu_memory, progress, options = request
     raw = folder.json(CONFIG_FILE)
     settings = take_settings(folder, raw)
     config, options = read_config(raw, folder.path / CONFIG_FILE, options)
     stored_dtype = config.dtype or config.get_text_config().dtype
     dtype = dtype or (stored_dtype if stored_dtype in activation_dtypes(device) else torch.bfloat16)
-    if attn_implementation is not None:
-        options["attn_implementation"] = attn_implementation
     files = folder.weight_files()
     if device.type == "meta" and not files:
         choose_reader(Tensors.of({}), settings)
@@ -121,7 +149,7 @@ def from_pretrained(
         options.setdefault("generation_config", read_generation_config(kind, config, folder))
     # transformers takes another default device for a device map. The context slows every call, so only then.
     on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-    with torch.inference_mode(False), on_cpu, _progress_bars(transformers, progress):
+    with torch.inference_mode(False), on_cpu, _progress_bars(require_transformers(), progress):
         model = kind.from_pretrained(
             folder.path,
             config=config,
@@ -130,7 +158,6 @@ def from_pretrained(
             device_map=device_map,
             **options,
         )
-    model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
     model.is_quantized = False  # or transformers refuses `half()` and `float()`, which leave packed weights alone
     return model
 

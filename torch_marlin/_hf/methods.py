@@ -15,7 +15,9 @@ from transformers import PreTrainedModel
 from .._generation.in_transformers import route_steps
 from .._peft.hook import attach_to_peft
 from ..nn import Experts, Linear
+from .prediction_layers import prediction_layers_of
 from .save import save_pretrained
+from .use_mtp import with_readable_prediction_layers
 
 
 class PackedModel(PreTrainedModel):
@@ -25,16 +27,24 @@ class PackedModel(PreTrainedModel):
 
     def save_pretrained(self, *args: Any, **options: Any) -> Any:
         """As `torch_marlin.save_pretrained`. transformers' own would write files that it loads with random experts."""
-        if not has_packed_layers(self):
+        if not has_packed_layers(self) and prediction_layers_of(self) is None:
             return super().save_pretrained(*args, **options)
         names = list(inspect.signature(super().save_pretrained).parameters)
-        return save_pretrained(self, **dict(zip(names, args, strict=False)), **options)
+        options = dict(zip(names, args, strict=False)) | options
+        options["is_main_process"] = self.should_save_on_this_rank(options.get("is_main_process", True))
+        return save_pretrained(self, **options)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Any:
         """Replaces the packed layers by transformers' float ones, in place. Returns the model."""
-        from .dequantize import dequantize
+        from .dequantize import dequantize  # which needs this class
 
+        if not has_packed_layers(self):
+            return super().dequantize(dtype)
         return dequantize(self, dtype)
+
+    def _get_candidate_generator(self, generation_config: Any, *args: Any, **options: Any) -> Any:
+        model = with_readable_prediction_layers(self) if generation_config.use_mtp else self
+        return super(PackedModel, model)._get_candidate_generator(generation_config, *args, **options)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return restore, (self._original,), self.__getstate__()

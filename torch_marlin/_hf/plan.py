@@ -12,16 +12,17 @@ import torch
 from torch import Tensor
 
 from .._checkpoints.files import FLOATS, Entry, Tensors
-from .._checkpoints.matrix import Matrix, Reader, in_one_format
-from .._checkpoints.readers import quantized_projection, stored_shape
+from .._checkpoints.matrix import Matrix, in_one_format
+from .._checkpoints.readers import choose_reader, quantized_projection, stored_shape
+from .._checkpoints.settings import Settings
 from .._checkpoints.stored import StoredWeight
 from .._parallel import Share
 from .._weights.layout import Layout
 from ..nn import Experts, Linear
-from .accounting import check_nothing_is_missing, is_spare
+from .accounting import check_nothing_is_missing, spare_test
 from .experts import FloatExperts, is_experts, put_in_place
 from .linears import obstacle
-from .quantize import Conversion, plan_conversions
+from .quantize import Conversion, linear_conversion, plan_conversions
 from .recipe import Recipe
 from .sources import Source, Sources
 from .stored_experts import Stored, StoredProjection, as_floats, read_apart, read_stacked
@@ -54,17 +55,21 @@ class Plan:
         self,
         model: Any,
         tensors: Tensors,
-        reader: Reader,
+        settings: Settings,
         conversions: Sequence[Any],
         recipe: Recipe,
         share: Share | None,
     ) -> None:
-        self.model, self.tensors, self.reader, self.recipe, self.share = model, tensors, reader, recipe, share
+        self.model, self.tensors, self.settings, self.recipe, self.share = model, tensors, settings, recipe, share
+        self.reader = choose_reader(tensors, settings)
         self.sources = Sources(model, tensors, conversions)
+        tensors.other_names = self.sources.names_in_model
         self.wanted = self.sources.wanted
         self.packings: dict[str, Packing] = {}  # by module
         self.floats: dict[str, Floats] = {}  # how each tensor that stays a float is read
         self.withheld: set[str] = set()  # from transformers
+        self.converted: set[str] = set()  # modules that the recipe quantizes
+        self._stored_experts: dict[str, Matrix] = {}  # one of each layer that keeps its stored format
         self._devices: dict[str, torch.device] = {}
         self.passed_on: dict[str, tuple[str, ...]] = {}  # the stored names behind each that transformers loads
 
@@ -79,11 +84,26 @@ class Plan:
                 self._plan_floats(source)
         self.ties = {target: source for target, source in model.all_tied_weights_keys.items() if target in self.wanted}
         check_nothing_is_missing(model, {*self.floats, *self.withheld}, tensors)
-        tensors.check_all_used(partial(is_spare, model, tensors))
+        tensors.check_all_used(spare_test(model, tensors))
         if recipe.quantizes:
             for name, conversion in plan_conversions(model, recipe, taken=self.packings).items():
                 self._plan_conversion(name, conversion)
+            self._check_the_format_is_used()
         self._plan_ties()
+        tensors.other_names = lambda name: []  # it refers to the model
+
+    def _check_the_format_is_used(self) -> None:
+        if self.converted:
+            return
+        for name, stored in self._stored_experts.items():
+            if (scheme := self.recipe.scheme_for(name)) is None or self.recipe.ignores(name):
+                continue
+            if scheme.format != stored.format.name or scheme.group_size not in (None, stored.group_size):
+                raise ValueError(
+                    f"format: must have something to apply to, got {scheme.format!r} with group size "
+                    f"{scheme.group_size} for a checkpoint whose experts are {stored.format.name} with group size "
+                    f"{stored.group_size} already. Rounding them again would only lose accuracy: leave format out"
+                )
 
     def _plan_conversion(self, name: str, conversion: Conversion) -> None:
         if not any(key in self.floats for key in self._tensors_of(name)):
@@ -93,6 +113,7 @@ class Plan:
                 name = _owner(tied_to)  # the twin that is stored
             else:  # a head of its own, from the embeddings' values
                 self.floats[f"{name}.weight"] = partial(self._copy_of, tied_to, f"{name}.weight")
+        self.converted.add(name)
         self._pack(name, partial(self._quantize, name, conversion), conversion.nbytes)
 
     def _tensors_of(self, name: str) -> list[str]:
@@ -221,6 +242,9 @@ class Plan:
         if (matrices := in_one_format([self._matrix(stem, shape) for stem in stems])) is None:
             leave(module, "its halves differ in format")
             return
+        is_replaced = self.recipe.replaces(name, matrices[0].format)
+        if is_replaced and isinstance(linear_conversion(self.model, name, self.recipe), Conversion):
+            return  # it is read as floats, and quantized as those are
         # Older GPTQ exports store a bias, of zeros, where the model has none.
         has_bias = module.bias is not None or f"{stems[0]}.bias" in self.tensors
         biases = [self.tensors.claim(f"{stem}.bias", FLOATS, shape[:1]) for stem in stems if has_bias]
@@ -236,7 +260,7 @@ class Plan:
         for projection in experts.projections:
             source = self.sources.by_target.get(f"{experts.name}.{projection}")
             if source and source.keys[0][0] in self.sources.quantized:
-                stored[projection] = read_stacked(experts, projection, source, self.tensors)
+                stored[projection] = read_stacked(experts, projection, source, self.tensors, self.settings)
                 if bias := self.sources.by_target.get(f"{source.target}_bias"):
                     entry = self.tensors.claim(bias.keys[0][0], FLOATS, self.wanted[bias.target].shape)
                     stored[projection].bias = partial(_gate_first, entry, experts.alternates(projection))
@@ -246,9 +270,11 @@ class Plan:
         are_all = [len(some) for some in quantized] == [len(part.matrices) for part in stored.values()]
         alike = [in_one_format(matrices) for matrices in quantized] if are_all else []
         if len(alike) == 2 and alike[0] and alike[1]:
-            self._pack_experts(experts, alike[0], alike[1], [part.bias for part in stored.values()])
-            return
-        if any(quantized):
+            if not any(self.recipe.replaces(experts.name, matrices[0].format) for matrices in (alike[0], alike[1])):
+                self._stored_experts[experts.name] = alike[0][0]
+                self._pack_experts(experts, alike[0], alike[1], [part.bias for part in stored.values()])
+                return
+        elif any(quantized):
             leave(experts.module, "its experts are stored in formats that no one format holds")
         for projection, part in stored.items():
             self._expand_experts(experts.name, projection, part)

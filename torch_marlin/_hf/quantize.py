@@ -16,6 +16,7 @@ from ..nn import Experts, Linear
 from . import linears as linear_layers
 from .experts import FloatExperts, has_experts, is_experts, is_float_linear, put_in_place
 from .fusing import fuse_blocks
+from .prediction_layers import keep_from_source
 from .recipe import Recipe, Scheme, matches
 from .summary import leave, summary
 
@@ -64,8 +65,14 @@ def quantize_model(
     recipe = Recipe(str(format), group_size, symmetric, linears, ignore, overrides, search_clipping, **options)
     offloaded = [name for name, parameter in model.named_parameters() if parameter.is_meta]
     if 0 < len(offloaded) < len(list(model.parameters())):
-        raise ValueError(f"model: every weight must be in memory, got {offloaded[0]} on the meta device")
-    return pack_floats(model, recipe, device, progress)
+        raise ValueError(
+            f"model: every weight must be in memory, got {offloaded[0]} on the meta device. For a model that does not "
+            "fit, torch_marlin.from_pretrained(name, format=...) quantizes each layer as it is read"
+        )
+    model = pack_floats(model, recipe, device, progress)
+    if loaded := next((module for module in model.modules() if hasattr(module, "base_model_prefix")), None):
+        keep_from_source(loaded)
+    return model
 
 
 def pack_floats(model: Model, recipe: Recipe, device: torch.device | str | None, progress: bool) -> Model:
@@ -110,21 +117,29 @@ def plan_conversions(model: torch.nn.Module, recipe: Recipe, taken: Collection[s
             leave(module, "ignored")
         elif is_experts(module):
             conversions[name] = _experts_conversion(FloatExperts(name, module), scheme, recipe)
-        elif (overridden := recipe.override_for(name) is not None) or recipe.linears:
-            reason = (None if overridden else linear_layers.outside_the_decoder(model, name)) or linear_layers.obstacle(
-                model, name
-            )
-            try:
-                if reason is None:
-                    nbytes = layout_for(module.weight, *scheme, gated=False).expert_bytes
-                    conversions[name] = Conversion(partial(_convert_linear, scheme, recipe), nbytes)
-            except ValueError as error:
-                reason = str(error)
-            if reason:
-                leave(module, reason)
+        elif isinstance(outcome := linear_conversion(model, name, recipe), Conversion):
+            conversions[name] = outcome
+        elif outcome:
+            leave(module, outcome)
     if not conversions and not taken:
         raise ValueError(_nothing_to_quantize(model, recipe))
     return conversions
+
+
+def linear_conversion(model: torch.nn.Module, name: str, recipe: Recipe) -> Conversion | str | None:
+    """Or the reason why the layer stays, or None if the recipe does not ask for it."""
+    overridden = recipe.override_for(name) is not None
+    if (scheme := recipe.scheme_for(name)) is None or not (overridden or recipe.linears):
+        return None
+    if not overridden and (reason := linear_layers.outside_the_decoder(model, name)):
+        return reason
+    if reason := linear_layers.obstacle(model, name):
+        return reason
+    try:
+        nbytes = layout_for(model.get_parameter(f"{name}.weight"), *scheme, gated=False).expert_bytes
+    except ValueError as error:
+        return str(error)
+    return Conversion(partial(_convert_linear, scheme, recipe), nbytes)
 
 
 def _nothing_to_quantize(model: torch.nn.Module, recipe: Recipe) -> str:

@@ -16,17 +16,21 @@ from transformers.core_model_loading import WeightRenaming
 from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from .._checkpoints.engines import OURS_ONLY
 from .._checkpoints.files import Tensors
-from .._checkpoints.folder import CONFIG_FILE, Folder
-from .._checkpoints.readers import READERS, choose_reader
+from .._checkpoints.folder import CONFIG_FILE, Folder, is_half_replaced
+from .._checkpoints.readers import METHODS
 from .._checkpoints.settings import Settings, take_settings
 from .._parallel import Share
 from .accounting import check_top_k
 from .budget import Budget
+from .config import check_and_complete
 from .experts import is_experts
 from .fusing import fuse_blocks
+from .layer_options import restore_layer_options
 from .methods import attach_methods_and_peft
 from .plan import Plan
+from .prediction_layers import keep_prediction_layers
 from .recipe import Recipe
 from .save import NOT_FOR_TRANSFORMERS
 from .summary import summary
@@ -115,7 +119,7 @@ def enable() -> AbstractContextManager[Any]:
     It holds for the process; or, in a `with` statement, until its end.
     """
     table, undo = auto.AUTO_QUANTIZATION_CONFIG_MAPPING, ExitStack()
-    for method in READERS:
+    for method in (*METHODS, *(OURS_ONLY + method for method in METHODS)):
         if method in table:
             undo.callback(table.__setitem__, method, table[method])
         else:
@@ -143,6 +147,7 @@ class MarlinQuantizer(HfQuantizer):
         super().__init__(quantization_config, pre_quantized=False)  # so transformers casts the floats that it loads
         self._found, quantization_config._found = quantization_config._found, None
         self._model: Any = None
+        self._folder: Folder | None = None  # if transformers has found the files
         self._plan: Plan | None = None
         self._budget: Budget | None = None
         self._restore: list[Callable[[], None]] = []
@@ -158,6 +163,7 @@ class MarlinQuantizer(HfQuantizer):
             )
         if getattr(config, "transformers_weights", None) == NOT_FOR_TRANSFORMERS:
             del config.transformers_weights
+        check_and_complete(config)
         return config
 
     update_attn_implementation = update_tp_plan  # what later releases call at that point
@@ -196,6 +202,7 @@ class MarlinQuantizer(HfQuantizer):
             checkpoint_files[:] = map(str, self._found.files)
         else:
             folder = Folder(Path(os.path.commonpath([Path(file).parent for file in checkpoint_files])))
+            self._folder = folder
             stored, files = self.quantization_config._stored, list(map(Path, checkpoint_files))
             config = (
                 {"quantization_config": stored}
@@ -218,10 +225,8 @@ class MarlinQuantizer(HfQuantizer):
         if self._model is None or self._found is None:
             return weight_conversions
         model, found, self._model = self._model, self._found, None
-        reader = choose_reader(found.tensors, found.settings)
-        self._plan = plan = Plan(
-            model, found.tensors, reader, weight_conversions, self.quantization_config._recipe(), found.share
-        )
+        recipe = self.quantization_config._recipe()
+        self._plan = plan = Plan(model, found.tensors, found.settings, weight_conversions, recipe, found.share)
         if found.gpu_memory is not None and found.device is not None:
             self._budget = Budget(plan, found.gpu_memory, found.device)
         in_float32 = model._get_dtype_plan(model.config.dtype)
@@ -280,7 +285,15 @@ class MarlinQuantizer(HfQuantizer):
             )
         if budget:
             budget.finish()
+        if found.share is None and model.device.type != "meta":  # the others cannot be saved
+            keep_prediction_layers(model, found.tensors, found.settings)
+        folder, self._folder = self._folder, None
+        if folder and (folder.has_changed() or is_half_replaced(folder.path)):
+            raise RuntimeError(
+                f"{folder.path}: must stay as it is while it is read, got a save meanwhile. Load it again"
+            )
         vars(model.config).pop("transformers_weights", None)
+        restore_layer_options(model, plan.converted)
         fuse_blocks(model)
         attach_methods_and_peft(model)
         if found.progress and plan.recipe.quantizes:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from .._weights.formats import find_format
+from .._weights.formats import Format, find_format
 
 
 class Scheme(NamedTuple):
@@ -81,3 +81,12 @@ class Recipe:
 
     def scheme_for(self, name: str) -> Scheme | None:
         return self.override_for(name) or self._usual()
+
+    def replaces(self, name: str, stored: Format) -> bool:
+        """Whether a weight that is stored quantized is rounded again: to fewer bits, or from FP8 to another format."""
+        if (scheme := self.scheme_for(name)) is None or self.ignores(name):
+            return False
+        wanted = find_format(scheme.format)
+        return wanted.name != stored.name and (
+            wanted.bits < stored.bits or (stored.bits == 8 and not stored.is_integer)
+        )

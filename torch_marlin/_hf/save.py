@@ -3,18 +3,19 @@
 import json
 import os
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
-from .._checkpoints.folder import CONFIG_FILE
+from .._checkpoints.folder import CONFIG_FILE, GENERATION_FILE
 from .._checkpoints.replacing import replacing
 from .._checkpoints.shards import Shards
+from ..nn import Experts
 from .experts import require_transformers
+from .layer_options import CONFIG_KEY, layer_options
+from .prediction_layers import COUNT_KEYS, prediction_layers_of
 
 # As `transformers_weights` in a config, this makes transformers raise with this text. Other readers do not look there.
 NOT_FOR_TRANSFORMERS = "transformers alone cannot read these experts: use torch_marlin.from_pretrained, or enable()"
@@ -26,15 +27,20 @@ def save_pretrained(
     *,
     max_shard_bytes: int = 5 << 30,
     progress: bool = True,
+    prediction_layers: bool = True,
     **options: Any,
 ) -> None:
     """Writes a transformers model for transformers, vLLM and SGLang. `from_pretrained` gives the same bits back.
 
     Only the model's own files in the folder are touched, and it holds the old model or the new one, whatever happens.
+    Processes that save to one folder take turns.
+    prediction_layers: whether to write the multi-token-prediction layers of the checkpoint that the model came from.
     options: those of transformers' `save_pretrained`, which comes here for a model with packed layers. Of a
         `state_dict`, the floats are used.
     """
     transformers = require_transformers()
+    from .export import Export
+
     if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(f"model: must be a transformers PreTrainedModel, got {type(model).__name__}")
     folder = options.pop("save_directory", folder)
@@ -47,30 +53,34 @@ def save_pretrained(
         raise ValueError(
             f"model: must have no adapter, got one in {wrapped[0]}. Save the PeftModel, or merge_and_unload it first"
         )
+    for name, layer in model.named_modules():  # before the ranks part ways, so that all of them raise
+        if isinstance(layer, Experts) and (layer.expert_map is not None or layer._sum_over is not None):
+            raise ValueError(f"{name}: must be whole, got one rank's share of the layer")
     if not options.get("is_main_process", True):
         return
     if (size := options.get("max_shard_size")) is not None:
         max_shard_bytes = transformers.utils.hub.convert_file_size_to_int(size)
     with replacing(Path(folder), model.config.model_type, options.get("variant")) as draft:
-        _write(model, draft, max_shard_bytes, options.get("variant"), options.get("state_dict"), progress)
+        export = Export(model, options.get("state_dict"), prediction_layers_of(model) if prediction_layers else None)
+        with Shards(draft, max_shard_bytes, export.header_bytes(), options.get("variant")) as shards, torch.no_grad():
+            for step in tqdm(export.steps(), "Saving", unit="module", disable=not progress):
+                for name, tensor in step():
+                    shards.add(name, tensor)
+        _write_configs(model, export, draft, prediction_layers)
         written = [file.name for file in draft.iterdir()]
     if options.get("push_to_hub"):
         _push(Path(folder).expanduser(), written, options)
 
 
-def _write(
-    model: Any, draft: Path, max_bytes: int, variant: str | None, state: Mapping[str, Tensor] | None, progress: bool
-) -> None:
-    from .export import Export
-
-    export = Export(model, state)
-    with Shards(draft, max_bytes, export.header_bytes(), variant) as shards, torch.no_grad():
-        for step in tqdm(export.steps(), "Saving", unit="module", disable=not progress):
-            for name, tensor in step():
-                shards.add(name, tensor)
+def _write_configs(model: Any, export: Any, draft: Path, prediction_layers: bool) -> None:
     config = json.loads(model.config.to_json_string())
     for holder in (config, config.get("text_config") or {}):
         holder.pop("quantization_config", None)
+        holder.pop(CONFIG_KEY, None)
+        if not prediction_layers:
+            holder |= {key: 0 for key in COUNT_KEYS if key in holder}
+    if own := layer_options(model):
+        config[CONFIG_KEY] = own
     config |= {"architectures": [type(model).__name__], "dtype": str(model.dtype).removeprefix("torch.")}
     if settings := export.settings():
         config["quantization_config"] = settings
@@ -83,7 +93,7 @@ def _write(
         )
     (draft / CONFIG_FILE).write_text(json.dumps(config, indent=2))
     if model.can_generate():
-        (draft / "generation_config.json").write_text(model.generation_config.to_json_string())
+        (draft / GENERATION_FILE).write_text(model.generation_config.to_json_string())
 
 
 def _push(folder: Path, files: list[str], options: dict[str, Any]) -> None:

@@ -79,12 +79,26 @@ class Sources:
             entry = tensors[name]
             if (projection := quantized_projection(tensors, name)) is not None:
                 self.quantized.add(name := f"{projection}.weight")
-            elif name.endswith("_blocks") or (len(entry.shape) == 3 and entry.dtype == "F8_E4M3"):
-                self.quantized.add(name := name.removesuffix("_blocks"))
+            elif name.endswith(("_blocks", "_packed")):
+                self.quantized.add(name := name.rpartition("_")[0])
+            elif len(entry.shape) == 3 and entry.dtype == "F8_E4M3" and not name.endswith("_scale"):
+                self.quantized.add(name)
             keys.append(name)
         for key in sorted(set(keys), key=dot_natural_key):
             if not self._lies_beside_codes(key):
                 self._add(key)
+
+    def names_in_model(self, projection: str) -> list[str]:
+        """What a writer that had the model in memory may have called a stored projection."""
+        if match := _OF_ONE_EXPERT.fullmatch(f"{projection}.weight"):
+            word = match[3] or match[4]
+            usual = next(GATED_WORDS[0][words.index(word)] for words in GATED_WORDS if word in words)
+            owners = [owner for owner, names in self.by_expert.items() if names.prefix == match[1]]
+            expert = match[2] or projection.rpartition(".")[2]
+            return [
+                name for owner in owners for name in (f"{owner}.{expert}.{usual}", f"{owner}.{expert}.{word}", owner)
+            ]
+        return [self._rename(f"{projection}.weight")[0].removesuffix(".weight")]
 
     def _lies_beside_codes(self, key: str) -> bool:
         """A converter's pattern may match a scale too."""

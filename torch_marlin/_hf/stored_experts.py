@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from .._checkpoints.files import FLOATS, Entry, Tensors
-from .._checkpoints.floats import read_stacked_fp8, read_stacked_mxfp4
+from .._checkpoints.floats import read_stacked_fp8, read_stacked_mxfp4, scales_divide
 from .._checkpoints.matrix import Matrix, Reader
+from .._checkpoints.settings import Settings
+from .._checkpoints.stacked import read_stacked_packed
 from .._checkpoints.stored import StoredWeight
 from .experts import FloatExperts
 from .sources import ExpertNames, Source
@@ -57,17 +59,28 @@ def read_apart(
     return StoredProjection(matrices, lambda: torch.stack([entry.read() for entry in biases]).view(count, -1))
 
 
-def read_stacked(experts: FloatExperts, projection: str, source: Source, tensors: Tensors) -> StoredProjection:
+def read_stacked(
+    experts: FloatExperts, projection: str, source: Source, tensors: Tensors, settings: Settings
+) -> StoredProjection:
     """Quantized tensors that hold all the experts: one, or one for the gates and one for the ups."""
     keys, (rows, columns), count = source.in_order(), _shape(experts, projection), experts.count
     halves = 2 if projection == "gate_up_proj" else 1
     if f"{keys[0]}_blocks" in tensors:
         return StoredProjection([*read_stacked_mxfp4(tensors, keys[0], count, rows, columns, halves)])
     if experts.alternates(projection) or not set(source.operations()) <= {"Concatenate", "Transpose"}:
-        raise ValueError(f"{keys[0]}: stacked FP8 experts must have the gate's rows first, got them rearranged")
+        raise ValueError(f"{keys[0]}: stacked experts must have the gate's rows first, got them rearranged")
     height = rows * halves // len(keys)
     may_be_either = "Transpose" in source.operations()
-    transposed = tensors[keys[0]].shape[1:] != (height, columns) if may_be_either else experts.module.is_transposed
-    by_expert = zip(*(read_stacked_fp8(tensors, key, count, height, columns, transposed) for key in keys), strict=True)
+    if f"{keys[0]}_packed" in tensors:
+        if experts.module.is_transposed or (may_be_either and height == columns):
+            raise ValueError(
+                f"{keys[0]}_packed: must be packed along its inputs, which this family's layout leaves open"
+            )
+        stacks = [read_stacked_packed(tensors, settings, key, count, height, columns) for key in keys]
+    else:
+        transposed = tensors[keys[0]].shape[1:] != (height, columns) if may_be_either else experts.module.is_transposed
+        divide = scales_divide(settings)
+        stacks = [read_stacked_fp8(tensors, key, count, height, columns, transposed, divide) for key in keys]
+    by_expert = zip(*stacks, strict=True)
     runs = [slice(start, start + rows) for start in range(0, height, rows)]
     return StoredProjection([matrix.with_rows(run) for matrices in by_expert for matrix in matrices for run in runs])

@@ -1,0 +1,33 @@
+"""What a save's config.json notes of the expert layers, besides their weights."""
+
+from typing import Any
+
+from .._checkpoints.settings import Settings
+from ..meta.experts import check_activation_format
+from ..nn import Experts
+
+CONFIG_KEY = "torch_marlin"
+
+
+def layer_options(model: Any) -> dict[str, Any]:
+    """One activation format if all the layers share it, or else one for each layer's name."""
+    formats = {name: layer.activation_format for name, layer in model.named_modules() if isinstance(layer, Experts)}
+    if not any(formats.values()):
+        return {}
+    return {"activation_format": next(iter(formats.values())) if len(set(formats.values())) == 1 else formats}
+
+
+def restore_layer_options(model: Any, requantized: set[str]) -> None:
+    """Layers keep a format that the caller chose, and those with new weights get none."""
+    saved = Settings(f"config.json: {CONFIG_KEY}", vars(model.config).pop(CONFIG_KEY, None) or {})
+    saved.refuse_others({"activation_format"})
+    formats = saved.values.get("activation_format")
+    for name, layer in model.named_modules():
+        if not isinstance(layer, Experts) or layer.activation_format is not None or name in requantized:
+            continue
+        own = formats
+        if isinstance(formats, dict):  # a bare decoder lacks the names' prefix
+            own = formats.get(name, formats.get(f"{model.base_model_prefix}.{name}"))
+        for weight in (layer.gate_up, layer.down):
+            check_activation_format(own, weight._layout)
+        layer.activation_format = own
