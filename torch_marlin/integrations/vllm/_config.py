@@ -7,6 +7,8 @@ import torch
 import vllm
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
+from ..._checkpoints.engines import OURS_ONLY
+
 NAME = "torch_marlin"
 _TESTED = ("0.26", "0.35")
 _METHODS = ("gptq", "awq", "auto-round", "compressed-tensors", "fp8", "mxfp8", "mxfp4", "modelopt")
@@ -35,6 +37,7 @@ class MarlinConfig(QuantizationConfig):
         if not vllm.__version__.startswith(tuple(f"{version}." for version in _TESTED)):
             warnings.warn(f"{NAME} is written for vLLM {' and '.join(_TESTED)}, got {vllm.__version__}", stacklevel=2)
         method = str((settings or {}).get("quant_method")).lower().removeprefix("gpt_oss_")  # vLLM renames some
+        method = method.removeprefix(OURS_ONLY)  # a save that vLLM alone would load with empty experts
         method = "modelopt" if method.startswith("modelopt") or "producer" in (settings or {}) else method
         if settings is None or method not in _METHODS:
             raise ValueError(f"quantization: {NAME} needs a checkpoint of one of {list(_METHODS)}, got {method}")
