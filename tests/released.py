@@ -6,12 +6,14 @@ import sys
 from pathlib import Path
 
 import torch
+import transformers
 from models import drafter_config, tiny_model
 from reference import SCHEMES, Layer, random_weight
 from safetensors.torch import save_file
 
 import torch_marlin as tm
 
+TRANSFORMERS = ".".join(transformers.__version__.split(".")[:2])
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 32, "num_hidden_layers": 1}
 ROUTED = {"moe_intermediate_size": 32, "first_k_dense_replace": 0}
 MODELS = {
@@ -92,6 +94,17 @@ def write(folder):
     (folder / "interface.json").write_text(json.dumps(interface()).replace("]], ", "]],\n") + "\n")
 
 
+def write_pickled_models(folder):
+    """One quantized in memory, with joined projections and a fused router, and one that holds its quantizer."""
+    torch.manual_seed(0)
+    sizes = SMALL | {"moe_intermediate_size": 32, "head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2}
+    quantized = tm.quantize_model(tiny_model("qwen3_moe", **sizes), "int4", 32, linears=True, progress=False)
+    models = {"quantized": quantized, "loaded": tm.from_pretrained(folder / "mixtral", progress=False)}
+    ids = torch.arange(1, 9)[None]
+    logits = {name: model(ids).logits for name, model in models.items()}
+    torch.save({"models": models, "input_ids": ids, "logits": logits}, folder / f"models-{TRANSFORMERS}.pickle")
+
+
 if __name__ == "__main__":
     with torch.no_grad():
-        write(Path(sys.argv[1]))
+        (write_pickled_models if "--models" in sys.argv else write)(Path(sys.argv[1]))

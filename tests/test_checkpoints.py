@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 from models import tiny_model
 from reference import error
 from safetensors.torch import load_file, save_file
@@ -243,6 +245,17 @@ def test_bad_tensor(copy, key, tensor, message):
         ("mixtral-ct-w8a16", "sparsity_config", {"format": "sparse-24-bitmask"}),
         ("qwen3moe-fp8-block", "weight_block_size", [64, 64]),
         ("qwen3moe-modelopt-nvfp4", "quant_algo", "W4A8_AWQ"),
+        ("qwen3moe-gptq-int4", "rotation", "hadamard"),
+        ("qwen3moe-gptq-int4", "adapter", {"name": "lora", "rank": 32}),
+        ("qwen3moe-gptq-int4", "dynamic", {"+:.*down_proj": {"rotation": "hadamard"}}),
+        ("mixtral-awq-int4", "backend", "llm-awq"),
+        ("qwen3moe-autoround-int4", "spinquant_config", {"online_r1_rotation": True}),
+        ("mixtral-ct-w8a16", "moe_sparsity_config", {"layers": [0]}),
+        ("mixtral-ct-w8a16", "config_groups", {"g": {"targets": ["Linear"], "weights": {"sub_block_structure": [1]}}}),
+        ("qwen3moe-fp8-block", "format", "float8_e5m2"),
+        ("qwen3moe-fp8-block", "weight_scale_semantics", "squared"),
+        ("qwen3moe-modelopt-nvfp4", "pre_quant_scale", True),
+        ("gptoss-mxfp4", "swizzled", True),
     ],
 )
 def test_unsupported_scheme(copy, name, key, value):
@@ -284,10 +297,17 @@ def test_missing_folder(tmp_path):
 
 
 def test_hub_name_fetches_only_what_is_used(copy, monkeypatch):
+    """The cache is offline, and lacks the repository's files that transformers does not ask for."""
     folder, asked = copy().write(shards=2), []
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda name, allow_patterns, **_: asked.append(allow_patterns) or folder
-    )
+    uncached = ["tokenizer_config.json", "original/config.json", "quantize_config.json", "original/model.safetensors"]
+
+    def snapshot_download(name, allow_patterns, **_):
+        asked.append(allow_patterns)
+        if any(fnmatch(file, pattern) for file in uncached for pattern in allow_patterns):
+            raise LocalEntryNotFoundError("the snapshot is incomplete")
+        return folder
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     assert_expected(load("someone/model"), "qwen3moe-gptq-int4")
     assert asked[-1] == ["part0.safetensors", "part1.safetensors"]
 
@@ -336,3 +356,30 @@ def test_spellings_of_the_models_own_settings(copy):
     tampered.config["hidden_act"] = "wavy"
     with pytest.raises(ValueError, match="config.json: hidden_act must be one that transformers knows, got 'wavy'"):
         load(tampered.write())
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("qwen3moe-gptq-int4", {"damp_percent": 0.01, "model_file_base_name": "model", "use_exllama": True}),
+        ("qwen3moe-gptq-int4", {"provider": "auto-round", "iters": 200, "rotation": None, "unheard_of": False}),
+        ("mixtral-awq-int4", {"zero_point": False, "backend": "autoawq", "exllama_config": {"version": 1}}),
+        ("qwen3moe-fp8-block", {"scale_fmt": "ue8m0", "weight_block_size": [128.0, 128.0]}),
+    ],
+)
+def test_harmless_settings(copy, name, settings):
+    checkpoint = copy(name)
+    checkpoint.settings |= settings
+    assert_expected(load(checkpoint.write()), name)
+
+
+def test_activation_order_needs_its_g_idx(copy):
+    checkpoint = copy()
+    del checkpoint.tensors[f"{EXPERT}.up_proj.g_idx"]
+    assert_expected(load(checkpoint.write()), "qwen3moe-gptq-int4")
+    for settings in ({"desc_act": True}, {"desc_act": False, "dynamic": {r"+:\D+0.*up_proj": {"desc_act": True}}}):
+        checkpoint.settings |= settings
+        with pytest.raises(ValueError, match="1.up_proj.g_idx: must be stored, since desc_act is set"):
+            load(checkpoint.write())
+    with pytest.raises(ValueError, match="g_idx: must be stored"):
+        tm.read_weight(checkpoint.tensors, f"{EXPERT}.up_proj", (128, 256), checkpoint.settings)

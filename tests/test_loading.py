@@ -10,28 +10,18 @@ import weakref
 import pytest
 import torch
 import transformers
-from families import IDS, logits, sweep, tiny_family, with_values_of
-from family_sizes import FAMILIES
+from families import IDS, logits, tiny_family, with_values_of
 from reference import error
 from safetensors.torch import load_file, save_file
 from test_checkpoints import DATA, NAMES, assert_expected, assert_same_bits, copy, load  # noqa: F401
 
 import torch_marlin as tm
+from torch_marlin._hf.tokenizer import load_tokenizer
 from torch_marlin.integrations.transformers import MarlinConfig, enable
 
-REFUSED = {"dbrx", "doge", "jetmoe", "nllb-moe", "switch_transformers", "aria_text"}  # Aria only in older releases
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
 EXPERTS = r"\.experts\.\d"
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family(family):
-    cells = sweep(family, ["quantize", "quantize_while_loading", "save", "transformers_reads"])
-    if isinstance(cells, str):
-        assert family in REFUSED and "experts interface" in cells
-    else:
-        assert cells[:3] == ["yes"] * 3 and cells[3] in ("yes", "raises"), cells
 
 
 # Encoders, by the formats' published rules: a matrix to its stored tensors, and the values that they stand for.
@@ -246,11 +236,19 @@ def test_the_cause_of_a_mismatch_is_named(copy):  # noqa: F811
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("num_experts_per_tok", 0), ("num_experts_per_tok", 99), ("num_attention_heads", 0)]
+    ("key", "value"),
+    [
+        ("num_experts_per_tok", 0),
+        ("num_experts_per_tok", 99),
+        ("num_attention_heads", 0),
+        ("head_dim", 0),
+        ("rope_theta", 0),
+        ("rms_norm_eps", -1.0),
+    ],
 )
 def test_impossible_config(copy, key, value):  # noqa: F811
     checkpoint = copy()
-    checkpoint.config[key] = value
+    (checkpoint.config["rope_parameters"] if key == "rope_theta" else checkpoint.config)[key] = value
     with pytest.raises(ValueError, match=f"{key} must .* got {value}"):
         load(checkpoint.write())
 
@@ -414,3 +412,123 @@ def test_trainer_trains_the_floats_and_saves(tmp_path):
     transformers.Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in IDS]).train()
     assert not torch.equal(model.lm_head.weight, before)
     assert_same_bits(model, load(tmp_path / "checkpoint-2"))
+
+
+@pytest.mark.parametrize("method", ["row", "tensor", "block"])
+def test_fp8_scales_that_divide(method, tmp_path):
+    def encode(weight):
+        codes = (weight * 600).to(torch.float8_e4m3fn)
+        shape = {"row": weight.shape[:1], "tensor": (), "block": (1, 1)}[method]
+        return {"weight": codes, "weight_scale_inv": torch.full(shape, 600.0)}, codes.float() / 600
+
+    settings = {"quant_method": "fp8", "weight_scale_method": method, "weight_scale_semantics": "inverse"}
+    reference = write(
+        tmp_path, tiny_family("qwen3_moe"), (FP8 if method == "block" else {}) | settings, {EXPERTS: encode}
+    )
+    assert error(logits(load(tmp_path)), logits(reference)) < 1e-4
+
+
+def packed(bits):
+    def encode(weight):
+        codes, scales, values = integers(weight, bits, 32)
+        return {"weight_packed": words(codes + 2 ** (bits - 1), bits), "weight_scale": scales}, values
+
+    return encode
+
+
+def packed_groups(bits_by_target):
+    weights = {"type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
+    groups = {key: {"targets": [key], "weights": weights | {"num_bits": bits}} for key, bits in bits_by_target.items()}
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
+
+
+def test_targets_that_name_the_model_s_modules(tmp_path):
+    """The files say block_sparse_moe and w1."""
+    settings = packed_groups({r"re:.*mlp\.experts\.\d+\.(gate|up|down)_proj": 4, "Linear": 8})
+    reference = write(tmp_path, tiny_family("mixtral"), settings, {EXPERTS: packed(4), "self_attn": packed(8)})
+    assert error(logits(load(tmp_path)), logits(reference)) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "granitemoe"])
+def test_stacked_packed_experts(family, tmp_path):
+    def encode(tensors):
+        for name in [name for name, each in tensors.items() if each.dim() == 3]:
+            parts = [packed(4)(matrix)[0] for matrix in tensors.pop(name)]
+            tensors |= {name + key[6:]: torch.stack([part[key] for part in parts]) for key in parts[0]}
+        return tensors
+
+    reference = write(tmp_path, tiny_family(family), packed_groups({"Linear": 4}), {}, encode)
+    for parameter in reference.parameters():
+        if parameter.dim() == 3:
+            parameter.data = torch.stack([packed(4)(matrix)[1] for matrix in parameter.data])
+    model = load(tmp_path)
+    assert layers(model) and error(logits(model), logits(reference)) < 1e-4
+
+
+def test_a_format_applies_to_fp8_weights(tmp_path):
+    reference = write(tmp_path, tiny_family("qwen3_moe"), FP8, {"_proj": fp8()})
+    model = tm.from_pretrained(tmp_path, format="int4", progress=False)
+    assert {layer.down.format for layer in layers(model)} == {"int4"}
+    assert {layer.weight.format for layer in layers(model, tm.nn.Linear)} == {"fp8"}
+    options = {"format": "int4", "linears": True, "progress": False}
+    assert_same_bits(tm.from_pretrained(tmp_path, **options), tm.quantize_model(reference, **options))
+
+
+def test_a_format_that_would_do_nothing_is_refused():
+    folder = DATA / "qwen3moe-gptq-int4"
+    assert_same_bits(tm.from_pretrained(folder, "cpu", torch.float32, format="int4", progress=False), load(folder))
+    with pytest.raises(ValueError, match="format: .* got 'nvfp4' .* experts are int4"):
+        tm.from_pretrained(folder, format="nvfp4", progress=False)
+
+
+def test_other_heads():
+    whole = load(DATA / "qwen3moe-gptq-int4")
+    with enable():
+        bare, reward = (
+            auto.from_pretrained(DATA / "qwen3moe-gptq-int4", dtype=torch.float32, num_labels=1)
+            for auto in (transformers.AutoModel, transformers.AutoModelForSequenceClassification)
+        )
+    assert_same_bits(bare, whole.model)
+    assert_same_bits(reward.model, whole.model)
+    assert 0.5 < reward.score.weight.std() / reward.config.initializer_range < 2
+
+
+def test_an_adapter_s_folder_is_named_as_one(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "someone/base"}')
+    with pytest.raises(ValueError, match="got the adapter .* Load someone/base first.*load_adapter"):
+        load(tmp_path)
+
+
+def test_minimax_s_rotary_dim(tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    reference = write(tmp_path, tiny_family("minimax_m2", rope_parameters=rope), FP8, {EXPERTS: fp8()})
+    config = json.loads((tmp_path / "config.json").read_text())
+    config = {key: value for key, value in config.items() if key not in ("rope_parameters", "partial_rotary_factor")}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": 1e4, "rotary_dim": 16}))
+    with enable():
+        for model in (load(tmp_path), transformers.AutoModelForCausalLM.from_pretrained(tmp_path)):
+            assert error(logits(model), logits(reference)) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "mixtral"])
+def test_whole_numbers_with_a_point(family, tmp_path):
+    model = tm.quantize_model(tiny_family(family), progress=False)
+    model.save_pretrained(tmp_path, progress=False)
+    for path in tmp_path.glob("*config.json"):
+        path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float)))
+    again = load(tmp_path)
+    assert torch.equal(logits(again), logits(model))
+    assert torch.equal(*(each.generate(IDS, max_new_tokens=2) for each in (again, model)))
+
+
+def test_a_folder_without_a_tokenizer(tmp_path):
+    from tokenizers import Tokenizer, models
+
+    load(DATA / "qwen3moe-gptq-int4").save_pretrained(tmp_path, progress=False)
+    for _ in range(2):
+        with pytest.raises(FileNotFoundError, match="must hold a tokenizer"):
+            load_tokenizer(tmp_path)
+        (tmp_path / "tokenizer_config.json").write_text("{}")
+    words = Tokenizer(models.WordLevel({"a": 0, "b": 1, "c": 2}, "a"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    assert load_tokenizer(tmp_path).convert_tokens_to_ids("c") == 2

@@ -1,12 +1,13 @@
 """A program written against a release keeps working, and what that release saved still opens."""
 
 import json
+import pickle
 from pathlib import Path
 
 import pytest
 import torch
 from reference import SCHEMES, assert_right, error, random_weight
-from released import MODELS, all_modules, interface
+from released import MODELS, TRANSFORMERS, all_modules, interface
 from safetensors import safe_open
 from safetensors.torch import load_file
 
@@ -71,3 +72,17 @@ def test_saved_folder(device, family):
     model = tm.from_pretrained(RELEASED / family, device, progress=False)
     assert any(isinstance(module, tm.nn.Experts) for module in model.modules())
     assert error(model(expected["input_ids"]).logits, expected["logits"]) < (1e-5 if device == "cpu" else 0.03)
+
+
+@pytest.mark.filterwarnings("ignore:transformers alone")
+@pytest.mark.parametrize("name", ["quantized", "loaded"])
+def test_whole_model_pickle(name, tmp_path):
+    """transformers' own modules run only under the release that pickled them. Under another, the model still saves."""
+    own = RELEASED / f"models-{TRANSFORMERS}.pickle"
+    saved = torch.load(own if own.exists() else RELEASED / "models-5.17.pickle", weights_only=False)
+    model = saved["models"][name]
+    model.save_pretrained(tmp_path, progress=False)
+    runnable = [model, pickle.loads(pickle.dumps(model))] if own.exists() else []
+    for each in (tm.from_pretrained(tmp_path, progress=False), *runnable):
+        assert any(isinstance(module, tm.nn.Experts) for module in each.modules())
+        assert error(each(saved["input_ids"]).logits, saved["logits"][name]) < 1e-5

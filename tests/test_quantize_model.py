@@ -95,3 +95,10 @@ def test_generates_in_cuda_graphs():
     errors = torch.tensor([error(got, want) for got, want in zip(compiled.logits, plain.logits, strict=True)])
     print("relative errors of the compiled logits:", errors)
     assert errors.median() < 0.03
+
+
+def test_an_offloaded_model_is_pointed_to_loading_with_a_format():
+    model = tiny_model("mixtral")
+    model.model.layers[1].to("meta")
+    with pytest.raises(ValueError, match=r"layers.1.* meta device.*from_pretrained\(name, format="):
+        quantize(model)

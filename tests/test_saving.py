@@ -1,10 +1,14 @@
 """Saving touches only the model's own files, and writes what other tools read."""
 
+import copy
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -16,6 +20,8 @@ from safetensors.torch import load_file
 from test_checkpoints import DATA, assert_same_bits, load
 
 import torch_marlin as tm
+from torch_marlin._checkpoints.files import Tensors
+from torch_marlin._hf.export import Export
 from torch_marlin.integrations.transformers import enable
 
 
@@ -199,3 +205,148 @@ def test_activation_order_is_saved_as_its_gptq_writer_did(tmp_path):
     for suffix in ("qweight", "qzeros", "scales", "g_idx"):
         written = ours[f"model.layers.0.block_sparse_moe.experts.1.w2.{suffix}"]
         assert torch.equal(written, theirs[f"model.layers.0.mlp.experts.1.down_proj.{suffix}"])
+
+
+def two_models():
+    """Of the same shapes, so that a mixture of them would load."""
+    first = tiny_family("qwen3_moe")
+    second = copy.deepcopy(first)
+    for parameter in second.parameters():
+        parameter.data += torch.randn_like(parameter) / 50
+    return [tm.quantize_model(each, progress=False) for each in (first, second)]
+
+
+def test_a_save_during_a_load(tmp_path, monkeypatch):
+    old, new = two_models()
+    in_files, waiting = Tensors.in_files, []
+
+    def open_and_then_save(*args):
+        tensors = in_files(*args)
+        if waiting:
+            waiting.pop().save_pretrained(tmp_path, progress=False)
+        return tensors
+
+    monkeypatch.setattr(Tensors, "in_files", open_and_then_save)
+    old.save_pretrained(tmp_path, progress=False)
+    waiting.append(new)
+    assert_same_bits(load(tmp_path), new)
+    waiting.append(old)
+    with enable(), pytest.raises(RuntimeError, match="must stay as it is while it is read"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_a_second_saver_waits(tmp_path, monkeypatch):
+    first, second = two_models()
+    settings, writing, go_on = Export.settings, threading.Event(), threading.Event()
+
+    def pause_the_first(export):
+        if not writing.is_set():
+            writing.set()
+            go_on.wait(60)
+        return settings(export)
+
+    monkeypatch.setattr(Export, "settings", pause_the_first)
+    with ThreadPoolExecutor(2) as threads:
+        saves = [threads.submit(first.save_pretrained, tmp_path, max_shard_size="200KB", progress=False)]
+        writing.wait(60)
+        saves.append(threads.submit(second.save_pretrained, tmp_path, progress=False))
+        finished, _ = wait(saves, timeout=1)
+        go_on.set()
+    assert not finished and [save.result() for save in saves] == [None, None]
+    assert_same_bits(load(tmp_path), second)
+    assert {path.name for path in tmp_path.iterdir()} == {"config.json", "generation_config.json", "model.safetensors"}
+
+
+@pytest.mark.parametrize("killed_in", ["unlink", "replace"])
+def test_a_killed_save_does_not_shadow_one_by_transformers(model, tmp_path, monkeypatch, killed_in):
+    def killed(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, killed_in, killed)
+        model.save_pretrained(tmp_path, progress=False)
+    assert_same_bits(load(tmp_path), model)
+    (later := tiny_family("mixtral")).save_pretrained(tmp_path)
+    assert_same_bits(load(tmp_path), later)
+    with pytest.raises(FileExistsError):  # it tidies up first
+        model.save_pretrained(tmp_path, variant="other", progress=False)
+    assert_same_bits(load(tmp_path), later)
+
+
+def test_the_method_saves_on_rank_zero_only(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
+    for rank in (1, 0):
+        monkeypatch.setattr("torch.distributed.get_rank", lambda rank=rank: rank)
+        model.save_pretrained(tmp_path / "method", progress=False)
+        tm.save_pretrained(model, tmp_path / str(rank), progress=False)
+        assert (tmp_path / "method").exists() == (rank == 0) and (tmp_path / str(rank) / "config.json").exists()
+
+
+def test_a_variant_cannot_take_the_main_model_s_config(model, tmp_path):
+    shutil.copytree(DATA / "qwen3moe-gptq-int4", tmp_path, dirs_exist_ok=True)
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match="model.safetensors shares config.json"):
+        model.save_pretrained(tmp_path, variant="mine", progress=False)
+    assert contents(tmp_path) == before
+
+
+def test_the_activation_format_is_kept(tmp_path):
+    def formats(model):
+        return [layer.mlp.experts.activation_format for layer in model.model.layers]
+
+    model = tm.quantize_model(tiny_family("qwen3_moe"), "fp8", activation_format="fp8", progress=False)
+    for want in (["fp8", "fp8"], [None, "fp8"]):
+        model.model.layers[0].mlp.experts.activation_format = want[0]
+        model.save_pretrained(tmp_path, progress=False)
+        again = load(tmp_path)
+        assert formats(again) == want and torch.equal(logits(again), logits(model))
+    assert formats(tm.from_pretrained(tmp_path, torch_marlin=None, progress=False)) == [None, None]
+
+
+@pytest.mark.filterwarnings("ignore:transformers alone")
+def test_engines_are_told_what_they_need(tmp_path):
+    def settings(family, format):
+        model = tm.quantize_model(tiny_family(family), format, progress=False)
+        model.save_pretrained(tmp_path, progress=False)
+        assert_same_bits(model, load(tmp_path))
+        return json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+
+    assert settings("gpt_oss", "int4")["quant_method"] == "torch_marlin:compressed-tensors"
+    assert "SGLang" in settings("qwen3_moe", "mxfp4")["linear_fp8_config"]["activation_scheme"]
+    assert "linear_fp8_config" not in settings("granitemoe", "mxfp4")
+    assert "layers.0.self_attn.q_proj" in settings("mixtral", "int4")["ignore"]
+
+
+def test_no_class_of_transformers_changes():
+    model = tiny_family("llama4_text")
+    classes = {type(module) for module in model.modules()}
+    tm.quantize_model(model, progress=False)
+    assert not any("has_gate" in vars(kind) for kind in classes)
+    assert transformers.PreTrainedModel.save_pretrained.__code__.co_filename == transformers.modeling_utils.__file__
+
+
+@pytest.mark.parametrize("depth", ["child", "grandchild"])
+def test_a_model_that_is_put_together_around_a_packed_one(depth, tmp_path):
+    class Wrapper(transformers.Qwen3MoePreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.holder = torch.nn.Module()
+            self.post_init()
+
+    packed = tm.quantize_model(tiny_family("qwen3_moe").model, progress=False)
+    larger = Wrapper(packed.config)
+    (larger if depth == "child" else larger.holder).model = packed
+    larger.save_pretrained(tmp_path)
+    assert any(name.endswith("experts.0.up_proj.weight_packed") for name in load_file(tmp_path / "model.safetensors"))
+
+
+def test_copies_and_subclasses_keep_our_methods(tmp_path):
+    class Own(transformers.MixtralForCausalLM):
+        def save_pretrained(self, folder):
+            super().save_pretrained(folder / "inner", progress=False)
+
+    model = tm.quantize_model(Own(tiny_family("mixtral").config).eval(), progress=False)
+    copy.deepcopy(model).save_pretrained(tmp_path)
+    assert_same_bits(model, load(tmp_path / "inner"))
+    want = logits(model)
+    assert error(logits(model.dequantize()), want) < 1e-4 and type(model) is Own

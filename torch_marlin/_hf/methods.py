@@ -27,7 +27,7 @@ class PackedModel(PreTrainedModel):
 
     def save_pretrained(self, *args: Any, **options: Any) -> Any:
         """As `torch_marlin.save_pretrained`. transformers' own would write files that it loads with random experts."""
-        if not has_packed_layers(self) and prediction_layers_of(self) is None:
+        if not _needs_methods(self):
             return super().save_pretrained(*args, **options)
         names = list(inspect.signature(super().save_pretrained).parameters)
         options = dict(zip(names, args, strict=False)) | options
@@ -40,7 +40,9 @@ class PackedModel(PreTrainedModel):
 
         if not has_packed_layers(self):
             return super().dequantize(dtype)
-        return dequantize(self, dtype)
+        dequantize(self, dtype)
+        attach_methods_and_peft(self)  # again, if it has prediction layers to save
+        return self
 
     def _get_candidate_generator(self, generation_config: Any, *args: Any, **options: Any) -> Any:
         model = with_readable_prediction_layers(self) if generation_config.use_mtp else self
@@ -64,6 +66,10 @@ def restore(original: type) -> Any:
 
 def has_packed_layers(module: Any) -> bool:
     return any(isinstance(part, Experts | Linear) for part in _parts(module))
+
+
+def _needs_methods(model: Any) -> bool:
+    return has_packed_layers(model) or prediction_layers_of(model) is not None
 
 
 def _give_methods(model: Any) -> None:
@@ -107,10 +113,10 @@ def _prepare_process() -> None:
 
 
 def attach_methods_and_peft(model: torch.nn.Module) -> None:
-    """Gives our methods to `model` and its parts, where they have packed layers, and lets PEFT adapt those."""
+    """Gives our methods to `model` and its parts, where they need them, and lets PEFT adapt packed layers."""
     _prepare_process()
     for module in model.modules():
-        if isinstance(module, PreTrainedModel) and has_packed_layers(module):
+        if isinstance(module, PreTrainedModel) and _needs_methods(module):
             _give_methods(module)
 
 

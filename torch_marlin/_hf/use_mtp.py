@@ -4,6 +4,8 @@ import copy
 import re
 from typing import Any
 
+from transformers.conversion_mapping import get_model_conversion_mapping
+
 from .prediction_layers import prediction_layers_of
 
 
@@ -29,5 +31,6 @@ def with_readable_prediction_layers(model: Any) -> Any:
     view.config = copy.deepcopy(model.config)
     view.config.name_or_path = kept.folder_of_floats(model.dtype, shared)
     view.config.dtype = model.dtype
+    view._weight_conversions = get_model_conversion_mapping(model)  # loading left out those of packed layers
     view._keys_to_ignore_on_load_unexpected = [re.escape(prefix) for prefix in kept.prefixes]
     return view

@@ -1,0 +1,39 @@
+"""Each family gives exactly what docs/families.md says of it."""
+
+import pytest
+from families import STEPS, published, sweep
+from family_sizes import FAMILIES
+from released import TRANSFORMERS
+
+# Where transformers 5.17 gives other cells than the release that the page was written with.
+ON_5_17 = {
+    "axk2": {"generate": "growing"},
+    "deepseek_v32": {"generate": "growing"},
+    "deepseek_v4": {"generate": "growing"},
+    "glm4v_moe": {"generate": "static"},
+    "glm5_next": {"transformers_reads": "yes", "generate": "growing"},
+    "glm_moe_dsa": {"generate": "growing"},
+    "hy_v4": {"generate": "growing"},
+    "kimi_linear": {"transformers_reads": "yes"},
+    "minimax_m3_vl": {"transformers_reads": "yes"},
+    "qwen3_omni_moe_thinker": {"generate": "static; transformers' fails"},
+    "qwen3_vl_moe": {"generate": "static"},
+    "qwen4_exp_text": {"generate": "growing"},
+}
+REFUSED_ON_5_17 = {
+    "aria_text": "experts must follow transformers' experts interface, of two stacked projections, "
+    "got a AriaTextMoELayer"
+}
+
+
+def expected(family):
+    row = published()[family]
+    if TRANSFORMERS != "5.17" or isinstance(row, str):
+        return row
+    cells = dict(zip(STEPS, row, strict=True)) | ON_5_17.get(family, {})
+    return REFUSED_ON_5_17.get(family, list(cells.values()))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family(family):
+    assert sweep(family) == expected(family)
