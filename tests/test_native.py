@@ -1,6 +1,8 @@
 """The CPU's kernel against the formats' formulas, in each instruction set, and life without a compiler."""
 
+import ctypes
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -95,3 +97,92 @@ def test_without_a_compiler_it_says_so_once(compiler, reason, tmp_path):
     options = {"env": environment, "cwd": Path(__file__).parents[1], "capture_output": True, "text": True}
     errors = subprocess.run([sys.executable, "-c", code], check=True, **options).stderr
     assert errors.count("plain PyTorch") == 1 and reason in errors
+
+
+@needs_compiler
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space as Linux does")
+def test_running_out_of_memory_raises():
+    code = (
+        "import resource, torch, pytest, torch_marlin as tm\n"
+        "torch.set_num_threads(2)\n"
+        "weight, x = tm.quantize(torch.randn(256, 4096), 'int4', 32), torch.ones(10000, 4096, dtype=torch.bfloat16)\n"
+        "want = tm.ops.marlin_gemm(x[:2], weight)\n"
+        "product = tm._cpu.native.product_for(weight.layout)\n"
+        "cap = int(open('/proc/self/statm').read().split()[0]) * resource.getpagesize() + (40 << 20)\n"
+        "resource.setrlimit(resource.RLIMIT_AS, (cap, cap))\n"
+        "with pytest.raises(MemoryError, match=\"CPU kernel 'multiply' could not allocate\"):\n"
+        "    product(x, weight.packed, None, 1, torch.bfloat16, row_by_row=True)\n"
+        "assert torch.equal(tm.ops.marlin_gemm(x[:2], weight), want)"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], check=True)
+
+
+LOOPS = b"""
+#include "parallel.h"
+
+extern "C" Status fail_in_a_thread() {
+  return status_of([] { parallel_for(8, 2, [](i64 item, i64) { if (item == 5) throw std::bad_alloc(); }); });
+}
+
+extern "C" Status answers_after(i64 stalls, i64 later_ms, bool* out) {
+  Savings own;
+  for (i64 stall = 0; stall < stalls; ++stall) own.add(-4'000'000, 0);
+  *out = own.are_threads_worth_it(later_ms * 1'000'000);
+  return kDone;
+}
+"""
+
+
+@pytest.fixture
+def loops(monkeypatch, tmp_path):
+    """Builds LOOPS as a new process would, in an empty cache."""
+    files = host._files() | {"loops.cpp": LOOPS}
+    monkeypatch.setattr(host, "_files", lambda: files)
+    monkeypatch.setenv(cache.SETTING, str(tmp_path))
+
+    def build():
+        host._has_openmp.cache_clear()
+        return host._binary("loops.cpp", "", "portable")
+
+    yield build
+    host._has_openmp.cache_clear()
+
+
+@needs_compiler
+def test_threads_pass_on_errors_and_rest_once_they_stall(loops):
+    library = host._load(loops())
+    with pytest.raises(MemoryError, match="'fail_in_a_thread' could not allocate"):
+        library.fail_in_a_thread()
+    for stalls, later_ms, want in ((1, 0, True), (6, 0, False), (6, 100, False), (6, 500, True)):
+        answer = ctypes.c_bool()
+        library.answers_after(ctypes.c_int64(stalls), ctypes.c_int64(later_ms), ctypes.byref(answer))
+        assert answer.value == want
+
+
+@needs_compiler
+@pytest.mark.skipif(sys.platform != "linux", reason="looks for the functions of Linux's OpenMP runtimes")
+def test_a_build_without_openmp_does_not_stay(loops, monkeypatch, tmp_path):
+    def has_threads(binary):
+        return b"GOMP_parallel" in binary or b"__kmpc_fork_call" in binary
+
+    if not host._has_openmp(real := tuple(host.find_compiler())):
+        pytest.skip("needs a compiler with OpenMP")
+    (wrapper := tmp_path / "cxx").write_text(
+        f'#!/bin/sh\ncase "$*" in *-fopenmp*) [ -e {tmp_path}/installed ] || exit 1;; esac\n{shlex.join(real)} "$@"\n'
+    )
+    wrapper.chmod(0o700)
+    monkeypatch.setenv("CXX", str(wrapper))
+    assert not has_threads(loops())
+    (tmp_path / "installed").touch()
+    assert has_threads(loops())
+    monkeypatch.setenv("CXX", "absent")
+    assert has_threads(loops())
+    monkeypatch.setenv("CXX", shlex.join(real))
+    loops()
+    assert len(list(tmp_path.glob("loops-*.bin"))) == 3
+
+
+def test_macos_links_no_openmp_runtime_of_its_own(monkeypatch):
+    monkeypatch.setattr(host.platform, "system", lambda: "Darwin")
+    flags = host._openmp_flags()
+    assert flags[flags.index("-fopenmp") - 1] == "-Xpreprocessor" and not any(flag[:2] == "-l" for flag in flags)

@@ -72,27 +72,23 @@ void multiply_in_blocks(const Matrix& matrix, const Routes& routes, float* out, 
   const Aligned<Element> arranged(routes.count * width);
   arrange_routes(matrix, routes, arranged.data(), threads);
   const std::vector<i64> starts = task_starts(routes);
-#pragma omp parallel num_threads(threads)
-  {
-    const Aligned<Element> expanded(kSlabRows * row_stride);
-#pragma omp for schedule(dynamic)
-    for (i64 item = 0; item < i64(starts.size() - 1) * matrix.slabs; ++item) {
-      const i64 task = item / matrix.slabs, index = item % matrix.slabs, expert = routes.expert(starts[task]);
-      float sums[kRunRoutes][kSlabRows] = {};
-      if (has(matrix, expert)) {
-        Slab slab(matrix, expert, index);
-        expand_slab(slab, row_stride, expanded.data());
-      }
-      for (i64 first = starts[task]; first < starts[task + 1]; first += kRunRoutes) {
-        const i64 count = std::min(kRunRoutes, starts[task + 1] - first);
-        if (has(matrix, expert))
-          multiply_run(expanded.data(), row_stride, arranged.data() + first * width, width, count, sums);
-        for (i64 i = 0; i < count; ++i)
-          place_rows(matrix, sums[i], false, index * kSlabRows, kSlabRows,
-                     out + routes.numbers[first + i] * matrix.rows);
-      }
+  const Aligned<Element> scratch(threads * kSlabRows * row_stride);
+  const auto multiply_item = [&](i64 item, i64 thread) {
+    const i64 task = item / matrix.slabs, index = item % matrix.slabs, expert = routes.expert(starts[task]);
+    Element* expanded = scratch.data() + thread * kSlabRows * row_stride;
+    float sums[kRunRoutes][kSlabRows] = {};
+    if (has(matrix, expert)) {
+      Slab slab(matrix, expert, index);
+      expand_slab(slab, row_stride, expanded);
     }
-  }
+    for (i64 first = starts[task]; first < starts[task + 1]; first += kRunRoutes) {
+      const i64 count = std::min(kRunRoutes, starts[task + 1] - first);
+      if (has(matrix, expert)) multiply_run(expanded, row_stride, arranged.data() + first * width, width, count, sums);
+      for (i64 i = 0; i < count; ++i)
+        place_rows(matrix, sums[i], false, index * kSlabRows, kSlabRows, out + routes.numbers[first + i] * matrix.rows);
+    }
+  };
+  parallel_for(i64(starts.size() - 1) * matrix.slabs, threads, multiply_item, 1);  // tasks differ in length
 }
 
 }  // namespace

@@ -5,22 +5,28 @@
 
 extern "C" {
 
-void rms_norm(const NormCall* call, int) {
-  for (i64 token = 0; token < call->tokens; ++token) normalize_token(*call, token);
+Status rms_norm(const NormCall* call, int) {
+  return status_of([&] {
+    for (i64 token = 0; token < call->tokens; ++token) normalize_token(*call, token);
+  });
 }
 
-void float_product(const FloatsCall* call, int threads) { multiply_floats(*call, threads); }
-
-void route(const RouterCall* call, int) {
-  for (i64 token = 0; token < call->tokens; ++token) route_token(*call, token);
+Status float_product(const FloatsCall* call, int threads) {
+  return status_of([&] { multiply_floats(*call, threads); });
 }
 
-void decode_attention(const AttentionCall* call, int threads) {
-#pragma omp parallel for num_threads(threads) schedule(static, 1)
-  for (i64 i = 0; i < call->requests * call->key_heads; ++i) {
+Status route(const RouterCall* call, int) {
+  return status_of([&] {
+    for (i64 token = 0; token < call->tokens; ++token) route_token(*call, token);
+  });
+}
+
+Status decode_attention(const AttentionCall* call, int threads) {
+  const auto attend = [&](i64 i, i64) {
     const HeadGroup group(*call, i / call->key_heads, i % call->key_heads);
     group.store_new_tokens();
     group.attend();
-  }
+  };
+  return status_of([&] { parallel_for(call->requests * call->key_heads, threads, attend, 1); });
 }
 }

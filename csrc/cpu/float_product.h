@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "floats.h"
+#include "parallel.h"
 
 // As in _cpu/calls.py.
 struct FloatsCall {
@@ -17,14 +18,13 @@ namespace {
 void multiply_floats(const FloatsCall& call, int threads) {
   std::vector<float> x(call.tokens * call.columns);
   call.x.read(0, x.size(), x.data());
-#pragma omp parallel for num_threads(threads) schedule(guided, 16)
-  for (i64 row = 0; row < call.rows; ++row) {
+  parallel_for(call.rows, threads, [&](i64 row, i64) {
     for (i64 token = 0, at = row; token < call.tokens; ++token, at += call.rows) {
       const float sum = call.matrix.dot(row * call.columns, call.columns, &x[token * call.columns]);
       const float value = sum + call.bias.or_zero(row);
       call.out.set(at, call.residual.data ? call.residual[at] + float(call.scale) * value : value);
     }
-  }
+  });
 }
 
 }  // namespace

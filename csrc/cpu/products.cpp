@@ -33,18 +33,13 @@ void multiply_slab(Slab& slab, const float* __restrict__ x, float* out) {
   for (int i = 0; i < kSlabRows; ++i) out[row_of(i / 2, i % 2)] = sum_lanes(sums[i / 2][i % 2]);
 }
 
-}  // namespace
-
-extern "C" {
-
 // out [routes, rows], with the gate's rows first. Routes take a slab in turn, so those of one expert find it in the
 // cache.
-void multiply(const Matrix* matrix, const Routes* routes, float* out, i64 threads) {
+void multiply_routes(const Matrix* matrix, const Routes* routes, float* out, i64 threads) {
   const i64 width = matrix->k_tiles * kTileK, count = routes->count, rows = matrix->rows;
   const Aligned<float> arranged(count * width);
   arrange_routes(*matrix, *routes, arranged.data(), threads);
-#pragma omp parallel for num_threads(threads) schedule(guided)
-  for (i64 item = 0; item < count * matrix->slabs; ++item) {
+  parallel_for(count * matrix->slabs, threads, [&](i64 item, i64) {
     const i64 route = item % count, index = item / count, expert = routes->expert(route);
     float sums[kSlabRows] = {};
     if (has(*matrix, expert)) {
@@ -52,24 +47,16 @@ void multiply(const Matrix* matrix, const Routes* routes, float* out, i64 thread
       multiply_slab(slab, arranged.data() + route * width, sums);
     }
     place_rows(*matrix, sums, false, index * kSlabRows, kSlabRows, out + route * rows);
-  }
+  });
 }
 
-// As `multiply`, for routes that are sorted by expert.
-void multiply_many(const Matrix* matrix, const Routes* routes, float* out, i64 in_bfloat16, i64 threads) {
-#ifdef __AVX512F__
-  if (in_bfloat16) return multiply_in_blocks<u16>(*matrix, *routes, out, threads);
-#endif
-  multiply_in_blocks<float>(*matrix, *routes, out, threads);
-}
-
-void dense(const Matrix* matrix, const DenseCall* call, int threads) {
+void run_dense(const Matrix* matrix, const DenseCall* call, int threads) {
   const i64 rows = matrix->rows;
   const std::unique_ptr<float[]> y(new float[std::min(call->tokens, kPieceTokens) * rows]);
   for (i64 first = 0; first < call->tokens; first += kPieceTokens) {
     const Routes routes =
         rows_of(call->x, first * matrix->columns, nullptr, std::min(kPieceTokens, call->tokens - first), 1);
-    multiply(matrix, &routes, y.get(), threads);
+    multiply_routes(matrix, &routes, y.get(), threads);
     for (i64 token = 0; token < routes.count; ++token) {
       for (i64 row = 0, at = (first + token) * rows; row < rows; ++row, ++at) {
         const float value = y[token * rows + row] + call->bias.or_zero(row);
@@ -79,7 +66,7 @@ void dense(const Matrix* matrix, const DenseCall* call, int threads) {
   }
 }
 
-void experts(const Matrix* first, const Matrix* second, const ExpertsCall* call, int threads) {
+void run_experts(const Matrix* first, const Matrix* second, const ExpertsCall* call, int threads) {
   const std::vector<i64> owners = local_experts(*call, first->experts);
   const i64 top_k = call->top_k, width = second->columns, most = std::min(call->tokens, kPieceTokens) * top_k;
   const std::unique_ptr<float[]> products(new float[most * std::max(first->rows, second->rows)]);
@@ -88,46 +75,71 @@ void experts(const Matrix* first, const Matrix* second, const ExpertsCall* call,
     const i64 tokens = std::min(kPieceTokens, call->tokens - start), count = tokens * top_k;
     const i64* own = owners.data() + start * top_k;
     const Routes inputs = rows_of(call->x, start * first->columns, own, count, top_k);
-    multiply(first, &inputs, products.get(), threads);
-#pragma omp parallel for num_threads(threads)
-    for (i64 i = 0; i < count; ++i) {
+    multiply_routes(first, &inputs, products.get(), threads);
+    parallel_for(count, threads, [&](i64 i, i64) {
       if (own[i] >= 0)
         activate_route(*call, &products[i * first->rows], first->rows, start * top_k + i, own[i], &inner[i * width],
                        width);
-    }
+    });
     const Routes activations = {inner.get(), false, own, nullptr, count, 1};
-    multiply(second, &activations, products.get(), threads);
+    multiply_routes(second, &activations, products.get(), threads);
     for (i64 i = 0; i < tokens; ++i)
       sum_routes(*call, &products[i * top_k * second->rows], owners.data(), start + i, second->rows);
   }
 }
 
-// The three steps around a product by BLAS.
+}  // namespace
 
-void arrange(const Matrix* matrix, const Routes* routes, float* out, i64 threads) {
+extern "C" {
+
+Status multiply(const Matrix* matrix, const Routes* routes, float* out, i64 threads) {
+  return status_of([&] { multiply_routes(matrix, routes, out, threads); });
+}
+
+// As `multiply`, for routes that are sorted by expert.
+Status multiply_many(const Matrix* matrix, const Routes* routes, float* out, i64 in_bfloat16, i64 threads) {
+#ifdef __AVX512F__
+  if (in_bfloat16) return status_of([&] { multiply_in_blocks<u16>(*matrix, *routes, out, threads); });
+#endif
+  return status_of([&] { multiply_in_blocks<float>(*matrix, *routes, out, threads); });
+}
+
+Status dense(const Matrix* matrix, const DenseCall* call, int threads) {
+  return status_of([&] { run_dense(matrix, call, threads); });
+}
+
+Status experts(const Matrix* first, const Matrix* second, const ExpertsCall* call, int threads) {
+  return status_of([&] { run_experts(first, second, call, threads); });
+}
+
+// The three steps around a product by BLAS. They allocate nothing.
+
+Status arrange(const Matrix* matrix, const Routes* routes, float* out, i64 threads) {
   arrange_routes(*matrix, *routes, out, threads);
+  return kDone;
 }
 
 // y [count, width] holds the stored rows from `first` on of the routes `numbers`. They go to out [routes, rows].
-void place(const Matrix* matrix, const u8* y, i64 is_bfloat16, const i64* numbers, i64 count, i64 first, i64 width,
-           float* out, i64 threads) {
-#pragma omp parallel for num_threads(threads) if (count > 16)
-  for (i64 i = 0; i < count; ++i)
+Status place(const Matrix* matrix, const u8* y, i64 is_bfloat16, const i64* numbers, i64 count, i64 first, i64 width,
+             float* out, i64 threads) {
+  parallel_for(count, count > 16 ? threads : 1, [&](i64 i, i64) {
     place_rows(*matrix, y + i * width * (is_bfloat16 ? 2 : 4), is_bfloat16, first, width,
                out + numbers[i] * matrix->rows);
+  });
+  return kDone;
 }
 
 // Some slabs of an expert -> out [count * 128, row_stride], in float32 or bfloat16, with the rows as they are stored.
-void expand(const Matrix* matrix, i64 expert, i64 first, i64 count, void* out, i64 row_stride, i64 is_bfloat16,
-            i64 threads) {
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (i64 index = 0; index < count; ++index) {
+Status expand(const Matrix* matrix, i64 expert, i64 first, i64 count, void* out, i64 row_stride, i64 is_bfloat16,
+              i64 threads) {
+  parallel_for(count, threads, [&](i64 index, i64) {
     Slab slab(*matrix, expert, first + index);
     const i64 start = index * kSlabRows * row_stride;
 #ifdef __AVX512F__
     if (is_bfloat16) expand_slab(slab, row_stride, static_cast<u16*>(out) + start);
 #endif
     if (!is_bfloat16) expand_slab(slab, row_stride, static_cast<float*>(out) + start);
-  }
+  });
+  return kDone;
 }
 }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "parallel.h"
 #include "slabs.h"
 
 TM_INLINE float float_at(const void* data, bool is_bfloat16, i64 index) {
@@ -51,9 +52,8 @@ void arrange_route(const Matrix& matrix, const Routes routes, i64 route, Element
 // The routes' rows, to out [routes, k_tiles * 64].
 template <typename Element>
 void arrange_routes(const Matrix& matrix, const Routes& routes, Element* out, i64 threads) {
-#pragma omp parallel for num_threads(threads) if (routes.count > 16)
-  for (i64 route = 0; route < routes.count; ++route)
-    arrange_route(matrix, routes, route, out + route * matrix.k_tiles * kTileK);
+  parallel_for(routes.count, routes.count > 16 ? threads : 1,
+               [&](i64 route, i64) { arrange_route(matrix, routes, route, out + route * matrix.k_tiles * kTileK); });
 }
 
 // Up to `count` values of a route from the stored row `first` on, to its `out`, which has the gate's rows first.
