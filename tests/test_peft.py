@@ -1,6 +1,7 @@
 """LoRA through PEFT, against PEFT on a float model that holds the same values."""
 
 import copy
+import dataclasses
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from reference import error
 from safetensors.torch import load_file, save_file
 
 import torch_marlin as tm
+from torch_marlin._peft.options import _AS_ON_FLOATS, check_config
 
 EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 BOTH = EXPERTS | {"target_modules": ["q_proj", "o_proj"]}
@@ -77,18 +79,68 @@ def test_switching_disabling_and_compiling(tmp_path):
         assert error(logits(ours), logits(pair()[0])) < 1e-5
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-def test_merging(family, tmp_path):
-    model = pair(family, "int8")[0]
-    plain, keys = logits(model), list(model.state_dict())
-    model = peft.get_peft_model(model, config(**BOTH))
-    adapted = logits(model)
-    with pytest.warns(UserWarning, match="Merging rounds the int8 weights again"):
-        model.merge_adapter()
-        model.unmerge_adapter()
-        assert torch.equal(logits(model), adapted)
-        merged = model.merge_and_unload()
-    assert error(logits(merged), adapted) < 0.2 * error(plain, adapted) and list(merged.state_dict()) == keys
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rank_pattern": {"q_proj": 2, "down_proj": 6}, "alpha_pattern": {"gate_up_proj": 7}, **EXPERTS},
+        {"exclude_modules": ["model.layers.0.self_attn.q_proj"]},
+        {"layers_to_transform": [1], "layers_pattern": "layers"},
+        {"lora_dropout": 0.5},
+        {"fan_in_fan_out": True},
+        {"lora_bias": True},
+        {"bias": "all"},  # the packed layers have none
+        {"modules_to_save": ["norm", "lm_head"], **EXPERTS},
+        {"trainable_token_indices": [3, 4]},
+        {"alora_invocation_tokens": [7, 8], "task_type": "CAUSAL_LM"},
+        {"init_lora_weights": "gaussian", **EXPERTS},
+        {"target_modules": [], "target_parameters": ["mlp.gate.weight"]},  # in eval mode, where our router would run
+    ],
+    ids=lambda options: next(iter(options)),
+)
+@pytest.mark.filterwarnings("ignore")
+def test_an_option_does_what_it_does_on_floats(options):
+    results = []
+    for model in pair():
+        torch.manual_seed(1)
+        model = peft.get_peft_model(model, config(**{"target_modules": ["q_proj"]} | options)).eval()
+        results.append(gradients(model) | {"logits": logits(model)})
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-3)
+
+
+def test_every_field_is_understood_or_refused():
+    model = pair()[0]
+    refused = {field.name for field in dataclasses.fields(peft.LoraConfig)} - _AS_ON_FLOATS
+    assert {"use_dora", "use_qalora", "kasa_config", "layer_replication"} <= refused
+    for field in refused:
+        changed = config(target_modules=["q_proj"])
+        setattr(changed, field, True)
+        with pytest.raises(ValueError, match=f"{field}: must be (None|False) with packed layers, got True"):
+            check_config(model, changed)
+
+
+@pytest.mark.parametrize("bias", ["all", "lora_only"])
+def test_packed_biases_load_but_do_not_train(bias, tmp_path):
+    model, floats = pair("qwen2_moe")
+    theirs = peft.get_peft_model(floats, config(target_modules=["q_proj"], bias=bias))
+    floats.model.layers[0].self_attn.q_proj.bias.data += 1
+    theirs.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"bias: must be 'none', .* packed model.layers.0.*, got '{bias}'"):
+        tm.load_adapter(model, tmp_path, is_trainable=True)
+    tensors = load_file(file := tmp_path / "adapter_model.safetensors")
+    save_file(tensors | {"stray": torch.ones(1)}, file)
+    before = logits(model)
+    with pytest.raises(ValueError, match="stray"):
+        tm.load_adapter(model, tmp_path)
+    assert torch.equal(logits(model), before)
+    theirs.save_pretrained(tmp_path)
+    assert error(logits(tm.load_adapter(model, tmp_path)), logits(theirs)) < 1e-4
+
+
+def test_another_method_than_lora(tmp_path):
+    model, floats = pair()
+    theirs = peft.get_peft_model(floats, peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"))
+    theirs.save_pretrained(tmp_path)
+    assert error(logits(tm.load_adapter(model, tmp_path)), logits(theirs)) < 1e-4
 
 
 def test_generation(device):
@@ -113,8 +165,9 @@ def test_prepared_for_kbit_training_under_autocast(device):
     [
         ({"target_modules": ["q_proj", "query"]}, "target_modules: each must match a part of the model, got 'query'"),
         (BOTH | {"target_parameters": ["experts.w13"]}, "target_parameters: each must .* got 'experts.w13'"),
-        ({"target_modules": ["q_proj"], "use_dora": True}, "use_dora, init_lora_weights: .* got True and False"),
-        (EXPERTS | {"init_lora_weights": "pissa"}, "use_dora, init_lora_weights: .* got False and 'pissa'"),
+        ({"target_modules": ["q_proj"], "use_dora": True}, "use_dora: must be False with packed layers, got True"),
+        (EXPERTS | {"init_lora_weights": "pissa"}, "init_lora_weights: must be one of .* got 'pissa'"),
+        (EXPERTS | {"modules_to_save": ["self_attn"]}, "modules_to_save: each must be in floats, got 'self_attn'"),
     ],
 )
 def test_refusal(options, message):

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from ..nn import Experts, Linear
+from .experts import is_experts
 from .float_layers import FloatLayers
-from .swaps import Swapped
 
 
 def dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
@@ -26,7 +26,8 @@ def dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
             places.setdefault(id(module), []).append(name)
     floats = FloatLayers(model)
     for names in places.values():
-        floats.check(names[0], model.get_submodule(names[0]))
+        if reason := floats.obstacle(names[0], model.get_submodule(names[0])):
+            raise ValueError(f"{names[0]}: must be a layer that the float model has, got {reason}")
 
     if dtype is not None:
         _cast(model, dtype)
@@ -34,8 +35,11 @@ def dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
         module = floats.build(names[0], model.get_submodule(names[0]), model.dtype)
         for name in names:
             model.set_submodule(name, module)
-            floats.fit_block(name, module)
-    _forget_packing(model)
+            if is_experts(module):
+                floats.fit_block(name)
+    _restore_classes(model)
+    forget_quantization(model)
+    vars(model).pop("hf_quantizer", None)
     return model
 
 
@@ -51,13 +55,16 @@ def _cast(model: Any, dtype: torch.dtype) -> None:
     model.config.dtype = dtype
 
 
-def _forget_packing(model: Any) -> None:
+def _restore_classes(model: Any) -> None:
     for module in model.modules():
-        if isinstance(module, Swapped):
+        if hasattr(type(module), "_original"):  # one of our subclasses
             module.__class__ = module._original
-        for name in [name for name in vars(module) if name.startswith("_marlin") and name != "_marlin_saving"]:
-            del vars(module)[name]
-    for name in ("hf_quantizer", "quantization_method", "_weight_conversions"):
+            vars(module).pop("_marlin", None)
+
+
+def forget_quantization(model: Any) -> None:
+    """For a model that has only floats now. Its saved config must not ask for them to be quantized."""
+    for name in ("quantization_method", "_weight_conversions"):
         vars(model).pop(name, None)
     for config in (model.config, model.config.get_text_config()):
         vars(config).pop("quantization_config", None)

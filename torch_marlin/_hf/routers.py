@@ -135,6 +135,8 @@ class FusedRouting(Swapped):
     def _fuses(self: Any, x: Tensor) -> bool:
         if self._marlin is None or self.training or needs_autograd(x, *self._parameters.values()):
             return False
+        if self._modules:  # parametrizations, such as an adapter's, which take tensors out of `_parameters`
+            return False
         if x.is_meta or x.dtype not in activation_dtypes(x.device) or torch.is_autocast_enabled(x.device.type):
             return False
         return op_takes(self, x.dtype) and all(getattr(self, name) == value for name, value in self._marlin[1])

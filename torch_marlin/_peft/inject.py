@@ -1,19 +1,25 @@
-"""Lets PEFT's LoRA find the experts' weights. Importing this module wraps its `inject_adapter`."""
+"""Lets PEFT's LoRA adapt and merge packed layers. Importing this module wraps the methods at its end."""
 
-import copy
+import dataclasses
 import functools
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from peft.config import PeftConfigMixin
 from peft.tuners import lora
-from peft.tuners.tuners_utils import check_target_module_exists
-from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 
+from .._hf.dequantize import forget_quantization
+from .._hf.float_layers import FloatLayers
 from ..nn import Experts, Linear
 from . import layers
+from .merging import memory_note, widening_of
+from .options import check_config
 
-_PLAIN_STARTS = (True, False, "gaussian")  # the others read the weights
+
+def _has_packed_layers(model: Any) -> bool:
+    return any(isinstance(module, Experts | Linear) for module in model.modules())
 
 
 @contextmanager
@@ -31,41 +37,6 @@ def _with_stand_ins(model: Any) -> Iterator[None]:
                 del layer._parameters[theirs]
 
 
-def _obstacle(layer: Experts) -> str | None:
-    if layer._sum_over is not None:
-        return "one rank's share of a layer"
-    if layer.activation_format is not None:
-        return f"a layer with activation_format={layer.activation_format!r}"
-    return None if type(layer) is Experts else f"a {type(layer).__name__}"
-
-
-def _check_targets(model: Any, given: Any) -> None:
-    """PEFT is content if any one target matches."""
-    config = copy.deepcopy(given)
-    convert_peft_config_for_transformers(config, model=model, conversions=None)  # gate_proj may mean the experts'
-    modules = {name.replace(".base_layer", ""): module for name, module in model.named_modules()}
-    owners = {f"{name}.{key}": module for name, module in modules.items() for key in module._parameters}
-    listed = () if isinstance(config.target_modules, str) else config.target_modules or ()
-    for argument, targets, names in (
-        ("target_modules", listed, modules),
-        ("target_parameters", config.target_parameters or (), owners),
-    ):
-        for target in sorted(targets):
-            found = [module for name, module in names.items() if f".{name}".endswith(f".{target}")]
-            if not found:
-                raise ValueError(f"{argument}: each must match a part of the model, got {target!r}")
-            if reason := next(filter(None, (_obstacle(each) for each in found if isinstance(each, Experts))), None):
-                raise ValueError(f"{argument}: {target!r} must be in plain experts, got {reason}")
-    if config.use_dora or config.init_lora_weights not in _PLAIN_STARTS:
-        every = config.target_modules == "all-linear"
-        packed = (name for name, module in modules.items() if isinstance(module, Linear))
-        if config.target_parameters or any(every or check_target_module_exists(config, name) for name in packed):
-            raise ValueError(
-                f"use_dora, init_lora_weights: packed layers take False and one of {list(_PLAIN_STARTS)}, "
-                f"got {config.use_dora} and {config.init_lora_weights!r}"
-            )
-
-
 def _adopt_wrappers(model: Any) -> None:
     for module in model.modules():
         if type(module) is lora.Linear and isinstance(module.get_base_layer(), Linear):
@@ -76,19 +47,83 @@ def _adopt_wrappers(model: Any) -> None:
             module.look_over(getattr(base, "_rows_alternate", is_gpt_oss))  # older pickles do not say
 
 
-_theirs = lora.LoraModel.inject_adapter
-
-
-@functools.wraps(_theirs)
-def _inject_adapter(self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-    if not any(isinstance(module, Experts | Linear) for module in model.modules()):
-        return _theirs(self, model, adapter_name, *args, **kwargs)
+def _inject_adapter(theirs: Any, self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+    if not _has_packed_layers(model):
+        return theirs(self, model, adapter_name, *args, **kwargs)
     try:
         with _with_stand_ins(model):
-            _check_targets(model, self.peft_config[adapter_name])
-            return _theirs(self, model, adapter_name, *args, **kwargs)
+            check_config(model, self.peft_config[adapter_name])
+            return theirs(self, model, adapter_name, *args, **kwargs)
     finally:
         _adopt_wrappers(model)
 
 
-lora.LoraModel.inject_adapter = _inject_adapter
+@contextmanager
+def _merging(model: Any, adapter_names: list[str] | None) -> Iterator[bool]:
+    """Checks every layer, says what merging costs, and tells each wrapper what to merge into. Gives if any is ours."""
+    floats = FloatLayers(model)
+    widenings = {}
+    changed = []
+    for name, wrapper in model.named_modules():
+        if isinstance(wrapper, layers.Merging) and not wrapper._is_inner:
+            names = adapter_names or wrapper.active_adapters  # type: ignore[attr-defined]
+            wrapper.check_merge(names)
+            widenings[wrapper] = widening_of(floats, model, name, wrapper.packed_layer())
+            if wrapper.updates(names):
+                changed.append((wrapper.packed_layer(), widenings[wrapper]))
+    if changed:
+        warnings.warn(memory_note(changed), stacklevel=5)
+    for wrapper, widening in widenings.items():
+        wrapper._widening = widening
+    try:
+        yield bool(widenings)
+    finally:
+        for wrapper in widenings:
+            del wrapper._widening  # it holds the model
+
+
+def _merge_adapter(theirs: Any, self: Any, adapter_names: list[str] | None = None, safe_merge: bool = False) -> None:
+    with _merging(self.model, adapter_names):
+        theirs(self, adapter_names, safe_merge)
+
+
+def _merge_and_unload(
+    theirs: Any, self: Any, progressbar: bool = False, safe_merge: bool = False, adapter_names: list[str] | None = None
+) -> Any:
+    with _merging(self.model, adapter_names) as was_packed:
+        model = theirs(self, progressbar, safe_merge, adapter_names)
+    return _unloaded(model, was_packed)
+
+
+def _unload(theirs: Any, self: Any) -> Any:
+    was_packed = any(isinstance(module, layers.Merging) for module in self.model.modules())
+    return _unloaded(theirs(self), was_packed)
+
+
+def _unloaded(model: Any, was_packed: bool) -> Any:
+    if was_packed and hasattr(model, "base_model_prefix") and not _has_packed_layers(model):
+        forget_quantization(model)
+    return model
+
+
+def _from_peft_type(theirs: Any, cls: Any, **fields: Any) -> Any:
+    """PEFT drops the fields of a file that it does not know. `check_config` has to see them."""
+    config = theirs(cls, **fields)
+    known = {field.name for field in dataclasses.fields(config)}
+    config._dropped_fields = {key: value for key, value in fields.items() if key not in known}
+    return config
+
+
+def _around(theirs: Any, ours: Callable[..., Any]) -> Any:
+    @functools.wraps(theirs)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return ours(theirs, *args, **kwargs)
+
+    return method
+
+
+lora.LoraModel.inject_adapter = _around(lora.LoraModel.inject_adapter, _inject_adapter)
+lora.LoraModel.merge_adapter = _around(lora.LoraModel.merge_adapter, _merge_adapter)
+lora.LoraModel.merge_and_unload = _around(lora.LoraModel.merge_and_unload, _merge_and_unload)
+lora.LoraModel.unload = _around(lora.LoraModel.unload, _unload)
+PeftConfigMixin.from_peft_type = classmethod(_around(PeftConfigMixin.from_peft_type.__func__, _from_peft_type))

@@ -3,6 +3,9 @@
 import os
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from .hook import attach_to_peft
 
 
@@ -14,6 +17,7 @@ def load_adapter(
     folder: or a name on the Hugging Face Hub.
     adapter_name: for a model that has adapters already, a new one.
 
+    It also reads factors for each expert, and those of earlier PEFT versions and of Unsloth.
     A tensor that is missing or goes unused raises, and leaves the model as it was.
     """
     try:
@@ -21,33 +25,53 @@ def load_adapter(
     except ImportError as error:
         raise ImportError("this needs peft: pip install 'peft>=0.22'") from error
     attach_to_peft()
-    folder, has_adapters = os.path.expanduser(folder), isinstance(model, peft.PeftModel)
+    from .files import read_adapter
+
+    folder = os.path.expanduser(folder)
+    has_adapters = isinstance(model, peft.PeftModel)
     if has_adapters and adapter_name in model.peft_config:
         raise ValueError(f"adapter_name: must be none of the model's {list(model.peft_config)}, got {adapter_name!r}")
-    config = peft.PeftConfig.from_pretrained(folder)
-    config.inference_mode = not is_trainable
+    config, tensors = read_adapter(model.get_base_model() if has_adapters else model, folder, is_trainable)
     trained = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    modes = {module: module.training for module in model.modules()}
     if has_adapters:
         (wrapped := model).add_adapter(adapter_name, config)
     else:
         wrapped = peft.get_peft_model(model, config, adapter_name)
+    overwritten = _shared_tensors(wrapped, tensors)
     try:
-        # PEFT's own check takes another adapter's tensors for missing if this name is a part of theirs.
-        result = wrapped.load_adapter(
-            folder, adapter_name, is_trainable, torch_device="cpu", strict_adapter_check="ignore"
-        )
-        missing, unused = (
-            [key for key in result.missing_keys if f".{adapter_name}." in f"{key}."],
-            result.unexpected_keys,
-        )
-        if missing or unused:
-            raise RuntimeError(f"{len(missing)} are missing {missing[:1]}, and {len(unused)} unused {unused[:1]}")
+        _fill(wrapped, adapter_name, tensors, folder)
     except Exception as error:
         wrapped.delete_adapter(adapter_name) if has_adapters else wrapped.unload()
         for parameter, requires_grad in trained.items():
             parameter.requires_grad_(requires_grad)
-        if type(error) is RuntimeError:
+        for module, training in modes.items():
+            module.training = training
+        for tensor, values in overwritten.items():
+            tensor.detach().copy_(values)
+        if type(error) in (RuntimeError, KeyError):
             raise ValueError(f"folder: the tensors in {folder} must be those that its config names: {error}") from None
         raise
     wrapped.set_adapter(adapter_name, inference_mode=not is_trainable)
-    return wrapped
+    return wrapped if is_trainable else wrapped.eval()
+
+
+def _shared_tensors(wrapped: torch.nn.Module, tensors: dict[str, Tensor]) -> dict[Tensor, Tensor]:
+    """The model's own that the adapter overwrites, such as biases, each with a copy."""
+    own = (*wrapped.named_parameters(), *wrapped.named_buffers())
+    return {tensor: tensor.detach().to("cpu", copy=True) for name, tensor in own if name in tensors}
+
+
+def _fill(wrapped: Any, adapter_name: str, tensors: dict[str, Tensor], folder: str) -> None:
+    import peft
+
+    if wrapped.peft_config[adapter_name].peft_type == peft.PeftType.LORA:
+        result = peft.set_peft_model_state_dict(wrapped, tensors, adapter_name)
+        missing = [key for key in result.missing_keys if "lora_" in key]
+    else:  # PEFT knows which of the other methods' tensors are not stored
+        result = wrapped.load_adapter(folder, adapter_name, True, torch_device="cpu", strict_adapter_check="ignore")
+        missing = result.missing_keys
+    missing = [key for key in missing if f".{adapter_name}." in f"{key}."]  # not those of the model's other adapters
+    unused = result.unexpected_keys
+    if missing or unused:
+        raise RuntimeError(f"{len(missing)} are missing {missing[:1]}, and {len(unused)} unused {unused[:1]}")
