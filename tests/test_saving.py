@@ -334,7 +334,7 @@ def test_a_model_that_is_put_together_around_a_packed_one(depth, tmp_path):
             self.post_init()
 
     packed = tm.quantize_model(tiny_family("qwen3_moe").model, progress=False)
-    larger = Wrapper(packed.config)
+    larger = Wrapper(transformers.Qwen3MoeConfig())
     (larger if depth == "child" else larger.holder).model = packed
     larger.save_pretrained(tmp_path)
     assert any(name.endswith("experts.0.up_proj.weight_packed") for name in load_file(tmp_path / "model.safetensors"))

@@ -14,6 +14,7 @@ def _keys(text: str) -> frozenset[str]:
 
 _ANY_METHOD = _keys("""
     quant_method method provider producer version meta transformers_version quantized_by comment description notes
+    name_or_path quantizer uri
     ignore ignored_layers ignored_modules exclude_modules modules_to_not_convert modules_to_convert skip_modules
     modules_in_block_to_quantize block_name_to_quantize lm_head dequantize
     kv_cache_scheme kv_cache_quant_algo kv_cache_dtype kv_cache_type
@@ -44,19 +45,20 @@ _FP8 = _INTEGERS | _keys("""
     fmt scale_fmt activation_scheme weight_block_size weight_scale_method weight_scale_semantics
     expert_dtype store_dtype is_checkpoint_fp8_serialized activation_scale_ub
 """)
+# Its side file can lie beside a config that names another method.
 _MODELOPT = _keys("quant_algo group_size quantization quantized_layers config_groups")
 _COMPRESSED_TENSORS = _keys("""
     format config_groups quantization_status global_compression_ratio sparsity_config transform_config
     run_compressed use_optimized_inference
 """)
 _BY_METHOD = {
-    "gptq": _INTEGERS | {"is_marlin_format"},
+    "gptq": _INTEGERS | {"is_marlin_format", "zero_point"},
     "awq": _INTEGERS | {"w_bit", "q_group_size", "zero_point"},
     "auto-round": _INTEGERS | {"packing_format", "zero_point"},
-    "compressed-tensors": _ANY_METHOD | _AUTOROUND | _COMPRESSED_TENSORS,
+    "compressed-tensors": _ANY_METHOD | _AUTOROUND | _MODELOPT | _COMPRESSED_TENSORS,
     "modelopt": _ANY_METHOD | _MODELOPT,
-    "fp8": _FP8,
-    "mxfp8": _FP8 - {"weight_scale_semantics"},
+    "fp8": _FP8 | _MODELOPT,
+    "mxfp8": (_FP8 | _MODELOPT) - {"weight_scale_semantics"},
     "mxfp4": _ANY_METHOD,
 }
 _OF_A_GROUP = _keys("targets format weights input_activations output_activations")

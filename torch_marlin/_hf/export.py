@@ -165,7 +165,8 @@ class Export:
 
     def steps(self) -> list[Callable[[], Named]]:
         encode = self._encode_as_gpt_oss if self._as_gpt_oss else self._encode
-        steps = [lambda: iter(self._floats.items()), *(partial(encode, part) for part in self._parts)]
+        steps: list[Callable[[], Named]] = [lambda: iter(self._floats.items())]
+        steps += [partial(encode, part) for part in self._parts]
         if self._prediction:
             writer = self._writer if self._parts and not self._as_gpt_oss else None
             steps.append(partial(self._prediction.encode, writer))

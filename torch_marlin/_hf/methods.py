@@ -46,7 +46,7 @@ class PackedModel(PreTrainedModel):
 
     def _get_candidate_generator(self, generation_config: Any, *args: Any, **options: Any) -> Any:
         model = with_readable_prediction_layers(self) if generation_config.use_mtp else self
-        return super(PackedModel, model)._get_candidate_generator(generation_config, *args, **options)
+        return super()._get_candidate_generator.__func__(model, generation_config, *args, **options)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return restore, (self._original,), self.__getstate__()
@@ -74,7 +74,7 @@ def _needs_methods(model: Any) -> bool:
 
 def _give_methods(model: Any) -> None:
     if not isinstance(model, PackedModel):
-        model.__class__ = _class_for(type(model))
+        model.__class__ = _class_for(model.__class__)
 
 
 def _on_attaching(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
