@@ -21,6 +21,7 @@ def _check_engine(settings: dict[str, Any]) -> None:
         "LoRA (--enable-lora)": config.lora_config is not None,
         "load balancing (--enable-eplb)": config.parallel_config.enable_eplb,
         "offloading (--cpu-offload-gb)": config.offload_config.uva.cpu_offload_gb > 0,
+        "offloading (--offload-group-size)": config.offload_config.prefetch.offload_group_size > 0,
         "a checkpoint's scales for an FP8 cache (give --kv-cache-dtype bfloat16)": (
             has_cache_scales and config.cache_config.cache_dtype.startswith("fp8")
         ),
@@ -28,6 +29,11 @@ def _check_engine(settings: dict[str, Any]) -> None:
     for feature, is_used in unsupported.items():
         if is_used:
             raise ValueError(f"quantization: {NAME} does not support {feature}")
+
+
+def _ties_its_head() -> bool:
+    config = vllm.config.get_current_vllm_config().model_config
+    return any(getattr(each, "tie_word_embeddings", False) for each in (config.hf_config, config.hf_text_config))
 
 
 class MarlinConfig(QuantizationConfig):
@@ -67,11 +73,24 @@ class MarlinConfig(QuantizationConfig):
     def get_config_filenames() -> list[str]:
         return []
 
+    @staticmethod
+    def get_checkpoint_weight_mapper() -> Any:
+        """In place of vLLM's, which drops `g_idx` and with it the activation order."""
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        from ._experts import without_bypassing_tensors
+
+        if "weights_transforms" not in WeightsMapper.__dataclass_fields__:
+            return WeightsMapper()
+        return WeightsMapper(weights_transforms=[without_bypassing_tensors])
+
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase
+        from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
         from ._experts import ExpertsMethod
+        from ._head import HeadMethod
         from ._linear import LinearMethod
 
         if isinstance(layer, RoutedExperts):
@@ -80,4 +99,6 @@ class MarlinConfig(QuantizationConfig):
         if isinstance(layer, LinearBase):
             _check_engine(self.settings)
             return LinearMethod(self.settings, prefix, self.packed_modules_mapping)
+        if isinstance(layer, ParallelLMHead) and not _ties_its_head():
+            return HeadMethod(self.settings, prefix)
         return None

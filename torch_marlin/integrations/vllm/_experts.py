@@ -1,9 +1,13 @@
 """vLLM's routed experts as `nn.Experts`. vLLM routes, runs the shared experts and adds up the ranks."""
 
+import re
+import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 import torch_marlin as tm
@@ -19,6 +23,19 @@ _ACTIVATIONS = {
     "swigluoai_uninterleave": "swiglu_oai",
 }
 _RECEIVERS = [f"{stack}_{suffix}" for stack in ("w13", "w2") for suffix in (*SUFFIXES, "weight", "bias")]
+_SHARDS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+_OF_ONE_EXPERT = re.compile(rf"(.+)\.(\d+)\.({'|'.join(_SHARDS)})\.(\w+)")
+# By their layers' names, while they load: the methods of gpt-oss, whose loader drops the tensors of single experts.
+_bypassed: "weakref.WeakValueDictionary[str, ExpertsMethod]" = weakref.WeakValueDictionary()
+
+
+def without_bypassing_tensors(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Hands those that vLLM's model would drop straight to their layers."""
+    for name, tensor in tensors:
+        if (match := _OF_ONE_EXPERT.fullmatch(name)) and (method := _bypassed.get(match[1])):
+            method.keep(int(match[2]), _SHARDS[match[3]], match[4], tensor)
+        else:
+            yield name, tensor
 
 
 def _activation(layer: Any) -> dict[str, Any]:
@@ -55,6 +72,12 @@ class ExpertsMethod(FusedMoEMethodBase):
         self._dtype = sizes["params_dtype"]
         for name in _RECEIVERS:
             add_receiver(layer, name, self._take)
+        if get_current_vllm_config().model_config.hf_text_config.model_type == "gpt_oss":
+            _bypassed[self._prefix] = self
+
+    def keep(self, expert: int, shard: str, suffix: str, tensor: Tensor) -> None:
+        if expert in self._own:
+            self._tensors[f"{self._name(expert, shard)}.{suffix}"] = tensor.cpu()
 
     def _name(self, expert: int, shard: str) -> str:
         return f"{self._prefix}.{expert}.{self._words[shard]}"
@@ -73,8 +96,8 @@ class ExpertsMethod(FusedMoEMethodBase):
             self._stacks[receiver] = loaded_weight.cpu()
         elif shard_id not in self._words:
             raise ValueError(f"{weight_name}: must be one of an expert's three projections, got {shard_id}")
-        elif expert_id in self._own:
-            self._tensors[f"{self._name(expert_id, shard_id)}.{receiver.partition('_')[2]}"] = loaded_weight.cpu()
+        else:
+            self.keep(expert_id, shard_id, receiver.partition("_")[2], loaded_weight)
         return expert_id is None or expert_id in self._own
 
     def _read_each(self, device: torch.device) -> dict[str, Any]:
@@ -84,9 +107,12 @@ class ExpertsMethod(FusedMoEMethodBase):
         experts, firsts = sorted(self._own, key=self._own.__getitem__), ("w1", "w3")[: 1 + self._is_gated]
         names: Any = [tuple(self._name(expert, shard) for shard in firsts) for expert in experts]
         downs = [self._name(expert, "w2") for expert in experts]
-        if any(tensor.any() for name, tensor in self._tensors.items() if name.endswith(".bias")):
-            raise ValueError(f"{self._prefix}: experts that are stored one by one must have no bias, got one")
+        down_bias = self._biases([(name,) for name in downs], None, device)
+        if down_bias is not None and parallel.tp_size > 1 and parallel.tp_rank:
+            down_bias.zero_()  # the ranks' results are added up
         return {
+            "gate_up_bias": self._biases(names, channels, device),
+            "down_bias": down_bias,
             "gate_up": tm.read_weight(
                 self._tensors, names, (width, hidden), self._settings, device=device, rows=channels
             ),
@@ -94,6 +120,16 @@ class ExpertsMethod(FusedMoEMethodBase):
                 self._tensors, downs, (hidden, width), self._settings, device=device, columns=channels
             ),
         }
+
+    def _biases(self, names: list[tuple[str, ...]], rows: slice | None, device: torch.device) -> Tensor | None:
+        """[experts, N] from each expert's matrices, or None if they have none but zeros."""
+        stored = {name: self._tensors.get(f"{name}.bias") for each in names for name in each}
+        found = [bias for bias in stored.values() if bias is not None]
+        if not self.moe.has_bias and not any(bias.any() for bias in found):
+            return None
+        if missing := [name for name, bias in stored.items() if bias is None]:
+            raise ValueError(f"{missing[0]}.bias: must be stored, as the layer has biases, and is not")
+        return torch.cat([bias[rows or slice(None)] for bias in found]).view(len(names), -1).to(device, self._dtype)
 
     def _read_stacks(self, device: torch.device) -> dict[str, Any]:
         parts: dict[str, Any] = {}
@@ -127,6 +163,7 @@ class ExpertsMethod(FusedMoEMethodBase):
         except ValueError as error:
             raise ValueError(f"{self._prefix}: {error}") from None
         self._tensors, self._stacks = {}, {}
+        _bypassed.pop(self._prefix, None)
         for name in _RECEIVERS:
             delattr(layer, name)
         layer.packed = tm.nn.Experts(**parts, expert_map=layer.expert_map, **self._options)
