@@ -18,7 +18,7 @@ ON_5_17 = {
     "minimax_m3_vl": {"transformers_reads": "yes"},
     "qwen3_omni_moe_thinker": {"generate": "static; transformers' fails"},
     "qwen3_vl_moe": {"generate": "static"},
-    "qwen4_exp_text": {"generate": "growing"},
+    "qwen4_exp_text": {"compile": "nor in floats", "generate": "growing"},
 }
 REFUSED_ON_5_17 = {
     "aria_text": "experts must follow transformers' experts interface, of two stacked projections, "
