@@ -3,6 +3,8 @@
 Formats take turns at the `wgmma` tiles. TORCH_MARLIN_TEST_EVERY_TILE=1 builds each of them with all.
 """
 
+import ctypes
+import importlib.metadata
 import os
 import re
 import signal
@@ -122,6 +124,40 @@ def test_training_on_every_architecture(chosen):
     needed = module._training_kernels(HALF_DTYPES[index % 2], chosen)
     widest = needed[0].tile
     assert_compiles_cleanly([spec for spec in needed if getattr(spec, "tile", widest) == widest], chosen.arch)
+
+
+def with_cuda_12(spec, arch):
+    """The PTX from CUDA 12's NVRTC, which must also assemble it. The bindings that we use load only their own."""
+    try:
+        files = importlib.metadata.files("nvidia-cuda-nvrtc-cu12")
+    except importlib.metadata.PackageNotFoundError:
+        pytest.skip("needs nvidia-cuda-nvrtc-cu12")
+    for start in ("libnvrtc-builtins.so", "libnvrtc.so"):
+        nvrtc = ctypes.CDLL(str(next(file for file in files if file.name.startswith(start)).locate()))
+
+    def strings(items):
+        return len(items), (ctypes.c_char_p * len(items))(*items)
+
+    texts, program, size = sources.files_of(spec), ctypes.c_void_p(), ctypes.c_size_t()
+    main = texts.pop(sources.MAIN)
+    names = strings([name.encode() for name in texts])[1]
+    assert not nvrtc.nvrtcCreateProgram(ctypes.byref(program), main, b"main", *strings([*texts.values()]), names)
+    assert not nvrtc.nvrtcCompileProgram(program, *strings([f"--gpu-architecture={arch}".encode(), b"-std=c++17"]))
+    nvrtc.nvrtcGetPTXSize(program, ctypes.byref(size))
+    nvrtc.nvrtcGetPTX(program, ptx := ctypes.create_string_buffer(size.value))
+    return ptx.value.decode()
+
+
+@pytest.mark.parametrize("chosen", TARGETS[2:], ids=lambda chosen: chosen.arch)
+def test_cuda_12_builds_no_small_copy_with_a_cache_hint(chosen):
+    """For that form its ptxas can emit an LDGSTS with an unset descriptor, which is an illegal instruction."""
+    hinted = re.compile(r"cp\.async\.c[ag]\S*cache_hint")
+    needed = layer_kernels(Scheme("int4", 128), torch.bfloat16, chosen)
+    few = [spec for spec in needed if spec.name == "few_tokens"]
+    for spec in (*few[::2], next(spec for spec in reversed(needed) if spec.name == "grouped_gemm")):
+        ptx = with_cuda_12(spec, chosen.arch)
+        assert "cp.async.cg" in ptx and not hinted.search(ptx)
+    assert not any(hinted.search(text.decode()) for text in sources._all_files().values())
 
 
 def test_nvcc_builds_the_same_sources():
@@ -284,7 +320,7 @@ def test_import_writes_and_loads_nothing(tmp_path):
 def test_ptx_newer_than_the_driver(monkeypatch):
     class OldDriver:
         def __getattr__(self, function):
-            return lambda *args: 222 if function == "cuModuleLoadData" else 0  # CUDA_ERROR_UNSUPPORTED_PTX_VERSION
+            return lambda *args: 222 if function == "cuLibraryLoadData" else 0  # CUDA_ERROR_UNSUPPORTED_PTX_VERSION
 
     monkeypatch.setattr(driver, "_library", OldDriver)
     monkeypatch.setattr(driver, "_context", lambda index: None)

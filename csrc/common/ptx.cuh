@@ -75,17 +75,11 @@ TM_DEVICE u64 cache_policy(bool read_once) {
   return read_once ? first : normal;
 }
 
-// Asynchronous copies, 16 bytes a thread.
+// Asynchronous copies, 16 bytes a thread. None takes a cache hint: for that form, ptxas before 13.4 can emit an
+// instruction whose descriptor registers nothing sets.
 
 TM_DEVICE void copy_16(void* shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
-}
-
-// Asks L2 to evict the line before others.
-TM_DEVICE void copy_16_once(void* shared, const void* global) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-               "l"(global), "l"(cache_policy(true))
-               : "memory");
 }
 
 // Through L1, for what many warps of an SM read: L2 serves one line to them all too slowly.

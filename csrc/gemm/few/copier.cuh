@@ -74,7 +74,7 @@ struct Copier {
     u8* target = ring + stage * C::kStageBytes + 16 * threadIdx.x;
 #pragma unroll
     for (int offset = 0; offset < C::kCodeBytes; offset += 512) {
-      copy_16_once(target + offset, codes + stage * kSlabTiles * F::kTileCodeBytes + offset);
+      copy_16(target + offset, codes + stage * kSlabTiles * F::kTileCodeBytes + offset);
     }
 #pragma unroll
     for (int pass = 0; 32 * pass < C::kSideChunks; ++pass) {
