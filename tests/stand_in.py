@@ -34,6 +34,7 @@ CARDS = {
         Card("5090", 12, 0, 170, 101376),
     )
 }
+PRIMARY = 1
 _CODES = {"reads": "Q", "writes": "Q", "int32": "i", "uint32": "I", "int64": "q", "float32": "f", "float_type": "i"}
 
 
@@ -59,6 +60,7 @@ class Recorded:
     block: tuple
     shared_bytes: int
     stream: int
+    context: int
     dependent: bool
     cluster: int
     params: dict  # by their paths
@@ -70,6 +72,8 @@ class StandIn:
     def __init__(self, card):
         self.card, self.launches, self.stream = card, [], 1
         self.specs, self._shared_limits = [], {}
+        self.contexts = [(PRIMARY, -1)]  # each with its device; that of a CPU tensor is -1
+        self.max_cluster = 8
 
     def __getattr__(self, function):
         return lambda *args: 0
@@ -83,17 +87,32 @@ class StandIn:
         self.specs += specs
         return {spec: self.specs.index(spec) + 1 for spec in specs}
 
-    def cuModuleLoadData(self, module, number):
-        module._obj.value = number
+    def cuLibraryLoadData(self, library, number, *options):
+        library._obj.value = number
 
-    def cuModuleGetFunction(self, function, module, name):
-        assert name.decode() == self.specs[module.value - 1].name
-        function._obj.value = module.value
+    def cuLibraryGetKernel(self, function, library, name):
+        assert name.decode() == self.specs[library.value - 1].name
+        function._obj.value = library.value
 
-    def cuFuncSetAttribute(self, function, attribute, value):
+    def cuKernelSetAttribute(self, attribute, value, function, device):
         if attribute == 8:  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             assert value <= self.card.shared_memory_per_block_optin
             self._shared_limits[function.value] = value
+
+    def cuCtxGetCurrent(self, context):
+        context._obj.value = self.contexts[-1][0]
+
+    def cuCtxGetDevice(self, device):
+        device._obj.value = self.contexts[-1][1]
+
+    def cuCtxPushCurrent_v2(self, context):
+        self.contexts.append((context.value, -1))
+
+    def cuCtxPopCurrent_v2(self, context):
+        self.contexts.pop()
+
+    def cuOccupancyMaxActiveClusters(self, count, function, config):
+        count._obj.value = int(self.specs[function.value - 1].cluster <= self.max_cluster)
 
     def cuLaunchKernelEx(self, words, function, params_list, extra):
         config, spec = _Config.from_buffer(words), self.specs[function.value - 1]
@@ -106,6 +125,7 @@ class StandIn:
             tuple(config.block),
             config.shared_bytes,
             config.stream,
+            self.contexts[-1][0],
             dependent=attributes.get(6) == 1,
             cluster=attributes.get(4, 1),
             params={
@@ -117,6 +137,7 @@ class StandIn:
         assert prod(launch.block) * getattr(getattr(spec, "tile", None), "registers", 0) <= 65536, launch
         assert launch.shared_bytes <= self._shared_limits.get(function.value, 48 << 10), launch
         assert launch.dependent == (self.card.major >= 9) and (launch.cluster == 1 or self.card.major >= 9), launch
+        assert launch.cluster <= self.max_cluster, launch
         self.launches.append(launch)
 
 
@@ -131,7 +152,7 @@ def standing_in(card):
     with pytest.MonkeyPatch.context() as patch, _AsCuda():
         patch.delenv(target.SETTING, raising=False)
         patch.setattr(driver, "_library", lambda: stand_in)
-        patch.setattr(driver, "_context", lambda index: None)
+        patch.setattr(driver, "_primary_context", lambda index: ctypes.c_void_p(PRIMARY))
         patch.setattr(compiler, "build", stand_in.build)
         patch.setattr(target, "find_compiler", lambda: SimpleNamespace(architectures=lambda: range(200)))
         patch.setattr(torch.cuda, "get_device_properties", lambda index: stand_in.card)

@@ -323,7 +323,7 @@ def test_ptx_newer_than_the_driver(monkeypatch):
             return lambda *args: 222 if function == "cuLibraryLoadData" else 0  # CUDA_ERROR_UNSUPPORTED_PTX_VERSION
 
     monkeypatch.setattr(driver, "_library", OldDriver)
-    monkeypatch.setattr(driver, "_context", lambda index: None)
+    monkeypatch.setattr(driver, "_primary_context", lambda index: ctypes.c_void_p())
     monkeypatch.setattr(driver, "driver_version", lambda: "12.8")
     monkeypatch.setattr(driver, "target_of", lambda index: Target("compute_80", 1, 101376))
     with pytest.raises(RuntimeError, match=rf"CUDA 12.8.* compute_80 by {compiler.find_compiler().version}"):

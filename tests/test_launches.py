@@ -8,7 +8,7 @@ from generating import packed
 from models import drafter_config
 from reference import SCHEMES, Layer, Scheme
 from samples import SAMPLES
-from stand_in import CARDS, standing_in
+from stand_in import CARDS, PRIMARY, standing_in
 from test_gradients import adapted, gradients, random_factors
 
 import torch_marlin as tm
@@ -255,6 +255,29 @@ def test_an_early_read_of_unsettled_memory_is_refused(monkeypatch):
         monkeypatch.setattr(QuantizeTokens, "order", lambda self, params: Order(releases_first=True))
         with pytest.raises(RuntimeError, match="few_tokens would read before its wait .* after quantize_tokens"):
             qwen_layer(activation_format="fp8")(*inputs(1))
+
+
+@pytest.mark.parametrize(("current", "used"), [((7, -1), 7), ((7, 3), PRIMARY), ((None, -1), PRIMARY)])
+def test_the_callers_context_is_used_if_it_is_on_the_device(current, used):
+    layer = qwen_layer()
+    with standing_in("H100") as stand_in:
+        stand_in.contexts = [current]
+        for _ in range(2):
+            layer(*inputs(1))
+    assert {launch.context for launch in stand_in.launches} == {used} and stand_in.contexts == [current]
+
+
+def test_a_partition_without_room_for_clusters_takes_other_kernels():
+    x, router = torch.empty(1, 2048).bfloat16(), torch.empty(128, 2048).bfloat16()
+    layer, names = qwen_layer(activation_format="fp8"), []
+    with standing_in("H100") as stand_in:
+        for context, stand_in.max_cluster in ((PRIMARY, 8), (7, 2)):
+            stand_in.contexts = [(context, -1)]
+            tm.ops.fused_router(x, router, 8)
+            layer(*inputs(1))
+            names.append({launch.spec.name for launch in stand_in.take()})
+    assert names[0] >= {"fused_router", "few_tokens"} and not names[0] & {"topk_route", "grouped_gemm"}
+    assert names[1] >= {"topk_route", "grouped_gemm"} and not names[1] & {"fused_router", "few_tokens"}
 
 
 def test_aligning_launches_at_most_a_block_for_each_sm():

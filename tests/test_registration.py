@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from reference import Layer, poison
+from reference import Layer, assert_right, poison
 from samples import SAMPLES
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -139,6 +139,27 @@ def test_two_streams_and_two_graphs(tokens):
                 graphs[which].replay() if turn % 10 else calls(which)
     torch.cuda.synchronize()
     assert not changed.any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sms", [8, 32])
+def test_in_a_green_context(sms):
+    layer, router = Layer("cuda", hidden=2048), torch.randn(128, 2048, device="cuda").bfloat16()
+    inputs = [layer.inputs(tokens) for tokens in (1, 300)]
+
+    def run():
+        routed = [tm.ops.fused_router(x, router, 8)[2] for x, _, _ in inputs]
+        return [each.cpu() for each in (*routed, *(layer.module(*each) for each in inputs))]
+
+    want = run()
+    context = torch.cuda.green_contexts.GreenContext.create(num_sms=sms, device_id=0)
+    context.set_context()
+    try:
+        got = run()
+    finally:
+        context.pop_context()
+    for ours, theirs in zip(got, want, strict=True):
+        assert_right(ours, theirs.float())
 
 
 @pytest.mark.gpu

@@ -101,6 +101,13 @@ class ExpertsPlan:
         if adapted:
             self.specs += update_kernels(dtype)
 
+    def takes_few_path(self, call: FusedMoe, routing: RoutingParams, device_index: int) -> bool:
+        tokens = len(call.topk_ids)
+        if not self.has_few_path or call.batch_invariant:
+            return False
+        are_few = rules.takes_few_path(tokens, routing.top_k, routing.global_experts)
+        return are_few and self._few_up[tokens > 1].cluster_fits(device_index)
+
     def _empty_inner(self, chain: Chain, routes: int, like: Tensor) -> Tokens:
         if self.fp8:
             return Tokens.empty_fp8(chain, like, routes, self.down.columns)
@@ -219,8 +226,7 @@ def _run(out: Tensor, given: AdaptedMoe, kept: Kept) -> Work | None:
         if update and factors:
             update.convert_factors(chain, factors)
     if len(pieces) == 1:
-        are_few = rules.takes_few_path(len(out), routing.top_k, routing.global_experts)
-        path = plan.few if are_few and plan.has_few_path and not call.batch_invariant else plan.grouped
+        path = plan.few if plan.takes_few_path(call, routing, out.get_device()) else plan.grouped
         path(chain, out, Tokens(x, call.x_scales), routing, layer, residual)
         return chain.work()
     for part, routing in pieces:  # each with its own chain, whose scratch the next can have

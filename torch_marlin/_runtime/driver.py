@@ -41,75 +41,99 @@ def _error(function: str, status: int) -> RuntimeError:
     return RuntimeError(f"{function} failed: {(name.value or b'unknown error').decode()}")
 
 
-def _call(function: str, *args: Any) -> None:
+def call(function: str, *args: Any) -> None:
     if status := getattr(_library(), function)(*args):
         raise _error(function, status)
 
 
 def driver_version() -> str:
     version = ctypes.c_int()
-    _call("cuDriverGetVersion", ctypes.byref(version))
+    call("cuDriverGetVersion", ctypes.byref(version))
     return f"{version.value // 1000}.{version.value % 1000 // 10}"
 
 
 @functools.cache
-def _context(device_index: int) -> ctypes.c_void_p:
-    """The primary context, which is the one that torch uses."""
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    _call("cuDeviceGet", ctypes.byref(device), device_index)
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+def _primary_context(device_index: int) -> ctypes.c_void_p:
+    device = ctypes.c_int()
+    context = ctypes.c_void_p()
+    call("cuDeviceGet", ctypes.byref(device), device_index)
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
     return context
 
 
+def current_context() -> int | None:
+    context = ctypes.c_void_p()
+    _library().cuCtxGetCurrent(ctypes.byref(context))
+    return context.value
+
+
+def _enter_device(device_index: int) -> bool:
+    """Keeps the caller's context, such as a green one, if it is on this device. Returns whether it pushed another."""
+    context = current_context()
+    primary = _primary_context(device_index)
+    if context == primary.value:
+        return False
+    if context is not None:
+        device = ctypes.c_int()
+        call("cuCtxGetDevice", ctypes.byref(device))
+        if device.value == device_index:
+            return False
+    call("cuCtxPushCurrent_v2", primary)
+    return True
+
+
 @contextmanager
-def _on_device(device_index: int) -> Iterator[None]:
-    _call("cuCtxPushCurrent_v2", _context(device_index))
+def on_device(device_index: int) -> Iterator[None]:
+    pushed = _enter_device(device_index)
     try:
         yield
     finally:
-        _library().cuCtxPopCurrent_v2(None)
+        if pushed:
+            _library().cuCtxPopCurrent_v2(None)
 
 
 def allocate_pinned(nbytes: int, device_index: int) -> int:
     address = ctypes.c_void_p()
-    with _on_device(device_index):
-        _call("cuMemHostAlloc", ctypes.byref(address), ctypes.c_size_t(nbytes), _MAPPED)
+    with on_device(device_index):
+        call("cuMemHostAlloc", ctypes.byref(address), ctypes.c_size_t(nbytes), _MAPPED)
     return address.value or 0
 
 
 def free_pinned(address: int, device_index: int) -> None:
-    with _on_device(device_index):
-        _call("cuCtxSynchronize")  # a kernel may still read it
-        _call("cuMemFreeHost", ctypes.c_void_p(address))
+    with on_device(device_index):
+        call("cuCtxSynchronize")  # a kernel may still read it
+        call("cuMemFreeHost", ctypes.c_void_p(address))
 
 
 class Kernel:
-    """A kernel on one device. Launching it leaves the thread's current device as it was."""
+    """A kernel on one device, for any of its contexts. Launching it leaves the thread's current device as it was."""
 
     def __init__(self, spec: Spec, binary: bytes, device_index: int) -> None:
         target = target_of(device_index)
         self.name = spec.name
         self.device_index = device_index
-        self.context = _context(device_index)
         self.packing = packing_of(spec.params)
         self.pointer_words = [(_PARAMS_START + self.packing.fields[i].offset) // 8 for i in self.packing.pointers]
         attributes = [_ATTRIBUTE.pack(_DEPENDENT_LAUNCH, 1, 0, 0)] if target.has_dependent_launch else []
         if spec.cluster > 1:
             attributes.append(_ATTRIBUTE.pack(_CLUSTER_SIZE, spec.cluster, 1, 1))
+        self._cluster = spec.cluster
         self._attribute_bytes = ctypes.create_string_buffer(b"".join(attributes))
         self._attributes = (ctypes.addressof(self._attribute_bytes), len(attributes))
         self._layout = struct.Struct(f"{_CONFIG}P{self.packing.format}0P")
         self._words_type = ctypes.c_uint64 * (self._layout.size // 8)
         self.function = ctypes.c_void_p()
-        module = ctypes.c_void_p()
+        self._clusters_fit: dict[tuple[Any, ...], bool] = {}
+        library = ctypes.c_void_p()
         try:
-            with _on_device(device_index):
-                _call("cuModuleLoadData", ctypes.byref(module), binary)
-                _call("cuModuleGetFunction", ctypes.byref(self.function), module, spec.name.encode())
+            with on_device(device_index):
+                call("cuLibraryLoadData", ctypes.byref(library), binary, None, None, 0, None, None, 0)
+                call("cuLibraryGetKernel", ctypes.byref(self.function), library, spec.name.encode())
+                call("cuKernelGetFunction", ctypes.byref(ctypes.c_void_p()), self.function)  # loads it now
                 if spec.dynamic_shared:
-                    _call("cuFuncSetAttribute", self.function, _MAX_DYNAMIC_SHARED, target.shared_bytes)
+                    call("cuKernelSetAttribute", _MAX_DYNAMIC_SHARED, target.shared_bytes, self.function, device_index)
                     # Kernels can share an SM only if they divide its memory alike.
-                    _call("cuFuncSetAttribute", self.function, _SHARED_CARVEOUT, 100)
+                    call("cuKernelSetAttribute", _SHARED_CARVEOUT, 100, self.function, device_index)
         except RuntimeError as error:
             tool = compiler.find_compiler()
             raise RuntimeError(
@@ -117,6 +141,21 @@ class Kernel:
                 f"{tool.version if tool else 'an absent compiler'}. If that is newer than the driver, update the "
                 f"driver or install an older compiler. {error}"
             ) from None
+
+    def cluster_fits(self, threads: int, shared_bytes: int) -> bool:
+        """Whether the current context and stream have room for a cluster. A partition of a GPU may not."""
+        if self._cluster == 1:
+            return True
+        stream = torch._C._cuda_getCurrentRawStream(self.device_index)
+        key = (current_context(), stream, threads, shared_bytes)
+        if key not in self._clusters_fit:
+            sizes = (self._cluster, 1, 1, threads, 1, 1, shared_bytes)
+            config = ctypes.create_string_buffer(struct.pack(_CONFIG + "0P", *sizes, stream, *self._attributes))
+            clusters = ctypes.c_int()
+            with on_device(self.device_index):
+                status = _library().cuOccupancyMaxActiveClusters(ctypes.byref(clusters), self.function, config)
+            self._clusters_fit[key] = not status and clusters.value > 0
+        return self._clusters_fit[key]
 
     def launch(self, grid: Sequence[int], block: Sequence[int], shared_bytes: int, values: list[Any]) -> "Launch":
         """`values` are from `packing.flatten`."""
@@ -137,7 +176,7 @@ def launch_again(launches: Sequence[Launch]) -> None:
     """They must be for one device."""
     driver, first = _library(), launches[0].kernel
     stream = torch._C._cuda_getCurrentRawStream(first.device_index)
-    driver.cuCtxPushCurrent_v2(first.context)
+    pushed = _enter_device(first.device_index)
     try:
         for kernel, words, parameter_list in launches:
             words[_STREAM_WORD] = stream
@@ -145,7 +184,8 @@ def launch_again(launches: Sequence[Launch]) -> None:
                 sizes = struct.unpack_from("6I", words)
                 raise _error(f"launching {kernel.name} on a grid of {sizes[:3]} blocks of {sizes[3:]}", status)
     finally:
-        driver.cuCtxPopCurrent_v2(None)
+        if pushed:
+            driver.cuCtxPopCurrent_v2(None)
 
 
 _loaded: dict[tuple[Spec, int], Kernel] = {}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .driver import Launch, launch_again, on_forget
+from .driver import Launch, current_context, launch_again, on_forget
 
 _NOT_TENSORS = {type(None), bool, int, float, str, torch.dtype}
 _MAX_KEPT = 1024
@@ -128,7 +128,7 @@ def repeating(allocate: Callable[..., Any], compute: Callable[..., Work | None])
 
     def implementation(*args: Any) -> Any:
         kind, addresses = _kind_of_call(args)
-        key = (compute, torch._C._cuda_getDevice(), kind)
+        key = (compute, torch._C._cuda_getDevice(), current_context(), kind)
         if repeat := _kept.repeats.get(key):
             tensors = list(starmap(repeat.empty, repeat.tensors))
             addresses += map(Tensor.data_ptr, tensors)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..._runtime import driver
 from ..._runtime.chain import Chain
 from ..._runtime.params import I64, Reads, Writes
 from ..._runtime.spec import Order, Spec
@@ -73,6 +74,9 @@ class FewTokens(Spec):
         constants = (*(each.data for each in matrices), *(each.bias for each in matrices), params.norm.weight)
         early = (*constants, routing.ids, routing.weights, routing.expert_map, params.places)
         return Order(early, releases_first=self.tile.role == "dense" and not self.tile.joined)
+
+    def cluster_fits(self, device_index: int) -> bool:
+        return driver.kernel(self, device_index).cluster_fits(32, self.warp_bytes + self.store_bytes)
 
     def launch(
         self,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._runtime import driver
 from ..._runtime.chain import Chain
 from ..._runtime.params import FloatType, Reads, Writes, float_type
 from ..._runtime.repeats import Work
@@ -96,13 +97,20 @@ def fused_router(out: tuple[Tensor, Tensor, Tensor, Tensor], call: FusedRouter) 
     choices, correction = ChoicesParams.of(ids, weights, call.scale), contiguous(call.correction_bias)
     matrix = MatrixParams.of(call.weight, call.bias)
     kernel = FusedRouterKernel.of(target_of(device), x.dtype, call.weight, rule, call.norm_weight is not None)
-    is_few = len(x) <= rules.MAX_ROUTER_TOKENS
+    token_blocks = ceil_div(len(x), _TOKENS)
+    threads = 0
+    if kernel is not None:
+        threads = 32 * rules.router_warps(target_of(device), kernel.blocks * token_blocks, x.shape[1], kernel.registers)
+        if len(x) > rules.MAX_ROUTER_TOKENS or not driver.kernel(kernel, device).cluster_fits(
+            threads, kernel.shared_bytes
+        ):
+            kernel = None
 
     constants = (call.weight, call.bias, call.norm_weight, call.correction_bias)
     chain = Chain(device, settled=constants if call.settled else ())
-    if call.norm_weight is not None and not (kernel and is_few and kernel.floats.normed):
+    if call.norm_weight is not None and not (kernel and kernel.floats.normed):
         x, norm = normalize(chain, x, norm, normalized), NO_NORM
-    if kernel is None or not is_few:
+    if kernel is None:
         _multiply_many(logits, x, call.weight, call.bias)
         choose_experts(logits, correction, rule, choices)
         return None
@@ -117,7 +125,5 @@ def fused_router(out: tuple[Tensor, Tensor, Tensor, Tensor], call: FusedRouter) 
         correction_type=float_type(correction),
         logits_type=float_type(logits),
     )
-    grid = (kernel.blocks, ceil_div(len(x), _TOKENS), 1)
-    warps = rules.router_warps(target_of(device), grid[0] * grid[1], x.shape[1], kernel.registers)
-    chain.launch(kernel, params, grid, (32 * warps, 1, 1), kernel.shared_bytes)
+    chain.launch(kernel, params, (kernel.blocks, token_blocks, 1), (threads, 1, 1), kernel.shared_bytes)
     return chain.work()
