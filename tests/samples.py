@@ -13,6 +13,13 @@ def _fused_moe(device):
     return lambda *inputs: tm.ops.fused_moe(*inputs, module.gate_up, module.down, **options), layer.inputs
 
 
+def _low_rank_moe(device):
+    layer = Layer(device, 8, hidden=192, inner=64)
+    module = layer.module
+    factors = [(_floats(device, 8, 3, k) / 9, _floats(device, 8, 3, n) / 9) for k, n in ((192, 128), (64, 192))]
+    return lambda *inputs: tm.ops.low_rank_moe(*inputs, module.gate_up, module.down, *factors), layer.inputs
+
+
 def _topk_route(device):
     bias = torch.randn(16, device=device)
     options = {"scoring": "sigmoid", "correction_bias": bias, "groups": 4, "kept_groups": 2, "scale": 2.5}
@@ -151,6 +158,42 @@ def _decode_attention(device):
 
 def _prepare_attention(device):
     return _attention(tm.ops.prepare_attention, device)
+
+
+def _paged_attention(device):
+    def inputs(n):
+        heads = [_floats(device, n, 2, count, 16) for count in (2, 1, 1)]
+        table = torch.arange(n, dtype=torch.int32, device=device)[:, None]
+        angles = (torch.randn(n, 2, 8, device=device) for _ in "cs")
+        return *heads, _floats(device, n + 1, 1, 2, 16, 16), table, torch.randint(6, (n,), device=device), *angles
+
+    return tm.ops.paged_attention, inputs
+
+
+def _places(device, n):
+    """Of n tokens of one request."""
+    table = torch.arange(n // 16 + 2, dtype=torch.int32, device=device).repeat(2, 1)
+    return torch.zeros(n, dtype=torch.int64, device=device), torch.arange(n, device=device), table
+
+
+def _store_pages(device):
+    table = _places(device, 5000)[2]
+
+    def inputs(n):
+        heads = [_floats(device, n, count, 16) for count in (2, 1, 1)]
+        angles = (torch.randn(n, 8, device=device) for _ in "cs")
+        return *heads, _floats(device, n + 1, 1, 2, 16, 16), *_places(device, n)[:2], *angles
+
+    return lambda q, k, v, pages, *others: tm.ops.store_pages(q, k, v, pages, table, *others), inputs
+
+
+def _attend_pages(device):
+    table = _places(device, 5000)[2]
+    pages = _floats(device, table.shape[1], 1, 2, 16, 16)
+    return (
+        lambda q, *places: tm.ops.attend_pages(q, pages, table, *places),
+        lambda n: (_floats(device, n, 2, 16), *_places(device, n)[:2]),
+    )
 
 
 # name -> device -> (function of the inputs, the inputs for a token count)

@@ -50,6 +50,25 @@ for tokens, window in ((1, None), (8, 100)):  # keys split over blocks, and a ri
     q, k, v = (torch.randn(2, 650, width, device="cuda").bfloat16() for width in (512, 128, 128))
     attention.prefill(q, k, v, lengths := torch.tensor([650, 3], device="cuda"))
     attention(q[:, :tokens], k[:, :tokens], v[:, :tokens], lengths)
+for fp8, width in ((False, 128), (True, 48)):
+    paged = tm.nn.PagedAttention(50, 32, 6, 2, width, window=600, fp8=fp8, dtype=torch.bfloat16, device="cuda")
+    table = torch.randperm(50, device="cuda").int().view(2, 25)
+    heads = [torch.randn(700, count * width, device="cuda").bfloat16() for count in (6, 2, 2)]
+    positions = torch.arange(700, device="cuda")
+    paged.prefill(*heads, table, positions // 650, positions % 650)
+    for tokens, starts in ((1, [650, 50]), (12, [795, -1])):  # the second goes past the table
+        paged(*(each[: 2 * tokens].view(2, tokens, -1) for each in heads), table, torch.tensor(starts, device="cuda"))
+
+layer = Layer("cuda", 8, 352, 352)
+factors = [
+    tuple(torch.randn(8, rank, n, device="cuda").bfloat16() for n in sizes)
+    for rank, sizes in ((17, (352, 704)), (3, (352, 352)))
+]
+for tokens in (1, 3, 100):
+    x, ids, weights = layer.inputs(tokens)
+    ids[-1, 0] = -1
+    tm.nn.LowRankExperts(layer.module, *factors)(x, ids, weights)
+    tm.ops.fused_linear(x, x.new_ones(704, 352), norm_weight=x[0], low_rank=(factors[0][0][0], factors[0][1][0]))
 tm.ops.fused_linear(q[:, :3], k[0, :72].repeat(1, 4), norm_weight=q[0, 0])
 torch.cuda.synchronize()
 print("every kernel family ran")

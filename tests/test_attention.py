@@ -132,6 +132,28 @@ def test_float32_on_the_cpu_in_each_instruction_set_and_without_a_compiler(instr
         sequences.check_step([0, 60], 3)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_full_cache_gives_nan_and_keeps_its_keys(device, dtype):
+    sequences = Sequences(Heads(), 2, 20, 16, dtype, device)
+    sequences.fill([14, 15])
+    before = sequences.caches.clone()
+    new = [each[:, 14:16] for each in (sequences.q, sequences.k, sequences.v)]
+    got = tm.ops.decode_attention(*new, *sequences.caches, torch.tensor([14, 15], device=device))
+    assert got[0].isfinite().all() and got[1].isnan().all()
+    torch.testing.assert_close(sequences.caches[:, 1], before[:, 1], rtol=0, atol=0, equal_nan=True)
+
+
+def test_prefill_ignores_what_lies_past_the_lengths(device):
+    q, k, v = torch.randn(3, 1, 4, 16, dtype=torch.bfloat16, device=device)
+    attention, lengths = (
+        tm.nn.CachedAttention(1, 8, 1, 1, 16, dtype=q.dtype, device=device),
+        torch.tensor([2], device=device),
+    )
+    want = attention.prefill(q, k, v, lengths)[:, :2]
+    k[:, 2:], v[:, 2:] = torch.nan, torch.nan
+    assert torch.equal(attention.prefill(q, k, v, lengths)[:, :2], want)
+
+
 def test_drafts_are_taken_back_in_a_window(device):
     sequences = Sequences(Heads(window=9), 2, 60, 9 + 3, torch.bfloat16, device)
     sequences.fill(starts := [7, 20])

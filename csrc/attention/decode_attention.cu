@@ -1,83 +1,38 @@
-// Attention of a few new tokens over a cache, to which it adds them.
-//
-// Grid (requests * key heads, splits of the live keys, blocks of rows). The rows are the queries that share a
-// key head: token * kGroup + head. A stage holds a tile of 16 old keys for each of a block's warps.
-// With one tile of rows, each warp takes its own tile of keys. With more, as many warps form a team that
-// shares its keys.
-//
-// The new keys never come from the cache: the last split keeps them in shared memory. So the old ones can be
-// on their way while the previous kernel still computes the new.
-#include "attention/heads.cuh"
-#include "attention/tiles.cuh"
-#include "settings.cuh"
+// decode.cuh over a ring for each request.
+#include "attention/decode.cuh"
 
-using OneHead = Head<settings::Heads>;
-using H = OneHead::H;
+struct RingKeys : Share {
+  using Params = DecodeParams<Ring>;
+  static constexpr bool is_padding = false;
 
-constexpr int kWidth = OneHead::kWidth;
-constexpr int kGroup = settings::kGroup;
-constexpr int kRowTiles = settings::kRowTiles;
-constexpr int kStages = settings::kStages;
-constexpr int kWarps = settings::kWarps, kThreads = 32 * kWarps, kStageKeys = kWarps * kTile;
-constexpr int kTeams = kWarps / kRowTiles;
-constexpr int kNewTiles = kRowTiles == 1 ? 1 : 2;
-
-struct Params {
-  NewTokens fresh;
-  Cache cache;
-  Results results;
-  int window;
-  int causal;
-  int early;  // all but the queries, keys and values may be read while the previous kernel runs
-  float scale;
-};
-
-struct Shared {
-  union {
-    KeyTile<kWidth> ring[kStages][kWarps];
-    WarpResult<kWidth> results[kWarps];
-  };
-  KeyTile<kWidth> new_keys[kNewTiles];
-  HeadTile<kWidth> queries[kRowTiles];
-};
-static_assert(sizeof(Shared) <= settings::kSharedBytes, "the launcher provides this much");
-
-struct Block {
   const Params& p;
-  Shared& shared;
-  int request, key_head;
-  int first_row, rows;
-  int position;    // of the first new token
-  int begin, end;  // of this split's old keys
+  i64 first_row;
+  int request;
   int begin_slot;
+  bool are_lost;  // the new keys would land on some that are still needed
 
-  TM_DEVICE Block(const Params& p, Shared& shared) : p(p), shared(shared) {
-    request = blockIdx.x / p.fresh.keys.heads, key_head = blockIdx.x % p.fresh.keys.heads;
-    first_row = blockIdx.z * kRowTiles * kTile, rows = min(kRowTiles * kTile, p.fresh.tokens * kGroup - first_row);
-  }
+  TM_DEVICE RingKeys(const Params& p, int request, int key_head)
+      : p(p), first_row(p.cache.row_of(request, p.fresh.keys.heads, key_head, 0)), request(request) {}
 
-  TM_DEVICE static bool takes_new_keys() { return blockIdx.y == gridDim.y - 1; }
-
-  TM_DEVICE void find_keys() {
+  TM_DEVICE void find() {
     position = p.fresh.first_position(request);
-    const int oldest_kept = position + p.fresh.tokens - p.cache.capacity;  // the new keys land on those before it
-    const int oldest = max(max(0, oldest_kept), position - p.window + 1);
-    const int share = ceil_div(position - oldest, kTile * gridDim.y) * kTile;
-    begin = min(oldest + int(blockIdx.y) * share, position), end = min(begin + share, position);
+    const int oldest = max(0, position - p.window + 1);
+    are_lost = position + p.fresh.tokens - oldest > p.cache.capacity;
+    cut(are_lost ? position : oldest);
     begin_slot = begin % p.cache.capacity;
   }
 
-  // This warp's tile of a stage.
-  TM_DEVICE void copy_keys(int stage, KeyTile<kWidth>& tile) const {
-    const int first = stage * kStageKeys + threadIdx.x / 32 * kTile, left = end - begin - first;
-    const i64 start = OneHead::cache_place(p.fresh, p.cache, request, key_head, 0);
+  TM_DEVICE int angles_row(int token) const { return position + token; }
+
+  TM_DEVICE void copy(int stage, KeyTile<kWidth>& tile) const {
+    const int first = tile_start(stage) - begin, left = end - begin - first;
     if (left > 0) {
 #pragma unroll
       for (int pass = 0; pass < kTile * OneHead::kChunks / 32; ++pass) {
         const int index = 32 * pass + lane_id(), row = index / OneHead::kChunks, chunk = index % OneHead::kChunks;
         const int unwrapped = begin_slot + first + min(row, left - 1);
         const int slot = unwrapped - (unwrapped >= p.cache.capacity) * p.cache.capacity;
-        const i64 place = start + i64(slot) * kWidth + 8 * chunk;
+        const i64 place = (first_row + slot) * kWidth + 8 * chunk;
         copy_16_or_zero(&tile.keys.at(row, chunk), p.cache.keys + place, row >= left);
         copy_16_or_zero(&tile.values.at(row, chunk), p.cache.values + place, row >= left);
       }
@@ -85,135 +40,17 @@ struct Block {
     commit_copies();
   }
 
-  TM_DEVICE void prefetch_small_tensors() const {
-    const int line = threadIdx.x % 2;
-    if (OneHead::kNorm == HeadNorm::head && threadIdx.x < 4 && 64 * line < kWidth) {
-      const u16* norm = threadIdx.x < 2 ? p.fresh.queries.norm : p.fresh.keys.norm;
-      if (norm) prefetch_line(norm + 64 * line);
+  TM_DEVICE static void landed(KeyTile<kWidth>&) {}
+
+  TM_DEVICE uint4 store(bool writes, bool is_value, int token, uint4 words) const {
+    if (writes && !are_lost) {
+      const i64 place = (first_row + (position + token) % p.cache.capacity) * OneHead::kChunks + OneHead::chunk();
+      reinterpret_cast<uint4*>(is_value ? p.cache.values : p.cache.keys)[place] = words;
     }
-    if (threadIdx.x == 4) p.results.prefetch_sink(key_head * kGroup);
-  }
-
-  TM_DEVICE void clear_unused_new_values() const {
-    for (int index = p.fresh.tokens * OneHead::kChunks + threadIdx.x; index < kNewTiles * kTile * OneHead::kChunks;
-         index += kThreads) {
-      const int row = index / OneHead::kChunks;
-      shared.new_keys[row / kTile].values.at(row % kTile, index % OneHead::kChunks) = {};
-    }
-  }
-
-  // The heads that this block prepares are numbered: its rows, then the new keys, then the new values.
-
-  TM_DEVICE int heads_to_prepare() const { return rows + takes_new_keys() * 2 * p.fresh.tokens; }
-
-  TM_DEVICE OneHead load_head(int item) const {
-    OneHead head;
-    const bool is_query = item < rows, is_value = item >= rows + p.fresh.tokens;
-    const int row = first_row + item, token = is_query ? row / kGroup : item - rows - is_value * p.fresh.tokens;
-    const Projected& from = is_query ? p.fresh.queries : is_value ? p.fresh.values : p.fresh.keys;
-    const int index = is_query ? key_head * kGroup + row % kGroup : key_head;
-    if (item < heads_to_prepare()) head.load(p.fresh, from, !is_value, request, token, index, position + token);
-    return head;
-  }
-
-  TM_DEVICE void store_head(int item, uint4 words) const {
-    if (item >= heads_to_prepare() || !OneHead::has_chunk()) return;
-    if (item < rows) {
-      shared.queries[item / kTile].at(item % kTile, OneHead::chunk()) = words;
-      return;
-    }
-    const bool is_value = item >= rows + p.fresh.tokens;
-    const int token = item - rows - is_value * p.fresh.tokens;
-    KeyTile<kWidth>& tile = shared.new_keys[token / kTile];
-    (is_value ? tile.values : tile.keys).at(token % kTile, OneHead::chunk()) = words;
-    if (blockIdx.z) return;
-    const i64 place = OneHead::cache_place(p.fresh, p.cache, request, key_head, (position + token) % p.cache.capacity);
-    reinterpret_cast<uint4*>((is_value ? p.cache.values : p.cache.keys) + place)[OneHead::chunk()] = words;
-  }
-
-  TM_DEVICE void prepare_heads() const {
-    constexpr int kAtOnce = kThreads / OneHead::kLanes;
-    for (int first = 0; first < heads_to_prepare(); first += 2 * kAtOnce) {
-      const int item = first + threadIdx.x / OneHead::kLanes;
-      const OneHead a = load_head(item), b = load_head(item + kAtOnce);
-      store_head(item, a.finish(p.fresh.eps));
-      store_head(item + kAtOnce, b.finish(p.fresh.eps));
-    }
-  }
-
-  TM_DEVICE Span span_of(int row) const {
-    const int own = position + (first_row + row) / kGroup;
-    return {own - p.window + 1, p.causal ? own : position + p.fresh.tokens - 1};
-  }
-
-  // Adds up the teams' results.
-  TM_DEVICE void store() const {
-    constexpr int kQuads = kWidth / 4;
-    const Results& results = p.results;
-#pragma unroll 2
-    for (int index = threadIdx.x; index < rows * kQuads; index += kThreads) {
-      const int row = index / kQuads, quad = index % kQuads, head = key_head * kGroup + (first_row + row) % kGroup;
-      const float sink = results.splits == 1 ? results.load_sink(head) : 0.0f;
-      Partial whole = shared.results[row / kTile].read(row % kTile, quad);
-#pragma unroll
-      for (int team = 1; team < kTeams; ++team)
-        whole.add(shared.results[team * kRowTiles + row / kTile].read(row % kTile, quad));
-      const i64 out_row = (i64(request) * p.fresh.tokens + (first_row + row) / kGroup) * p.fresh.queries.heads + head;
-      if (results.splits == 1) {
-        results.finish<H>(out_row * kQuads + quad, whole, sink);
-      } else {
-        const i64 place = out_row * results.splits + blockIdx.y;
-        results.split_sums[place * kQuads + quad] = whole.sums;
-        if (quad == 0) results.split_stats[place] = {whole.top, whole.total};
-      }
-    }
+    return words;
   }
 };
 
-TM_DEVICE void sync_team() {
-  if (kRowTiles == 1) __syncwarp();
-  else __syncthreads();
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads) decode_attention(const __grid_constant__ Params p) {
-  extern __shared__ __align__(16) u8 memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const int warp = warp_uniform(threadIdx.x / 32), team = warp / kRowTiles, row_tile = warp % kRowTiles;
-  Block block(p, shared);
-  block.prefetch_small_tensors();
-  block.clear_unused_new_values();
-  if (!p.early) follow_previous_kernel();
-  block.find_keys();
-#pragma unroll 1
-  for (int stage = 0; stage < kStages; ++stage) block.copy_keys(stage, shared.ring[stage][warp]);
-  if (p.early) follow_previous_kernel();
-  block.prepare_heads();
-  __syncthreads();  // the queries and the new keys are written
-
-  WarpAttention<H, kWidth> attention;
-  attention.scale = p.scale * kLog2E;
-  attention.load_queries(shared.queries[row_tile]);
-#pragma unroll
-  for (int half = 0; half < 2; ++half)
-    attention.spans[half] = block.span_of(row_tile * kTile + lane_id() / 4 + 8 * half);
-
-  // The new keys are one more stage, the last team's. It shares the loop, whose code is then fetched only once.
-  const int stages = ceil_div(block.end - block.begin, kStageKeys);
-  const bool attends_to_new = Block::takes_new_keys() && team == kTeams - 1;
-  for (int stage = 0, place = 0; stage < stages + attends_to_new;
-       ++stage, place = place + 1 == kStages ? 0 : place + 1) {
-    const bool is_old = stage < stages;
-    if (is_old) wait_for_copies<kStages - 1>(), sync_team();  // the team's other copies have landed too
-    KeyTile<kWidth>* tiles = is_old ? shared.ring[place] + team * kRowTiles : shared.new_keys;
-    const int first = is_old ? block.begin + stage * kStageKeys + team * kRowTiles * kTile : block.position;
-    const int end = is_old ? block.end : block.position + p.fresh.tokens;
-#pragma unroll 1
-    for (int i = 0; i < kRowTiles && first + i * kTile < end; ++i) attention.attend(tiles[i], first + i * kTile, end);
-    if (is_old) sync_team(), block.copy_keys(stage + kStages, shared.ring[place][warp]);  // the team has read the stage
-  }
-
-  __syncthreads();  // no warp needs the ring any more
-  shared.results[warp].write(attention, block.rows - row_tile * kTile);
-  __syncthreads();  // every warp's results are written
-  block.store();
+extern "C" __global__ void __launch_bounds__(kThreads, 1) decode_attention(const __grid_constant__ RingKeys::Params p) {
+  decode<RingKeys>(p);
 }

@@ -1,4 +1,4 @@
-// New queries, keys and values on their way into attention: the norm, the rotation, and their place in the cache.
+// New queries, keys and values on their way into attention: the norm and the rotation.
 //
 // A run of lanes takes one head of one token, eight columns a lane.
 #pragma once
@@ -22,21 +22,19 @@ struct Projected {
 struct NewTokens {
   Projected queries, keys, values;
   const i64* positions;  // of each request's first new token
-  const float* cos;      // [requests, positions, rotated / 2]
+  const float* cos;      // [requests, positions, rotated / 2]; with pages, a row for each new token
   const float* sin;
   i64 table_request_stride;
   int table_positions;
   int tokens;
   float eps;
 
-  TM_DEVICE int first_position(int request) const { return max(0ll, min(__ldcg(positions + request), 1ll << 30)); }
-};
+  // -1 for padding.
+  TM_DEVICE int position_or_padding(int request) const {
+    return max(-1ll, min(__ldcg(positions + request), 1ll << 30));
+  }
 
-// [requests, heads, capacity, width]. Position p lies in slot p % capacity.
-struct Cache {
-  u16* keys;
-  u16* values;
-  int requests, capacity;
+  TM_DEVICE int first_position(int request) const { return max(0, position_or_padding(request)); }
 };
 
 // `Settings` is `HeadSettings` of _cuda/attention/heads.py.
@@ -58,17 +56,13 @@ struct Head {
   TM_DEVICE static int chunk() { return threadIdx.x % kLanes; }
   TM_DEVICE static bool has_chunk() { return chunk() < kChunks; }
 
-  TM_DEVICE static i64 table_place(const NewTokens& in, int request, int position) {
-    return request * in.table_request_stride + i64(min(position, in.table_positions - 1)) * (8 * kHalfChunks);
-  }
-
-  TM_DEVICE static i64 cache_place(const NewTokens& in, const Cache& cache, int request, int head, int slot) {
-    return ((i64(request) * in.keys.heads + head) * cache.capacity + slot) * kWidth;
+  TM_DEVICE static i64 table_place(const NewTokens& in, int request, int row) {
+    return request * in.table_request_stride + i64(min(row, in.table_positions - 1)) * (8 * kHalfChunks);
   }
 
   // Starts all the loads. A lane that skips this ends with zeros.
   TM_DEVICE void load(const NewTokens& in, const Projected& from, bool rotates, int request, int token, int head,
-                      int position) {
+                      int table_row) {
     if (!has_chunk()) return;
     const u16* row = from.data + request * from.request_stride + token * from.token_stride;
     const uint4* chunks = reinterpret_cast<const uint4*>(row) + chunk();
@@ -79,7 +73,7 @@ struct Head {
     }
     turns = rotates && chunk() < 2 * kHalfChunks;
     if (turns) {
-      const i64 place = table_place(in, request, position) + 8 * (chunk() - (chunk() >= kHalfChunks) * kHalfChunks);
+      const i64 place = table_place(in, request, table_row) + 8 * (chunk() - (chunk() >= kHalfChunks) * kHalfChunks);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         cos[i] = __ldca(reinterpret_cast<const float4*>(in.cos + place) + i);

@@ -1,4 +1,4 @@
-// Adds up what the splits of decode_attention.cu found, in a fixed order. A block takes a row, and a lane four columns.
+// Adds up what the splits of decode.cuh found, in a fixed order. A block takes a row, and a lane four columns.
 #include "attention/partial.cuh"
 #include "settings.cuh"
 

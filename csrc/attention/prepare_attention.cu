@@ -1,5 +1,6 @@
 // Normalizes and rotates a prompt's queries and keys, and writes its keys and values to the cache.
 // Grid (requests * tokens). A block takes all the heads of a token.
+#include "attention/cache.cuh"
 #include "attention/heads.cuh"
 #include "settings.cuh"
 
@@ -7,7 +8,7 @@ using OneHead = Head<settings::Heads>;
 
 struct Params {
   NewTokens fresh;
-  Cache cache;
+  Ring cache;
   const i64* lengths;     // or null: a request's tokens before its padding
   const i64* cache_rows;  // or null: a request's place in the cache
   uint4* queries;
@@ -38,8 +39,8 @@ extern "C" __global__ void __launch_bounds__(256) prepare_attention(const __grid
           words;
     }
     if (!is_query && is_kept) {
-      u16* target = (is_value ? p.cache.values : p.cache.keys) + OneHead::cache_place(in, p.cache, row, index, slot);
-      reinterpret_cast<uint4*>(target)[OneHead::chunk()] = words;
+      const i64 place = p.cache.row_of(row, in.keys.heads, index, slot) * OneHead::kChunks + OneHead::chunk();
+      reinterpret_cast<uint4*>(is_value ? p.cache.values : p.cache.keys)[place] = words;
     }
   }
 }

@@ -1,4 +1,4 @@
-// One warp's attention of 16 queries, over one tile of 16 keys after another.
+// One warp's attention of 16 queries, over tiles of 16 keys.
 #pragma once
 
 #include "attention/partial.cuh"
@@ -44,47 +44,57 @@ struct WarpAttention {
       load_matrices(queries[step], &tile.at(lane_id() % 16, 2 * step + lane_id() / 16));
   }
 
-  // Rows of the tile from position `end` on are ignored, and must hold finite values.
-  TM_DEVICE void attend(KeyTile<kWidth>& tile, int position, int end) {
+  // Rows of the tiles from position `end` on are ignored, and must hold finite values.
+  template <int kTiles = 1>
+  TM_DEVICE void attend(KeyTile<kWidth>* tiles, int position, int end) {
+    constexpr int kChains = kTiles == 1 ? 2 : 1;  // for each eight keys, so that enough products are independent
     const int lane = lane_id();
-    float products[2][2][4] = {};  // two chains for each eight keys
+    float products[kChains][2 * kTiles][4] = {};
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
+    for (int i = 0; i < kSteps * kTiles; ++i) {
+      const int step = i / kTiles, tile = i % kTiles;
       Pair keys[4];
-      load_matrices(keys, &tile.keys.at(lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2));
-      H::mma(products[step % 2][0], queries[step], keys[0], keys[1]);
-      H::mma(products[step % 2][1], queries[step], keys[2], keys[3]);
+      load_matrices(keys, &tiles[tile].keys.at(lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2));
+      H::mma(products[step % kChains][2 * tile], queries[step], keys[0], keys[1]);
+      H::mma(products[step % kChains][2 * tile + 1], queries[step], keys[2], keys[3]);
     }
 
-    Pair weights[4];
+    Pair weights[kTiles][4];
     float shrink[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float scores[4], best = top[half];
+      float scores[4 * kTiles], best = top[half];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 0; i < 4 * kTiles; ++i) {
         const int key = position + i / 2 * 8 + lane % 4 * 2 + i % 2, place = 2 * half + i % 2;
         const bool is_seen = key >= spans[half].first && key <= min(spans[half].last, end - 1);
-        scores[i] = is_seen ? (products[0][i / 2][place] + products[1][i / 2][place]) * scale : -infinity();
+        const float first = products[0][i / 2][place];
+        const float product = kChains == 1 ? first : first + products[kChains - 1][i / 2][place];
+        scores[i] = is_seen ? product * scale : -infinity();
         best = fmaxf(best, scores[i]);
       }
       best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 1));
       best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 2));
 #pragma unroll
-      for (int i = 0; i < 4; ++i) scores[i] = fast_exp2(scores[i] - best);
+      for (int i = 0; i < 4 * kTiles; ++i) scores[i] = fast_exp2(scores[i] - best);
       shrink[half] = fast_exp2(top[half] - best), top[half] = best;
-      total[half] = fmaf(total[half], shrink[half], (scores[0] + scores[1]) + (scores[2] + scores[3]));
-      weights[half] = H::to_pair(scores[0], scores[1]), weights[2 + half] = H::to_pair(scores[2], scores[3]);
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const float* own = scores + 4 * tile;
+        total[half] = fmaf(total[half], tile ? 1.0f : shrink[half], (own[0] + own[1]) + (own[2] + own[3]));
+        weights[tile][half] = H::to_pair(own[0], own[1]), weights[tile][2 + half] = H::to_pair(own[2], own[3]);
+      }
     }
 
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
+    for (int i = 0; i < kTiles * kSteps; ++i) {
+      const int tile = i / kSteps, step = i % kSteps;
       Pair values[4];
-      load_matrices_transposed(values, &tile.values.at(lane % 16, 2 * step + lane / 16));
+      load_matrices_transposed(values, &tiles[tile].values.at(lane % 16, 2 * step + lane / 16));
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sums[2 * step + i / 4][i % 4] *= shrink[i / 2 % 2];
-      H::mma(sums[2 * step], weights, values[0], values[1]);
-      H::mma(sums[2 * step + 1], weights, values[2], values[3]);
+      for (int j = 0; j < 8 && tile == 0; ++j) sums[2 * step + j / 4][j % 4] *= shrink[j / 2 % 2];
+      H::mma(sums[2 * step], weights[tile], values[0], values[1]);
+      H::mma(sums[2 * step + 1], weights[tile], values[2], values[3]);
     }
   }
 };

@@ -22,11 +22,7 @@ Status route(const RouterCall* call, int) {
 }
 
 Status decode_attention(const AttentionCall* call, int threads) {
-  const auto attend = [&](i64 i, i64) {
-    const HeadGroup group(*call, i / call->key_heads, i % call->key_heads);
-    group.store_new_tokens();
-    group.attend();
-  };
+  const auto attend = [&](i64 i, i64) { HeadGroup(*call, i / call->key_heads, i % call->key_heads).run(); };
   return status_of([&] { parallel_for(call->requests * call->key_heads, threads, attend, 1); });
 }
 }

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from .. import _activations
 from .._runtime import host
-from ..meta.attention import DecodeAttention, norms_whole_tokens
+from ..meta.attention import DecodeAttention, norms_whole_tokens, score_scale, window_of
 from ..meta.decoder import FusedRouter
 from ..meta.experts import FusedMoe
+from ..meta.pages import PagedAttention
 from . import native
 
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3, torch.int64: 4}
@@ -41,8 +42,9 @@ _RouterCall = _struct(
 )
 _NormCall = _struct("out x weight", "tokens columns", "eps")
 _AttentionCall = _struct(
-    "out q k v key_cache value_cache positions cos sin q_norm k_norm sinks",
-    "requests tokens heads key_heads width capacity tables table_rows angles norms_whole_tokens reach is_causal",
+    "out q k v key_cache value_cache positions cos sin q_norm k_norm sinks page_table",
+    "requests tokens heads key_heads width capacity pages table_columns tables table_rows angles norms_whole_tokens "
+    "window is_causal",
     "eps scale",
 )
 
@@ -163,32 +165,55 @@ def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> bool:
     return _run(library.rms_norm, _NormCall, (out,), (x, weight), tokens=x.numel() // columns, columns=columns, eps=eps)
 
 
-def decode_attention(out: Tensor, call: DecodeAttention) -> bool:
+def _attention(
+    out: Tensor, call: DecodeAttention | PagedAttention, caches: tuple[Tensor, Tensor], table: Tensor | None
+) -> bool:
     if out.dtype == torch.float16 or (library := _decoder()) is None:
         return False
-    (requests, tokens, heads, width), (_, key_heads, capacity, _) = out.shape, call.key_cache.shape
+    requests, tokens, heads, width = out.shape
     tables, table_rows, angles = (1, 0, 0) if call.cos is None else (1, *call.cos.shape)[-3:]
-    new, rotation = (call.q, call.k, call.v, call.key_cache, call.value_cache, call.positions), (call.cos, call.sin)
     return _run(
         library.decode_attention,
         _AttentionCall,
         (out,),
-        (*new, *rotation, call.q_norm, call.k_norm, call.sinks),
+        (
+            call.q,
+            call.k,
+            call.v,
+            *caches,
+            call.positions,
+            call.cos,
+            call.sin,
+            call.q_norm,
+            call.k_norm,
+            call.sinks,
+            table,
+        ),
         requests=requests,
         tokens=tokens,
         heads=heads,
-        key_heads=key_heads,
+        key_heads=call.k.shape[2],
         width=width,
-        capacity=capacity,
+        capacity=caches[0].shape[-2],
+        pages=len(caches[0]),
+        table_columns=0 if table is None else table.shape[1],
         tables=tables,
         table_rows=table_rows,
         angles=angles,
         norms_whole_tokens=norms_whole_tokens(call),
-        reach=call.reach,
+        window=window_of(call),
         is_causal=call.causal,
         eps=call.eps,
-        scale=call.score_scale,
+        scale=score_scale(call),
     )
+
+
+def decode_attention(out: Tensor, call: DecodeAttention) -> bool:
+    return _attention(out, call, (call.key_cache, call.value_cache), None)
+
+
+def paged_attention(out: Tensor, call: PagedAttention) -> bool:
+    return call.page_scales is None and _attention(out, call, (call.pages, call.pages), call.page_table)
 
 
 def router(out: tuple[Tensor, ...], x: Tensor, call: FusedRouter) -> bool:

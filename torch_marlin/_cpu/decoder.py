@@ -26,7 +26,12 @@ def _input_of(call: FusedLinear | FusedQkv) -> Tensor:
 def _product(
     out: Tensor, x: Tensor, projection: Projection, residual: Tensor | None = None, scale: float = 1.0
 ) -> None:
-    weight, layout, bias = projection
+    weight, layout, bias, a, b = projection
+    if a is not None and b is not None:
+        terms = x.new_empty(*x.shape[:-1], len(a))
+        _product(terms, x, Projection(a, None, None))
+        update = scale * (terms.float() @ b.float())
+        residual = update if residual is None else update + residual
     if layout is not None and calls.dense(out, x, weight, layout, bias, residual, scale):
         return
     if layout is None and calls.floats(out, x, weight, bias, residual, scale):

@@ -11,6 +11,7 @@ from .. import _activations
 from .._weights.formats import FP8_BLOCK
 from .._weights.scales import scale_values
 from ..meta.experts import FusedMoe
+from ..meta.low_rank import LowRankMoe
 from ..meta.registry import on_cpu
 from ..meta.training import AdaptedMoe
 from . import calls
@@ -34,7 +35,9 @@ def _round_to_fp8(x: Tensor) -> Tensor:
     return _dequantize(codes.flatten(1)[:, : x.shape[1]], scales)
 
 
-def _sum_experts(given: AdaptedMoe, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, dtype: torch.dtype) -> Tensor:
+def _sum_experts(
+    given: AdaptedMoe | LowRankMoe, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, dtype: torch.dtype
+) -> Tensor:
     call = given.layer
     experts, (tokens, top_k) = local_experts(topk_ids, call.gate_up.shape[0], call.expert_map), topk_ids.shape
     gains = topk_weights.reshape(-1, 1)
@@ -65,7 +68,7 @@ def _sum_experts(given: AdaptedMoe, x: Tensor, topk_ids: Tensor, topk_weights: T
     return y.view(tokens, top_k, y.shape[1]).sum(1)
 
 
-def _run(out: Tensor, given: AdaptedMoe) -> None:
+def _run(out: Tensor, given: AdaptedMoe | LowRankMoe) -> None:
     call, x = given.layer, given.layer.x
     if call.x_scales is not None:
         x = _dequantize(x, call.x_scales)
@@ -95,6 +98,11 @@ def _keeping_moe(outs: Sequence[Tensor], call: FusedMoe) -> None:
 @on_cpu
 def _adapted_moe(outs: Sequence[Tensor], *args: Any) -> None:
     _run(outs[-1], AdaptedMoe.of(*args))
+
+
+@on_cpu
+def low_rank_moe(out: Tensor, call: LowRankMoe) -> None:
+    _run(out, call)
 
 
 @on_cpu

@@ -208,6 +208,40 @@ def roundings_of(activation_format: str | None) -> tuple[str | None, ...]:
     return (activation_format, None) if activation_format == "fp8_token" else (activation_format,)
 
 
+def run_pieces(
+    plan: ExpertsPlan,
+    chain: Chain,
+    out: Tensor,
+    call: FusedMoe,
+    layer: Layer,
+    pieces: list[tuple[slice, RoutingParams]],
+) -> Work | None:
+    """The layer's products, after whatever `chain` has launched for them."""
+    x = call.x
+    residual = call.residual
+    if len(pieces) == 1:
+        routing = pieces[0][1]
+        path = plan.few if plan.takes_few_path(call, routing, out.get_device()) else plan.grouped
+        path(chain, out, Tokens(x, call.x_scales), routing, layer, residual)
+        return chain.work()
+    for part, routing in pieces:  # each with its own chain, whose scratch the next can have
+        own = Tokens(x[part], None if call.x_scales is None else call.x_scales[part])
+        own_residual = None if residual is None else residual[part]
+        plan.grouped(Chain(out.get_device()), out[part], own, routing, layer.for_tokens(part), own_residual)
+    return None
+
+
+def with_aligned_inputs(call: FusedMoe) -> FusedMoe:
+    return call._replace(x=aligned_rows(call.x), residual=None if call.residual is None else aligned(call.residual))
+
+
+def fill_without_experts(out: Tensor, call: FusedMoe) -> None:
+    if call.residual is None:
+        out.zero_()
+    else:
+        out.copy_(call.residual)
+
+
 def _run(out: Tensor, given: AdaptedMoe, kept: Kept) -> Work | None:
     call, variant = given.layer, (given.has_updates, kept.products is not None)
     kind = (out.get_device(), out.dtype, call.gate_up_layout, call.down_layout, call.activation)
@@ -215,31 +249,16 @@ def _run(out: Tensor, given: AdaptedMoe, kept: Kept) -> Work | None:
         each: driver.loaded_plan(ExpertsPlan, *kind, each, call.apply_router_weight_on_input, *variant)
         for each in roundings_of(call.activation_format)
     }
-    plan = plans[call.rounding]
     if not (pieces := pieces_of(call)):
-        out.zero_() if call.residual is None else out.copy_(call.residual)
+        fill_without_experts(out, call)
         return None
-    x, residual = aligned_rows(call.x), None if call.residual is None else aligned(call.residual)
-    chain, routing = Chain(out.get_device()), pieces[0][1]
+    call = with_aligned_inputs(call)
+    chain = Chain(out.get_device())
     layer = Layer.of(given, kept, out.dtype)
     for update, factors in ((layer.up_update, given.gate_up), (layer.down_update, given.down)):
         if update and factors:
             update.convert_factors(chain, factors)
-    if len(pieces) == 1:
-        path = plan.few if plan.takes_few_path(call, routing, out.get_device()) else plan.grouped
-        path(chain, out, Tokens(x, call.x_scales), routing, layer, residual)
-        return chain.work()
-    for part, routing in pieces:  # each with its own chain, whose scratch the next can have
-        own = Tokens(x[part], None if call.x_scales is None else call.x_scales[part])
-        plan.grouped(
-            Chain(out.get_device()),
-            out[part],
-            own,
-            routing,
-            layer.for_tokens(part),
-            None if residual is None else residual[part],
-        )
-    return None
+    return run_pieces(plans[call.rounding], chain, out, call, layer, pieces)
 
 
 @on_cuda_repeating

@@ -17,6 +17,7 @@ from .gemm.few_tokens import FewTokens
 from .gemm.fusion import NO_NORM, NO_RESIDUAL, NormParams, ResidualParams, takes_norm
 from .gemm.operands import EpilogueSettings, Tokens, Weights
 from .gemm.rms_norm import RmsNorm, normalize
+from .low_rank.add_low_rank import add_low_rank
 from .products import ProductPlan
 from .routing.routing import check_route_count
 from .tensors import aligned, as_rows
@@ -49,7 +50,7 @@ class _Floats:
             early = chain.is_settled(norm.weight, *(each.data for each in matrices), *(each.bias for each in matrices))
             kernel.launch(chain, self.target, outs, InputParams.of(rows, norm, early), matrices, residual)
             return len(chain.launches) == 1
-        for out, (weight, _, bias) in zip(outs, parts, strict=True):
+        for out, (weight, _, bias, *_) in zip(outs, parts, strict=True):
             if bias is None:
                 torch.mm(rows, weight.T, out=out.view(len(rows), len(weight)))
             else:
@@ -150,14 +151,20 @@ def _project(
         constants = (call.norm_weight, *(part.weight for part in parts), *(part.bias for part in parts))
         return Chain(x.get_device(), settled=constants if call.settled else ())
 
+    updates = [(out, a, b) for out, (*_, a, b) in zip(outs, parts, strict=True) if a is not None and b is not None]
     if len(products) == 1:
         chain = new_chain()
         is_one_launch = products[0].run(chain, outs, rows, parts, norm, residual)
-        return chain.work() if is_one_launch else None
-    if norm.weight is not None:
-        rows = normalize(new_chain(), rows, norm)
-    for product, out, part in zip(products, outs, parts, strict=True):
-        product.run(new_chain(), [out], rows, [part], NO_NORM, NO_RESIDUAL)
+        if is_one_launch and not updates:
+            return chain.work()
+    else:
+        if norm.weight is not None:
+            rows = normalize(new_chain(), rows, norm)
+            norm = NO_NORM
+        for product, out, part in zip(products, outs, parts, strict=True):
+            product.run(new_chain(), [out], rows, [part], NO_NORM, NO_RESIDUAL)
+    if updates:
+        add_low_rank(updates, rows, norm, residual.scale, call.settled)
     return None
 
 

@@ -1,11 +1,13 @@
 """Modules over the ops."""
 
+from ._attention import CachedAttention, PagedAttention
 from ._capture import AuxHiddenCapture
-from ._decoder import CachedAttention, FusedLinear, FusedQKV, FusedRouter
+from ._decoder import FusedLinear, FusedQKV, FusedRouter
 from ._experts import Experts
 from ._group_quant import GroupQuant
 from ._heads import CandidateSelector, ConfidenceHead, MarkovHead
 from ._linear import Linear
+from ._low_rank import LowRankExperts
 from ._moe import MoE, Router
 
 __all__ = [
@@ -19,8 +21,10 @@ __all__ = [
     "FusedRouter",
     "GroupQuant",
     "Linear",
+    "LowRankExperts",
     "MarkovHead",
     "MoE",
+    "PagedAttention",
     "Router",
 ]
 

@@ -6,7 +6,8 @@ No op waits for the device, the same call gives the same bits, and no argument c
 
 from .. import _library  # noqa: F401  (registers the ops)
 from ._decoder import decode_attention, fused_linear, fused_qkv, fused_router, prepare_attention, rms_norm
-from ._moe import fused_moe, marlin_gemm, moe_align_block_size, moe_wna16_marlin_gemm, topk_route
+from ._moe import fused_moe, low_rank_moe, marlin_gemm, moe_align_block_size, moe_wna16_marlin_gemm, topk_route
+from ._pages import attend_pages, paged_attention, store_pages
 from ._quantization import per_token_group_quant
 from ._speculative import (
     capture_hidden,
@@ -19,21 +20,25 @@ from ._speculative import (
 )
 
 __all__ = [
+    "attend_pages",
     "capture_hidden",
     "decode_attention",
     "fused_linear",
     "fused_moe",
     "fused_qkv",
     "fused_router",
+    "low_rank_moe",
     "markov_walk",
     "marlin_gemm",
     "moe_align_block_size",
     "moe_wna16_marlin_gemm",
+    "paged_attention",
     "per_token_group_quant",
     "prepare_attention",
     "rms_norm",
     "schedule_verify_lens",
     "selector_walk",
+    "store_pages",
     "topk_lse",
     "topk_route",
     "verify_greedy",

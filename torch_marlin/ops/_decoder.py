@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._weights.weight import QuantizedWeight
-from ._moe import _parts
+from ._moe import LowRank, _parts
 
 
 def _weight(name: str, weight: QuantizedWeight | Tensor) -> tuple[Tensor, str | None]:
@@ -28,15 +28,17 @@ def fused_linear(
     residual: Tensor | None = None,
     scale: float = 1.0,
     settled: bool = False,
+    low_rank: LowRank | None = None,
 ) -> Tensor:
     """residual + scale * linear(rms_norm(x)), where the norm and the residual are optional.
 
     x: [..., K]. weight: [N, K], quantized or in x's dtype. bias: [N]. norm_weight: [K]. residual: [..., N].
     settled: a promise that no op which may still be running writes the weights. They are then fetched early. Such
         ops are the one just before on this stream and, if that is a settled product, those that may run beside it.
+    low_rank: LoRA's factors (a [rank, K], b [rank, N]) in x's dtype. The weight then counts as weight + b^T a.
     """
     return torch.ops.marlin.fused_linear.default(
-        x, *_weight("weight", weight), bias, norm_weight, eps, residual, scale, settled
+        x, *_weight("weight", weight), bias, norm_weight, eps, residual, scale, settled, *low_rank or ()
     )
 
 
@@ -48,13 +50,15 @@ def fused_qkv(
     norm_weight: Tensor | None = None,
     eps: float = 1e-6,
     settled: bool = False,
+    low_rank: Sequence[LowRank | None] = (None, None, None),
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Three products of the same x, each as in `fused_linear`. Weights of one format share a launch."""
-    for name, three in (("weights", weights), ("biases", biases)):
+    for name, three in (("weights", weights), ("biases", biases), ("low_rank", low_rank)):
         if len(three) != 3:
             raise ValueError(f"{name}: must be three, for q, k and v, got {len(three)}")
     q, k, v = (_weight("weights", weight) for weight in weights)
-    return torch.ops.marlin.fused_qkv.default(x, *q, *k, *v, *biases, norm_weight, eps, settled)
+    factors = [factor for pair in low_rank for factor in pair or (None, None)] if any(low_rank) else ()
+    return torch.ops.marlin.fused_qkv.default(x, *q, *k, *v, *biases, norm_weight, eps, settled, *factors)
 
 
 def fused_router(
@@ -113,7 +117,8 @@ def decode_attention(
     q: [B, T, heads, width]; k, v: [B, T, key heads, width], as the projections give them. On CUDA the width is a
         multiple of 16, up to 128.
     key_cache, value_cache: [B, key heads, capacity, width], contiguous. Position p lies in slot p % capacity, so a
-        layer with a window needs only window + T - 1 slots. No slot is read that is not attended to.
+        layer with a window needs only window + T - 1 slots. No slot is read that is not attended to. Without a
+        window, a request that goes past the capacity stores nothing and gets NaN.
     positions: int64 [B], of each request's first new token. Going back to an earlier one takes tokens back.
     cos, sin: float32 [positions, angles], or one such table for each request. Column i of a head turns with column
         i + angles, and those from 2 * angles on stay. On CUDA `angles` is a multiple of 8.

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .._weights.weight import QuantizedWeight
 
+LowRank = tuple[Tensor, Tensor]  # LoRA's factors a and b
+
 
 def _parts(name: str, weight: QuantizedWeight) -> tuple[Tensor, str]:
     if not isinstance(weight, QuantizedWeight):
@@ -91,6 +93,39 @@ def fused_moe(
     rare = (batch_invariant, activation_format, x_scales, out_dtype, apply_router_weight_on_input, residual)
     arguments = _weights_and_options(topk_ids, gate_up, down, buffers, settings, rare)
     return torch.ops.marlin.fused_moe.default(x, topk_ids, topk_weights, *arguments)
+
+
+def low_rank_moe(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    gate_up: QuantizedWeight,
+    down: QuantizedWeight,
+    gate_up_factors: LowRank | None,
+    down_factors: LowRank | None,
+    *,
+    activation: str = "silu",
+    alpha: float | None = None,
+    limit: float | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    batch_invariant: bool = False,
+    apply_router_weight_on_input: bool = False,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`fused_moe` with LoRA, for inference: expert e's matrix counts as itself + b[e]^T a[e]. It has no gradient.
+
+    gate_up_factors, down_factors: (a [E, rank, K], b [E, rank, N]) in x's dtype. In the first b, each of the gate's
+        columns is followed by its up column.
+    """
+    weights = (*_in_use("gate_up", gate_up, topk_ids, expert_map), *_in_use("down", down, topk_ids, expert_map))
+    settings = (gate_up_bias, down_bias, expert_map, activation, alpha, limit, batch_invariant)
+    without_fp8 = (None, None, None)
+    factors = (*(gate_up_factors or (None, None)), *(down_factors or (None, None)))
+    return torch.ops.marlin.low_rank_moe.default(
+        x, topk_ids, topk_weights, *weights, *settings, *without_fp8, apply_router_weight_on_input, residual, *factors
+    )
 
 
 def topk_route(

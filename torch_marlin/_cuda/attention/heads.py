@@ -1,12 +1,14 @@
-"""What both attention kernels take. See csrc/attention/heads.cuh."""
+"""What the attention kernels take. See csrc/attention/heads.cuh and cache.cuh."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._runtime.params import I64, Reads, Writes
-from ...meta.attention import NewTokens
+from ..._runtime.params import I64, Pointer, Reads, Writes
+from ..._runtime.target import target_of
+from ...meta.attention import NewTokens, RingCall
+from ...meta.pages import PagesCall
 from ..tensors import aligned
 
 
@@ -24,7 +26,7 @@ class HeadSettings(NamedTuple):
     @staticmethod
     def of(call: NewTokens) -> "HeadSettings":
         rotated = 0 if call.cos is None else 2 * call.cos.shape[-1]
-        return HeadSettings.with_norms(call.q.dtype, call.q.shape[3], rotated, call.q_norm, call.k_norm)
+        return HeadSettings.with_norms(call.q.dtype, call.q.shape[-1], rotated, call.q_norm, call.k_norm)
 
 
 class ProjectedParams(NamedTuple):
@@ -72,15 +74,60 @@ class NewTokensParams(NamedTuple):
         )
 
 
-class CacheParams(NamedTuple):
+def _check_start(name: str, cache: Tensor) -> None:
+    if cache.data_ptr() % 16:
+        raise ValueError(f"{name}: must start at a multiple of 16 bytes, got address {cache.data_ptr():#x}")
+
+
+class RingParams(NamedTuple):
     keys: Writes
     values: Writes
     requests: int
     capacity: int
 
     @staticmethod
-    def of(call: NewTokens) -> "CacheParams":
-        for name, cache in (("key_cache", call.key_cache), ("value_cache", call.value_cache)):
-            if cache.data_ptr() % 16:
-                raise ValueError(f"{name}: must start at a multiple of 16 bytes, got address {cache.data_ptr():#x}")
-        return CacheParams(call.key_cache, call.value_cache, len(call.key_cache), call.key_cache.shape[2])
+    def of(call: RingCall) -> "RingParams":
+        _check_start("key_cache", call.key_cache)
+        _check_start("value_cache", call.value_cache)
+        return RingParams(call.key_cache, call.value_cache, len(call.key_cache), call.key_cache.shape[2])
+
+    @property
+    def memory(self) -> tuple[Pointer, ...]:
+        return self.keys, self.values
+
+
+class PageSettings(NamedTuple):
+    page_tokens: int
+    fp8: bool
+
+    @staticmethod
+    def of(call: PagesCall) -> "PageSettings":
+        if call.page_scales is not None:
+            target_of(call.pages.get_device()).require_fp8("pages")
+        return PageSettings(call.pages.shape[3], fp8=call.page_scales is not None)
+
+    @property
+    def min_capability(self) -> int:
+        return 89 if self.fp8 else 80
+
+
+class PagesParams(NamedTuple):
+    data: Writes
+    scales: Writes
+    table: Reads
+    table_stride: I64
+    requests: int
+    columns: int
+    pages: int
+
+    @staticmethod
+    def of(call: PagesCall) -> "PagesParams":
+        _check_start("pages", call.pages)
+        table = call.page_table if call.page_table.stride(1) == 1 else call.page_table.contiguous()
+        return PagesParams(
+            call.pages, call.page_scales, table, table.stride(0), len(table), table.shape[1], len(call.pages)
+        )
+
+    @property
+    def memory(self) -> tuple[Pointer, ...]:
+        return self.data, self.scales, self.table

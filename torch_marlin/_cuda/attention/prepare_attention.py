@@ -11,12 +11,12 @@ from ..._runtime.spec import Spec
 from ...meta.attention import PrepareAttention
 from ...meta.registry import on_cuda
 from ..tensors import contiguous
-from .heads import CacheParams, HeadSettings, NewTokensParams
+from .heads import HeadSettings, NewTokensParams, RingParams
 
 
 class PrepareParams(NamedTuple):
     fresh: NewTokensParams
-    cache: CacheParams
+    cache: RingParams
     lengths: Reads
     cache_rows: Reads
     queries: Writes
@@ -35,7 +35,7 @@ class PrepareKernel(Spec):
 def prepare_attention(out: tuple[Tensor, Tensor], call: PrepareAttention) -> None:
     params = PrepareParams(
         fresh=NewTokensParams.of(call),
-        cache=CacheParams.of(call),
+        cache=RingParams.of(call),
         lengths=contiguous(call.lengths),
         cache_rows=contiguous(call.cache_rows),
         queries=out[0],

@@ -15,6 +15,7 @@ MAX_SECTIONS = 32  # kMaxSections of csrc/gemm/progress.cuh
 CHUNK_TOKENS = 16384  # longer batches go in pieces, which bounds the scratch memory
 MAX_NORMED_TOKENS = 16  # with more, a launch for the norm costs less than repeating it in every block
 MAX_FLOAT_TOKENS = 16
+MAX_LOW_RANK_TOKENS = 128  # each block of eight reads the factors again
 MAX_ROUTER_TOKENS = 256
 MAX_ROUTER_BLOCK_BYTES = 512 << 10
 _MAX_GRID_Y = 65535

@@ -1,0 +1,84 @@
+// Between the experts' two products: adds the first one's low-rank term and bias, activates, and starts on the second
+// one's terms. See few.cuh.
+//
+// Grid (blocks of columns, routes). A block leaves the part of the second terms that comes from its own columns, and
+// sum_low_rank.cu adds the parts up.
+#include "formats/layout.cuh"
+#include "gemm/epilogue.cuh"
+#include "low_rank/factor.cuh"
+#include "low_rank/few.cuh"
+#include "routing/routing.cuh"
+#include "settings.cuh"
+
+using namespace few_low_rank;
+using Product = floats::Product<settings::Floats>;
+using E = Epilogue<settings::Epilogue>;
+using H = Product::H;
+
+constexpr int kColumns = kThreads;  // of the product. Half of the threads take two each
+constexpr int kInner = kColumns / (1 + E::kGated);
+
+struct Params {
+  Routing routing;
+  floats::Input x;
+  Weights weights;       // for the bias
+  const Pair* products;  // [routes, rows]
+  Factor<const u16> up_a, up_b, down_a, down_b;
+  Output inner;
+  float* term_parts;  // [routes, blocks, the second rank]
+};
+
+extern "C" __global__ void __maxnreg__(settings::kRegisters) activate_low_rank(const __grid_constant__ Params p) {
+  extern __shared__ __align__(16) u8 memory[];
+  static_assert(sizeof(Terms<Product>) + 2 * kInner <= settings::kSharedBytes, "the factors come after this much");
+  Terms<Product>& terms = *reinterpret_cast<Terms<Product>*>(memory);
+  Pair* inner = reinterpret_cast<Pair*>(&terms + 1);
+  u16* factors = reinterpret_cast<u16*>(inner) + kInner;  // the first b [rank][kColumns], then the second a
+  release_next_kernel();
+  const int route = blockIdx.y, expert = p.routing.expert_of(route);
+  if (expert < 0) return wait_for_previous_kernel();
+  const int rows = p.weights.rows, row = blockIdx.x * kColumns + 2 * threadIdx.x;
+  const bool has_row = 2 * threadIdx.x < kColumns && row < rows;
+  u16* down_a = factors + p.up_b.rank * kColumns;
+  prefetch_share(p.up_a.row(expert, 0), 2 * p.up_a.rank * p.up_a.width, blockIdx.x, gridDim.x);
+  copy_columns(factors, p.up_b.row(expert, 0), p.up_b.rank, rows, blockIdx.x * kColumns, kColumns, rows);
+  copy_columns(down_a, p.down_a.row(expert, 0), p.down_a.rank, p.inner.width, blockIdx.x * kInner, kInner,
+               p.inner.width);
+  prefetch_share(p.down_b.row(expert, 0), 2 * p.down_b.rank * p.down_b.width, blockIdx.x, gridDim.x);
+  float biases[2] = {};
+  if (has_row) p.weights.load_bias(biases, expert, row, E::kGated);
+
+  // The previous kernel only reads x, so the terms need not wait for it.
+  floats::Input x = p.x;
+  x.data += route / p.routing.top_k * x.row_stride, x.tokens = 1;
+  terms.find(x, 0, p.up_a.row(expert, 0), p.up_a.rank, false, [] {});
+  float2 sums = {};
+  if (has_row) sums = terms.times(0, reinterpret_cast<const Pair*>(factors) + threadIdx.x, p.up_b.rank, kColumns / 2);
+  wait_for_previous_kernel();
+
+  if (2 * threadIdx.x < kColumns) {
+    Pair results = 0;
+    if (has_row) {
+      const Pair products = __ldcg(p.products + (i64(route) * rows + row) / 2);
+      results = E::results_2(p.inner, H::to_float(products, 0) + sums.x + biases[0],
+                             H::to_float(products, 1) + sums.y + biases[1]);
+      u16* target = p.inner.data + i64(route) * p.inner.width + E::column(row);
+      if (E::kGated) *target = results;
+      else *reinterpret_cast<Pair*>(target) = results;
+    }
+    if (E::kGated) reinterpret_cast<u16*>(inner)[threadIdx.x] = results;
+    else inner[threadIdx.x] = results;
+  }
+  __syncthreads();  // the block's activations are written
+
+  for (int rank = threadIdx.x / 32; rank < p.down_a.rank; rank += kThreads / 32) {
+    float sum = 0.0f;
+#pragma unroll
+    for (int i = lane_id(); i < kInner / 2; i += 32) {
+      const Pair pair = reinterpret_cast<const Pair*>(down_a + rank * kInner)[i];
+      sum += H::to_float(pair, 0) * H::to_float(inner[i], 0) + H::to_float(pair, 1) * H::to_float(inner[i], 1);
+    }
+    sum = warp_sum(sum);
+    if (lane_id() == 0) p.term_parts[(i64(route) * gridDim.x + blockIdx.x) * p.down_a.rank + rank] = sum;
+  }
+}

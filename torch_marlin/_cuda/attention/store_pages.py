@@ -1,0 +1,42 @@
+"""`store_pages`."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..._runtime.chain import Chain
+from ..._runtime.params import Reads, Writes
+from ..._runtime.spec import Spec
+from ...meta.pages import StorePages, as_requests_of_one
+from ...meta.registry import on_cuda
+from .heads import HeadSettings, NewTokensParams, PageSettings, PagesParams
+
+
+class StoreParams(NamedTuple):
+    fresh: NewTokensParams
+    pages: PagesParams
+    requests: Reads
+    queries: Writes
+    keys: Writes
+
+
+@dataclass(frozen=True)
+class StoreKernel(Spec):
+    source = "attention/store_pages.cu"
+    params = StoreParams
+
+    heads: HeadSettings
+    pages: PageSettings
+
+    @property
+    def min_capability(self) -> int:
+        return self.pages.min_capability
+
+
+@on_cuda
+def store_pages(out: tuple[Tensor, Tensor], call: StorePages) -> None:
+    fresh = NewTokensParams.of(as_requests_of_one(call))
+    params = StoreParams(fresh, PagesParams.of(call), call.requests.contiguous(), queries=out[0], keys=out[1])
+    kernel = StoreKernel(HeadSettings.of(call), PageSettings.of(call))
+    Chain(call.q.get_device()).launch(kernel, params, (len(call.q), 1, 1), (128, 1, 1))

@@ -1,0 +1,230 @@
+"""Attention with its own cache: a ring for each request, or pages for all."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from .._cuda.attention.decode_attention import RingDecode
+from .._cuda.attention.heads import HeadSettings, PageSettings
+from .._cuda.attention.paged_attention import paged_kernels
+from .._cuda.attention.prepare_attention import PrepareKernel
+from .._prompt_attention import attend_prompt
+from .._runtime.spec import Spec
+from .._runtime.target import Target
+from ..meta.attention import MAX_NEW_TOKENS
+from ..meta.checks import check_tensor, require_tensors
+from ..meta.pages import PAGE_STEP
+from ._shared import own_copy
+
+_TOKEN_COUNTS = range(1, MAX_NEW_TOKENS + 1)
+
+
+class _Attention(torch.nn.Module):
+    """What a layer does to its heads, whatever its cache."""
+
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    sinks: Tensor | None
+
+    def _set_heads(self, heads: int, key_heads: int, width: int, rotated: int, **tensors: Tensor | None) -> None:
+        if key_heads < 1 or heads % key_heads:
+            raise ValueError(f"key_heads: must divide the {heads} heads, got {key_heads}")
+        self.heads = heads
+        self.key_heads = key_heads
+        self.width = width
+        self.rotated = rotated
+        for name, tensor in tensors.items():
+            self.register_buffer(name, own_copy(name, tensor))
+
+    def _set_scores(self, eps: float, window: int | None, scale: float | None) -> None:
+        if window is not None and window < 1:
+            raise ValueError(f"window: must be None or at least 1, got {window}")
+        self.eps = eps
+        self.window = window
+        self.scale = scale
+
+    def _split(
+        self, projected: tuple[Tensor, Tensor, Tensor], lead: tuple[int | str, ...], like: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        counts = (self.heads, self.key_heads, self.key_heads)
+        for name, tensor, count in zip("qkv", projected, counts, strict=True):
+            check_tensor(name, tensor, (like.dtype,), (*lead, count * self.width), like.device)
+        q, k, v = (tensor.unflatten(-1, (count, self.width)) for tensor, count in zip(projected, counts, strict=True))
+        return q, k, v
+
+    def _before_scores(self, cos: Tensor | None, sin: Tensor | None) -> dict[str, Any]:
+        if (given := 0 if cos is None else 2 * cos.shape[-1]) != self.rotated:
+            raise ValueError(f"cos: must have angles for the {self.rotated} rotated columns, got them for {given}")
+        return {"cos": cos, "sin": sin, "q_norm": self.q_norm, "k_norm": self.k_norm, "eps": self.eps}
+
+    def _scores(self) -> dict[str, Any]:
+        return {"sinks": self.sinks, "window": self.window, "scale": self.scale}
+
+    def _head_settings(self, dtype: torch.dtype) -> HeadSettings:
+        return HeadSettings.with_norms(dtype, self.width, self.rotated, self.q_norm, self.k_norm)
+
+
+class CachedAttention(_Attention):
+    """Causal attention with its own cache, for `requests` requests of up to `capacity` tokens. Past that it gives NaN.
+
+    The options are those of `ops.decode_attention`. With a window, the cache holds only about that many tokens.
+    """
+
+    key_cache: Tensor
+    value_cache: Tensor
+
+    def __init__(
+        self,
+        requests: int,
+        capacity: int,
+        heads: int,
+        key_heads: int,
+        width: int,
+        *,
+        rotated: int = 0,
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
+        eps: float = 1e-6,
+        sinks: Tensor | None = None,
+        window: int | None = None,
+        scale: float | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        """rotated: the columns of a head that RoPE turns."""
+        super().__init__()
+        self._set_heads(heads, key_heads, width, rotated, q_norm=q_norm, k_norm=k_norm, sinks=sinks)
+        self._set_scores(eps, window, scale)
+        if window is not None and window < capacity:
+            capacity = window + 2 * MAX_NEW_TOKENS  # room for the new tokens, and for taking as many back
+        else:
+            self.window = None
+        with torch.inference_mode(False):
+            for name in ("key_cache", "value_cache"):
+                cache = torch.empty(requests, key_heads, capacity, width, dtype=dtype, device=device)
+                self.register_buffer(name, cache, persistent=False)
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, cos: Tensor | None = None, sin: Tensor | None = None
+    ) -> Tensor:
+        """Adds up to 32 tokens a request. q, k, v: [requests, tokens, their heads * width]. Returns q's shape.
+
+        positions: int64 [requests], of each request's first new token.
+        """
+        heads = self._split((q, k, v), (len(self.key_cache), "tokens"), self.key_cache)
+        options = self._before_scores(cos, sin) | self._scores()
+        return ops.decode_attention(*heads, self.key_cache, self.value_cache, positions, **options).flatten(2)
+
+    def prefill(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, cos: Tensor | None = None, sin: Tensor | None = None
+    ) -> Tensor:
+        """Starts every request anew, with prompts that are padded on the right to their `lengths`, int64 [requests]."""
+        require_tensors(lengths=lengths)
+        q, k, v = self._split((q, k, v), (len(self.key_cache), "tokens"), self.key_cache)
+        if self.window is None and q.shape[1] > self.key_cache.shape[2]:
+            raise ValueError(f"q: its tokens must fit the capacity of {self.key_cache.shape[2]}, got {q.shape[1]}")
+        caches = (self.key_cache, self.value_cache)
+        q, k = ops.prepare_attention(q, k, v, *caches, lengths * 0, lengths=lengths, **self._before_scores(cos, sin))
+        is_padding = torch.arange(q.shape[1], device=q.device) >= lengths[:, None]
+        k, v = (each.masked_fill(is_padding[..., None, None], 0) for each in (k, v))  # a weight of 0 would keep a NaN
+        return attend_prompt(q, k, v, **self._scores()).flatten(2)
+
+    def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
+        settings = self._head_settings(dtype)
+        return [
+            *RingDecode.family(target, settings, self.heads // self.key_heads, _TOKEN_COUNTS),
+            PrepareKernel(settings),
+        ]
+
+    def extra_repr(self) -> str:
+        return f"heads={self.heads}, cache={list(self.key_cache.shape)}, rotated={self.rotated}, window={self.window}"
+
+
+class PagedAttention(_Attention):
+    """Causal attention over `pages` pages of `page_tokens` tokens, which the caller's table hands out to requests.
+
+    The options are those of `ops.paged_attention`. fp8: keeps keys and values in float8_e4m3fn, with their scales.
+    """
+
+    pages: Tensor
+    scale_bits: Tensor | None
+
+    def __init__(
+        self,
+        pages: int,
+        page_tokens: int,
+        heads: int,
+        key_heads: int,
+        width: int,
+        *,
+        rotated: int = 0,
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
+        eps: float = 1e-6,
+        sinks: Tensor | None = None,
+        window: int | None = None,
+        scale: float | None = None,
+        fp8: bool = False,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        """rotated: the columns of a head that RoPE turns."""
+        super().__init__()
+        if page_tokens < 1 or page_tokens % PAGE_STEP:
+            raise ValueError(f"page_tokens: must be a positive multiple of {PAGE_STEP}, got {page_tokens}")
+        self._set_heads(heads, key_heads, width, rotated, q_norm=q_norm, k_norm=k_norm, sinks=sinks)
+        self._set_scores(eps, window, scale)
+        shape = (pages, key_heads, 2, page_tokens)
+        with torch.inference_mode(False):  # FP8 is held as integers, so that a change of dtype leaves it alone
+            held = torch.empty(*shape, width, dtype=torch.uint8 if fp8 else dtype, device=device)
+            scale_bits = torch.empty(shape, dtype=torch.int32, device=device) if fp8 else None
+        self.register_buffer("pages", held, persistent=False)
+        self.register_buffer("scale_bits", scale_bits, persistent=False)
+
+    def _cache(self) -> tuple[Tensor, Tensor | None]:
+        if self.scale_bits is None:
+            return self.pages, None
+        return self.pages.view(torch.float8_e4m3fn), self.scale_bits.view(torch.float32)
+
+    def forward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        page_table: Tensor,
+        positions: Tensor,
+        cos: Tensor | None = None,
+        sin: Tensor | None = None,
+    ) -> Tensor:
+        """Adds up to 32 tokens a request. q, k, v: [requests, tokens, their heads * width]. Returns q's shape."""
+        heads = self._split((q, k, v), ("requests", "tokens"), q)
+        pages, scales = self._cache()
+        options = self._before_scores(cos, sin) | self._scores()
+        return ops.paged_attention(*heads, pages, page_table, positions, page_scales=scales, **options).flatten(2)
+
+    def prefill(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        page_table: Tensor,
+        requests: Tensor,
+        positions: Tensor,
+        cos: Tensor | None = None,
+        sin: Tensor | None = None,
+    ) -> Tensor:
+        """Adds any tokens of any requests, as `ops.store_pages` takes them. q, k, v: [tokens, their heads * width]."""
+        heads = self._split((q, k, v), ("tokens",), q)
+        pages, scales = self._cache()
+        places = (pages, page_table, requests, positions)
+        q, _ = ops.store_pages(*heads, *places, page_scales=scales, **self._before_scores(cos, sin))
+        return ops.attend_pages(q, *places, page_scales=scales, **self._scores()).flatten(1)
+
+    def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
+        pages = PageSettings(self.pages.shape[3], fp8=self.scale_bits is not None)
+        return paged_kernels(target, self._head_settings(dtype), self.heads // self.key_heads, pages, _TOKEN_COUNTS)
+
+    def extra_repr(self) -> str:
+        return f"heads={self.heads}, pages={list(self.pages.shape)}, rotated={self.rotated}, window={self.window}"
