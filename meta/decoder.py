@@ -18,6 +18,8 @@ class Projection(NamedTuple):
     weight: Tensor
     layout: str | None  # None: the weight is floats [rows, columns]
     bias: Tensor | None
+    a: Tensor | None = None  # [rank, columns]
+    b: Tensor | None = None  # [rank, rows]
 
     @property
     def rows(self) -> int:
@@ -34,10 +36,12 @@ class FusedLinear(NamedTuple):
     residual: Tensor | None = None
     scale: float = 1.0
     settled: bool = False
+    a: Tensor | None = None
+    b: Tensor | None = None
 
     @property
     def projection(self) -> Projection:
-        return Projection(self.weight, self.layout, self.bias)
+        return Projection(self.weight, self.layout, self.bias, self.a, self.b)
 
 
 class FusedQkv(NamedTuple):
@@ -54,13 +58,19 @@ class FusedQkv(NamedTuple):
     norm_weight: Tensor | None = None
     eps: float = 1e-6
     settled: bool = False
+    q_a: Tensor | None = None
+    q_b: Tensor | None = None
+    k_a: Tensor | None = None
+    k_b: Tensor | None = None
+    v_a: Tensor | None = None
+    v_b: Tensor | None = None
 
     @property
     def projections(self) -> tuple[Projection, ...]:
         return (
-            Projection(self.q, self.q_layout, self.q_bias),
-            Projection(self.k, self.k_layout, self.k_bias),
-            Projection(self.v, self.v_layout, self.v_bias),
+            Projection(self.q, self.q_layout, self.q_bias, self.q_a, self.q_b),
+            Projection(self.k, self.k_layout, self.k_bias, self.k_a, self.k_b),
+            Projection(self.v, self.v_layout, self.v_bias, self.v_a, self.v_b),
         )
 
 
@@ -96,8 +106,9 @@ def _check_input(x: Tensor, norm_name: str, norm_weight: Tensor | None, eps: flo
         check_tensor(norm_name, norm_weight, (x.dtype,), x.shape[-1:], x.device)
 
 
-def _product(x: Tensor, projection: Projection, name: str, bias_name: str) -> Tensor:
-    weight, layout, bias = projection
+def _product(x: Tensor, projection: Projection, name: str, prefix: str) -> Tensor:
+    """prefix: of the names of its other arguments."""
+    weight, layout, bias, a, b = projection
     if layout is None:
         check_tensor(name, weight, (x.dtype,), ("rows", x.shape[-1]), x.device)
     else:
@@ -105,13 +116,21 @@ def _product(x: Tensor, projection: Projection, name: str, bias_name: str) -> Te
         check_gating(name, shape, False)
         check_tensor("x", x, (x.dtype,), (*x.shape[:-1], shape.columns), x.device)
     if bias is not None:
-        check_tensor(bias_name, bias, FLOAT_DTYPES, (projection.rows,), x.device)
+        check_tensor(f"{prefix}bias", bias, FLOAT_DTYPES, (projection.rows,), x.device)
+    if a is not None and b is not None:
+        check_tensor(f"{prefix}a", a, (x.dtype,), ("rank", x.shape[-1]), x.device)
+        check_tensor(f"{prefix}b", b, (x.dtype,), (a.shape[0], projection.rows), x.device)
+        if a.shape[0] < 1:
+            raise ValueError(f"{prefix}a: its rank must be at least 1, got shape {list(a.shape)}")
+    elif a is not b:
+        raise ValueError(f"{prefix}{'a' if a is None else 'b'}: both factors must be given together, got None")
     return x.new_empty(*x.shape[:-1], projection.rows)
 
 
 def _flops(x: Any, *projections: Any) -> int:
-    rows = sum(weight[0] if layout is None else parse_layout(layout).rows for weight, layout, _ in projections)
-    return 2 * math.prod(x) * rows
+    rows = sum(weight[0] if layout is None else parse_layout(layout).rows for weight, layout, *_ in projections)
+    factors = sum(math.prod(shape) for projection in projections for shape in projection[3:] if shape is not None)
+    return 2 * math.prod(x) * rows + 2 * math.prod(x[:-1]) * factors
 
 
 @op("(Tensor x, Tensor weight, float eps=1e-06) -> Tensor")
@@ -122,13 +141,13 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 
 @op(
     f"(Tensor x, Tensor weight, str? layout, Tensor? bias=None, {_NORM}, Tensor? residual=None, float scale=1.0, "
-    "bool settled=False) -> Tensor",
+    "bool settled=False, Tensor? a=None, Tensor? b=None) -> Tensor",
     record=FusedLinear,
     flops=lambda call: _flops(call.x, call.projection),
 )
 def fused_linear(call: FusedLinear) -> Tensor:
     _check_input(call.x, "norm_weight", call.norm_weight, call.eps)
-    out = _product(call.x, call.projection, "weight", "bias")
+    out = _product(call.x, call.projection, "weight", "")
     check_finite("scale", call.scale)
     if call.residual is not None:
         check_tensor("residual", call.residual, (out.dtype,), out.shape, out.device)
@@ -139,14 +158,16 @@ def fused_linear(call: FusedLinear) -> Tensor:
 
 @op(
     "(Tensor x, Tensor q, str? q_layout, Tensor k, str? k_layout, Tensor v, str? v_layout, Tensor? q_bias=None, "
-    f"Tensor? k_bias=None, Tensor? v_bias=None, {_NORM}, bool settled=False) -> (Tensor, Tensor, Tensor)",
+    f"Tensor? k_bias=None, Tensor? v_bias=None, {_NORM}, bool settled=False, Tensor? q_a=None, "
+    "Tensor? q_b=None, Tensor? k_a=None, Tensor? k_b=None, Tensor? v_a=None, Tensor? v_b=None) "
+    "-> (Tensor, Tensor, Tensor)",
     record=FusedQkv,
     flops=lambda call: _flops(call.x, *call.projections),
 )
 def fused_qkv(call: FusedQkv) -> tuple[Tensor, ...]:
     _check_input(call.x, "norm_weight", call.norm_weight, call.eps)
     named = zip("qkv", call.projections, strict=True)
-    return tuple(_product(call.x, projection, name, f"{name}_bias") for name, projection in named)
+    return tuple(_product(call.x, projection, name, f"{name}_") for name, projection in named)
 
 
 @op(

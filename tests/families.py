@@ -17,8 +17,8 @@ from family_sizes import FAMILIES, TEXT, TOWER
 from reference import error
 
 import torch_marlin as tm
-from torch_marlin._generation.general.static import static_obstacle
 from torch_marlin._hf.experts import is_experts
+from torch_marlin._hf.own_code.static import static_obstacle
 from torch_marlin._hf.save import NOT_FOR_TRANSFORMERS
 
 PAGE = Path(__file__).parents[1] / "docs" / "families.md"

@@ -1,12 +1,21 @@
 """What the tests of `generate` share."""
 
+import dataclasses
+
 import torch
 from models import tiny_model
 
 import torch_marlin as tm
-from torch_marlin._generation.drafter import Draft
+from torch_marlin._engine.drafters import Draft
+from torch_marlin._engine.drafters.block import BlockDrafter
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [3], [20, 21, 22]]
+EXPERTS = 12
+
+
+def described_as(kind, drafter):
+    """A subclass of `BlockDrafter` over the same blocks."""
+    return kind(*(getattr(drafter, field.name) for field in dataclasses.fields(drafter)))
 
 
 class Oracle(tm.Drafter):
@@ -15,10 +24,20 @@ class Oracle(tm.Drafter):
     def __init__(self, config, sequences, every=10**6):
         super().__init__(config)
         known = torch.nn.utils.rnn.pad_sequence([*map(torch.tensor, sequences), torch.zeros(2048).long()], True)[:-1]
+        self.register_buffer("texts", known)
         self.register_buffer("known", torch.where(torch.arange(2048) % every == 0, (known + 1) % 100, known))
 
-    def _propose(self, target, cache, anchor_ids, positions, sampling):
-        return Draft(self.known.gather(1, positions[:, None] + 1 + torch.arange(self.slots, device=positions.device)))
+    def _describe(self, target):
+        texts, known = self.texts, self.known
+
+        class Knowing(BlockDrafter):
+            def propose(self, cache, anchors, positions, sampling):
+                positions = positions.clamp(min=0)
+                text = (texts[:, positions] == anchors).int().argmax(0)  # a request may be in any row
+                ahead = positions[:, None] + 1 + torch.arange(self.draft_tokens, device=positions.device)
+                return Draft(known[text[:, None], ahead])
+
+        return described_as(Knowing, super()._describe(target))
 
 
 def theirs(model, prompts, count, **options):
@@ -45,13 +64,41 @@ def target(family, device, **overrides):
     return model
 
 
+@torch.no_grad()
+def keep_routing_columns(model):
+    """No layer or adapter writes the first columns of the residual stream."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("experts.down_proj"):
+            (parameter.mT if model.config.model_type == "gpt_oss" else parameter)[:, :EXPERTS] = 0
+        elif name.endswith("experts.down_proj_bias"):
+            parameter[:, :EXPERTS] = 0
+        elif ("o_proj" in name or "down_proj" in name or "experts.lora_B" in name) and "lora_A" not in name:
+            parameter[:EXPERTS] = 0
+
+
+@torch.no_grad()
+def route_clearly(model):
+    """Each token ranks the experts in each layer's own way, by margins that no rounding closes."""
+    keep_routing_columns(model)
+    table = model.get_input_embeddings().weight
+    table[:, :EXPERTS] = (torch.rand(len(table), EXPERTS).argsort() - EXPERTS / 2) / 40
+    for name, parameter in model.named_parameters():
+        if name.endswith(("mlp.gate.weight", "router.weight")):
+            parameter.copy_(torch.eye(EXPERTS, table.shape[1])[torch.randperm(EXPERTS)])
+        elif name.endswith("router.bias"):
+            parameter.zero_()
+        elif name.endswith("post_attention_layernorm.weight"):
+            parameter[:EXPERTS] = 1
+
+
 def packed(family, device, dtype=torch.bfloat16, linears=True, **overrides):
-    """As users run it. Every token takes every expert, so that no near-tie sets two ways of computing apart."""
-    every = {"num_experts_per_tok": 12} | ({"topk_group": 4} if family in ("glm4_moe", "deepseek_v3") else {})
-    model = tiny_model(family, **every | {"num_key_value_heads": 2} | overrides)
+    """As users run it. A token takes 3 of 12 experts, and no near-tie sets two ways of computing apart."""
+    groups = {"topk_group": 4} if family in ("glm4_moe", "deepseek_v3") else {}
+    model = tiny_model(family, **groups | {"num_key_value_heads": 2} | overrides)
     for name, parameter in model.named_parameters():
         if "norm" in name or "sinks" in name:
             parameter.data.uniform_(0.5, 1.5)
+    route_clearly(model)
     buffers = {name: buffer for name, buffer in model.named_buffers() if "inv_freq" in name}
     model.to(dtype)
     for name, buffer in buffers.items():  # as loading leaves them
@@ -59,16 +106,32 @@ def packed(family, device, dtype=torch.bfloat16, linears=True, **overrides):
     return tm.quantize_model(model, "int4", 32, linears=linears, progress=False).to(device)
 
 
+def with_lora(model, rank=4, **options):
+    """On attention and on the experts, and far from zero."""
+    import peft
+
+    settings = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"], "init_lora_weights": False}
+    settings |= {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    model = peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, **settings | options)).eval()
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            parameter.data.normal_(std=0.1 / rank**0.25)
+    keep_routing_columns(model)
+    return model
+
+
 @torch.no_grad()
 def assert_follows_the_model(model, prompts, count, *args, tolerance=0.03, **options):
     """The logits behind each new token are those of the model's own pass over the whole text. Returns the stats."""
     options = {"compile": False, "stop_tokens": [], "logprobs": 64, "return_stats": True} | options
     tokens, logprobs, stats = tm.generate(model, prompts, count, *args, **options)
+    start = max(map(len, prompts))
     for row, prompt in enumerate(prompts):
-        text = torch.tensor([prompt + tokens[row, -count:-1].tolist()], device=tokens.device)
-        logits = model(input_ids=text, use_cache=False).logits[0, -count:].float()
-        want = logits.gather(1, logprobs.top_ids[row])
-        got = logprobs.top[row] + logits.logsumexp(-1, keepdim=True)
+        own = count[row] if isinstance(count, list) else count
+        text = torch.tensor([prompt + tokens[row, start : start + own - 1].tolist()], device=tokens.device)
+        logits = model(input_ids=text, use_cache=False).logits[0, -own:].float()
+        want = logits.gather(1, logprobs.top_ids[row, :own])
+        got = logprobs.top[row, :own] + logits.logsumexp(-1, keepdim=True)
         errors = (got - want).norm(dim=-1) / want.norm(dim=-1)
         assert errors.max() < tolerance, (row, errors)
     return stats

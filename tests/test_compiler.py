@@ -23,8 +23,11 @@ from torch_marlin._cuda.gemm.grouped_gemm import GroupedGemm
 from torch_marlin._cuda.gemm.sum_routes import SumParams, SumRoutes
 from torch_marlin._cuda.quantize.per_token_group_quant import PerTokenGroupQuant
 from torch_marlin._cuda.sampling.markov_scores import MarkovScores
-from torch_marlin._generation.fused.layers import decoder_kernels
-from torch_marlin._generation.fused.recognize import recognize
+from torch_marlin._decoder.blocks import Build
+from torch_marlin._generation.kernels import adapter_kernels
+from torch_marlin._hf.families import describe
+from torch_marlin._hf.families.parts import Parts
+from torch_marlin._hf.trial import try_fusing
 from torch_marlin._runtime import cache, compiler, driver, sources, target
 from torch_marlin._runtime.params import U32, Reads
 from torch_marlin._runtime.target import Target
@@ -108,7 +111,9 @@ def test_the_fused_step_on_every_architecture(chosen):
     family, dtype = ("gpt_oss", "olmoe", "qwen3_moe", "glm4_moe", "mixtral")[index], HALF_DTYPES[index % 2]
     sizes = {"hidden_size": 512, "num_hidden_layers": 2} | ({} if family == "olmoe" else {"head_dim": 64 << index % 2})
     model = packed(family, "cpu", dtype, linears=family != "gpt_oss", **sizes)
-    needed = decoder_kernels(model, recognize(model, on_cuda=True), dtype, chosen, new_tokens=12)
+    build = Build(dtype, chosen, try_fusing(model, on_cuda=True).angles, (12,), fp8_cache=index in (1, 3))
+    needed = describe(model, Parts(dtype)).kernels(build) + adapter_kernels(model, dtype, chosen)
+    needed += kernels_of(tm.nn.CachedAttention(1, 64, 4, 2, 64 << index % 2, rotated=64), dtype, chosen)[-3:]
     tiles = {spec: getattr(spec, "tile", None) for spec in needed}
     needed = [spec for spec, tile in tiles.items() if tile is None or getattr(tile, "joined", False)]
     assert_compiles_cleanly(needed, chosen.arch)

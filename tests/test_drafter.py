@@ -1,18 +1,21 @@
 import copy
 import json
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from models import DRAFTERS, drafter_config, tiny_model
 from safetensors import safe_open
 from safetensors.torch import save_file
 from vectors import FOLDER, load_case
 
 import torch_marlin as tm
-from torch_marlin._attention import Place
-from torch_marlin._generation.drafter import Sampling
-from torch_marlin._generation.drafter_layers import Convolution
+from torch_marlin._decoder.passes import Steps
+from torch_marlin._engine.drafters import DraftSampling
+from torch_marlin._hf.drafter.layers import Convolution
+from torch_marlin._hf.own_code.session import new_drafter_cache
 
 
 def write(folder, config, weights):
@@ -23,9 +26,15 @@ def write(folder, config, weights):
 
 @torch.no_grad()
 def block(drafter, taps, table, anchors):
-    cache = drafter._new_cache(len(taps), 32)
-    drafter._append(cache, taps, Place(torch.zeros_like(anchors)))
-    return drafter._block(cache, table, anchors, torch.full_like(anchors, taps.shape[1]))
+    target = SimpleNamespace(
+        config=transformers.Qwen3Config(),
+        get_input_embeddings=lambda: SimpleNamespace(weight=table),
+        get_output_embeddings=torch.nn.Identity,
+    )
+    described = drafter._describe(target)
+    cache = new_drafter_cache(described, len(taps), 32, table.dtype, table.device)
+    described.append(cache, taps.flatten(0, 1), Steps(torch.zeros_like(anchors), taps.shape[1]).as_chunks())
+    return described.hidden(cache, anchors, torch.full_like(anchors, taps.shape[1]))
 
 
 @torch.no_grad()
@@ -157,11 +166,11 @@ def test_own_lm_head(tmp_path):
     weights = tm.Drafter(config).state_dict()
     weights["lm_head.weight"].zero_()  # so that it drafts only token 0
     drafter, model = tm.Drafter.from_pretrained(write(tmp_path, config, weights)), tiny_model("mixtral")
-    cache, sampling = drafter._new_cache(1, 32), Sampling(None, None, None, 128, False)
-    arguments = (model, cache, torch.tensor([7]), torch.tensor([0]), sampling)
-    assert not drafter._propose(*arguments).tokens.any()
+    cache = new_drafter_cache(drafter._describe(model), 1, 32, model.dtype, model.device)
+    arguments = (cache, torch.tensor([7]), torch.tensor([0]), DraftSampling(None, None, None, 128, False))
+    assert not drafter._describe(model).propose(*arguments).tokens.any()
     drafter.lm_head = None
-    assert drafter._propose(*arguments).tokens.any()
+    assert drafter._describe(model).propose(*arguments).tokens.any()
     assert pickle.loads(pickle.dumps(drafter)).lm_head is None  # as release 0.1 saved it
 
 

@@ -5,12 +5,23 @@ import copy
 import pytest
 import torch
 from families import tiny_family
-from generating import PROMPTS, Oracle, assert_follows_the_model, ours, ours_with_stats, packed, target, theirs
+from generating import (
+    PROMPTS,
+    Oracle,
+    assert_follows_the_model,
+    described_as,
+    ours,
+    ours_with_stats,
+    packed,
+    target,
+    theirs,
+)
 from models import DRAFTERS, FAMILIES, drafter_config, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import torch_marlin as tm
-from torch_marlin._generation.loop import Loop
+from torch_marlin._engine.drafters.block import BlockDrafter
+from torch_marlin._hf.own_code.session import Session
 
 SMALL = {"hidden_size": 128, "vocab_size": 128, "target_layer_ids": [-1, 1]}
 
@@ -67,14 +78,14 @@ def test_long_prompts_go_in_parts(monkeypatch, family):
     )
     prompts, contexts = [list(range(1, 100)), [4, 5]], []
 
-    def propose(target, cache, anchor_ids, positions, sampling):
-        contexts.append(drafter._block(cache, target.get_input_embeddings().weight, anchor_ids, positions))
-        return tm.Drafter._propose(drafter, target, cache, anchor_ids, positions, sampling)
+    def hidden(self, *args, own=BlockDrafter.hidden):
+        contexts.append(own(self, *args))
+        return contexts[-1]
 
-    monkeypatch.setattr(drafter, "_propose", propose, raising=False)
+    monkeypatch.setattr(BlockDrafter, "hidden", hidden)
     ours(model, prompts, 2, drafter)
-    monkeypatch.setattr("torch_marlin._generation.general.static._PREFILL_TOKENS", 80)
-    monkeypatch.setattr("torch_marlin._generation.fused.target._PASS_ELEMENTS", 40 * 3 * 192)
+    monkeypatch.setattr("torch_marlin._hf.own_code.static._PREFILL_TOKENS", 80)
+    monkeypatch.setattr("torch_marlin._generation.fused._CPU_PASS_TOKENS", 40)
     assert ours(model, prompts, 4, drafter) == theirs(model, prompts, 4)
     torch.testing.assert_close(contexts[1], contexts[0], atol=1e-4, rtol=1e-4)
 
@@ -86,12 +97,15 @@ def test_the_drafter_reads_the_residual_stream(device, family, monkeypatch):
     drafter = tm.Drafter(drafter_config("dspark", target_layer_ids=[-1, 1])).to(device, torch.bfloat16)
     seen = torch.zeros(3, 64, 2 * 192, dtype=torch.bfloat16, device=device)
 
-    def append(cache, taps, place):
-        rows = torch.arange(3, device=device) if place.rows is None else place.rows
-        seen[rows[:, None], place.positions[:, None] + torch.arange(taps.shape[1], device=device)] = taps
-        tm.Drafter._append(drafter, cache, taps, place)
+    class Noting(BlockDrafter):
+        def append(self, cache, tapped, chunks):
+            seen[chunks.rows, chunks.positions.clamp(min=-1)] = tapped
+            BlockDrafter.append(self, cache, tapped, chunks)
 
-    monkeypatch.setattr(drafter, "_append", append, raising=False)
+    def describe(self, target, own=tm.Drafter._describe):
+        return described_as(Noting, own(self, target))
+
+    monkeypatch.setattr(tm.Drafter, "_describe", describe)
     for prompts in (PROMPTS, PROMPTS[::-1]):  # the second time, in graphs
         for taps, text in zip(seen, ours(model, prompts, 6, drafter), strict=True):
             states = model(torch.tensor([text[:-1]], device=device), output_hidden_states=True).hidden_states
@@ -120,17 +134,19 @@ def test_fused_logits(device, family):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_fused_logits_after_long_prompts(family, dtype, monkeypatch):
-    model = packed(family, "cuda", dtype, head_dim=64, max_position_embeddings=8192, num_hidden_layers=2)
-    prompts = [torch.randint(128, (length,)).tolist() for length in (2500, 2300, 700, 5)]
+    model = packed(family, "cuda", dtype, head_dim=64, max_position_embeddings=16384, num_hidden_layers=2)
+    prompts = [torch.randint(128, (length,)).tolist() for length in (2300, 2300, 700, 5)]
     assert assert_follows_the_model(model, prompts, 5).path == "fused"
-    monkeypatch.setattr("torch_marlin._generation.fused.target._PASS_ELEMENTS", 1000 * 256)
-    assert_follows_the_model(model, prompts, 5)
+    for tokens in (1000, 4200):  # the second leaves a long chunk with a past
+        monkeypatch.setattr("torch_marlin._generation.fused._PASS_ELEMENTS", tokens * 256)
+        assert_follows_the_model(model, [torch.randint(128, (8500,)).tolist(), *prompts[2:]], 5)
 
 
 @pytest.mark.parametrize(
     ("family", "overrides", "reason"),
     [
-        ("olmoe", {"clip_qkv": 0.5}, "it has a clip_qkv"),
+        ("olmoe", {"clip_qkv": 0.5}, "layer 0 computes something else than ours"),
+        ("olmoe", {"clip_qkv": 500.0}, "layer 0 computes something else than ours on large values"),
         ("ernie4_5_moe", {}, "layer 0 computes something else than ours"),  # its RoPE turns neighbouring columns
         ("exaone_moe", {}, "layer 1 computes something else than ours"),  # which has no RoPE
     ],
@@ -271,7 +287,7 @@ def test_the_models_own_step_compiles_as_one_graph(device, kind):
     torch._dynamo.utils.counters.clear()
     with pytest.MonkeyPatch.context() as patch:
         if device == "cpu":  # where generate does not compile by itself
-            patch.setattr(Loop, "step", torch.compile(Loop.step, fullgraph=True, backend="aot_eager"))
+            patch.setattr(Session, "_step", torch.compile(Session._step, fullgraph=True, backend="aot_eager"))
         assert ours(model, PROMPTS, 8, drafter, stop_tokens=[1], compile=True, **options) == want
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 

@@ -6,11 +6,23 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from generating import PROMPTS, assert_follows_the_model, ours, ours_with_stats, packed, target, theirs
+import transformers
+from generating import (
+    PROMPTS,
+    assert_follows_the_model,
+    keep_routing_columns,
+    ours,
+    ours_with_stats,
+    packed,
+    target,
+    theirs,
+)
 from models import drafter_config
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import torch_marlin as tm
-from torch_marlin._generation import sessions
+from torch_marlin._engine.request import Request
+from torch_marlin._generation.kept import kept_for
 
 each_path = pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 
@@ -27,7 +39,7 @@ CHANGES = {
     "hook": lambda model: last(model).self_attn.o_proj.register_forward_hook(lambda _, inputs, y: -y),
     "pre_hook": lambda model: last(model).mlp.register_forward_pre_hook(lambda _, inputs: (-inputs[0],)),
     "forward": lambda model: setattr(last(model).mlp, "forward", lambda x: x),
-    "router": lambda model: vars(last(model).mlp.gate).update(top_k=11, norm_topk_prob=False),
+    "router": lambda model: vars(last(model).mlp.gate).update(top_k=2, norm_topk_prob=False),
     "activation": lambda model: setattr(last(model).mlp.experts, "activation", "swiglu_oai"),
     "scaling": lambda model: setattr(last(model).self_attn, "scaling", 0.01),
     "eps": lambda model: setattr(model.model.norm, "variance_epsilon", 10.0),
@@ -61,6 +73,7 @@ def test_adapters(device):
     model = peft.get_peft_model(packed("qwen3_moe", device, linears=False), config)
     model.add_adapter("other", config)
     model.to(device, torch.bfloat16)
+    keep_routing_columns(model)
     outputs = []
 
     def check():
@@ -78,39 +91,119 @@ def test_adapters(device):
     assert outputs[0] != outputs[1] != outputs[2] != outputs[3]
 
 
+def kept_parts(model):
+    kept = kept_for(model)
+    spaces = [*kept.sessions, *(kept.workspace[:1] if kept.workspace else ())]
+    return {each for space in spaces for each in (space, *getattr(space.replays, "_graphs", {}).values())}
+
+
 @each_path
-def test_alternating_batches_keep_their_sessions(device, family):
+def test_alternating_batches_keep_their_caches_and_graphs(device, family):
     model, memory = small(family, device), []
     for turn in range(12):
         ours(model, PROMPTS[: 1 + turn % 2], 4)
         memory.append(device == "cuda" and torch.cuda.memory_allocated())
-        if turn == 1:
-            first = [(session, *session.graphs._graphs.values()) for session in sessions._kept[model].sessions]
-    assert [(session, *session.graphs._graphs.values()) for session in sessions._kept[model].sessions] == first
-    assert len(first) == 2 and max(memory[2:]) <= memory[1]
+        if turn == 2:
+            first = kept_parts(model)
+    assert kept_parts(model) == first != set() and max(memory[3:]) <= memory[2]
 
 
-@pytest.mark.parametrize(("batch", "left"), [(3, [2, 1, 3]), (8, [1, 8])])
-def test_a_large_cache_leaves_only_small_ones_beside_it(batch, left, monkeypatch):
+@each_path
+@pytest.mark.parametrize("way", ["free_caches", "to"])
+def test_what_is_kept_can_be_freed(device, family, way):
+    model = small(family, device)
+    ours(model, PROMPTS, 4)
+    parts = [*map(weakref.ref, kept_parts(model))]
+    if way == "to":
+        parts.append(weakref.ref(last(model).mlp.experts.down.packed))
+        model.to("meta")
+    else:
+        tm.free_caches(model)
+    gc.collect()
+    assert len(parts) > 0 and all(part() is None for part in parts)
+
+
+@each_path
+def test_a_call_gives_the_same_bits_whatever_came_before(device, family):
+    model = packed(family, device, num_key_value_heads=4, num_hidden_layers=2, max_position_embeddings=4096)
+
+    def call():
+        return tm.generate(model, PROMPTS, 30, temperature=1.0, seed=0, logprobs=8, compile=False)
+
+    first = call()
+    ours(model, [[7] * 900, *PROMPTS[1:]], 3)
+    ours(model, PROMPTS * 5, 3)
+    torch.testing.assert_close(call(), first, rtol=0, atol=0)
+
+
+@each_path
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_an_interrupted_call_leaves_the_next_right(device, family, error, monkeypatch):
+    model = small(family, device)
+    want = ours(model, PROMPTS[:1], 9, reuse_cache=True)
+    for step in (0, 3):
+
+        def fail(self, report, step=step, own=Request.take):
+            if self.new_count == step:
+                raise error
+            own(self, report)
+
+        with monkeypatch.context() as patch, pytest.raises(error):
+            patch.setattr(Request, "take", fail)
+            ours(model, [PROMPTS[0][:3] + PROMPTS[2]], 9, reuse_cache=True)
+        assert ours(model, PROMPTS[:1], 9, reuse_cache=True) == want
+
+
+@each_path
+@pytest.mark.parametrize("change", ["scaling", "new_tensor", "move"])
+def test_a_processor_may_change_the_model(device, family, change):
+    def run(generate):
+        torch.manual_seed(0)
+        model = small(family, device)
+
+        def processor(ids, scores):
+            if ids.shape[1] == 10 and change == "move":
+                model.share_memory() if device == "cpu" else model.cpu().cuda()
+            elif ids.shape[1] == 10:
+                CHANGES[change](model)
+            seen.append(scores.clone())
+            return scores.masked_fill(torch.arange(128, device=device) != ids.shape[1], -torch.inf)
+
+        seen = []
+        generate(model, PROMPTS[:1], 8, logits_processor=[processor])
+        return torch.cat(seen)
+
+    got, want = run(ours), run(theirs)
+    assert ((got - want).norm(dim=-1) / want.norm(dim=-1)).max() < 0.03
+
+
+def test_a_hook_that_comes_during_a_fused_call_is_not_passed_over():
     model = small("qwen3_moe", "cpu")
-    for count in (2, 1):
-        ours(model, count * PROMPTS[:1], 2)
-    kept = sessions._kept[model]
-    of_one_request = kept.sessions[-1].nbytes
-    monkeypatch.setattr(sessions, "_MAX_IDLE_BYTES", 4 * of_one_request)
-    monkeypatch.setattr(sessions, "_IDLE_BYTES_BESIDE_A_LARGE_CACHE", of_one_request)
-    ours(model, batch * PROMPTS[:1], 2)
-    assert [session.setup.batch for session in kept.sessions] == left
+    with pytest.raises(RuntimeError, match="model: must stay one that the fused path can run .* has a hook"):
+        ours(model, PROMPTS, 4, logits_processor=[lambda ids, scores: (CHANGES["hook"](model), scores)[1]])
+
+
+@each_path
+def test_a_registered_attention_function_is_used(device, family):
+    def without_a_head(*args, **options):
+        out, weights = sdpa_attention_forward(*args, **options)
+        return torch.cat((0 * out[:, :, :1], out[:, :, 1:]), 2), weights
+
+    transformers.AttentionInterface.register("without_a_head", without_a_head)
+    transformers.AttentionMaskInterface.register("without_a_head", transformers.masking_utils.sdpa_mask)
+    model = small(family, device)
+    model.set_attn_implementation("without_a_head")
+    assert assert_follows_the_model(model, PROMPTS, 4).path == "static"
 
 
 def test_threads(device):
-    """On one model and on two, while others capture and while the main thread uses the device."""
+    """On one model and on two, while others capture and while the main thread draws on the device."""
     models = [small(family, device) for family in ("qwen3_moe", "deepseek_v3")]
     jobs = [(model, PROMPTS[:count]) for count in (1, 2, 3) for model in models] * 2
     with ThreadPoolExecutor(4) as pool:
         results = [pool.submit(ours, model, prompts, 8) for model, prompts in jobs]
         while device == "cuda" and not all(result.done() for result in results):
-            assert torch.ones(4, device=device).sum().item() == 4
+            assert torch.rand(4, device=device).sum().item() < 4
     assert [result.result() for result in results] == [ours(model, prompts, 8) for model, prompts in jobs]
 
 
@@ -135,10 +228,9 @@ def test_second_turn(device, family, rows, speculative):
     first = ours(model, [prompt * 12 for prompt in PROMPTS[:rows]], 5, drafter, reuse_cache=True, stop_tokens=[])
     assert reused([[*text, 1, 2, 3] for text in first]) == sum(len(text) - 1 for text in first)
     assert reused([[*text[:-3], 127 - text[-3]] for text in first]) == sum(len(text) - 3 for text in first)
-    # A window's ring has long forgotten the longest prompt's start.
-    assert reused([[*text[:2], 100] for text in first]) == 2 * rows - 2 * (family == "gpt_oss")
-    with torch.no_grad():
-        model.model.layers[0].input_layernorm.weight.neg_()
+    # A window has given up the first page of the two long prompts, of which only the whole can still be found.
+    assert reused([[*text[:2], 100] for text in first]) == (2 if family == "gpt_oss" else 2 * rows)
+    model.model.layers[0].input_layernorm.weight.data.neg_()  # which leaves no trace, like a fused optimizer's step
     assert reused([[*text[:2], 100] for text in first]) == 0
 
 
@@ -150,7 +242,7 @@ def test_nothing_outlives_its_model(device, family):
     assert floats() is None
     assert ours(model, PROMPTS, 12) == ours(torch.compile(model), PROMPTS, 12) != before
     assert model.config._attn_implementation == "sdpa"
-    alive, session = weakref.ref(model), weakref.ref(sessions._kept[model].sessions[0])
+    alive, session = weakref.ref(model), weakref.ref(kept_parts(model).pop())
     del model
     gc.collect()
     assert alive() is None and session() is None

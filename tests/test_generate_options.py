@@ -1,18 +1,15 @@
 """What `generate` takes and gives besides greedy tokens."""
 
-import io
-
 import numpy as np
 import pytest
 import torch
-from generating import PROMPTS, Oracle, ours, target, theirs
+from generating import PROMPTS, Oracle, assert_follows_the_model, ours, packed, target, theirs
 from models import drafter_config, tiny_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import BatchEncoding, PreTrainedTokenizerFast
+from transformers import BatchEncoding, GenerationConfig, PreTrainedTokenizerFast
 from transformers.generation import logits_process
 
 import torch_marlin as tm
-from torch_marlin.__main__ import main
 
 
 @pytest.fixture
@@ -23,7 +20,8 @@ def model(device):
 def letters():
     """Each token is two letters, so a stop string can begin and end inside one."""
     pairs = [first + second for first in "abcdefgh" for second in "ijklmnopqrstuvwx"]
-    tokenizer = Tokenizer(models.WordLevel({pair: index for index, pair in enumerate(pairs)}, unk_token="ai"))
+    pairs[0] = "abcdef"  # which transformers' stop strings put before each token to read it
+    tokenizer = Tokenizer(models.WordLevel({pair: index for index, pair in enumerate(pairs)}, unk_token="aj"))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Whitespace(), decoders.Fuse()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
@@ -116,6 +114,94 @@ def test_generation_config_is_opt_in():
     assert ours(model, PROMPTS, 9, temperature=0.0, repetition_penalty=1.0, **opted) == greedy
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"suppress_tokens": list(range(0, 128, 2))},
+        {"no_repeat_ngram_size": 1},
+        {"min_new_tokens": 4, "eos_token_id": [*range(99)]},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_a_generation_configs_rules_are_applied(settings):
+    model, ids = target("mixtral", "cpu"), torch.tensor([[5, 6, 7], [8, 9, 10], [3, 2, 1]])
+    model.generation_config.update(**settings)
+    want = model.generate(ids, max_new_tokens=9)
+    for limit in (None, 2):
+        assert torch.equal(tm.generate(model, ids, 9, use_generation_config=True, max_concurrent=limit), want)
+    assert not torch.equal(tm.generate(model, ids, 9), want)
+
+
+def test_a_generation_config_samples_as_transformers_or_is_refused():
+    model = target("mixtral", "cpu", num_hidden_layers=1)
+    model.generation_config.do_sample = True
+    assert len(tm.generate(model, [[5]] * 1000, 1, use_generation_config=True, seed=0)[:, 1].unique()) == 50
+    for name, value in (("num_beams", 4), ("typical_p", 0.5)):
+        model.generation_config = GenerationConfig(do_sample=True, **{name: value})
+        with pytest.raises(ValueError, match=f"cannot apply the generation config's {name}, got {value}"):
+            tm.generate(model, [[5]], 1, use_generation_config=True)
+
+
+class Grammar:
+    """Keeps a state for each row, as the grammar libraries do, and so must see each step once."""
+
+    def __init__(self):
+        self.seen = []
+
+    def __call__(self, ids, scores):
+        self.seen.append(ids.clone())
+        rows = torch.arange(len(ids), device=ids.device)[:, None]
+        return scores.masked_fill((torch.arange(128, device=ids.device) + rows) % 5 != len(self.seen) % 5, -torch.inf)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_a_shared_processor_sees_what_it_would_in_transformers(device, family, monkeypatch):
+    model = target(family, device, num_hidden_layers=2)
+    ids = torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10], [0, 1, 2, 3]], device=device)
+    theirs, ours, stops = Grammar(), Grammar(), list(range(1, 20))
+    want = model.generate(
+        ids, attention_mask=ids != 0, max_new_tokens=20, logits_processor=[theirs], eos_token_id=stops
+    )
+    monkeypatch.setattr("torch_marlin._generation.fused._CPU_PASS_TOKENS", 3)
+    got = tm.generate(model, ids, 20, logits_processor=[ours], stop_tokens=stops, compile=False)
+    assert torch.equal(got, want) and (want[:, -1] == 0).any() and len(ours.seen) == want.shape[1] - 4
+    torch.testing.assert_close(ours.seen, theirs.seen[: len(ours.seen)])
+    with pytest.raises(ValueError, match="max_concurrent: must be at least the 3 requests .* got 2"):
+        tm.generate(model, ids, 20, logits_processor=[ours], max_concurrent=2)
+
+
+def test_processors_for_each_request_run_under_any_schedule(model):
+    want = [theirs(model, [prompt], 9, logits_processor=[Grammar()])[0] for prompt in PROMPTS[:2]] + theirs(
+        model, PROMPTS[2:], 9
+    )
+    assert ours(model, PROMPTS, 9, logits_processor=[[Grammar()], [Grammar()], []], max_concurrent=2) == want
+
+
+def test_processors_in_16_bits(device):
+    model, grammar = packed("qwen3_moe", device), Grammar()
+    stats = assert_follows_the_model(model, PROMPTS, [9, 3, 6], logits_processor=[grammar], temperature=1.0)
+    assert (stats.path, stats.cuda_graph, len(grammar.seen)) == ("fused", device == "cuda", 9)
+    assert [int(token) % 5 for token in grammar.seen[-1][0, 7:]] == [step % 5 for step in range(1, 9)]
+
+
+def test_draws_do_not_depend_on_a_neighbours_filters(device):
+    model = packed("qwen3_moe", device, vocab_size=8000, num_hidden_layers=1)
+    for own in ({"top_k": 64}, {"top_k": 0}):
+        rows = [
+            tm.generate(model, [[5, 6]] * 2, 12, temperature=1.0, top_k=[own["top_k"], other], seed=[0, 1])[0]
+            for other in (5, 0, 200)
+        ]
+        assert torch.equal(rows[0], rows[1]) and torch.equal(rows[0], rows[2])
+
+
+def test_yarn_extends_the_positions():
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 16}
+    model, prompt = target("qwen3_moe", "cpu", rope_parameters=rope, max_position_embeddings=20), [*range(1, 51)]
+    assert ours(model, [prompt], 4) == theirs(model, [prompt], 4)
+    with pytest.raises(ValueError, match="must fit the model's 64 positions"):
+        ours(model, [prompt], 15)
+
+
 def test_arguments_as_transformers_takes_them():
     model, ids = target("mixtral", "cpu"), torch.tensor([[0, 0, 5, 6], [7, 8, 9, 10]])
     want = model.generate(ids, max_new_tokens=6, do_sample=False)
@@ -159,6 +245,13 @@ def test_options_kept_from_training(device, family):
         ({"max_new_tokens": -1}, "max_new_tokens: "),
         ({"seed": "a"}, "seed: "),
         ({"logprobs": 65}, "logprobs: must be None or in 0..64, got 65"),
+        ({"num_return_sequences": 0}, "num_return_sequences: must be None or an integer from 1 up, got 0"),
+        ({"max_concurrent": 1.5}, "max_concurrent: "),
+        ({"cache_memory": "1GB"}, "cache_memory: must be None or a number of bytes from 1 up, got '1GB'"),
+        ({"cache_dtype": "int8"}, "cache_dtype: must be None or 'fp8', got 'int8'"),
+        ({"logits_processor": [3]}, "logits_processor: must be functions"),
+        ({"logits_processor": [[], []]}, "logits_processor: must have a list for each of the 1 rows, got 2"),
+        ({"logits_processor": lambda ids, scores: None}, "logits_processor: must return scores of shape"),
         ({"stop_tokens": "a"}, "stop_tokens: "),
         ({"stop_strings": "a"}, "tokenizer: stop_strings need the model's, got None"),
     ],
@@ -168,15 +261,3 @@ def test_refusal(arguments, message):
         tm.generate(
             tiny_model("mixtral", max_position_embeddings=64), **{"input_ids": [[1]], "max_new_tokens": 5} | arguments
         )
-
-
-def test_chat(tmp_path, monkeypatch, capsys):
-    model, tokenizer = tiny_model("mixtral"), letters()
-    tokenizer.chat_template = "{% for message in messages %}{{ message.content }} bi {% endfor %}"
-    for part in (model, tokenizer):
-        part.save_pretrained(tmp_path)
-    monkeypatch.setattr("sys.stdin", io.StringIO("aj ak\ncl\n"))
-    main(["chat", str(tmp_path), "--device", "cpu", "--max-new-tokens", "1"])
-    first = theirs(model, [[1, 2, 16]], 1)[0]
-    second = theirs(model, [[*first, 16, 35, 16]], 1)[0]
-    assert capsys.readouterr().out.split() == [tokenizer.decode(row[-1:]) for row in (first, second)]

@@ -1,139 +1,135 @@
-"""The fused step under transformers' own `generate`."""
+"""transformers' own `generate` hands a whole call to the engine, or none of it."""
+
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from generating import packed, target
-from reference import error
+from generating import packed, with_lora
+from test_generate_options import letters
 
-from torch_marlin._generation import in_transformers
+from torch_marlin._generation import handover
 
-STATIC = {"cache_implementation": "static"}
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """Counts the fused steps. What transformers would compile runs as it is, on the CPU too."""
-    taken, run = [], in_transformers._Step.run
-
-    def is_static(self, inputs, config):
-        return any(isinstance(each, transformers.StaticCache) for each in inputs.values())
-
-    in_transformers.route_steps()
-    monkeypatch.setattr(transformers.GenerationMixin, "_valid_auto_compile_criteria", is_static)
-    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
-    monkeypatch.setattr(in_transformers._Step, "run", lambda *args: (taken.append(1), run(*args)))
-    return taken
+IDS = torch.tensor([[0, 0, 5, 6, 7], [9, 8, 7, 6, 5], [0, 0, 0, 0, 3]])
 
 
 @pytest.fixture
-def growing_steps(monkeypatch):
-    """The step that ran each token on a dynamic cache."""
-    taken, run = [], in_transformers._GrowingStep.run
-    monkeypatch.setattr(in_transformers._GrowingStep, "run", lambda *args: (taken.append(args[0]), run(*args))[1])
-    return taken
+def handed(monkeypatch):
+    calls, run = [], handover.run_fused
+    monkeypatch.setattr(handover, "run_fused", lambda *args: calls.append(run(*args)))
+    return calls
 
 
-def assert_follows_the_model(model, ids, mask=None, **options):
-    mask = torch.ones_like(ids) if mask is None else mask
-    options |= {"max_new_tokens": 6, "min_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
-    result = model.generate(input_ids=ids, attention_mask=mask, do_sample=False, pad_token_id=0, **options)
-    for row, text in enumerate(result.sequences):
-        with torch.no_grad():
-            want = model(input_ids=text[None, int((mask[row] == 0).sum()) : -1], use_cache=False).logits[0, -6:]
-        assert error(torch.stack(result.logits)[:, row], want) < 0.03
-    return result
+def call(model, ids=IDS, **options):
+    torch.manual_seed(0)
+    options = {"attention_mask": (ids != 0).long().to(model.device), "max_new_tokens": 12} | options
+    return model.generate(input_ids=ids.to(model.device), **options)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "glm4_moe"])
-def test_calls_follow_the_model_as_it_changes(device, steps, family):
-    model, results = packed(family, device, head_dim=64), []
-    for batch, length in ((2, 5), (2, 5), (2, 3), (1, 40)):
-        ids = torch.randint(1, 100, (batch, length), device=device)
-        results.append(assert_follows_the_model(model, ids, **STATIC))  # so the next cache lies elsewhere
-    model.model.norm.weight = torch.nn.Parameter(-model.model.norm.weight)
-    with torch.inference_mode():
-        assert_follows_the_model(model, ids, **STATIC)
-    assert len(steps) == 5 * 5
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"cache_implementation": "static"},
+        {"eos_token_id": list(range(1, 30))},
+        {"max_new_tokens": None, "max_length": 9},
+        {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "num_return_sequences": 2},
+        {"do_sample": True, "top_k": 0, "eos_token_id": list(range(1, 30)), "min_new_tokens": 3},
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "bad_words_ids": [[4]], "eos_token_id": 9},
+    ],
+    ids=lambda options: " ".join(options),
+)
+def test_it_gives_what_transformers_gives(handed, family, options):
+    model = packed(family, "cpu", torch.float32, num_hidden_layers=2)
+    got, draws_next = call(model, **options), torch.rand(1)
+    assert len(handed) == 1
+    assert torch.equal(got, call(model, **options, disable_compile=True)) and torch.equal(torch.rand(1), draws_next)
+    assert len(handed) == 1
 
 
-def test_the_callers_cache_goes_on(device, steps):
-    model, name = packed("qwen3_moe", device), "past_key_values"
-    cache = transformers.StaticCache(model.config, max_cache_len=40)
-    ids = torch.randint(1, 100, (1, 5), device=device)
-    for _ in range(2):
-        ids = assert_follows_the_model(model, ids, **{name: cache}).sequences
-        assert [int(layer.get_seq_length()) for layer in cache.layers] == [ids.shape[1] - 1] * len(cache.layers)
-        ids = torch.cat((ids, ids[:, :2]), 1)
-    assert len(steps) == 10
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options", [{}, {"do_sample": True, "top_k": 3, "eos_token_id": list(range(1, 9))}], ids=["greedy", "sampled"]
+)
+@torch.no_grad()
+def test_on_a_gpu_it_replays_graphs(handed, options):
+    model = packed("qwen3_moe", "cuda")
+    first, again = (call(model, **options) for _ in range(2))
+    assert torch.equal(first, again) and all(outcome.cuda_graph for outcome in handed) and len(handed) == 2
+    for row, text in zip(IDS, first, strict=True):
+        logits = model(input_ids=text[None, int((row == 0).sum()) : -1]).logits[0, 4 - text.shape[0] + 1 :].float()
+        new = text[5:]
+        is_real = torch.cat((new[:1] >= 0, new[:-1] >= 9)).cumprod(0).bool() | (not options)
+        kth = logits.topk(options.get("top_k", 1)).values[:, -1]
+        assert (logits.gather(1, new[:, None])[:, 0] > kth - 0.05)[is_real].all()
 
 
-@pytest.mark.parametrize("case", ["padding", "window", "hook", "hidden states", "compile_config"])
-def test_what_is_left_to_transformers(device, steps, case):
-    model = packed("gpt_oss" if case == "window" else "qwen3_moe", device)
-    ids = torch.randint(1, 100, (2, 5), device=device)
-    mask, options = torch.ones_like(ids), dict(STATIC)
-    if case == "padding":
-        mask[0, :2] = 0
-    elif case == "hook":
-        model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, y: 2 * y)
-    elif case == "hidden states":
-        options["output_hidden_states"] = True
-    elif case == "compile_config":
-        options["compile_config"] = transformers.CompileConfig()
-    assert_follows_the_model(model, ids, mask, **options)
-    assert not steps
+def test_stop_strings_and_a_streamer(device, handed):
+    model, tokenizer = packed("qwen3_moe", device, torch.float32 if device == "cpu" else torch.bfloat16), letters()
+    options = {"repetition_penalty": 2.0, "eos_token_id": 127, "tokenizer": tokenizer}
+    free = call(model, **options)
+    strings = [tokenizer.decode(free[0, 7:9]), tokenizer.decode(free[1, 12:14]), tokenizer.decode(free[2, 9:11])]
+    got = call(model, stop_strings=strings, **options)
+    assert got.shape[1] < free.shape[1] and torch.equal(got[1], free[1, : got.shape[1]]) and not got[0, 9:].any()
+    if device == "cpu":
+        assert torch.equal(got, call(model, stop_strings=strings, disable_compile=True, **options))
+    streamer = transformers.TextIteratorStreamer(tokenizer, skip_prompt=True)
+    got = call(model, IDS[1:2], stop_strings=strings[1:2], tokenizer=tokenizer, streamer=streamer)
+    assert "".join(streamer) == tokenizer.decode(got[0, 5:]) and len(handed) == 3
 
 
-def test_beam_search(steps):
-    model, ids = packed("qwen3_moe", "cpu", torch.float32), torch.tensor([[5, 6, 7]])
-    want, got = (model.generate(ids, max_new_tokens=6, num_beams=3, **options) for options in ({}, STATIC))
-    assert torch.equal(got, want)
+def test_an_adapter_in_training_mode(handed):
+    model = with_lora(packed("qwen3_moe", "cpu", torch.float32)).train()
+    assert torch.equal(call(model), call(model, disable_compile=True)) and len(handed) == 1 and model.training
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "glm4_moe", "olmoe", "granitemoe"])
-def test_the_cpu_takes_it_on_the_usual_cache(growing_steps, family):
-    model = packed(family, "cpu", torch.float32)
-    for batch, length in ((2, 5), (1, 1), (1, 253)):  # the last outgrows its room
-        ids = torch.randint(1, 100, (batch, length))
-        got, want = (assert_follows_the_model(model, ids, disable_compile=each) for each in (False, True))
-        assert torch.equal(got.sequences, want.sequences)
-        for mine, theirs in zip(got.past_key_values.layers, want.past_key_values.layers, strict=True):
-            torch.testing.assert_close((mine.keys, mine.values), (theirs.keys, theirs.values), atol=1e-4, rtol=1e-4)
-    assert len(growing_steps) == 3 * 5 and len(set(growing_steps)) == 4
+class Streamer(transformers.generation.BaseStreamer):
+    def put(self, value=None):
+        pass
+
+    end = put
 
 
-def test_a_dynamic_cache_is_cropped_and_goes_on_after_the_model_changed(growing_steps):
-    model, ids = packed("qwen3_moe", "cpu"), torch.randint(1, 100, (1, 5))
-    cache = transformers.DynamicCache(config=model.config)
-    ids = assert_follows_the_model(model, ids, past_key_values=cache).sequences
-    cache.crop(-2)
-    model.model.norm.weight = torch.nn.Parameter(-model.model.norm.weight)
-    with torch.inference_mode():
-        assert_follows_the_model(model, ids[:, :-2], past_key_values=cache)
-    assert cache.get_seq_length() == ids.shape[1] + 3 and len(growing_steps) == 10
+LEFT_TO_TRANSFORMERS = {
+    "a processor": lambda model: {"logits_processor": [lambda ids, scores: scores.roll(1, 1)]},
+    "a criterion": lambda model: {"stopping_criteria": [lambda ids, scores: ids[:, -1] > 90], "eos_token_id": 1},
+    "a streamer": lambda model: {"streamer": Streamer()},
+    "allowed tokens": lambda model: {"prefix_allowed_tokens_fn": lambda row, ids: [row + 1]},
+    "right padding": lambda model: {"ids": IDS.flip(1)},
+    "positions": lambda model: {"position_ids": 3 * torch.arange(5).expand(3, -1)},
+    "beams": lambda model: {"num_beams": 2},
+    "a cache": lambda model: {"past_key_values": transformers.DynamicCache(config=model.config)},
+    "a hook": lambda model: {"use_cache": bool(model.lm_head.register_forward_hook(lambda *args: -args[2]))},
+    "dropout": lambda model: {
+        "use_cache": not vars(model.train().model.layers[0].self_attn).update(attention_dropout=0.5)
+    },
+}
 
 
-@pytest.mark.parametrize("case", ["padding", "window", "hook", "hidden states", "no cache", "floats"])
-def test_what_is_left_to_transformers_on_the_cpu(growing_steps, case):
-    model = packed("gpt_oss" if case == "window" else "qwen3_moe", "cpu", torch.float32)
-    ids = torch.randint(1, 100, (2, 5))
-    mask, options = (
-        torch.ones_like(ids),
-        {"output_hidden_states": case == "hidden states", "use_cache": case != "no cache"},
-    )
-    if case == "padding":
-        mask[0, :2] = 0
-    elif case == "hook":
-        model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, y: 2 * y)
-    elif case == "floats":
-        model = transformers.AutoModelForCausalLM.from_config(target("qwen3_moe", "cpu").config).eval()
-    assert_follows_the_model(model, ids, mask, **options)
-    assert not growing_steps
+@pytest.mark.parametrize("case", LEFT_TO_TRANSFORMERS)
+def test_what_is_left_to_transformers(handed, case):
+    model = packed("qwen3_moe", "cpu", torch.float32, num_hidden_layers=1)
+    got = call(model, **LEFT_TO_TRANSFORMERS[case](model))
+    assert not handed and got.shape[0] == 3
 
 
-@pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 2}, {"prefill_chunk_size": 3}])
-def test_other_ways_to_decode_on_the_cpu(options):
-    model, ids = packed("qwen3_moe", "cpu", torch.float32), torch.tensor([[5, 6, 7, 5, 6, 9, 5]])
-    got, want = (model.generate(ids, max_new_tokens=12, disable_compile=each, **options) for each in (False, True))
-    assert torch.equal(got, want)
+def test_a_dictionary_of_outputs_is_left_to_transformers(handed):
+    result = call(packed("qwen3_moe", "cpu", num_hidden_layers=1), return_dict_in_generate=True, output_scores=True)
+    assert not handed and len(result.scores) == 12
+
+
+def test_no_class_of_transformers_changes():
+    code = """
+import sys, transformers, torch, torch_marlin as tm
+classes = (transformers.PreTrainedModel, transformers.GenerationMixin, transformers.Qwen3MoeForCausalLM)
+def methods():
+    return [{name: value for name, value in vars(each).items() if callable(value)} for each in classes]
+before = methods()
+tm.from_pretrained(sys.argv[1], progress=False).generate(torch.tensor([[1]]), max_new_tokens=2)
+assert methods() == before
+"""
+    folder = Path(__file__).parent / "data/checkpoints/qwen3moe-gptq-int4"
+    subprocess.run([sys.executable, "-c", code, folder], check=True, cwd=Path(__file__).parents[1])

@@ -1,10 +1,8 @@
 """What is launched on each GPU, without one: tiles, parameters, order and repeats."""
 
-from functools import partial
-
 import pytest
 import torch
-from generating import packed
+from generating import packed, with_lora
 from models import drafter_config
 from reference import SCHEMES, Layer, Scheme
 from samples import SAMPLES
@@ -16,12 +14,13 @@ from torch_marlin._cuda.gemm.sum_routes import sum_routes
 from torch_marlin._cuda.quantize.quantize_tokens import QuantizeTokens
 from torch_marlin._cuda.routing.routing import RoutingParams
 from torch_marlin._cuda.routing.sort_routes import sort_routes
-from torch_marlin._generation.fused.recognize import recognize
-from torch_marlin._generation.fused.target import FusedTarget
-from torch_marlin._generation.graphs import Graphs
-from torch_marlin._generation.kernels import generation_kernels
-from torch_marlin._generation.prompts import Prompts
-from torch_marlin._generation.targets import Sizes, Taps
+from torch_marlin._decoder.cache import PagedCache
+from torch_marlin._decoder.passes import Chunks, Pass, Steps
+from torch_marlin._engine.workspace import Buffers
+from torch_marlin._generation.kernels import fused_kernels
+from torch_marlin._hf.families import describe
+from torch_marlin._hf.families.parts import Parts
+from torch_marlin._hf.own_code.session import new_drafter_cache
 from torch_marlin._runtime.chain import Chain
 from torch_marlin._runtime.spec import Order
 from torch_marlin._runtime.target import target_of
@@ -289,17 +288,26 @@ def test_aligning_launches_at_most_a_block_for_each_sm():
 
 @pytest.mark.parametrize("card", ["A100", "H100"])
 @pytest.mark.parametrize(("family", "linears"), [("qwen3_moe", True), ("gpt_oss", False), ("glm4_moe", True)])
+@pytest.mark.parametrize("adapted", [False, True])
 @torch.no_grad()
-def test_generation_launches_only_what_it_has_listed(card, family, linears):
+def test_generation_launches_only_what_it_has_listed(card, family, linears, adapted):
     model = packed(family, "cpu", linears=linears, head_dim=64)
-    drafter, decoder = tm.Drafter(drafter_config("dspark")).bfloat16(), recognize(model, on_cuda=True)
-    for batch in (1, 40):
-        fused = FusedTarget(model, decoder, Sizes(batch, 1024, 4), Graphs(model.device, None), stretches_rope=False)
-        cache, ids = drafter._new_cache(batch, 1024), torch.ones(batch, 5, dtype=torch.int64)
-        taps = Taps(drafter.target_layer_ids, partial(drafter._append, cache))
+    if adapted:
+        with_lora(model)
+    drafter = tm.Drafter(drafter_config("dspark")).bfloat16()._describe(model)
+    decoder = describe(model, Parts(torch.bfloat16, new_tensor=Buffers().handing_out()))
+    angles = 16 if family == "glm4_moe" else 32
+    for rows, columns in ((1, 16), (40, 64)):
+        own = new_drafter_cache(drafter, rows, 32 * columns, torch.bfloat16, model.device)
+        tables = {state.window: own.tables[None] for state in decoder.states}
+        cache = PagedCache(decoder.states, dict.fromkeys(tables, 1), torch.bfloat16, model.device)
+        ids = torch.ones(5 * rows + 70, dtype=torch.int64)
+        steps, chunks = Steps(ids[:rows], 5), Chunks(ids[:70], ids[:70])
         with standing_in(card) as stand_in:
-            listed = generation_kernels(model, decoder, drafter, torch.bfloat16, target_of(-1))
-            fused.prefill(model, Prompts(ids, [*ids], 128), [0] * batch, 9, taps)
-            fused.step(model, ids, ids[:, 0], taps)
-            drafter._block(cache, model.lm_head.weight, ids[:, 0], ids[:, 0])
+            listed = fused_kernels(decoder, drafter, angles, torch.bfloat16, target_of(-1))
+            for count, parts in ((5 * rows, (steps, None)), (len(ids), (steps, chunks))):
+                tokens = Pass(cache, tables, torch.zeros(2, count, angles), *parts)
+                _, tapped = decoder.run(decoder.embed(ids[:count]), tokens, taps=drafter.taps)
+            drafter.append(own, tapped[:70], chunks)
+            drafter.hidden(own, ids[:rows], ids[:rows])
         assert {launch.spec for launch in stand_in.take()} <= set(listed)

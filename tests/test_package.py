@@ -1,5 +1,6 @@
 """The wheel, installed away from the checkout, and the examples."""
 
+import ast
 import os
 import re
 import shutil
@@ -90,3 +91,28 @@ def test_snippets_in_the_docs(tmp_path, monkeypatch):
 
 def test_api_reference_is_current():
     assert api_reference.PAGE.read_text() == api_reference.render(), "run python tests/api_reference.py"
+
+
+def test_layers_import_only_what_lies_below_them():
+    """The decoder and the engine know nothing of transformers, and only `integrations` assigns to another library."""
+    for path in (ROOT / "torch_marlin").rglob("*.py"):
+        tree, part = ast.parse(path.read_text()), path.relative_to(ROOT / "torch_marlin").parts
+        imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+        sources = {
+            (getattr(node, "module", None) or name.name).partition(".")[0]: node
+            for node in imports
+            for name in node.names
+        }
+        if part[0] in ("nn", "ops", "_decoder", "_engine"):
+            assert not sources.keys() & {"transformers", "peft", "_hf", "_peft", "_generation"}, path
+        if part[0] != "integrations":
+            theirs = {
+                name.asname or name.name
+                for source in ("transformers", "peft")
+                if source in sources
+                for name in sources[source].names
+            }
+            written = [
+                node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            ]
+            assert not [ast.unparse(node) for node in written if ast.unparse(node).partition(".")[0] in theirs], path

@@ -5,8 +5,9 @@ Importing registers `torch.ops.marlin.*`. It compiles nothing and touches no GPU
 
 from . import nn, ops
 from ._checkpoints.stored import read_weight
-from ._generation.drafter import Drafter
 from ._generation.generate import GenerationStats, Logprobs, generate
+from ._generation.kept import free_caches
+from ._hf.drafter.module import Drafter
 from ._hf.load import from_pretrained
 from ._hf.quantize import quantize_model
 from ._hf.save import save_pretrained
@@ -24,6 +25,7 @@ __all__ = [
     "Logprobs",
     "QuantizedWeight",
     "UnpackedWeight",
+    "free_caches",
     "from_pretrained",
     "generate",
     "load_adapter",

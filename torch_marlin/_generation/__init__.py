@@ -1,1 +1,1 @@
-"""Generation with a static cache, and the block drafter."""
+"""The way from a call of `generate` to the engine."""

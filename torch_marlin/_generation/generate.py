@@ -1,24 +1,36 @@
 """`generate`."""
 
 import math
+from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import sessions
-from .drafter import Drafter
-from .drive import Drive
-from .loop import LoopKind
-from .options import Options, Unset, check, from_generation_config, plain
+from .._engine.request import Request
+from .._engine.stop_strings import StopStrings
+from .._hf.drafter.module import Drafter
+from .._hf.families.parts import Unfit
+from .._hf.images import embed_prompts
+from .._hf.own_code.passes import keywords
+from .._hf.rotation import Rotation, position_limit
+from .._hf.trial import Fused
+from .._hf.wrappers import decoder_layers, is_from_transformers, unwrap
+from .config import config_processors, with_generation_config
+from .fused import fusing, run_fused
+from .job import Job, Outcome
+from .kept import using
+from .options import Options, Unset, check, plain
+from .outputs import Columns, logprobs_of, new_tokens
+from .own_code import run_own_code
+from .processors import Processing, Processor, is_known
 from .prompts import Prompts
-from .targets import decoder_layers, has_dynamic_rope, unwrap
 
 Numbers = float | Sequence[float] | None  # one for all prompts, or one for each
-_GREEDY, _ALL = Unset(0.0), Unset(1.0)
+_GREEDY = Unset(0.0)
+_ALL = Unset(1.0)
 
 
 @dataclass(frozen=True)
@@ -28,7 +40,7 @@ class GenerationStats:
     path: str | None = None  # "fused", or the model's own code on a "static" or a "growing" cache
     cuda_graph: bool = False  # whether the steps were replayed as one
     reason: str | None = None  # why the step is not fused, or on CUDA not a graph
-    reused_tokens: int = 0  # of the prompts, that the last call's cache held
+    reused_tokens: int = 0  # of the prompts, that another request or an earlier call had run
 
 
 class Logprobs(NamedTuple):
@@ -37,13 +49,6 @@ class Logprobs(NamedTuple):
     chosen: Tensor  # float32 [B, new tokens]
     top: Tensor  # float32 [B, new tokens, n], of the likeliest tokens, the best first
     top_ids: Tensor  # int64 [B, new tokens, n]
-
-
-class _Result(NamedTuple):
-    new: Tensor
-    logprobs: Tensor  # the chosen token's, then the best
-    logprob_ids: Tensor
-    stats: GenerationStats
 
 
 def generate(
@@ -61,6 +66,8 @@ def generate(
     presence_penalty: Numbers = None,
     frequency_penalty: Numbers = None,
     seed: int | Sequence[int] | None = None,
+    num_return_sequences: int | None = None,
+    logits_processor: Processor | Sequence[Processor] | Sequence[Sequence[Processor]] | None = None,
     use_generation_config: bool = False,
     stop_tokens: int | Sequence[int] | Sequence[Sequence[int]] | None = None,
     stop_strings: str | Sequence[str] | Sequence[Sequence[str]] | None = None,
@@ -68,6 +75,9 @@ def generate(
     pad_token_id: int | None = None,
     valid_vocab: int | None = None,
     streamer: Any = None,
+    max_concurrent: int | None = None,
+    cache_memory: float | None = None,
+    cache_dtype: str | None = None,
     reuse_cache: bool = False,
     compile: bool = True,
     logprobs: int | None = None,
@@ -77,27 +87,35 @@ def generate(
 
     From `max_new_tokens` to `stop_strings`, a number or a list of stops may be given once, or once for each prompt.
 
-    input_ids: [B, T] with an `attention_mask` of 0 at padding; a tokenizer's output; or lists of ids, which are
-        padded on the left. In a tensor without a mask, the padding token is padding unless it is a stop token.
+    input_ids: [B, T] with an `attention_mask` of 0 at padding; a tokenizer's output, or a processor's with
+        images; or lists of ids, which are padded on the left. In a tensor without a mask, the padding token is padding
+        unless it is a stop token.
     drafter: makes the steps speculative. The output's distribution stays the model's own.
     temperature: 0 is greedy. Otherwise `top_k`, `top_p` and `min_p` filter the tokens, and `seed` fixes the draws.
     repetition_penalty: as in transformers, for the tokens of the prompt and the new ones.
     presence_penalty, frequency_penalty: taken from a new token's logit once, and for each time that it came.
-    use_generation_config: takes the sampling options that are not given from the model's generation config.
+    num_return_sequences: the samples of each prompt, in neighbouring rows. They share the prompt's keys.
+    logits_processor: a list of functions (ids, scores) -> scores, which see all rows at each step as in transformers;
+        or such a list for each row of the result, which sees that row alone and unpadded.
+    use_generation_config: applies the model's generation config where the call says nothing, or refuses it by name.
     stop_tokens: a request ends after one. The default is the generation config's; [] never stops.
     stop_strings: a request ends after the token that completes one. They need the `tokenizer`.
     pad_token_id: fills the rows that end early. The default is the generation config's, or a stop token.
     valid_vocab: the number of real tokens, if the LM head has more rows. No other id is emitted.
     streamer: gets `put` with the prompt and then each few new columns, and `end`, as in transformers.
+    max_concurrent: the most requests that run at once. The others wait for a place.
+    cache_memory: the most bytes for keys and values. By default it is what the call needs, as far as that is free.
+    cache_dtype: "fp8" holds about twice as many tokens, and rounds their keys and values to 8 bits.
     reuse_cache: skips the start of a prompt that the last such call has run, as in a conversation's next turn.
     compile: where the model's own code runs in a CUDA graph, False leaves out torch.compile before the capture.
     logprobs: also return `Logprobs`, with so many of the likeliest tokens, from 0 to 64.
     return_stats: also return `GenerationStats`, last.
 
-    Caches and graphs are kept for later calls. Calls on one model take turns.
+    Caches and graphs are kept for later calls, until `free_caches`. Calls on one model take turns.
     """
     model = unwrap(model)
-    config, defaults = model.config.get_text_config(), model.generation_config
+    config = model.config.get_text_config()
+    defaults = model.generation_config
     given = {
         "max_new_tokens": max_new_tokens,
         "temperature": temperature,
@@ -110,31 +128,61 @@ def generate(
         "seed": seed,
         "stop_tokens": defaults.eos_token_id if stop_tokens is None else stop_tokens,
         "stop_strings": stop_strings,
+        "num_return_sequences": num_return_sequences,
+        "max_concurrent": max_concurrent,
+        "cache_memory": cache_memory,
+        "cache_dtype": cache_dtype,
         "logprobs": logprobs,
         "valid_vocab": _real_vocab(config) if valid_vocab is None else valid_vocab,
     }
     if use_generation_config:
-        given = from_generation_config(given, defaults)
+        given = with_generation_config(given, defaults)
     pad, masks_pad = _padding(pad_token_id, defaults, given["stop_tokens"])
     prompts = Prompts.read(input_ids, attention_mask, pad, masks_pad, len(model.get_input_embeddings().weight))
-    options = Options.read(given, len(prompts.rows), config.vocab_size)
-    _check_call(model, drafter, prompts, options, tokenizer)
+    options = Options.read(given, len(prompts.given), config.vocab_size)
+    requests = _requests(prompts, options, tokenizer)
+    _check_call(model, drafter, prompts, requests, options)
+    shared, own = _processors(logits_processor, len(requests))
+    is_foreign = not all(map(is_known, (*shared, *(processor for each in own for processor in each))))
+    if use_generation_config:
+        shared = config_processors(model, prompts.given.shape[1], max(options.max_new_tokens)) + shared
+    processing = Processing(requests, pad, shared, own) if shared or own else None
+    if processing is not None and options.max_concurrent is not None and options.max_concurrent < len(requests):
+        processing.go_by_request()
+    job = Job(
+        model,
+        drafter if processing is None else None,  # a processor cannot take a rejected draft back
+        requests,
+        options.valid_vocab,
+        options.logprobs,
+        processing,
+        observer=None if streamer is None else Columns(requests, pad, lambda columns: _put(streamer, columns)),
+        has_foreign_code=is_foreign or not (streamer is None or is_from_transformers(streamer)),
+        max_concurrent=options.max_concurrent,
+        cache_memory=options.cache_memory,
+        fp8_cache=options.fp8_cache,
+        reuses_cache=reuse_cache,
+        compiles=compile,
+    )
 
+    rows = prompts.given.repeat_interleave(options.samples, 0)
     if streamer is not None:
-        streamer.put(prompts.given)
+        streamer.put(rows)
     try:
-        drive = partial(Drive, rows=prompts.rows, options=options, pad=pad, tokenizer=tokenizer, streamer=streamer)
-        result = _run(model, drafter, prompts, options, drive, reuse_cache, compile)
+        outcome = _run(job, prompts, options.samples) if job.unfinished else None
     finally:
         if streamer is not None:
             streamer.end()
-    outputs: list[Any] = [torch.cat((prompts.given, result.new), 1).to(model.device)]
-    if logprobs is not None:
-        values, ids = result.logprobs.to(model.device), result.logprob_ids.to(model.device)
-        outputs.append(Logprobs(values[..., 0], values[..., 1:], ids[..., 1:]))
+    outputs: list[Any] = [torch.cat((rows, new_tokens(requests, pad)), 1).to(model.device)]
+    if options.logprobs is not None:
+        outputs.append(Logprobs(*(each.to(model.device) for each in logprobs_of(requests, options.logprobs))))
     if return_stats:
-        outputs.append(result.stats)
+        outputs.append(_stats(requests, outcome, drafter is not None and processing is not None))
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _put(streamer: Any, columns: Tensor) -> None:
+    streamer.put(columns)
 
 
 def _real_vocab(config: Any) -> int:
@@ -156,62 +204,95 @@ def _padding(pad_token_id: Any, defaults: Any, stop_tokens: Any) -> tuple[int, b
     return pad, pad not in (*stops, *_flat(defaults.eos_token_id))
 
 
-def _check_call(model: Any, drafter: Any, prompts: Prompts, options: Options, tokenizer: Any) -> None:
-    config = model.config.get_text_config()
-    limit = None if has_dynamic_rope(config) else getattr(config, "max_position_embeddings", None)
-    for length, count in zip(prompts.lengths, options.max_new_tokens, strict=True):
-        if limit is not None and 0 < limit < length + count:
-            raise ValueError(
-                f"input_ids: the prompt and max_new_tokens must fit the model's {limit} positions, "
-                f"got {length} + {count}"
-            )
+def _requests(prompts: Prompts, options: Options, tokenizer: Any) -> list[Request]:
     if any(options.stop_strings) and not hasattr(tokenizer, "decode"):
         raise ValueError(f"tokenizer: stop_strings need the model's, got {tokenizer!r:.80}")
+    requests: list[Request] = []
+    for prompt, (tokens, given) in enumerate(zip(prompts.rows, prompts.given, strict=True)):
+        strings = options.stop_strings[prompt]
+        for sample in range(options.samples):
+            request = Request(
+                index=len(requests),
+                tokens=array("q", tokens),
+                given=given,
+                max_new_tokens=options.max_new_tokens[prompt],
+                sampling=options.samplings[prompt],
+                seed=f"{options.seeds[prompt]} {sample}",
+                stop_tokens=frozenset(options.stop_tokens[prompt]),
+                stop_strings=StopStrings(strings, tokenizer) if strings else None,
+            )
+            requests.append(request)
+    return requests
+
+
+def _processors(given: Any, rows: int) -> tuple[list[Processor], list[list[Processor]]]:
+    """The shared ones, and those of each row."""
+    items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if items and all(isinstance(each, list | tuple) for each in items):
+        if len(items) != rows:
+            raise ValueError(f"logits_processor: must have a list for each of the {rows} rows, got {len(items)} lists")
+        if all(callable(processor) for each in items for processor in each):
+            return [], [list(each) for each in items] if any(items) else []
+    elif all(map(callable, items)):
+        return items, []
+    raise ValueError(
+        f"logits_processor: must be functions of (ids, scores), or a list of them for each row, got {given!r:.80}"
+    )
+
+
+def _check_call(model: Any, drafter: Any, prompts: Prompts, requests: list[Request], options: Options) -> None:
+    limit = position_limit(model.config.get_text_config())
+    longest = max(requests, key=lambda request: request.max_length)
+    if limit is not None and longest.max_length > limit:
+        raise ValueError(
+            f"input_ids: the prompt and max_new_tokens must fit the model's {limit} positions, "
+            f"got {longest.prompt_length} + {longest.max_new_tokens}"
+        )
+    if prompts.others and (unknown := sorted(prompts.others.keys() - keywords(model))):
+        raise ValueError(f"input_ids: must hold only text, or what the model's processor adds to it, got {unknown}")
     if drafter is not None:
         if not isinstance(drafter, Drafter):
             raise ValueError(f"drafter: must be a Drafter or None, got {type(drafter).__name__}")
         drafter._check_fits(model, len(decoder_layers(model)), options.valid_vocab)
 
 
-def _run(
-    model: Any,
-    drafter: Drafter | None,
-    prompts: Prompts,
-    options: Options,
-    new_drive: Any,
-    reuses: bool,
-    compiles: bool,
-) -> _Result:
-    rows, none = prompts.rows, prompts.given[:, :0]
-    no_logprobs = none[..., None].expand(-1, -1, 1 + (options.logprobs or 0))
-    if not any(options.max_new_tokens):
-        return _Result(none, no_logprobs.float(), no_logprobs, GenerationStats(0, math.nan))
-    total = max(map(sum, zip(prompts.lengths, options.max_new_tokens, strict=True)))
-    reach = max(prompts.lengths) + max(options.max_new_tokens)  # of a cache whose requests are in lockstep
-    with sessions.using(model, drafter) as (kept, surveys):
-        setup, kind = sessions.setup_of(model, drafter, surveys, len(rows), total, compiles), LoopKind.of(options)
-        if not kept.can_draft(model, setup):
-            drafter, setup = None, replace(setup, slots=0, drafter=None)
-        versions = [each for survey in surveys for each in survey.versions()] if reuses and not setup.hooked else None
-        session = kept.take(model, drafter, setup, kind, rows, reach, versions)
-        with sessions.running(kept, session, model, drafter):
-            loop, reused = session.loop(kind), session.take_prefixes(rows, versions)
-            loop.prefill(model, drafter, prompts, reused, options)
-            drive = new_drive(loop)
-            drive.run(partial(session.step, loop, model, drafter))
-            if versions is not None:
-                computed = zip(rows, drive.new(loop.tokens, 0, drive.computed), drive.computed, strict=True)
-                session.hold([torch.cat((row, new[:count]))[:-1] for row, new, count in computed], versions)
-        steps, accepted = loop.tally.tolist() if drafter else (int((drive.counts - 1).clamp(min=0).sum()), 0)
-        reasons = dict.fromkeys(filter(None, (session.reason, session.graphs.obstacle(kind))))
-        stats = GenerationStats(
-            steps,
-            acceptance_length=1 + accepted / steps if steps else math.nan,
-            path=session.target.path,
-            cuda_graph=session.graphs.has(kind),
-            reason="; ".join(reasons) or None,
-            reused_tokens=sum(reused),
+def _add_images(job: Job, fused: Fused | str, prompts: Prompts, samples: int) -> None:
+    try:
+        if isinstance(fused, str):
+            raise Unfit(fused)
+        embedded = embed_prompts(
+            job.model, Rotation(job.model, fused.angles), prompts.given, prompts.mask, prompts.others
         )
-        if options.logprobs is None:
-            return _Result(drive.tokens(), no_logprobs, no_logprobs, stats)
-        return _Result(drive.tokens(), drive.new(loop.logprobs, 0), drive.new(loop.logprob_ids, 0), stats)
+    except Unfit as reason:
+        raise ValueError(
+            f"input_ids: must hold only text for this model, since {reason}; got also {sorted(prompts.others)}. "
+            "The model's own generate takes them"
+        ) from None
+    for request in job.requests:
+        request.inputs = embedded[request.index // samples]
+
+
+def _run(job: Job, prompts: Prompts, samples: int) -> Outcome:
+    with using(job.model, job.drafter) as (kept, prints):
+        fused = fusing(job.model, job.drafter, kept, prints)
+        if prompts.others:
+            _add_images(job, fused, prompts, samples)
+        if isinstance(fused, str):
+            return run_own_code(job, fused, kept, prints)
+        return run_fused(job, fused, kept, prints)
+
+
+def _stats(requests: list[Request], outcome: Outcome | None, dropped_drafter: bool) -> GenerationStats:
+    if outcome is None:
+        return GenerationStats(0, math.nan)
+    steps = sum(request.steps for request in requests)
+    accepted = sum(request.accepted_drafts for request in requests)
+    reasons = [*outcome.reasons, "logits processors take no drafts" if dropped_drafter else None]
+    return GenerationStats(
+        steps,
+        acceptance_length=1 + accepted / steps if steps else math.nan,
+        path=outcome.path,
+        cuda_graph=outcome.cuda_graph,
+        reason="; ".join(dict.fromkeys(filter(None, reasons))) or None,
+        reused_tokens=sum(request.reused_tokens for request in requests),
+    )

@@ -4,25 +4,34 @@ from typing import Any
 
 import torch
 
-from .._cuda.sampling.summarize_rows import SummarizeRows
-from .._cuda.sampling.topk_lse import TopkLse
-from .._cuda.sampling.verify_greedy import VerifyGreedy
-from .._cuda.sampling.verify_sampling import VerifySampling
+from .._cuda.low_rank.add_low_rank import AddLowRank
+from .._decoder.blocks import Build
+from .._decoder.decoder import Decoder
+from .._decoder.products import module_kernels
+from .._engine.drafters import Proposer
+from .._engine.sampler import SAMPLER_KERNELS
 from .._runtime.spec import Spec
 from .._runtime.target import Target
-from .._warm_up import kernels_of
-from .drafter import Drafter
-from .fused.layers import Decoder, decoder_kernels
+from ..nn._low_rank import low_rank_kernels, takes_low_rank
 
 
-def generation_kernels(
-    model: Any, decoder: Decoder | None, drafter: Drafter | None, dtype: torch.dtype, target: Target
+def fused_kernels(
+    decoder: Decoder, drafter: Proposer | None, angles: int, dtype: torch.dtype, target: Target, fp8_cache: bool = False
 ) -> list[Spec]:
-    """decoder: for the fused step."""
-    if decoder is None:
-        needed = [spec for module in model.modules() for spec in kernels_of(module, dtype, target)]
-    else:
-        needed = decoder_kernels(model, decoder, dtype, target, 1 if drafter is None else drafter.slots + 1)
-    if drafter is not None:
-        needed += drafter._kernels(model, dtype, target)
-    return list(dict.fromkeys([*needed, SummarizeRows(), TopkLse(), VerifyGreedy(), VerifySampling()]))
+    build = Build(dtype, target, angles, (1 if drafter is None else drafter.draft_tokens + 1,), fp8_cache)
+    return _with_the_rest(decoder.kernels(build), drafter, build)
+
+
+def own_code_kernels(model: Any, drafter: Proposer | None, dtype: torch.dtype, target: Target) -> list[Spec]:
+    return _with_the_rest(module_kernels(model, dtype, target), drafter, Build(dtype, target, 0, ()))
+
+
+def adapter_kernels(model: Any, dtype: torch.dtype, target: Target) -> list[Spec]:
+    """Those that any LoRA adapter would add."""
+    layers = (module for module in model.modules() if takes_low_rank(module))
+    dense = [AddLowRank.of(dtype, normed) for normed in (False, True)]
+    return [*dense, *(spec for layer in layers for spec in low_rank_kernels(layer, dtype, target))]
+
+
+def _with_the_rest(specs: list[Spec], drafter: Proposer | None, build: Build) -> list[Spec]:
+    return list(dict.fromkeys([*specs, *(drafter.kernels(build) if drafter else ()), *SAMPLER_KERNELS]))

@@ -5,6 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
+from .._engine.request import Sampling
 from ..meta.speculative import MAX_CANDIDATES
 
 
@@ -66,33 +69,38 @@ def _lists_for_each(name: str, value: Any, batch: int, kind: type) -> list[list[
     return lists
 
 
-def from_generation_config(given: dict[str, Any], config: Any) -> dict[str, Any]:
-    """Fills in what the call left out."""
-    names = ["repetition_penalty", "stop_strings"]
-    samples = config.do_sample if isinstance(given["temperature"], Unset) else True
-    if samples:
-        names += ["temperature", "top_k", "top_p", "min_p"]
-    found = {name: getattr(config, name, None) for name in names}
-    if samples and found["temperature"] is None:
-        found["temperature"] = 1.0
-    return given | {name: found[name] for name in names if given[name] is None or isinstance(given[name], Unset)}
+def _optional_count(name: str, value: Any) -> Any:
+    return check(name, value, "None or an integer from 1 up", lambda n: n is None or (_is_integer(n) and n >= 1))
+
+
+def _seeds(seed: Any, batch: int) -> list[str]:
+    """Those of each prompt's random numbers. With one for each prompt, a prompt's place plays no part."""
+
+    def is_seed(seed: Any) -> bool:
+        seeds = seed if isinstance(seed, list) and len(seed) == batch else [seed]
+        return seed is None or all(_is_integer(each) and -(2**63) <= each < 2**64 for each in seeds)
+
+    seed = check("seed", seed, "None, a 64-bit integer, or one for each prompt", is_seed)
+    if isinstance(seed, list):
+        return [f"{each} 0" for each in seed]
+    return [f"{seed} {index}" for index in range(batch)]
 
 
 @dataclass(frozen=True)
 class Options:
+    """The lists have an entry for each prompt."""
+
     max_new_tokens: list[int]
-    temperature: list[float]  # 0 is greedy
-    top_k: list[int]  # 0 keeps all
-    top_p: list[float]
-    min_p: list[float]
-    repetition_penalty: list[float]
-    presence_penalty: list[float]
-    frequency_penalty: list[float]
+    samplings: list[Sampling]
     stop_tokens: list[list[int]]
     stop_strings: list[list[str]]
-    seed: int | list[int] | None
+    seeds: list[str]
+    samples: int  # of each prompt
     logprobs: int | None
     valid_vocab: int
+    max_concurrent: int | None
+    cache_memory: int | None
+    fp8_cache: bool
 
     @staticmethod
     def read(given: dict[str, Any], batch: int, vocab_size: int) -> "Options":
@@ -100,18 +108,30 @@ class Options:
             "valid_vocab", given["valid_vocab"], f"in 1..{vocab_size}", lambda n: _is_integer(n) and 0 < n <= vocab_size
         )
         most = min(MAX_CANDIDATES, vocab)
-
-        def is_seed(seed: Any) -> bool:
-            seeds = seed if isinstance(seed, list) and len(seed) == batch else [seed]
-            return seed is None or all(_is_integer(each) and -(2**63) <= each < 2**64 for each in seeds)
-
         numbers = {name: _for_each(name, given[name], batch) for name in _RULES}
         numbers["temperature"] = [each if each >= 2.0**-126 else 0.0 for each in numbers["temperature"]]
+        seed = given["seed"]
+        if seed is None and any(numbers["temperature"]):
+            seed = int(torch.randint(1 << 62, (), device="cpu"))
+        memory = check(
+            "cache_memory",
+            given["cache_memory"],
+            "None or a number of bytes from 1 up",
+            lambda size: size is None or (_is_finite(size) and size >= 1),
+        )
+        cache_dtype = check(
+            "cache_dtype",
+            given["cache_dtype"],
+            "None or 'fp8'",
+            lambda kind: kind in (None, "fp8", torch.float8_e4m3fn),
+        )
         return Options(
-            **numbers,
+            max_new_tokens=numbers["max_new_tokens"],
+            samplings=list(map(Sampling, *(numbers[name] for name in Sampling._fields))),
             stop_tokens=_lists_for_each("stop_tokens", given["stop_tokens"], batch, int),
             stop_strings=_lists_for_each("stop_strings", given["stop_strings"], batch, str),
-            seed=check("seed", given["seed"], "None, a 64-bit integer, or one for each prompt", is_seed),
+            seeds=_seeds(seed, batch),
+            samples=_optional_count("num_return_sequences", given["num_return_sequences"]) or 1,
             logprobs=check(
                 "logprobs",
                 given["logprobs"],
@@ -119,4 +139,7 @@ class Options:
                 lambda n: n is None or (_is_integer(n) and 0 <= n <= most),
             ),
             valid_vocab=vocab,
+            max_concurrent=_optional_count("max_concurrent", given["max_concurrent"]),
+            cache_memory=None if memory is None else int(memory),
+            fp8_cache=cache_dtype is not None,
         )

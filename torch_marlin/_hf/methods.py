@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from .._generation.in_transformers import route_steps
+from .._generation.handover import hand_over
 from .._peft.hook import attach_to_peft
 from ..nn import Experts, Linear
 from .prediction_layers import prediction_layers_of
@@ -43,6 +43,22 @@ class PackedModel(PreTrainedModel):
         dequantize(self, dtype)
         attach_methods_and_peft(self)  # again, if it has prediction layers to save
         return self
+
+    def _sample(
+        self,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **arguments: Any,
+    ) -> Any:
+        """The loop of transformers' `generate`, for greedy and sampled calls."""
+        loop = (input_ids, logits_processor, stopping_criteria, generation_config)
+        if not synced_gpus and (tokens := hand_over(self, *loop, streamer, arguments)) is not None:
+            return tokens
+        return super()._sample(*loop, synced_gpus=synced_gpus, streamer=streamer, **arguments)
 
     def _get_candidate_generator(self, generation_config: Any, *args: Any, **options: Any) -> Any:
         model = with_readable_prediction_layers(self) if generation_config.use_mtp else self
@@ -108,7 +124,6 @@ def _living_models() -> list[Any]:
 @functools.cache
 def _prepare_process() -> None:
     torch.nn.modules.module.register_module_module_registration_hook(_on_attaching)
-    route_steps()
     attach_to_peft()
 
 

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import ops
-from .._cuda.routing.fused_router import router_kernels
-from .._cuda.routing.topk_route import RuleParams
+from .._decoder.blocks import Router
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from ..meta.checks import HALF_DTYPES, activation_dtypes
@@ -34,26 +32,11 @@ class Rule:
     # For each of the module's results: which it is, and whether it is float32 in a 16-bit model.
     results: tuple[tuple[str, bool], ...] = ()
 
-    def route(self, router: Any, x: Tensor, gain: float = 1.0, **options: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """`ops.fused_router` on the router's tensors."""
-        return ops.fused_router(
-            x,
-            router.weight,
-            self.top_k,
-            router._parameters.get("bias", router._buffers.get("bias")),
-            scoring=self.scoring,
-            renormalize=self.renormalize,
-            correction_bias=router._buffers.get(_CORRECTION, router._parameters.get(_CORRECTION)),
-            groups=self.groups,
-            kept_groups=self.kept_groups,
-            scale=self.scale * gain,
-            float32_logits=self.float32_logits,
-            **options,
-        )
-
-    def kernels(self, router: Any, dtype: torch.dtype, target: Target, normed: bool) -> list[Spec]:
-        choice = (self.top_k, self.scoring, self.renormalize, self.groups, self.kept_groups)
-        return router_kernels(target, dtype, router.weight, RuleParams.of(len(router.weight), *choice), normed)
+    def of(self, module: Any) -> Router:
+        """The rule on a router's tensors."""
+        tensors = module._parameters | module._buffers
+        choice = (self.scoring, self.renormalize, self.groups, self.kept_groups, self.scale, self.float32_logits)
+        return Router(tensors["weight"], self.top_k, tensors.get("bias"), tensors.get(_CORRECTION), *choice)
 
 
 def _settings(router: torch.nn.Module) -> tuple[tuple[str, Any], ...]:
@@ -89,7 +72,7 @@ def _try(router: torch.nn.Module) -> Rule | None:
     want = torch.zeros_like(logits).scatter(1, named["ids"], named["weights"])
     for rule in _candidates(copy, named["ids"].shape[1]):
         try:
-            ids, weights, _, _ = rule.route(copy, x)
+            ids, weights, _, _ = rule.of(copy).route(x)
         except ValueError:  # a combination that the op does not have
             continue
         if wrong_rows(torch.zeros_like(logits).scatter(1, ids.long(), weights), want) <= 1:  # one may be a near-tie
@@ -145,7 +128,7 @@ class FusedRouting(Swapped):
         if args or kwargs or not self._fuses(hidden_states):
             return super().forward(hidden_states, *args, **kwargs)  # type: ignore[misc]
         x, rule = hidden_states.reshape(-1, hidden_states.shape[-1]), self._marlin[0]
-        ids, weights, logits, _ = rule.route(self, x, ids_dtype=torch.int64)
+        ids, weights, logits, _ = rule.of(self).route(x, ids_dtype=torch.int64)
         floats = {"weights": weights, "logits": logits}
         return tuple(
             ids if name == "ids" else floats[name].to(torch.float32 if is_wide else x.dtype)
@@ -154,4 +137,4 @@ class FusedRouting(Swapped):
 
     def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
         fuses = self._marlin is not None and dtype in HALF_DTYPES and op_takes(self, dtype)
-        return self._marlin[0].kernels(self, dtype, target, normed=False) if fuses else []
+        return self._marlin[0].of(self).kernels(dtype, target, normed=False) if fuses else []

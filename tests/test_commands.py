@@ -1,0 +1,124 @@
+"""`chat` at a terminal, and `serve` under an OpenAI client."""
+
+import io
+import os
+import select
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from generating import theirs
+from models import tiny_model
+from test_generate_options import letters
+
+import torch_marlin as tm
+from torch_marlin.__main__ import main
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model, tokenizer = tiny_model("mixtral", num_hidden_layers=1), letters()
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }} bi {% endfor %}"
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path)
+    return model, tokenizer
+
+
+def test_chat_keeps_the_conversation(saved, tmp_path, monkeypatch, capsys):
+    model, tokenizer = saved
+    monkeypatch.setattr("sys.stdin", io.StringIO("aj ak\ncl\n"))
+    main(["chat", str(tmp_path), "--device", "cpu", "--max-new-tokens", "1"])
+    first = theirs(model, [[1, 2, 16]], 1)[0]
+    second = theirs(model, [[*first, 16, 35, 16]], 1)[0]
+    assert capsys.readouterr().out.split() == [tokenizer.decode(row[-1:]) for row in (first, second)]
+
+
+def test_chat_ends_at_the_tokenizers_end_of_turn(saved, tmp_path, monkeypatch, capsys):
+    model, tokenizer = saved
+    answer = theirs(model, [[1, 2, 16]], 9)[0][3:]
+    end = next(at for at, token in enumerate(answer) if token != answer[0])
+    tokenizer.eos_token = tokenizer.decode(answer[end])
+    tokenizer.save_pretrained(tmp_path)
+    monkeypatch.setattr("sys.stdin", io.StringIO("aj ak\n"))
+    main(["chat", str(tmp_path), "--device", "cpu", "--max-new-tokens", "9"])
+    assert capsys.readouterr().out.strip() == tokenizer.decode(answer[:end])
+
+
+def test_a_terminal_edits_lines_and_takes_a_paste_whole():
+    pty = pytest.importorskip("pty")
+    pytest.importorskip("prompt_toolkit")
+    code = "import sys; from torch_marlin._commands.chat import *; from torch_marlin._commands import chat\n"
+    code += "print(repr(list(chat._questions(chat._line_reader()))), file=sys.stderr)"
+    terminal, its_end = pty.openpty()
+    options = {"stdin": its_end, "stdout": its_end, "stderr": subprocess.PIPE, "cwd": ROOT}
+    child = subprocess.Popen(
+        [sys.executable, "-W", "ignore", "-c", code], env=os.environ | {"TERM": "xterm"}, **options
+    )
+    messages = ["one\n\ntwo", "x" * 6000, "abc"]
+    try:
+        for typed in (*(f"\x1b[200~{text}\x1b[201~\r" for text in messages[:2]), "ac\x1b[Db\r", "\r"):
+            shown = b""
+            while b"\x1b[?2004h" not in shown:  # each prompt asks for bracketed paste
+                assert select.select([terminal], [], [], 60)[0]
+                shown += os.read(terminal, 1 << 16)
+            for start in range(0, len(typed), 500):
+                os.write(terminal, typed[start : start + 500].encode())
+                while start + 500 < len(typed) and select.select([terminal], [], [], 0.02)[0]:
+                    os.read(terminal, 1 << 16)
+        assert child.communicate(timeout=60)[1].decode().splitlines()[-1] == repr(messages)
+    finally:
+        child.kill()
+
+
+def test_an_openai_client_gets_the_engines_tokens(saved, tmp_path):
+    openai = pytest.importorskip("openai")
+    pytest.importorskip("fastapi")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [
+        sys.executable,
+        "-m",
+        "torch_marlin",
+        "serve",
+        tmp_path,
+        "--format",
+        "int4",
+        "--port",
+        str(port),
+        "--device",
+        "cpu",
+    ]
+    server = subprocess.Popen(command, cwd=ROOT, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    try:
+        model = tm.from_pretrained(tmp_path, format="int4", progress=False)
+        want = saved[1].decode(tm.generate(model, [[1, 2, 16]], 12)[0, 3:])
+        assert want != saved[1].decode(saved[0].generate(torch.tensor([[1, 2, 16]]), max_new_tokens=12)[0, 3:])
+        for _ in range(600):
+            with socket.socket() as probe:
+                if server.poll() is not None or not probe.connect_ex(("127.0.0.1", port)):
+                    break
+            time.sleep(0.2)
+        client = openai.OpenAI(
+            base_url=f"http://127.0.0.1:{port}/v1",
+            api_key="none",
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+        request = {
+            "model": str(tmp_path),
+            "messages": [{"role": "user", "content": "aj ak"}],
+            "max_tokens": 12,
+            "temperature": 0,
+        }
+        assert client.chat.completions.create(**request).choices[0].message.content == want
+        chunks = client.chat.completions.create(**request, stream=True)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices) == want
+    finally:
+        server.terminate()
+        server.wait(30)

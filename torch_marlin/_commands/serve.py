@@ -1,0 +1,24 @@
+"""`python -m torch_marlin serve`."""
+
+import argparse
+
+from .._hf.tokenizer import load_tokenizer
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_serve, server_options=[])
+    parser.epilog = "Any other option is that of `transformers serve`, such as --device, --dtype or --reasoning."
+    parser.add_argument("model", help="a checkpoint's folder or Hub name")
+    parser.add_argument("--format", help="quantizes a float checkpoint while it loads: int4, int8, fp8, ...")
+    parser.add_argument("--linears", action="store_true", help="with --format: attention's linear layers too")
+    parser.add_argument("--host", default="127.0.0.1", help="the server asks for no key, so by default it is loopback")
+    parser.add_argument("--port", type=int, default=8000)
+
+
+def _serve(args: argparse.Namespace) -> None:
+    name, _, revision = args.model.partition("@")
+    load_tokenizer(name, revision=revision or None)  # for its error, which names the cause
+    from ..integrations._server import serve
+
+    options = ["--host", args.host, "--port", str(args.port), *args.server_options]
+    serve([args.model, *options], {"format": args.format, "linears": args.linears})

@@ -1,0 +1,1 @@
+"""A model as typed blocks on the public ops, and its cache in pages. It knows nothing of transformers."""

@@ -1,0 +1,88 @@
+"""A whole decoder."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._runtime.spec import Spec
+from .blocks import Block, Build, Mixer
+from .cache import KeyShape
+from .passes import Pass
+from .products import Norm, Projection, product_kernels, project
+
+
+@dataclass(slots=True)
+class Layer:
+    mixer: Mixer
+    feed_forward: Block
+
+    def run(self, x: Tensor, tokens: Pass) -> Tensor:
+        x = self.mixer.run(x, x, tokens)
+        return self.feed_forward.run(x, x, tokens)
+
+    def kernels(self, build: Build) -> list[Spec]:
+        return [*self.feed_forward.kernels(build), *self.mixer.kernels(build)]
+
+
+class Addition(NamedTuple):
+    """What a vision tower adds to some tokens after a layer."""
+
+    tokens: Tensor
+    values: Tensor
+
+
+@dataclass(slots=True)
+class Decoder:
+    embedding: Callable[[Tensor], Tensor]
+    layers: Sequence[Layer]
+    norm: Norm
+    head: Projection
+    embedding_scale: float = 1.0
+    logits_divisor: float = 1.0
+    # They bring the model's adapters into the form that the blocks read, and run before each call.
+    preparations: Sequence[Callable[[], None]] = ()
+    calls_modules: bool = True  # so that a step may do anything, such as wait for the device
+
+    @property
+    def states(self) -> list[KeyShape]:
+        return [layer.mixer.state for layer in self.layers]
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.scale_embeddings(self.embedding(ids))
+
+    def scale_embeddings(self, x: Tensor) -> Tensor:
+        return x if self.embedding_scale == 1 else x * self.embedding_scale
+
+    def run(
+        self,
+        x: Tensor,
+        tokens: Pass,
+        wanted: Tensor | None = None,
+        taps: Collection[int] = (),
+        additions: Mapping[int, Addition] | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the logits of the `wanted` tokens, or of all; and the residual stream after the layers in `taps`."""
+        tapped = [x] if -1 in taps else []
+        for index, layer in enumerate(self.layers):
+            addition = additions.get(index) if additions else None
+            x = layer.mixer.run(x, x, tokens)
+            if wanted is not None and layer is self.layers[-1] and index not in taps and addition is None:
+                x = x[wanted]
+                wanted = None
+            x = layer.feed_forward.run(x, x, tokens)
+            if index in taps:
+                tapped.append(x)
+            if addition is not None:
+                x = x.index_add(0, addition.tokens, addition.values)
+        return self.logits(x if wanted is None else x[wanted]), torch.cat(tapped, 1) if tapped else None
+
+    def logits(self, x: Tensor) -> Tensor:
+        logits = project(self.head, x, self.norm)
+        return logits if self.logits_divisor == 1 else logits / self.logits_divisor
+
+    def kernels(self, build: Build) -> list[Spec]:
+        specs = [spec for layer in self.layers for spec in layer.kernels(build)]
+        return specs + product_kernels([self.head], self.norm, build.dtype, build.target)

@@ -1,0 +1,218 @@
+"""Runs a job on our own decoder and scheduler."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._decoder.cache import FP8, Window
+from .._decoder.decoder import Decoder
+from .._decoder.sizes import bucket, power_of_two, row_bucket
+from .._engine import loop
+from .._engine.drafters import Proposer
+from .._engine.pages import PagePool
+from .._engine.request import PromptInputs
+from .._engine.runner import PagedRunner, positions_bucket
+from .._engine.scheduler import Limits, Scheduler, Seat
+from .._engine.sizing import CacheTooSmall, fitted_pages, free_memory, nbytes_of, wanted_pages
+from .._engine.workspace import Buffers, Layout, Sizes, Workspace
+from .._hf.families import describe
+from .._hf.families.parts import Parts
+from .._hf.fingerprint import Fingerprint, checksum
+from .._hf.own_code.attention import has_foreign_attention
+from .._hf.rotation import Rotation
+from .._hf.trial import Fused, try_fusing
+from .._runtime import driver
+from .._runtime.target import target_of
+from ..meta.attention import MAX_NEW_TOKENS
+from .job import Job, Outcome
+from .kept import ModelCache
+from .kernels import fused_kernels
+from .watch import Watch
+
+_PASS_ELEMENTS = 1 << 27  # in a pass's widest activation
+_CPU_PASS_TOKENS = 2048
+_MIXED_TOKENS = 1024  # up to here a step is bound by reading the experts, so prompts ride along for little
+_LOGITS_ELEMENTS = 1 << 26  # of a step, by default
+_MAX_DEFAULT_ROWS = 1024
+_LEAST_PAGES = 128  # so that short calls all fit one workspace
+_SMALL_BYTES = 1 << 30
+
+
+def fusing(model: Any, drafter: Any, kept: ModelCache, prints: list[Fingerprint]) -> Fused | str:
+    """What the trial has found, or why this call cannot be fused."""
+    if hooked := next((each.hooked for each in prints if each.hooked), None):
+        return f"a {hooked} has a hook"
+    if torch.is_autocast_enabled(model.device.type):
+        return "autocast is on"
+    if has_foreign_attention(model):
+        return "its attention function is not transformers' own"
+    if drafter is not None and drafter.slots >= MAX_NEW_TOKENS:
+        return f"the drafter has more than {MAX_NEW_TOKENS - 1} slots"
+    if kept.fused is None:
+        kept.fused = try_fusing(model, model.device.type == "cuda")
+    return kept.fused
+
+
+class Described:
+    """A model as the engine asks for it, for one call."""
+
+    def __init__(self, job: Job, fused: Fused) -> None:
+        self._model = job.model
+        self._fused = fused
+        self._longest = max(request.max_length for request in job.requests)
+        self.drafter: Proposer | None = None if job.drafter is None else job.drafter._describe(job.model)
+        self.rotation = Rotation(job.model, fused.angles)
+        self.has_constant_angles = self.rotation.fixed_length is None
+        self.buffers = Buffers()
+        table = job.model.get_input_embeddings().weight
+        self.layout = Layout(
+            states=fused.states,
+            drafter_states=tuple(self.drafter.states) if self.drafter else (),
+            draft_tokens=self.drafter.draft_tokens if self.drafter else 0,
+            angles=fused.angles,
+            dtype=table.dtype,
+            cache_dtype=FP8 if job.fp8_cache else table.dtype,
+            device=table.device,
+        )
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return describe(self._model, Parts(self.layout.dtype, self._fused.called_layers, self.buffers.handing_out()))
+
+    def fill_angles(self, table: Tensor) -> None:
+        self.rotation.fill(table, min(self._longest, table.shape[1]))
+
+    def load_kernels(self) -> None:
+        layout = self.layout
+        if layout.device.type == "cuda":
+            target = target_of(layout.device.index)
+            specs = fused_kernels(
+                self.decoder, self.drafter, layout.angles, layout.dtype, target, layout.cache_dtype == FP8
+            )
+            driver.load(specs, layout.device.index)
+
+
+def _give_long_prompts_their_angles(job: Job, rotation: Rotation) -> None:
+    if rotation.fixed_length is None:
+        return
+    by_length: dict[int, PromptInputs] = {}
+    for request in job.unfinished:
+        length = request.prompt_length
+        if length > rotation.fixed_length:
+            if length not in by_length:
+                by_length[length] = PromptInputs(str(length).encode(), rotation.of_prompt(length))
+            request.inputs = by_length[length]
+
+
+def _limits(job: Job, model: Described, widest: int) -> Limits:
+    layout = model.layout
+    if model.drafter is not None:
+        widest = max(widest, len(model.drafter.taps) * job.model.get_input_embeddings().weight.shape[1])
+    rows = job.rows(min(_MAX_DEFAULT_ROWS, max(8, _LOGITS_ELEMENTS // (job.valid_vocab * (layout.draft_tokens + 1)))))
+    puts_prompts_first = model.drafter is not None or (job.processing is not None and job.processing.needs_all_requests)
+    fixed = model.rotation.fixed_length
+    stretches = fixed is not None and any(request.max_length - 1 > fixed for request in job.requests)
+    return Limits(
+        rows=rows,
+        draft_tokens=layout.draft_tokens,
+        pass_tokens=max(1, _PASS_ELEMENTS // widest) if layout.device.type == "cuda" else _CPU_PASS_TOKENS,
+        mixed_tokens=0 if puts_prompts_first else _MIXED_TOKENS,
+        shares_pages=job.reuses_cache or len(job.requests) > 1,
+        keeps_pages=job.reuses_cache and not stretches,
+    )
+
+
+def _workspace(
+    job: Job, model: Described, kept: ModelCache, drafter_print: Any, seats: list[Seat], limits: Limits
+) -> tuple[Workspace, dict[Window, int]]:
+    """Takes the kept one if it serves, and returns the pages that this call may use. They depend on no earlier call."""
+    layout = model.layout
+    page_bytes = layout.page_bytes()
+    wanted = wanted_pages(seats, list(page_bytes), limits)
+    old = kept.workspace[0] if kept.workspace and kept.workspace[1] == drafter_print else None
+    if old is not None and old.layout != layout:
+        old = None
+    budget = job.cache_memory
+    if budget is None:
+        is_enough = old is not None and old.sizes.covers(Sizes(0, 0, wanted))
+        budget = old.cache_bytes if old is not None and is_enough else free_memory(layout.device, kept.nbytes)
+    together = job.processing is not None and job.processing.needs_all_requests
+    pages = fitted_pages(wanted, seats, page_bytes, limits, budget, together)
+    positions = positions_bucket(max(seat.request.max_length for seat in seats) + layout.draft_tokens)
+    needed = Sizes(power_of_two(row_bucket(limits.rows)), positions, pages)
+    most_bytes = min(budget, max(_SMALL_BYTES, 4 * nbytes_of(pages, page_bytes)))
+    kept.free()  # one that an error interrupts is not kept
+    if (
+        old is not None
+        and old.sizes.covers(needed)
+        and (old.cache_bytes <= most_bytes or old.kept_pools)
+        and old.cache_bytes <= budget
+    ):
+        model.buffers = old.buffers
+        return old, pages
+    if old is not None and old.nbytes <= _SMALL_BYTES:  # so that calls of two kinds do not make it anew in turns
+        needed = Sizes(max(needed.rows, old.sizes.rows), max(positions, old.sizes.positions), pages)
+    del old
+    growth = 2 if job.reuses_cache else 1  # for the turns to come
+    roomy = {window: max(_LEAST_PAGES, bucket(growth * count, 1)) for window, count in pages.items()}
+    if nbytes_of(roomy, page_bytes) <= budget:
+        needed = needed._replace(pages=roomy)
+    if job.reuses_cache:
+        needed = needed._replace(positions=max(needed.positions, positions_bucket(2 * positions)))
+    space = Workspace(layout, needed)
+    model.buffers = space.buffers
+    model.load_kernels()
+    return space, pages
+
+
+def run_fused(job: Job, fused: Fused, kept: ModelCache, prints: list[Fingerprint]) -> Outcome:
+    model = Described(job, fused)
+    if job.fp8_cache and model.layout.device.type == "cuda":
+        target_of(model.layout.device.index).require_fp8("cache_dtype")
+    _give_long_prompts_their_angles(job, model.rotation)
+    drafter_print = prints[1].value if job.drafter is not None else None
+    seats = [Seat(request, list(model.layout.page_bytes())) for request in job.unfinished]
+    try:
+        limits = _limits(job, model, fused.widest)
+        space, pages = _workspace(job, model, kept, drafter_print, seats, limits)
+    except CacheTooSmall:
+        if job.processing is None or not job.processing.go_by_request():
+            raise
+        limits = _limits(job, model, fused.widest)
+        space, pages = _workspace(job, model, kept, drafter_print, seats, limits)
+
+    weights = checksum(prints) if limits.keeps_pages else 0
+    if limits.keeps_pages and space.kept_pools is not None and space.kept_pools[1] == weights:
+        pools = space.kept_pools[0]
+    else:
+        counts = space.sizes.pages if limits.keeps_pages else pages
+        pools = {window: PagePool(count) for window, count in counts.items()}
+    space.kept_pools = (pools, weights) if limits.keeps_pages else None
+    together = job.processing is not None and job.processing.needs_all_requests
+    runner = PagedRunner(model, space, Scheduler(seats, pools, limits), job.kind(), together)
+
+    def go_on(changed: list[Fingerprint]) -> None:
+        kept.follow(job.model, changed[0])
+        verdict = fusing(job.model, job.drafter, kept, changed)
+        new = None if isinstance(verdict, str) else Described(job, verdict)
+        if new is None or new.layout != space.layout:
+            reason = verdict if isinstance(verdict, str) else "its dtype, device or heads are others"
+            raise RuntimeError(
+                f"model: must stay one that the fused path can run until the call ends, but now {reason}"
+            )
+        runner.go_on_with(new)
+
+    watch = Watch(job, prints, go_on)
+    loop.run(
+        runner,
+        space.layout.device.type == "cuda",
+        job.processing,
+        job.observer,
+        watch if job.has_foreign_code else None,
+    )
+    space.replays.end_call()
+    if not watch.has_seen_a_change:
+        kept.workspace = (space, drafter_print)
+    return Outcome("fused", runner.is_graph, [runner.obstacle])

@@ -1,0 +1,185 @@
+"""Takes a call of transformers' `generate` over, whole, where the engine gives what transformers' own loop would.
+
+transformers has read and checked the arguments by then, and made its processors and stopping criteria. The engine calls
+those, and draws as transformers does, so the same seed gives the same tokens.
+"""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._engine.request import Request
+from .._engine.sizing import CacheTooSmall
+from .._hf.experts import require_transformers
+from .._hf.families.parts import Unfit
+from .._hf.fingerprint import Fingerprint
+from .._hf.images import embed_prompts
+from .._hf.rotation import Rotation, fixed_rope_length
+from .._hf.wrappers import is_from_transformers
+from .fused import fusing, run_fused
+from .job import Job
+from .kept import SeveralDevices, using
+from .outputs import Columns, new_tokens
+from .processors import Processing, is_known
+
+_LOOP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
+_PLAIN_ARGUMENTS = (
+    "attention_mask",
+    "position_ids",
+    "use_cache",
+    "logits_to_keep",
+    "cache",
+    "past_key_values",
+    "tokenizer",
+)
+_IMAGE_ARGUMENTS = (
+    "pixel_values",
+    "image_grid",
+    "video_grid",
+    "mm_encoder_outputs",
+    "mm_token_type_ids",
+    "num_local_patches",
+)
+_ASKS_FOR_MORE = ("return_dict_in_generate", "disable_compile", "compile_config", "is_assistant")
+_MAX_KEPT_BYTES = 1 << 30  # whoever calls transformers' method does not expect a cache to stay
+
+
+def _draw(ids: Tensor, scores: Tensor) -> Tensor:
+    """As a last processor, it leaves only the token that transformers would draw."""
+    drawn = torch.multinomial(scores.softmax(-1), num_samples=1)
+    return torch.full_like(scores, -torch.inf).scatter_(1, drawn, 0.0)
+
+
+def _acts_in_training(found: Fingerprint) -> bool:
+    """transformers leaves a model in training mode, where dropout and a router's noise act."""
+    for module in found.training:
+        if isinstance(module, torch.nn.Dropout) and module.p:
+            return True
+        numbers = (name for name, value in vars(module).items() if isinstance(value, float) and value)
+        if any(word in name for name in numbers for word in ("drop", "jitter", "noise")):
+            return True
+    return False
+
+
+def _is_plain_call(
+    model: Any, processors: Any, criteria: Any, config: Any, streamer: Any, arguments: dict[str, Any]
+) -> bool:
+    if any(getattr(config, name, None) for name in _ASKS_FOR_MORE) or model.config.is_encoder_decoder:
+        return False
+    cache = arguments.get("cache", arguments.get("past_key_values"))
+    if config.cache_implementation not in (None, "dynamic", "static") or getattr(cache, "_is_user_defined", False):
+        return False
+    given = (name for name, value in arguments.items() if value is not None)
+    if not all(name in _PLAIN_ARGUMENTS or name.startswith(_IMAGE_ARGUMENTS) for name in given):
+        return False
+    fixed = fixed_rope_length(model.config.get_text_config())
+    if criteria.max_length is None or (fixed is not None and criteria.max_length - 1 > fixed):
+        return False
+    code = (*criteria, *(getattr(model, name) for name in _LOOP_METHODS), *([] if streamer is None else [streamer]))
+    return all(map(is_from_transformers, code)) and all(map(is_known, processors))
+
+
+class _Stopping:
+    """Shows each column to the stopping criteria and to the streamer."""
+
+    def __init__(self, requests: Sequence[Request], pad: int, criteria: Sequence[Any], streamer: Any) -> None:
+        self._requests = requests
+        self._pad = pad
+        self._criteria = criteria
+        self._streamer = streamer
+        self._ids = torch.stack([request.given for request in requests])
+        self._is_stopped = torch.zeros(len(requests), dtype=torch.bool, device="cpu")
+        self._count = 0
+
+    def __call__(self, columns: Tensor) -> Sequence[Request]:
+        ended = []
+        for column in columns.T:
+            if all(request.is_finished and request.new_count <= self._count for request in self._requests):
+                break
+            column = column.masked_fill(self._is_stopped, self._pad)
+            self._count += 1
+            if self._criteria:
+                self._ids = torch.cat((self._ids, column[:, None]), 1)
+            for criterion in self._criteria:
+                self._is_stopped |= criterion(self._ids, None)
+            for request, is_stopped in zip(self._requests, self._is_stopped.tolist(), strict=True):
+                if is_stopped:
+                    del request.tokens[request.prompt_length + self._count :]
+                    if not request.is_finished:
+                        request.is_finished = True
+                        ended.append(request)
+            if self._streamer is not None:
+                self._streamer.put(column)
+        return ended
+
+
+def hand_over(
+    model: Any, input_ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any, arguments: dict[str, Any]
+) -> Tensor | None:
+    """The result of transformers' `_sample` for these arguments. None, before any token, leaves the call to that."""
+    if not _is_plain_call(model, processors, criteria, config, streamer, arguments) or not input_ids.numel():
+        return None
+    ids = input_ids.cpu().long()
+    mask = torch.ones_like(ids) if arguments.get("attention_mask") is None else arguments["attention_mask"].cpu()
+    if (
+        mask.shape != ids.shape
+        or not (mask[:, -1] == 1).all()
+        or not torch.equal(mask, mask.cummax(1).values.clamp(0, 1))
+    ):
+        return None
+    table = model.get_input_embeddings().weight
+    if ids.min() < 0 or ids.max() >= len(table) or table.device.type not in ("cpu", "cuda"):
+        return None
+    images = {
+        name: value for name, value in arguments.items() if name.startswith(_IMAGE_ARGUMENTS) and value is not None
+    }
+    has_images = any(
+        name.startswith("pixel_values") or (name == "mm_encoder_outputs" and images[name]) for name in images
+    )
+    positions = arguments.get("position_ids")
+    if positions is not None and not has_images and not ((positions.cpu() == mask.cumsum(1) - 1) | (mask == 0)).all():
+        return None
+
+    transformers = require_transformers()
+    ends = [each for each in criteria if type(each) is transformers.EosTokenCriteria]
+    others = [each for each in criteria if each not in ends and type(each) is not transformers.MaxLengthCriteria]
+    if others and not ends and len(ids) > 1:  # transformers would go on with the rows that have stopped
+        return None
+    stop_tokens = frozenset(token for each in ends for token in each.eos_token_id.flatten().tolist())
+    if config._pad_token_tensor is None and ends:
+        return None
+    pad = int(config._pad_token_tensor) if ends else 0
+    count = min(each.max_length for each in criteria if type(each) is transformers.MaxLengthCriteria) - ids.shape[1]
+    if count < 1:
+        return None
+    requests = [
+        Request(index, array("q", row[-length:].tolist()), row, count, stop_tokens=stop_tokens)
+        for index, (row, length) in enumerate(zip(ids, mask.long().sum(1).tolist(), strict=True))
+    ]
+    job = Job(model, None, requests, model.get_output_embeddings().out_features)
+    if shared := [*processors, *([_draw] if config.do_sample else [])]:
+        job.processing = Processing(requests, pad, shared)
+    if others or streamer is not None:
+        job.observer = Columns(requests, pad, _Stopping(requests, pad, others, streamer))
+
+    try:
+        with using(model, None) as (kept, prints):
+            fused = fusing(model, None, kept, prints)
+            if isinstance(fused, str) or _acts_in_training(prints[0]):
+                return None
+            if has_images:
+                given = images if positions is None else images | {"position_ids": positions}
+                embedded = embed_prompts(model, Rotation(model, fused.angles), ids, mask, given)
+                for request, inputs in zip(requests, embedded, strict=True):
+                    request.inputs = inputs
+            run_fused(job, fused, kept, prints)
+            if kept.workspace is not None and kept.workspace[0].cache_bytes > _MAX_KEPT_BYTES:
+                kept.free()
+    except (CacheTooSmall, Unfit, SeveralDevices):
+        return None
+    if streamer is not None:
+        streamer.end()
+    return torch.cat((ids, new_tokens(requests, pad)), 1).to(input_ids.device)

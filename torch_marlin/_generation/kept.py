@@ -1,0 +1,101 @@
+"""What is kept of a model between calls, for as long as the model stays as it is."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .._engine.workspace import Workspace
+from .._hf.fingerprint import Fingerprint, fingerprint
+from .._hf.own_code.runner import CacheCost
+from .._hf.own_code.session import Session
+from .._hf.trial import Fused
+from .._hf.wrappers import unwrap
+
+
+class SeveralDevices(ValueError):
+    pass
+
+
+@dataclass
+class ModelCache:
+    """It holds nothing of its model, so it goes when the model does."""
+
+    lock: Any = field(default_factory=threading.RLock)
+    fingerprint: Any = None
+    fused: Fused | str | None = None  # the trial's verdict
+    cache_cost: CacheCost | None = None  # of the model's own code
+    workspace: tuple[Workspace, Any] | None = None  # with its drafter's fingerprint
+    sessions: list[Session] = field(default_factory=list)
+    _finalizer: Any = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(session.nbytes for session in self.sessions) + (self.workspace[0].nbytes if self.workspace else 0)
+
+    def free(self) -> None:
+        self.workspace = None
+        self.sessions = []
+
+    def follow(self, model: Any, found: Fingerprint) -> None:
+        """Forgets what a change of the model has outdated."""
+        if found.value == self.fingerprint:
+            return
+        if len(devices := {tensor.device for tensor in found.tensors}) > 1:
+            raise SeveralDevices(f"model: must be on one device, got {sorted(map(str, devices))}")
+        self.free()
+        self.fingerprint = found.value
+        self.fused = None
+        self.cache_cost = None
+        if self._finalizer is not None:
+            self._finalizer.detach()
+        # A model that moves to another device or dtype gives this memory up, and then the caches go at once.
+        self._finalizer = weakref.finalize(
+            model.get_input_embeddings().weight.untyped_storage(), _free, weakref.ref(self)
+        )
+
+
+def _free(reference: "weakref.ref[ModelCache]") -> None:
+    if (kept := reference()) is not None:
+        kept.free()
+
+
+_kept: weakref.WeakKeyDictionary[torch.nn.Module, ModelCache] = weakref.WeakKeyDictionary()
+_finding = threading.Lock()
+
+
+def kept_for(model: Any) -> ModelCache:
+    with _finding:
+        return _kept.setdefault(model, ModelCache())
+
+
+def free_caches(model: Any) -> None:
+    """Frees the caches and graphs that `generate` has kept for a model, once its running call has ended.
+
+    The memory returns to torch's allocator; `torch.cuda.empty_cache()` hands it on to other processes.
+    """
+    kept = kept_for(unwrap(model))
+    with kept.lock:
+        kept.free()
+
+
+@contextmanager
+def using(model: Any, drafter: Any) -> Iterator[tuple[ModelCache, list[Fingerprint]]]:
+    """Waits for the model's other calls, and puts it in evaluation mode. Gives its fingerprint, then the drafter's."""
+    kept = kept_for(model)
+    with kept.lock, torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
+        prints = [fingerprint(root) for root in (model, drafter) if root is not None]
+        kept.follow(model, prints[0])
+        for module in (module for each in prints for module in each.training):
+            vars(module)["training"] = False
+            stack.callback(vars(module).__setitem__, "training", True)
+        device = model.device
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        if torch.is_autocast_enabled(device.type):  # a graph must not hold a cached cast, which is freed later
+            stack.enter_context(torch.autocast(device.type, cache_enabled=False))
+        yield kept, prints

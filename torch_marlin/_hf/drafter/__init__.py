@@ -1,0 +1,1 @@
+"""Block drafters as their checkpoints hold them."""

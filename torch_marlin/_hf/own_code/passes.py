@@ -1,0 +1,93 @@
+"""What the two ways to run a model's own code share."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ..._engine.request import Request
+from ..._engine.transfer import as_tensor
+
+_CACHE_KEYWORDS = ("cache", "cache_params", "past_key_values")  # by version of transformers and kind of model
+_OUTPUTS = ("output_router_logits", "output_attentions", "output_hidden_states")
+
+
+def keywords(model: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(type(model).forward).parameters)
+
+
+def cache_keyword(model: Any) -> str | None:
+    taken = keywords(model)
+    return next((name for name in _CACHE_KEYWORDS if name in taken), None)
+
+
+def forward_options(model: Any) -> dict[str, Any]:
+    """They undo what a config may keep from training."""
+    configs = (model.config, model.config.get_text_config())
+    outputs = {name: False for name in _OUTPUTS if any(getattr(config, name, False) for config in configs)}
+    return outputs | {"use_cache": True, "return_dict": True}
+
+
+class Padded(NamedTuple):
+    """Prompts that are padded on the left, [requests, tokens]."""
+
+    ids: Tensor
+    mask: Tensor
+    positions: Tensor
+
+    @staticmethod
+    def of(requests: Sequence[Request], model: Any) -> "Padded":
+        rows = [as_tensor(request.tokens[:]) for request in requests]
+        mask = pad_sequence([torch.ones_like(row) for row in rows], True, 0, "left")
+        # The caller's padding, as in transformers: a few models let it leak through the mask.
+        given = torch.stack([request.given[-mask.shape[1] :] for request in requests])
+        padding = given.clamp(0, len(model.get_input_embeddings().weight) - 1)
+        ids = torch.where(mask == 1, pad_sequence(rows, True, 0, "left"), padding)
+        return Padded(*(each.to(model.device) for each in (ids, mask, (mask.cumsum(1) - 1).clamp(min=0))))
+
+
+# Is told of each pass: its tokens' positions [requests, tokens], and their mask if any is padding.
+AfterPass = Callable[[Tensor, Tensor | None], None]
+
+
+class OwnCache:
+    """A model's own cache, and the passes over it. All its requests advance together. It holds no model."""
+
+    path: str
+
+    @property
+    def nbytes(self) -> int:
+        return 0
+
+    def can_reuse(self, requests: int) -> bool:
+        return False
+
+    def prefill(
+        self, model: Any, prompts: Padded, kept: int, total: int, drafts: bool, after_pass: AfterPass
+    ) -> Tensor:
+        """Logits [B, 1, V] after the prompts.
+
+        kept: the first tokens, which the cache still holds. total: the length that the longest request can reach.
+        """
+        raise NotImplementedError
+
+    def step(self, model: Any, ids: Tensor, positions: Tensor) -> Tensor:
+        """Logits [B, T, V] after each of ids [B, T] at positions [B, T]."""
+        raise NotImplementedError
+
+    def take_back(self, rejected: Tensor) -> None:
+        """Forgets as many of the last step's tokens."""
+        raise NotImplementedError
+
+    def python_state(self, model: Any) -> Any:
+        """What a step may change that its graph would not."""
+
+    def finish(self) -> None:
+        """Frees what the next call cannot use."""
+
+
+def rollback_error(model: Any) -> ValueError:
+    return ValueError(f"drafter: needs a cache that can be rolled back, got {type(model).__name__} with other state")

@@ -1,0 +1,40 @@
+"""Finds the transformers model within other wrappers, and tells transformers' own code from anyone else's."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from .experts import require_transformers
+
+
+def unwrap(model: Any) -> Any:
+    """The causal language model inside torch.compile's and PEFT's wrappers."""
+    given = model
+    while not isinstance(model, require_transformers().PreTrainedModel):
+        if "_orig_mod" in getattr(model, "_modules", ()):
+            model = model._orig_mod
+        elif hasattr(model, "get_base_model") and hasattr(model, "active_peft_config"):
+            config = model.active_peft_config
+            # These act in the wrapper's own forward pass.
+            if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+                raise ValueError(f"model: its adapter must lie in the model's layers, got {config.peft_type}")
+            model = model.get_base_model()
+        else:
+            raise TypeError(f"model: must be a transformers causal language model, got {type(given).__name__}")
+    if not model.can_generate() or model.get_output_embeddings() is None:
+        raise TypeError(f"model: must be a transformers causal language model, got {type(model).__name__}")
+    if model.config.is_encoder_decoder:
+        raise ValueError(f"model: must be a decoder alone, got the encoder-decoder {type(model).__name__}")
+    return model
+
+
+def decoder_layers(model: Any) -> Any:
+    lists = (module for module in model.get_decoder().children() if isinstance(module, torch.nn.ModuleList))
+    return max(lists, key=len, default=())
+
+
+def is_from_transformers(code: Any) -> bool:
+    """code: a function, a method, or an object of a class."""
+    owner = code if inspect.isroutine(code) else type(code)
+    return (getattr(owner, "__module__", None) or "").startswith("transformers.")

@@ -1,0 +1,52 @@
+"""Starts transformers' server with a loader of ours. All else is the server's own."""
+
+from typing import Any, ClassVar
+
+import torch
+import typer
+from transformers.cli.serve import Serve
+from transformers.cli.serving import model_manager
+from transformers.utils.import_utils import is_serve_available
+
+from .._hf.load import from_pretrained
+
+# The class that loads models, which the server looks up when it starts. Older releases have the second alone.
+_LOADER = "ModelLoader" if hasattr(model_manager, "ModelLoader") else "ModelManager"
+_Theirs: Any = getattr(model_manager, _LOADER)
+
+
+class Loader(_Theirs):
+    """The server may send it to another process."""
+
+    given_options: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("quantization") is not None:
+            raise ValueError(f"--quantization: must be left out in favour of --format, got {kwargs['quantization']!r}")
+        self._options = dict(self.given_options)
+        super().__init__(*args, **kwargs)
+
+    def _load_model(self, model_id: str, *args: Any, **kwargs: Any) -> Any:
+        name, _, revision = model_id.partition("@")
+        device = self.device
+        if device == "auto":
+            device = "cuda" if torch.cuda.is_available() else "cpu"
+        return from_pretrained(
+            name,
+            device,
+            self.dtype,
+            attn_implementation=self.attn_implementation,
+            revision=revision or None,
+            **self._options,
+        )
+
+
+def serve(arguments: list[str], options: dict[str, Any]) -> None:
+    """arguments: those of `transformers serve`. options: those of `from_pretrained`."""
+    if not is_serve_available():
+        raise ImportError("serve needs the server's libraries: pip install '.[serve]' in a clone")
+    Loader.given_options = options
+    setattr(model_manager, _LOADER, Loader)
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command()(Serve)
+    app(arguments, prog_name="python -m torch_marlin serve")
