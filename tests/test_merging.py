@@ -9,7 +9,7 @@ import pytest
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
 from families import logits, tiny_family
-from generating import PROMPTS, assert_follows_the_model, packed
+from generating import PROMPTS, assert_follows_the_model, packed, with_lora
 from reference import error
 
 import torch_marlin as tm
@@ -97,7 +97,7 @@ def test_a_model_with_nothing_packed_left_saves_as_floats(tmp_path):
 
 
 def test_the_merged_model_generates(device):
-    model = adapted(packed("qwen3_moe", device), 1.0, **BOTH)
+    model = with_lora(packed("qwen3_moe", device))
     for change in (model.merge_adapter, model.unmerge_adapter):
         change()
         assert_follows_the_model(model, PROMPTS, 6)
