@@ -42,7 +42,8 @@ def test_wheel_runs_the_main_job(tmp_path):
     packaged, own = ({path.relative_to(top) for path in top.glob("csrc/**/*")} for top in (site / "torch_marlin", ROOT))
     assert packaged == own
     assert str(site) in python("-c", "import torch_marlin; print(torch_marlin.__file__)", path=site, cwd=tmp_path)
-    assert "32 tokens in" in python(ROOT / "examples/generate.py", "--tiny", path=site, cwd=tmp_path)
+    demo = python(ROOT / "examples/generate.py", "--tiny", path=site, cwd=tmp_path)
+    assert re.search(r"^32 tokens in .* on the fused path$", demo, re.MULTILINE)
 
 
 @pytest.mark.parametrize("name", ["ops", "raw_ops", "compiled_model"])
