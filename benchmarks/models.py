@@ -1,7 +1,8 @@
-"""Whole models with random weights: the first call, the time to the first token, and a decoding step."""
+"""Whole models with random weights: the first call, the time to the first token, a decoding step, a mixed load."""
 
 import argparse
 import csv
+import random
 import sys
 import time
 from collections.abc import Callable
@@ -16,7 +17,8 @@ import torch_marlin as tm
 
 STEPS = 128
 POINTS = ["1x128", "1x8192", "1x32768", "8x1024", "32x4096", "128x512"]
-MODES = ("greedy", "sampled", "speculative", "in-transformers")
+MODES = ("greedy", "sampled", "samples", "speculative", "in-transformers", "lora", "fp8-cache")
+MIXED_LIMITS = {"max_concurrent": 128, "cache_memory": 14.5e9}
 
 
 class Model(NamedTuple):
@@ -60,13 +62,36 @@ def build(kind: Model, packed: bool = True) -> Any:
     return tm.quantize_model(model.eval(), kind.format, linears=kind.linears, progress=False) if packed else model
 
 
+def mixed_lengths(count: int = 512) -> list[tuple[int, int]]:
+    """(prompt, new tokens) of a chat-like load: log-normal, with medians of 256 and 160."""
+    draw = random.Random(0).lognormvariate
+    return [(min(4096, 8 + int(248 * draw(0, 1))), min(1024, 8 + int(152 * draw(0, 0.8)))) for _ in range(count)]
+
+
+def with_lora(model: Any) -> Any:
+    import peft
+
+    config = peft.LoraConfig(
+        r=16,
+        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+    )
+    return peft.get_peft_model(model, config).eval()
+
+
 def generator(model: Any, kind: Model, mode: str) -> Callable[..., torch.Tensor]:
-    if mode == "in-transformers":
-        return partial(model.generate, do_sample=False, pad_token_id=0, cache_implementation="static")
-    if mode == "sampled":
-        return partial(tm.generate, model, temperature=0.8, top_k=50, top_p=0.9)
     if mode == "greedy":
         return partial(tm.generate, model)
+    if mode == "sampled":
+        return partial(tm.generate, model, temperature=0.8, top_k=50, top_p=0.9)
+    if mode == "samples":
+        return partial(tm.generate, model, temperature=1.0, num_return_sequences=8)
+    if mode == "in-transformers":
+        return partial(model.generate, do_sample=False, pad_token_id=0)
+    if mode == "lora":
+        return partial(tm.generate, with_lora(model))
+    if mode == "fp8-cache":
+        return partial(tm.generate, model, cache_dtype="fp8")
     # A random drafter is always wrong, so each token takes a step. That step costs what a trained drafter's does.
     taps = [1 + index * (kind.sizes["num_hidden_layers"] - 4) // 4 for index in range(5)]
     own = {"markov_rank": 256, "mask_token_id": 1, "target_layer_ids": taps}
@@ -74,30 +99,51 @@ def generator(model: Any, kind: Model, mode: str) -> Callable[..., torch.Tensor]
         return partial(tm.generate, model, drafter=tm.Drafter(kind.sizes | DRAFTER | own).bfloat16())
 
 
+def timed(call: Callable[[], torch.Tensor]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    call().cpu()
+    return time.perf_counter() - start
+
+
 def measure(generate: Callable[..., torch.Tensor], point: str) -> dict[str, float]:
     def seconds(count: int) -> float:
         ids = torch.randint(1, 100000, tuple(map(int, point.split("x"))), device="cuda")
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        generate(ids, max_new_tokens=count).cpu()
-        return time.perf_counter() - start
+        return timed(partial(generate, ids, max_new_tokens=count))
 
     first = seconds(STEPS + 1)
     prefill, whole = (median(seconds(count) for _ in range(3)) for count in (1, STEPS + 1))
     return {"first_call_s": first, "prefill_ms": 1e3 * prefill, "step_ms": 1e3 * (whole - prefill) / STEPS}
 
 
+def measure_mixed(generate: Callable[..., torch.Tensor], requests: int) -> dict[str, float]:
+    def seconds(lengths: list[tuple[int, int]]) -> float:
+        prompts = [torch.randint(1, 100000, (length,)).tolist() for length, _ in lengths]
+        counts = [count for _, count in lengths]
+        return timed(partial(generate, prompts, counts, pad_token_id=0, **MIXED_LIMITS))
+
+    seconds([(length, count // 16 + 1) for length, count in mixed_lengths(128)])  # warms up
+    return {"mixed_s": seconds(mixed_lengths(requests))}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--mode", choices=MODES, default="greedy")
-    parser.add_argument("--points", nargs="+", default=POINTS, help="batch x prompt tokens")
+    parser.add_argument("--points", nargs="+", default=POINTS, help="batch x prompt tokens, or `mixed`")
+    parser.add_argument("--requests", type=int, default=512, help="of the mixed load")
     args = parser.parse_args()
-    kind, rows = MODELS[args.model], csv.writer(sys.stdout)
-    generate = generator(build(kind), kind, args.mode)
-    rows.writerow(["model", "point", "first_call_s", "prefill_ms", "step_ms"])
+    kind = MODELS[args.model]
+    model = build(kind)
+    generate = generator(model, kind, args.mode)
+    rows = csv.DictWriter(sys.stdout, ["model", "point", "first_call_s", "prefill_ms", "step_ms", "mixed_s", "peak_gb"])
+    rows.writeheader()
     for point in args.points:
-        rows.writerow([args.model, point, *(f"{value:.4g}" for value in measure(generate, point).values())])
+        tm.free_caches(model)
+        torch.cuda.reset_peak_memory_stats()
+        figures = measure_mixed(generate, args.requests) if point == "mixed" else measure(generate, point)
+        figures["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
+        rows.writerow({"model": args.model, "point": point} | {key: f"{value:.4g}" for key, value in figures.items()})
 
 
 if __name__ == "__main__":
