@@ -32,21 +32,33 @@ def perplexity(args: argparse.Namespace) -> None:
     print(f"perplexity {model(input_ids, labels=input_ids).loss.exp():.3f}")
 
 
-def print_rates(name: str, model: Any, input_ids: Tensor) -> None:
+def rates(name: str, model: Any) -> tuple[float, float]:
+    """Prints and returns the tokens a second of a random prompt of 128, and of decoding the next 16."""
+    prompt = torch.randint(1000, 40000, (1, 128), generator=torch.Generator().manual_seed(0))
+
     def seconds(count: int) -> float:
         start = time.perf_counter()
-        model.generate(input_ids[:, :128], min_new_tokens=count, max_new_tokens=count, do_sample=False)
+        model.generate(prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False, pad_token_id=0)
         return time.perf_counter() - start
 
-    _, first, whole = map(seconds, (2, 1, 17))
-    print(f"{name}: prefill {128 / first:.0f}, decoding {16 / (whole - first):.1f} tokens a second")
+    seconds(2)  # builds the kernels
+    first = seconds(1)
+    prefill = 128 / first
+    decoding = 16 / (seconds(17) - first)
+    print(f"{name}: prefill {prefill:.0f}, decoding {decoding:.1f} tokens a second", flush=True)
+    return prefill, decoding
 
 
 def speed(args: argparse.Namespace) -> None:
-    print_rates("float32", *load("cpu", torch.float32))
-    model, input_ids = load("cpu")
-    print_rates("bf16", model, input_ids)
-    print_rates("int4", tm.quantize_model(model, "int4", linears=True, progress=False), input_ids)
+    in_float32 = rates("float32", load("cpu", torch.float32)[0])
+    model = load("cpu")[0]
+    in_bf16 = rates("bf16", model)
+    start = time.perf_counter()
+    tm.quantize_model(model, "int4", linears=True, progress=False)
+    print(f"quantizing: {time.perf_counter() - start:.1f} s")
+    ours = rates("int4", model)
+    prefill, decoding = (own / max(floats) for own, *floats in zip(ours, in_float32, in_bf16, strict=True))
+    print(f"speed over the faster floats: prefill {prefill:.2f}, decoding {decoding:.2f}")
 
 
 def record_layer(args: argparse.Namespace) -> None:

@@ -14,6 +14,8 @@ import torch_marlin as tm
 
 EXPERTS, TOP_K, HIDDEN, INNER = 128, 8, 2048, 768  # Qwen3-30B-A3B
 VOCAB = 151936
+QUANTIZED_TOKENS = (1, 64, 1024, 16384)
+WALKS = (1, 7, 16), (64, 7, 16), (1, 15, 16), (64, 15, 32)  # requests, slots, candidates
 SHAPES = (EXPERTS, 2 * INNER, HIDDEN), (EXPERTS, HIDDEN, INNER)
 
 
@@ -87,7 +89,7 @@ def packing(ceilings: Ceilings) -> None:
 
 
 def quantization(ceilings: Ceilings) -> None:
-    for tokens in (1, 64, 1024, 16384):
+    for tokens in QUANTIZED_TOKENS:
         for options in ({}, {"scale_layout": "packed"}, {"silu_mul": True}):
             inputs = bf16(12, tokens, 7168 * (1 + options.get("silu_mul", False)))
             us = replay_us([partial(tm.ops.per_token_group_quant, x, **options) for x in inputs] * 2)
@@ -95,10 +97,11 @@ def quantization(ceilings: Ceilings) -> None:
             print(f"group quant, {tokens} tokens, {options}: {us:.2f}, {share:.0%} of the bandwidth")
 
 
-def speculative(ceilings: Ceilings) -> None:
-    def draws(requests: int, slots: int, greedy: bool) -> tuple[Tensor, ...]:
-        return torch.rand(requests, slots), torch.ones(requests), torch.full((requests,), greedy)
+def draws(requests: int, slots: int, greedy: bool) -> tuple[Tensor, ...]:
+    return torch.rand(requests, slots), torch.ones(requests), torch.full((requests,), greedy)
 
+
+def speculative(ceilings: Ceilings) -> None:
     def plain_topk_lse(logits: Tensor, k: int) -> tuple[Tensor, ...]:
         return *logits.float().topk(k), logits.float().logsumexp(-1)
 
@@ -110,7 +113,7 @@ def speculative(ceilings: Ceilings) -> None:
 
     logits, drafts, (w1, w2) = bf16(1, 8, VOCAB), torch.randint(VOCAB, (1, 7)), bf16(2, VOCAB, 256) / 16
     for greedy in (True, False):
-        for shape in ((1, 7, 16), (64, 7, 16), (1, 15, 16), (64, 15, 32)):
+        for shape in WALKS:
             inputs = torch.randint(VOCAB, shape), torch.randn(*shape, shape[2]), *draws(*shape[:2], greedy)
             print(f"selector_walk {shape}, {greedy=}: {replay_us([partial(tm.ops.selector_walk, *inputs)] * 24):.2f}")
         call = partial(
@@ -125,13 +128,39 @@ def speculative(ceilings: Ceilings) -> None:
         print(f"{name}: {ours:.1f}, compiled PyTorch {theirs:.1f}")
 
 
+def sglang(ceilings: Ceilings) -> None:
+    """SGLang 1.0.1's group quantization and selector walk, which must be installed."""
+    from sglang.kernels.ops.quantization.per_token_group_quant import per_token_group_quant
+    from sglang.kernels.ops.speculative.dflash import selector_walk_triton
+
+    def quantize(x: Tensor) -> object:
+        scales = x.new_empty(len(x), x.shape[1] // 128, dtype=torch.float32)
+        return per_token_group_quant(x, torch.empty_like(x, dtype=torch.float8_e4m3fn), scales, 128, False)
+
+    for tokens in QUANTIZED_TOKENS:
+        us = replay_us([partial(quantize, x) for x in bf16(24, tokens, 7168)])
+        print(f"SGLang's group quant, {tokens} tokens: {us:.2f}")
+    for greedy in (True, False):
+        for shape in WALKS:
+            uniforms, temperatures, greedy_mask = draws(*shape[:2], greedy)
+            call = partial(
+                selector_walk_triton,
+                candidate_ids=torch.randint(VOCAB, shape),
+                scores=torch.randn(*shape, shape[2]),
+                uniforms=uniforms,
+                temperatures=temperatures,
+                greedy_mask=greedy_mask,
+            )
+            print(f"SGLang's selector walk {shape}, {greedy=}: {replay_us([call] * 24):.2f}")
+
+
 PARTS: dict[str, Callable[[Ceilings], None]] = {
-    part.__name__: part for part in (formats, dense, packing, quantization, speculative)
+    part.__name__: part for part in (formats, dense, packing, quantization, speculative, sglang)
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=[name for name in PARTS if name != "sglang"])
     chosen = parser.parse_args().parts
     with torch.inference_mode(), torch.device("cuda"):
         print(measured := Ceilings.measure())
