@@ -169,8 +169,8 @@ class Family:
             with torch.no_grad():
                 assert torch.equal(self.model(got[:1, :-1], use_cache=False).logits[0, -8:].argmax(-1), got[0, -8:])
             return f"{stats.path}; transformers' fails"
-        want = self.model.generate(IDS, **options)
-        assert torch.equal(got, want)
+        want = self.model.generate(IDS, **options, disable_compile=True)  # which keeps it in transformers' own loop
+        assert torch.equal(got, want) and torch.equal(self.model.generate(IDS, **options), want)
         return "static on CUDA" if static_obstacle(self.model) == "its cache has an index" else stats.path
 
 

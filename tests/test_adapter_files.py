@@ -182,3 +182,12 @@ def test_pefts_own_loading_refuses_what_it_would_misread(fields, tmp_path):
     write(tmp_path, stacked(floats, [DOWN]), **fields)
     with pytest.raises(ValueError, match=f"{next(iter(fields))}: PEFT .* Load it with torch_marlin.load_adapter"):
         peft.PeftModel.from_pretrained(model, tmp_path)
+
+
+def test_names_that_the_renamings_for_old_checkpoints_also_match(tmp_path):
+    model = tm.quantize_model(tiny_family("deepseek_ocr2"), "int4", 32, progress=False)
+    config = peft.LoraConfig(r=4, init_lora_weights=False, target_modules=["q_proj"], target_parameters=[FIRST, DOWN])
+    trained = peft.get_peft_model(copy.deepcopy(model), config).eval()
+    trained.save_pretrained(tmp_path)
+    assert error(logits(model), logits(trained)) > 0.01
+    assert torch.equal(logits(tm.load_adapter(model, tmp_path)), logits(trained))

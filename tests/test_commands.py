@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.fixture
 def saved(tmp_path):
-    model, tokenizer = tiny_model("mixtral", num_hidden_layers=1), letters()
+    model, tokenizer = tiny_model("mixtral", num_hidden_layers=1, hidden_size=128, intermediate_size=128), letters()
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} bi {% endfor %}"
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path)

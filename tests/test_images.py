@@ -1,5 +1,7 @@
 """Prompts with images, on the fused vision-language families."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -9,6 +11,7 @@ from test_in_transformers import handed  # noqa: F401
 import torch_marlin as tm
 
 IMAGE, START, END = 120, 121, 122
+AUDIO, AUDIO_START = 124, 125
 _TOKENS = {"image_token_id": IMAGE, "video_token_id": 123}
 _VISION = {
     "depth": 2,
@@ -17,28 +20,76 @@ _VISION = {
     "num_heads": 2,
     "patch_size": 2,
     "out_hidden_size": 128,
+    "initializer_range": 0.2,
 }
 _DEEP = {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
-FAMILIES = {
-    "qwen3_vl_moe": (_DEEP, {"vision_start_token_id": START, "vision_end_token_id": END}, [8, 4, 4], 1.0),
-    "glm4v_moe": ({"image_size": 8}, {"image_start_token_id": START, "image_end_token_id": END}, [4, 2, 2], 0.5),
+_AUDIO = {"num_mel_bins": 8, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 32, "d_model": 32}
+_AUDIO |= {"output_dim": 128, "downsample_hidden_size": 4, "initializer_range": 0.2}
+_OCR_LAYER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.2}
+_OCR_VISION = {
+    "sam_config": _OCR_LAYER | {"image_size": 16, "patch_size": 4, "window_size": 2, "downsample_channels": [8, 32]},
+    "encoder_config": _OCR_LAYER | {"intermediate_size": 32, "num_key_value_heads": 2, "vocab_size": 8},
 }
+
+
+def _rope(sections, rotated=1.0):
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections, "partial_rotary_factor": rotated}
+    return {"rope_parameters": rope}
+
+
+# The fields of each family's text config, and those of the whole.
+FAMILIES = {
+    "qwen3_vl_moe": (
+        _rope([8, 4, 4]),
+        _TOKENS | {"vision_config": _VISION | _DEEP, "vision_start_token_id": START, "vision_end_token_id": END},
+    ),
+    "glm4v_moe": (
+        _rope([4, 2, 2], 0.5),
+        _TOKENS
+        | {"vision_config": _VISION | {"image_size": 8}, "image_start_token_id": START, "image_end_token_id": END},
+    ),
+    "qwen3_omni_moe_thinker": (
+        _rope([8, 4, 4]),
+        _TOKENS
+        | {"vision_config": _VISION | _DEEP, "vision_start_token_id": START}
+        | {"audio_config": _AUDIO, "audio_token_id": AUDIO, "audio_start_token_id": AUDIO_START},
+    ),
+    "deepseek_ocr2": (
+        {"mlp_layer_types": ["dense", "sparse", "sparse"], "max_position_embeddings": 1024},
+        {"vision_config": _OCR_VISION, "image_token_id": IMAGE},
+    ),
+}
+
+
+def _prompts(*rows):
+    ids = torch.nn.utils.rnn.pad_sequence([*map(torch.tensor, rows)], True, 0, "left")
+    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+
+def _inputs(family, dtype):
+    if family == "deepseek_ocr2":  # each view is 144 tokens, and one more ends an image
+        inputs = _prompts([5, *[IMAGE] * (2 * 144 + 1), 6, 7], [9, 10], [*[IMAGE] * (144 + 1), 11])
+        views = torch.randn(3, 3, 16, 16).to(dtype)
+        local = {"pixel_values_local": views[2:], "num_local_patches": torch.tensor([1, 0])}
+        return inputs | {"pixel_values": views[:2]} | local
+    two_images = [5, START, *[IMAGE] * 12, END, 6, START, *[IMAGE] * 4, END, 7, 8]
+    inputs = _prompts(two_images, [9, 10], [START, *[IMAGE] * 4, END, 11])
+    inputs["pixel_values"] = torch.randn(80, 3 * 2 * 2 * 2).to(dtype)
+    inputs["image_grid_thw"] = torch.tensor([[1, 6, 8], [1, 4, 4], [1, 4, 4]])
+    if family != "qwen3_omni_moe_thinker":
+        inputs["mm_token_type_ids"] = (inputs["input_ids"] == IMAGE).int()
+    return inputs
 
 
 def with_images(family, device, dtype):
-    vision, tokens, sections, rotated = FAMILIES[family]
+    own_text, fields = copy.deepcopy(FAMILIES[family])
     kind = transformers.CONFIG_MAPPING[family]
     text = {key: value for key, value in TEXT.items() if key in type(kind().text_config).__dataclass_fields__}
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections, "partial_rotary_factor": rotated}
-    text |= {"rope_parameters": rope, "num_hidden_layers": 3, "initializer_range": 0.1, "eos_token_id": None}
-    config = kind(text_config=text, vision_config=_VISION | vision | {"initializer_range": 0.2}, **_TOKENS, **tokens)
+    text |= {"num_hidden_layers": 3, "initializer_range": 0.1, "eos_token_id": None} | own_text
+    config = kind(text_config=text, **fields)
     model = transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype).eval()
     model.generation_config.eos_token_id = None
-    rows = [[5, START, *[IMAGE] * 12, END, 6, START, *[IMAGE] * 4, END, 7, 8], [9, 10], [START, *[IMAGE] * 4, END, 11]]
-    ids = torch.nn.utils.rnn.pad_sequence([*map(torch.tensor, rows)], True, 0, "left")
-    grids = torch.tensor([[1, 6, 8], [1, 4, 4], [1, 4, 4]])
-    inputs = {"input_ids": ids, "attention_mask": (ids != 0).long(), "mm_token_type_ids": (ids == IMAGE).int()}
-    inputs |= {"pixel_values": torch.randn(80, 3 * 2 * 2 * 2).to(dtype), "image_grid_thw": grids}
+    inputs = _inputs(family, dtype)
     model = tm.quantize_model(model, "int4", 32, progress=False).to(device)
     return model, {name: tensor.to(device) for name, tensor in inputs.items()}
 
@@ -50,14 +101,23 @@ def test_tokens_are_those_of_transformers(family, handed, monkeypatch):  # noqa:
     want = model.generate(**inputs, **options, return_dict_in_generate=True, output_logits=True)
     assert torch.equal(model.generate(**inputs, **options), want.sequences) and len(handed) == 1
     monkeypatch.setattr("torch_marlin._generation.fused._CPU_PASS_TOKENS", 7)  # which cuts through the images
-    two_pages = 2 * 32 * 3 * 2 * 128 * 4
-    for limits in ({}, {"max_concurrent": 2}, {"cache_memory": two_pages}):
+    pages = -(-want.sequences.shape[1] // 32)  # just what the longest request needs
+    for limits in ({}, {"max_concurrent": 2}, {"cache_memory": pages * 32 * 3 * 2 * 128 * 4}):
         tokens, logprobs, stats = tm.generate(
             model, inputs, 40, logprobs=0, return_stats=True, num_return_sequences=2, **limits
         )
         assert stats.path == "fused" and torch.equal(tokens[1::2], want.sequences)
         best = torch.stack(want.logits, 1).log_softmax(-1).amax(-1)
         torch.testing.assert_close(logprobs.chosen[::2], best, atol=1e-3, rtol=0)
+
+
+def test_a_prompt_with_sound():
+    model, _ = with_images("qwen3_omni_moe_thinker", "cpu", torch.float32)
+    inputs = _prompts([5, AUDIO_START, *[AUDIO] * 5, 126, 6], [9, 10])
+    inputs |= {"input_features": torch.randn(1, 8, 40), "feature_attention_mask": torch.ones(1, 40, dtype=torch.long)}
+    want = model.generate(**inputs, max_new_tokens=12, do_sample=False, disable_compile=True)
+    tokens, stats = tm.generate(model, inputs, 12, return_stats=True)
+    assert stats.path == "fused" and torch.equal(tokens, want)
 
 
 def test_other_pixels_share_no_pages():

@@ -7,6 +7,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module
 from families import logits, tiny_family
 from generating import PROMPTS, assert_follows_the_model, packed, with_lora
@@ -94,6 +95,22 @@ def test_a_model_with_nothing_packed_left_saves_as_floats(tmp_path):
     merged.save_pretrained(tmp_path)
     assert "quantization_config" not in (tmp_path / "config.json").read_text()
     assert error(logits(type(merged).from_pretrained(tmp_path)), want) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float64])
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_dequantizing_a_model_with_nothing_packed_left(is_loaded, dtype):
+    if is_loaded:
+        model = adapted(
+            tm.from_pretrained(CHECKPOINT, dtype=torch.float32, progress=False), target_modules="all-linear"
+        )
+    else:
+        model = adapted(tm.quantize_model(tiny_family("qwen3_moe"), "int4", 32, progress=False), **EXPERTS)
+    want = logits(model)
+    floats = model.merge_and_unload().dequantize(dtype)
+    floats.set_experts_implementation("eager")  # the others take no float64
+    assert type(floats) is transformers.Qwen3MoeForCausalLM and floats.dtype == (dtype or torch.float32)
+    assert error(logits(floats), want) < 1e-4
 
 
 def test_the_merged_model_generates(device):

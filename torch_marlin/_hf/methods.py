@@ -36,9 +36,11 @@ class PackedModel(PreTrainedModel):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Any:
         """Replaces the packed layers by transformers' float ones, in place. Returns the model."""
-        from .dequantize import dequantize  # which needs this class
+        from .dequantize import dequantize  # these need this class
+        from .quantizer import MarlinQuantizer
 
-        if not has_packed_layers(self):
+        quantizer = getattr(self, "hf_quantizer", None)
+        if not has_packed_layers(self) and not isinstance(quantizer, MarlinQuantizer | None):
             return super().dequantize(dtype)
         dequantize(self, dtype)
         attach_methods_and_peft(self)  # again, if it has prediction layers to save

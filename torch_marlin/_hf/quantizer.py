@@ -4,7 +4,6 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,8 @@ from transformers.core_model_loading import WeightRenaming
 from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .._checkpoints.engines import OURS_ONLY
 from .._checkpoints.files import Tensors
 from .._checkpoints.folder import CONFIG_FILE, Folder, is_half_replaced
-from .._checkpoints.readers import METHODS
 from .._checkpoints.settings import Settings, take_settings
 from .._parallel import Share
 from .accounting import check_top_k
@@ -108,24 +105,6 @@ class MarlinConfig(QuantizationConfigMixin):
     def get_loading_attributes(self) -> dict[str, Any]:
         """What transformers keeps of this config when the checkpoint has one of its own."""
         return asdict(self._recipe())
-
-
-auto.LOADING_ATTRIBUTES_CONFIG_TYPES = (*auto.LOADING_ATTRIBUTES_CONFIG_TYPES, MarlinConfig)
-
-
-def enable() -> AbstractContextManager[Any]:
-    """Makes transformers load GPTQ, AWQ, AutoRound, compressed-tensors, ModelOpt, FP8 and MXFP4 checkpoints packed.
-
-    It holds for the process; or, in a `with` statement, until its end.
-    """
-    table, undo = auto.AUTO_QUANTIZATION_CONFIG_MAPPING, ExitStack()
-    for method in (*METHODS, *(OURS_ONLY + method for method in METHODS)):
-        if method in table:
-            undo.callback(table.__setitem__, method, table[method])
-        else:
-            undo.callback(table.pop, method)
-        table[method] = MarlinConfig
-    return undo
 
 
 class _Withholding(WeightRenaming):

@@ -1,4 +1,4 @@
-"""Imports `inject` once PEFT is imported, which takes seconds and which most programs never do."""
+"""Imports `integrations.peft` once PEFT is imported, which takes seconds and which most programs never do."""
 
 import functools
 import importlib
@@ -11,7 +11,7 @@ from typing import Any
 
 def _attach() -> None:
     try:
-        importlib.import_module(f"{__package__}.inject")
+        importlib.import_module("..integrations.peft", __package__)
     except (ImportError, AttributeError) as error:
         warnings.warn(f"LoRA on packed experts needs peft 0.22 or later: {error}", stacklevel=2)
 

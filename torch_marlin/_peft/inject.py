@@ -1,13 +1,14 @@
-"""Lets PEFT's LoRA adapt and merge packed layers. Importing this module wraps the methods at its end."""
+"""Lets PEFT's LoRA adapt and merge packed layers. `integrations.peft` puts these around PEFT's methods.
+
+Each public function takes the method that it wraps first, as `theirs`.
+"""
 
 import dataclasses
-import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from peft.config import PeftConfigMixin
 from peft.tuners import lora
 
 from .._hf.dequantize import forget_quantization
@@ -47,7 +48,7 @@ def _adopt_wrappers(model: Any) -> None:
             module.look_over(getattr(base, "_rows_alternate", is_gpt_oss))  # older pickles do not say
 
 
-def _inject_adapter(theirs: Any, self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+def inject_adapter(theirs: Any, self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
     if not _has_packed_layers(model):
         return theirs(self, model, adapter_name, *args, **kwargs)
     try:
@@ -82,12 +83,12 @@ def _merging(model: Any, adapter_names: list[str] | None) -> Iterator[bool]:
             del wrapper._widening  # it holds the model
 
 
-def _merge_adapter(theirs: Any, self: Any, adapter_names: list[str] | None = None, safe_merge: bool = False) -> None:
+def merge_adapter(theirs: Any, self: Any, adapter_names: list[str] | None = None, safe_merge: bool = False) -> None:
     with _merging(self.model, adapter_names):
         theirs(self, adapter_names, safe_merge)
 
 
-def _merge_and_unload(
+def merge_and_unload(
     theirs: Any, self: Any, progressbar: bool = False, safe_merge: bool = False, adapter_names: list[str] | None = None
 ) -> Any:
     with _merging(self.model, adapter_names) as was_packed:
@@ -95,7 +96,7 @@ def _merge_and_unload(
     return _unloaded(model, was_packed)
 
 
-def _unload(theirs: Any, self: Any) -> Any:
+def unload(theirs: Any, self: Any) -> Any:
     was_packed = any(isinstance(module, layers.Merging) for module in self.model.modules())
     return _unloaded(theirs(self), was_packed)
 
@@ -106,24 +107,9 @@ def _unloaded(model: Any, was_packed: bool) -> Any:
     return model
 
 
-def _from_peft_type(theirs: Any, cls: Any, **fields: Any) -> Any:
+def from_peft_type(theirs: Any, cls: Any, **fields: Any) -> Any:
     """PEFT drops the fields of a file that it does not know. `check_config` has to see them."""
     config = theirs(cls, **fields)
     known = {field.name for field in dataclasses.fields(config)}
     config._dropped_fields = {key: value for key, value in fields.items() if key not in known}
     return config
-
-
-def _around(theirs: Any, ours: Callable[..., Any]) -> Any:
-    @functools.wraps(theirs)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return ours(theirs, *args, **kwargs)
-
-    return method
-
-
-lora.LoraModel.inject_adapter = _around(lora.LoraModel.inject_adapter, _inject_adapter)
-lora.LoraModel.merge_adapter = _around(lora.LoraModel.merge_adapter, _merge_adapter)
-lora.LoraModel.merge_and_unload = _around(lora.LoraModel.merge_and_unload, _merge_and_unload)
-lora.LoraModel.unload = _around(lora.LoraModel.unload, _unload)
-PeftConfigMixin.from_peft_type = classmethod(_around(PeftConfigMixin.from_peft_type.__func__, _from_peft_type))

@@ -1,6 +1,7 @@
 """`load_adapter`."""
 
 import os
+import re
 from typing import Any
 
 import torch
@@ -62,12 +63,27 @@ def _shared_tensors(wrapped: torch.nn.Module, tensors: dict[str, Tensor]) -> dic
     return {tensor: tensor.detach().to("cpu", copy=True) for name, tensor in own if name in tensors}
 
 
+def _factor_names(wrapped: torch.nn.Module, adapter_name: str) -> dict[str, str]:
+    """The names of the adapter's parameters, by their keys in a file."""
+    names = {}
+    for name, _ in wrapped.named_parameters():
+        if match := re.fullmatch(rf"(.+\.lora_\w+)\.{re.escape(adapter_name)}(\.weight|\.bias|)", name):
+            owner, suffix = match.groups()
+            names[owner if owner.endswith("magnitude_vector") else owner + suffix] = name
+    return names
+
+
 def _fill(wrapped: Any, adapter_name: str, tensors: dict[str, Tensor], folder: str) -> None:
     import peft
 
     if wrapped.peft_config[adapter_name].peft_type == peft.PeftType.LORA:
-        result = peft.set_peft_model_state_dict(wrapped, tensors, adapter_name)
-        missing = [key for key in result.missing_keys if "lora_" in key]
+        # PEFT applies the renamings for old checkpoints to every key, and DeepSeek-OCR 2's also match the new names.
+        names = _factor_names(wrapped, adapter_name)
+        matching = {names[key]: tensor for key, tensor in tensors.items() if key in names}
+        others = {key: tensor for key, tensor in tensors.items() if key not in names}
+        wrapped.load_state_dict(matching, strict=False)
+        result = peft.set_peft_model_state_dict(wrapped, others, adapter_name)
+        missing = [key for key in result.missing_keys if "lora_" in key and key not in matching]
     else:  # PEFT knows which of the other methods' tensors are not stored
         result = wrapped.load_adapter(folder, adapter_name, True, torch_device="cpu", strict_adapter_check="ignore")
         missing = result.missing_keys
