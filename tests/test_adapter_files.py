@@ -191,3 +191,26 @@ def test_names_that_the_renamings_for_old_checkpoints_also_match(tmp_path):
     trained.save_pretrained(tmp_path)
     assert error(logits(model), logits(trained)) > 0.01
     assert torch.equal(logits(tm.load_adapter(model, tmp_path)), logits(trained))
+
+
+def test_a_second_adapter_does_not_overwrite_the_first(tmp_path):
+    model, floats = pair("qwen3_moe")
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(floats, copy.deepcopy(config)).save_pretrained(tmp_path)
+    trained = peft.get_peft_model(model, config)
+    want = logits(trained)
+    with pytest.raises(ValueError, match="model: must be a PeftModel or have no adapter, got .* with one in .*q_proj"):
+        tm.load_adapter(model, tmp_path)
+    assert torch.equal(logits(trained), want)
+
+
+def test_square_factors_of_llama4_fit_either_way_round(tmp_path):
+    floats = tiny_family("llama4_text", hidden_size=64, intermediate_size=64)
+    model = tm.quantize_model(copy.deepcopy(floats), "int4", 32, progress=False)
+    config = peft.LoraConfig(target_modules=[], target_parameters=[f"experts.{DOWN}"])
+    peft.get_peft_model(floats, copy.deepcopy(config)).save_pretrained(tmp_path)
+    message = "target_parameters: on Llama 4's experts, must include a projection that is not square"
+    with pytest.raises(ValueError, match=message):
+        peft.PeftModel.from_pretrained(model, tmp_path)
+    with pytest.raises(ValueError, match=message):
+        peft.get_peft_model(model, config)

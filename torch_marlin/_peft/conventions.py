@@ -5,7 +5,7 @@ PEFT now holds A as [experts * rank, K] and B as [N, rank * experts]. Other writ
 - B's columns are [experts * rank]. Unsloth did so, and says it in `lora_B_layout`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from packaging.version import InvalidVersion, Version
@@ -14,6 +14,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from .._hf.blocks import weights_the_input
 from .._hf.float_layers import FloatLayers
 from ..nn import Experts
+from .layers import weight_names
 
 _RECORD = "unsloth_fused_expert_lora"
 LAYOUT_FIELDS = ("lora_B_layout", _RECORD)
@@ -90,3 +91,19 @@ def check_peft_reads_it(model: Any, config: Any) -> None:
     name = next(name for name, module in model.named_modules() if isinstance(module, Experts))
     if version_transposes(version, model, name.replace(".base_layer", "")) is not False:
         raise ValueError(f"peft_version: PEFT reads the experts' factors of 0.19.1 or later, got {version!r}. {advice}")
+
+
+def check_llama4_factors(modules: Mapping[str, Any], targets: Sequence[str]) -> None:
+    """PEFT gives Llama 4's float experts transposed factors. Only their shapes tell such a file from one of ours."""
+    shapes = [
+        getattr(layer, ours).shape
+        for name, layer in modules.items()
+        if isinstance(layer, Experts) and type(modules[name.rpartition(".")[0]]).__name__ == "PackedLlama4TextMoe"
+        for theirs, ours in weight_names(layer).items()
+        if any(f".{name}.{theirs}".endswith(f".{target}") for target in targets)
+    ]
+    if shapes and all(rows == columns for _, rows, columns in shapes):
+        raise ValueError(
+            "target_parameters: on Llama 4's experts, must include a projection that is not square, or an adapter's "
+            f"file cannot tell which way round its factors are, got {sorted(targets)}"
+        )

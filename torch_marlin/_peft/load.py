@@ -32,6 +32,11 @@ def load_adapter(
     has_adapters = isinstance(model, peft.PeftModel)
     if has_adapters and adapter_name in model.peft_config:
         raise ValueError(f"adapter_name: must be none of the model's {list(model.peft_config)}, got {adapter_name!r}")
+    if not has_adapters and (adapted := [name for name, each in model.named_modules() if hasattr(each, "base_layer")]):
+        raise ValueError(
+            f"model: must be a PeftModel or have no adapter, got a {type(model).__name__} with one in {adapted[0]}. "
+            "Give the PeftModel that holds it and a new adapter_name, or unload that adapter first"
+        )
     config, tensors = read_adapter(model.get_base_model() if has_adapters else model, folder, is_trainable)
     trained = {parameter: parameter.requires_grad for parameter in model.parameters()}
     modes = {module: module.training for module in model.modules()}

@@ -9,7 +9,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 
 from ..nn import Experts, Linear
-from .conventions import LAYOUT_FIELDS, check_peft_reads_it
+from .conventions import LAYOUT_FIELDS, check_llama4_factors, check_peft_reads_it
 
 _AS_ON_FLOATS = {
     *("task_type", "peft_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
@@ -49,6 +49,7 @@ def check_config(model: Any, given: Any) -> None:
     check_unknown_fields(getattr(given, "_dropped_fields", {}))
     if on_experts:
         check_peft_reads_it(model, given)
+        check_llama4_factors(modules, config.target_parameters or ())
 
 
 def _obstacle(layer: Experts) -> str | None:
