@@ -25,8 +25,8 @@ text = "\n".join(topics.values())[:9000]  # Python's own documentation
 ids = torch.tensor([AutoTokenizer.from_pretrained(args.model)(text)["input_ids"][300:364]], device=args.device)
 
 
-def load(name: str | Path, format: str | None = None) -> torch.nn.Module:
-    return tm.from_pretrained(name, args.device, torch.bfloat16, format=format, progress=False)
+def load(name: str | Path, format: str | None = None, **options: None) -> torch.nn.Module:
+    return tm.from_pretrained(name, args.device, torch.bfloat16, format=format, progress=False, **options)
 
 
 @torch.no_grad()
@@ -69,7 +69,7 @@ with tempfile.TemporaryDirectory() as scratch:
     model = saved_and_loaded(model.merge_and_unload(), merged)
     report("Merged", model)
     for format in ("int8", "int4"):
-        model = saved_and_loaded(load(merged, format), packed)
+        model = saved_and_loaded(load(merged, format, torch_marlin_merged=None), packed)
         report(f"Merged, then {format}", model)
     model = tm.load_adapter(load(args.model), adapter).merge_and_unload()
     model = saved_and_loaded(tm.quantize_model(model, "int4", progress=False), packed)

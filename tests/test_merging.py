@@ -171,3 +171,56 @@ def test_a_model_of_our_modules_merges_into_int8(format, device):
     assert experts.down.format == format
     x = torch.randn(2, 256, device=device, dtype=torch.bfloat16)
     assert torch.equal(merged.o_proj(x), tm.ops.marlin_gemm(x, merged.o_proj.weight))
+
+
+def merged_experts():
+    model = tm.quantize_model(tiny_family("qwen3_moe"), "int4", 32, progress=False)
+    return adapted(model, **EXPERTS).merge_and_unload()
+
+
+@pytest.mark.parametrize("unloads_later", [False, True])
+def test_merged_weights_are_not_rounded_back_to_their_codes(unloads_later, tmp_path):
+    model = adapted(quantized(), **BOTH)
+    if unloads_later:
+        model.merge_adapter()
+        merged = model.unload()
+    else:
+        merged = model.merge_and_unload()
+    merged.save_pretrained(tmp_path, progress=False)
+    message = "format: must have other than 4 bits for model.layers.0.mlp.experts, whose int4 .* got 'int4'"
+    with pytest.raises(ValueError, match=message):
+        tm.quantize_model(merged, "int4", 32, progress=False)
+    options = {"group_size": 32, "progress": False}
+    with pytest.raises(ValueError, match=message):
+        tm.from_pretrained(tmp_path, format="int4", **options)
+    assert error(logits(tm.from_pretrained(tmp_path, format="int8", **options)), logits(merged)) < 0.05
+    forced = tm.from_pretrained(tmp_path, format="int4", torch_marlin_merged=None, **options)
+    assert forced.model.layers[0].mlp.experts.down.format == "int4"
+
+
+def test_an_adapter_on_floats_is_merged_before_quantizing():
+    model = adapted(tiny_family("qwen3_moe"), **BOTH)
+    want = logits(model)
+    with pytest.raises(ValueError, match="model: must have no adapter, got one in .*q_proj. Call merge_and_unload"):
+        tm.quantize_model(model, "int4", 32, linears=True, progress=False)
+    assert torch.equal(logits(model), want)
+    assert "int4" in tm.summary(tm.quantize_model(model.merge_and_unload(), "int4", 32, progress=False))
+
+
+def test_a_merged_model_of_floats_replaces_the_packed_one_whole(tmp_path, monkeypatch):
+    old = quantized()
+    old.save_pretrained(tmp_path, progress=False)
+    merged = merged_experts()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("torch_marlin._hf.export.Export.settings", lambda *_: 1 / 0)
+        merged.save_pretrained(tmp_path)
+    assert torch.equal(logits(tm.from_pretrained(tmp_path, progress=False)), logits(old))
+    merged.save_pretrained(tmp_path, max_shard_size="100KB")
+    assert error(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), logits(merged)) < 1e-5
+
+
+def test_loading_would_add_the_adapter_in_the_folder_again(tmp_path):
+    adapted(quantized(), **EXPERTS).save_pretrained(tmp_path)
+    with pytest.raises(FileExistsError, match="folder: must hold no adapter, .* got .*adapter_config.json"):
+        merged_experts().save_pretrained(tmp_path)
+    assert not (tmp_path / "config.json").exists()

@@ -18,7 +18,17 @@ from pathlib import Path
 from filelock import FileLock
 
 from .files import read_json
-from .folder import CONFIG_FILE, OUTDATED_LIST, PENDING, SIDE_FILES, Folder, index_file, is_half_replaced, single_file
+from .folder import (
+    ADAPTER_FILE,
+    CONFIG_FILE,
+    OUTDATED_LIST,
+    PENDING,
+    SIDE_FILES,
+    Folder,
+    index_file,
+    is_half_replaced,
+    single_file,
+)
 
 _DRAFT = ".torch_marlin-draft-"
 _LOCK = ".torch_marlin-lock"
@@ -120,6 +130,10 @@ def replacing(path: Path, model_type: str, variant: str | None) -> Iterator[Path
     with _locked(path):
         _tidy_up(path)
         folder = Folder(path, variant)
+        if ADAPTER_FILE in folder.files:
+            raise FileExistsError(
+                f"folder: must hold no adapter, since loading would add it to this model, got {path / ADAPTER_FILE}"
+            )
         old = _old_model(folder, model_type)
         for name in old:
             if not (path / name).is_symlink():

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from .._generation.handover import hand_over
 from .._peft.hook import attach_to_peft
 from ..nn import Experts, Linear
+from .merged import merged_formats
 from .prediction_layers import prediction_layers_of
 from .save import save_pretrained
 from .use_mtp import with_readable_prediction_layers
@@ -27,7 +28,7 @@ class PackedModel(PreTrainedModel):
 
     def save_pretrained(self, *args: Any, **options: Any) -> Any:
         """As `torch_marlin.save_pretrained`. transformers' own would write files that it loads with random experts."""
-        if not _needs_methods(self):
+        if not _needs_methods(self) and not merged_formats(self):
             return super().save_pretrained(*args, **options)
         names = list(inspect.signature(super().save_pretrained).parameters)
         options = dict(zip(names, args, strict=False)) | options

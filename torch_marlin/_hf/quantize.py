@@ -16,6 +16,7 @@ from ..nn import Experts, Linear
 from . import linears as linear_layers
 from .experts import FloatExperts, has_experts, is_experts, is_float_linear, put_in_place
 from .fusing import fuse_blocks
+from .merged import check_fine_tune_survives
 from .prediction_layers import keep_from_source
 from .recipe import Recipe, Scheme, matches
 from .summary import leave, summary
@@ -63,6 +64,11 @@ def quantize_model(
     if unknown := set(options) - {"activation_format", "batch_invariant"}:
         raise TypeError(f"options: must be activation_format or batch_invariant, got {sorted(unknown)}")
     recipe = Recipe(str(format), group_size, symmetric, linears, ignore, overrides, search_clipping, **options)
+    if wrapped := [name for name, module in model.named_modules() if hasattr(module, "get_base_layer")]:
+        raise ValueError(
+            f"model: must have no adapter, got one in {wrapped[0]}. Call merge_and_unload first, or load the adapter "
+            "after quantizing"
+        )
     offloaded = [name for name, parameter in model.named_parameters() if parameter.is_meta]
     if 0 < len(offloaded) < len(list(model.parameters())):
         raise ValueError(
@@ -121,6 +127,8 @@ def plan_conversions(model: torch.nn.Module, recipe: Recipe, taken: Collection[s
             conversions[name] = outcome
         elif outcome:
             leave(module, outcome)
+        if name in conversions:
+            check_fine_tune_survives(model, name, scheme.format)
     if not conversions and not taken:
         raise ValueError(_nothing_to_quantize(model, recipe))
     return conversions

@@ -13,9 +13,10 @@ from peft.tuners import lora
 
 from .._hf.dequantize import forget_quantization
 from .._hf.float_layers import FloatLayers
+from .._hf.merged import record_merge
 from ..nn import Experts, Linear
 from . import layers
-from .merging import memory_note, widening_of
+from .merging import memory_note, weights_of, widening_of
 from .options import check_config
 
 
@@ -60,8 +61,8 @@ def inject_adapter(theirs: Any, self: Any, model: Any, adapter_name: str, *args:
 
 
 @contextmanager
-def _merging(model: Any, adapter_names: list[str] | None) -> Iterator[bool]:
-    """Checks every layer, says what merging costs, and tells each wrapper what to merge into. Gives if any is ours."""
+def _merging(model: Any, adapter_names: list[str] | None) -> Iterator[None]:
+    """Checks every layer, says what merging costs, and tells each wrapper what to merge into."""
     floats = FloatLayers(model)
     widenings = {}
     changed = []
@@ -77,7 +78,7 @@ def _merging(model: Any, adapter_names: list[str] | None) -> Iterator[bool]:
     for wrapper, widening in widenings.items():
         wrapper._widening = widening
     try:
-        yield bool(widenings)
+        yield
     finally:
         for wrapper in widenings:
             del wrapper._widening  # it holds the model
@@ -91,18 +92,27 @@ def merge_adapter(theirs: Any, self: Any, adapter_names: list[str] | None = None
 def merge_and_unload(
     theirs: Any, self: Any, progressbar: bool = False, safe_merge: bool = False, adapter_names: list[str] | None = None
 ) -> Any:
-    with _merging(self.model, adapter_names) as was_packed:
+    wrappers = _wrappers(self.model)
+    with _merging(self.model, adapter_names):
         model = theirs(self, progressbar, safe_merge, adapter_names)
-    return _unloaded(model, was_packed)
+    return _unloaded(model, wrappers)
 
 
 def unload(theirs: Any, self: Any) -> Any:
-    was_packed = any(isinstance(module, layers.Merging) for module in self.model.modules())
-    return _unloaded(theirs(self), was_packed)
+    wrappers = _wrappers(self.model)
+    return _unloaded(theirs(self), wrappers)
 
 
-def _unloaded(model: Any, was_packed: bool) -> Any:
-    if was_packed and hasattr(model, "base_model_prefix") and not _has_packed_layers(model):
+def _wrappers(model: Any) -> dict[str, layers.Merging]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, layers.Merging)}
+
+
+def _unloaded(model: Any, wrappers: dict[str, layers.Merging]) -> Any:
+    if not wrappers or not hasattr(model, "base_model_prefix"):
+        return model
+    replaced = {name: wrapper.packed_layer() for name, wrapper in wrappers.items() if wrapper._unmerged is not None}
+    record_merge(model, {name: {weight.format for weight in weights_of(layer)} for name, layer in replaced.items()})
+    if not _has_packed_layers(model):
         forget_quantization(model)
     return model
 

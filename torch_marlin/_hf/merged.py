@@ -1,0 +1,41 @@
+"""A config's record of the packed layers that an adapter was merged into.
+
+Such weights lie next to their old codes, so rounding them to as many bits again erases most of the fine-tune.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._weights.formats import find_format
+
+MERGED_KEY = "torch_marlin_merged"
+
+
+def _kind(name: str) -> str:
+    """The last word of a module's name, which is the same in each class that loads the checkpoint."""
+    return name.rpartition(".")[2]
+
+
+def merged_formats(model: Any) -> dict[str, list[str]]:
+    """The formats that each kind of layer had."""
+    return getattr(getattr(model, "config", None), MERGED_KEY, None) or {}
+
+
+def record_merge(model: Any, formats: Mapping[str, set[str]]) -> None:
+    """formats: by the name of each layer that has changed."""
+    record = dict(merged_formats(model))
+    for name, own in formats.items():
+        record[_kind(name)] = sorted({*record.get(_kind(name), ()), *own})
+    if record:
+        setattr(model.config, MERGED_KEY, record)
+
+
+def check_fine_tune_survives(model: Any, name: str, format: str) -> None:
+    for old in merged_formats(model).get(_kind(name), ()):
+        if find_format(old).bits == find_format(format).bits:
+            raise ValueError(
+                f"format: must have other than {find_format(old).bits} bits for {name}, whose {old} weights an adapter "
+                f"was merged into, got {format!r}, which can erase the fine-tune. Merge the adapter into the original "
+                f"float model and quantize that. To round these weights anyway, set {MERGED_KEY}=None in the config "
+                "or in the call to from_pretrained"
+            )
