@@ -310,6 +310,7 @@ def test_hub_name_fetches_only_what_is_used(copy, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     assert_expected(load("someone/model"), "qwen3moe-gptq-int4")
     assert asked[-1] == ["part0.safetensors", "part1.safetensors"]
+    assert any(fnmatch("mtp.safetensors", pattern) for patterns in asked for pattern in patterns)
 
 
 def test_saving_is_atomic_and_keeps_other_files(tmp_path, monkeypatch):

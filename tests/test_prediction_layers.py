@@ -115,8 +115,27 @@ def test_a_source_that_is_gone_before_quantizing(tmp_path):
     write(tmp_path / "source")
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "source")
     shutil.rmtree(tmp_path / "source")
-    with pytest.warns(UserWarning, match="will lack the multi-token-prediction layers"):
+    with pytest.warns(UserWarning, match="lacks the multi-token-prediction layers"):
         tm.quantize_model(model, progress=False)
+    with pytest.raises(ValueError, match="prediction_layers: must be False .* got True"):
+        model.save_pretrained(tmp_path, progress=False)
+    model.save_pretrained(tmp_path, prediction_layers=False, progress=False)
+    assert load(tmp_path).config.num_mtp_layers == 0
+
+
+@pytest.mark.parametrize("how", ["loaded", "quantized"])
+def test_a_file_of_their_own_that_no_index_lists(how, tmp_path):
+    extra = write(source := tmp_path / "source")
+    own = {name: each.clone() for name, each in saved(source)[0].items() if name not in extra}
+    save_file(own, source / "model.safetensors", {"format": "pt"})
+    save_file(extra, source / "mtp.safetensors")
+    if how == "loaded":
+        model = tm.from_pretrained(source, format="int4", progress=False)
+    else:
+        model = tm.quantize_model(transformers.AutoModelForCausalLM.from_pretrained(source), progress=False)
+    model.save_pretrained(tmp_path, progress=False)
+    tensors, _ = saved(tmp_path)
+    assert all(torch.equal(tensors[name], each) for name, each in extra.items())
 
 
 def test_use_mtp_drafts_with_the_stored_values(tmp_path, monkeypatch):

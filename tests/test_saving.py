@@ -350,3 +350,18 @@ def test_copies_and_subclasses_keep_our_methods(tmp_path):
     assert_same_bits(model, load(tmp_path / "inner"))
     want = logits(model)
     assert error(logits(model.dequantize()), want) < 1e-4 and type(model) is Own
+
+
+def test_a_state_dict_with_other_packed_weights(model, tmp_path):
+    state = copy.deepcopy(model.state_dict())
+    state["model.layers.0.mlp.experts.down.scales"] *= 2
+    with pytest.raises(ValueError, match="state_dict: must hold the model's own packed weights, got another .*scales"):
+        model.save_pretrained(tmp_path, state_dict=state, progress=False)
+    assert not contents(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["gptoss-mxfp4", "qwen3moe-fp8-block", "qwen3moe-ct-nvfp4", "qwen3moe-ct-mxfp8"])
+def test_the_models_own_state_dict(name, tmp_path):
+    model = load(DATA / name)
+    tm.save_pretrained(model, tmp_path, state_dict=model.state_dict(), progress=False)
+    assert_same_bits(model, load(tmp_path))

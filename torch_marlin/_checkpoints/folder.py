@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path, PureWindowsPath
 from typing import Any, TypeVar
 
@@ -24,6 +25,7 @@ SIDE_FILES = {  # of quantization settings, and the method that each implies
 PENDING = ".torch_marlin-saved"
 OUTDATED_LIST = "outdated.json"
 _READ_ATTEMPTS = 3
+_PREDICTION_FILES = "*mtp*.safetensors"
 _NOT_THE_MODEL = re.compile(r"adapter_.*|consolidated.*")  # PEFT's, and Mistral's second copy
 
 
@@ -111,6 +113,10 @@ class Folder:
         names = (name for name in sorted(self.files) if name.endswith(".safetensors"))
         return [self.files[name] for name in names if not _NOT_THE_MODEL.fullmatch(name)] or listed
 
+    def prediction_files(self) -> list[Path]:
+        """Some writers put the multi-token-prediction layers beside the model's files, and in no index."""
+        return [file for name, file in sorted(self.files.items()) if fnmatchcase(name, _PREDICTION_FILES)]
+
 
 def find_folder(
     name_or_folder: str | os.PathLike[str], subfolder: str = "", variant: str | None = None, **hub_options: Any
@@ -143,6 +149,8 @@ def _download(name: str, subfolder: str, variant: str | None, hub_options: dict[
         add(GENERATION_FILE, *SIDE_FILES)
     if not (snapshot / subfolder / CONFIG_FILE).exists():
         return add(ADAPTER_FILE)
+    with suppress(LocalEntryNotFoundError):
+        add(_PREDICTION_FILES)
     folder = add(glob.escape(single_file(variant)))
     if single_file(variant) not in folder.files:
         folder = add(glob.escape(index_file(variant)))

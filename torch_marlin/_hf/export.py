@@ -44,6 +44,17 @@ def _run_of_rows(plain: Plain, run: int, runs: int) -> Plain:
     return replace(rows, g_idx=plain.g_idx[:, run % plain.g_idx.shape[1], None])
 
 
+def _check_is_the_models(name: str, module: Experts | QuantizedWeight, state: Mapping[str, Tensor]) -> None:
+    """Packed layers are written from the model, so other values in `state` would be lost."""
+    own = module.state_dict() if isinstance(module, QuantizedWeight) else dict(module.named_buffers(recurse=False))
+    for key, tensor in own.items():
+        if (given := state.get(f"{name}.{key}")) is not None and not torch.equal(given.to(tensor), tensor):
+            raise ValueError(
+                f"state_dict: must hold the model's own packed weights, got another {name}.{key}. "
+                "Give it to model.load_state_dict first"
+            )
+
+
 class Export:
     def __init__(
         self, model: Any, state: Mapping[str, Tensor] | None, prediction_layers: PredictionLayers | None
@@ -62,6 +73,8 @@ class Export:
         tensors: dict[str, Tensor] = {}
         for name, module in model.named_modules():
             own = dict(self._own_tensors(name, module, state))
+            if state is not None and isinstance(module, Experts | QuantizedWeight):
+                _check_is_the_models(name, module, state)
             if isinstance(module, Experts):
                 own = self._tag_experts(name, module)
             elif isinstance(module, Linear):

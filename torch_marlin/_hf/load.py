@@ -142,7 +142,8 @@ def _load(request: _Request, folder: Folder) -> Any:
     if device.type == "meta":
         options["use_kernels"] = False
     tensors = Tensors.in_files(files, folder.path, folder.weight_map())
-    located = Located(tensors, files, settings, device if device_map is None else None, share, progress, gpu_memory)
+    place = device if device_map is None else None
+    located = Located(tensors, files, settings, folder, place, share, progress, gpu_memory)
     config.transformers_weights = files[0].relative_to(folder.path).as_posix()
     kind = model_class(config)
     if kind.can_generate():

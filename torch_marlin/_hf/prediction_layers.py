@@ -117,8 +117,11 @@ def prediction_layers_of(model: Any) -> PredictionLayers | None:
     return next((kept for module in model.modules() if (kept := vars(module).get("_prediction_layers"))), None)
 
 
-def keep_prediction_layers(model: Any, tensors: Tensors, settings: Settings) -> None:
+def keep_prediction_layers(model: Any, tensors: Tensors, settings: Settings, folder: Folder) -> None:
     """Of the tensors, those that the model itself has claimed are not among them."""
+    is_elsewhere = declared_count(model.config) and not prediction_prefixes(model.config, tensors.names)
+    if is_elsewhere and (files := folder.prediction_files()):
+        tensors = Tensors.in_files(files, folder.path, {})
     spare = tensors.unclaimed()
     if not (prefixes := prediction_prefixes(model.config, spare)):
         return
@@ -139,10 +142,21 @@ def keep_from_source(model: Any) -> None:
         _source_of(model).read_whole(lambda folder: _keep_from(model, folder))
     except (OSError, ValueError) as error:
         if declared_count(model.config):
+            model._unread_source = f"{model.name_or_path!r} cannot be read ({error})"
             warnings.warn(
-                f"A save will lack the multi-token-prediction layers that the config declares, since "
-                f"{model.name_or_path} cannot be read any more: {error}",
+                "The model lacks the multi-token-prediction layers that its config declares, so saving it needs "
+                f"prediction_layers=False: {model._unread_source}",
                 stacklevel=3,
+            )
+
+
+def check_none_is_lost(model: Any) -> None:
+    for module in model.modules():
+        reason = vars(module).get("_unread_source")
+        if reason and declared_count(module.config) and not prediction_layers_of(model):
+            raise ValueError(
+                "prediction_layers: must be False for a model that lacks the multi-token-prediction layers that its "
+                f"config declares, got True. To keep them, load it with torch_marlin.from_pretrained: {reason}"
             )
 
 
@@ -166,4 +180,4 @@ def _keep_from(model: Any, folder: Folder) -> None:
     for name, _ in model.named_parameters():  # a family may have modules of its own for them
         if name in tensors:
             tensors.claim(name, (tensors[name].dtype,), tensors[name].shape)
-    keep_prediction_layers(model, tensors, take_settings(folder, raw))
+    keep_prediction_layers(model, tensors, take_settings(folder, raw), folder)

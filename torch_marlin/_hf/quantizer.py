@@ -44,6 +44,7 @@ class Located:
     tensors: Tensors
     files: list[Path]
     settings: Settings
+    folder: Folder
     device: torch.device | None = None
     share: Share | None = None
     progress: bool = True
@@ -190,7 +191,7 @@ class MarlinQuantizer(HfQuantizer):
             )
             tensors = Tensors.in_files(files, folder.path, folder.weight_map())
             self._found = Located(
-                tensors, files, take_settings(folder, config), progress=logging.is_progress_bar_enabled()
+                tensors, files, take_settings(folder, config), folder, progress=logging.is_progress_bar_enabled()
             )
         self._model = model
         # Near-ties between experts turn on the low bits of a routing bias.
@@ -265,7 +266,7 @@ class MarlinQuantizer(HfQuantizer):
         if budget:
             budget.finish()
         if found.share is None and model.device.type != "meta":  # the others cannot be saved
-            keep_prediction_layers(model, found.tensors, found.settings)
+            keep_prediction_layers(model, found.tensors, found.settings, found.folder)
         folder, self._folder = self._folder, None
         if folder and (folder.has_changed() or is_half_replaced(folder.path)):
             raise RuntimeError(

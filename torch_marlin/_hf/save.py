@@ -15,7 +15,7 @@ from .._checkpoints.shards import Shards
 from ..nn import Experts
 from .experts import require_transformers
 from .layer_options import CONFIG_KEY, layer_options
-from .prediction_layers import COUNT_KEYS, prediction_layers_of
+from .prediction_layers import COUNT_KEYS, check_none_is_lost, prediction_layers_of
 
 # As `transformers_weights` in a config, this makes transformers raise with this text. Other readers do not look there.
 NOT_FOR_TRANSFORMERS = "transformers alone cannot read these experts: use torch_marlin.from_pretrained, or enable()"
@@ -36,7 +36,7 @@ def save_pretrained(
     Processes that save to one folder take turns.
     prediction_layers: whether to write the multi-token-prediction layers of the checkpoint that the model came from.
     options: those of transformers' `save_pretrained`, which comes here for a model with packed layers. Of a
-        `state_dict`, the floats are used.
+        `state_dict`, the floats are used, and the packed weights must be the model's.
     """
     transformers = require_transformers()
     from .export import Export
@@ -56,6 +56,8 @@ def save_pretrained(
     for name, layer in model.named_modules():  # before the ranks part ways, so that all of them raise
         if isinstance(layer, Experts) and (layer.expert_map is not None or layer._sum_over is not None):
             raise ValueError(f"{name}: must be whole, got one rank's share of the layer")
+    if prediction_layers:
+        check_none_is_lost(model)
     if not options.get("is_main_process", True):
         return
     if (size := options.get("max_shard_size")) is not None:
