@@ -116,6 +116,7 @@ def test_the_fused_step_on_every_architecture(chosen):
     needed += kernels_of(tm.nn.CachedAttention(1, 64, 4, 2, 64 << index % 2, rotated=64), dtype, chosen)[-3:]
     tiles = {spec: getattr(spec, "tile", None) for spec in needed}
     needed = [spec for spec, tile in tiles.items() if tile is None or getattr(tile, "joined", False)]
+    needed += [spec for spec, tile in tiles.items() if getattr(tile, "adapted", False)]
     assert_compiles_cleanly(needed, chosen.arch)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from generating import packed, with_lora
+from generating import PROMPTS, packed, with_lora
 from test_generate_options import letters
 
 from torch_marlin._generation import handover
@@ -133,3 +133,16 @@ assert methods() == before
 """
     folder = Path(__file__).parent / "data/checkpoints/qwen3moe-gptq-int4"
     subprocess.run([sys.executable, "-c", code, folder], check=True, cwd=Path(__file__).parents[1])
+
+
+def test_a_changed_config_counts_in_the_next_call():
+    model, ids = packed("qwen3_moe", "cpu"), torch.tensor(PROMPTS[:1])
+    first = model.generate(ids, max_new_tokens=3)[0, -3:].tolist()
+    model.generation_config.suppress_tokens = []
+    assert model.generate(ids, max_new_tokens=3)[0, -3:].tolist() == first
+    model.generation_config.suppress_tokens.append(first[0])
+    assert first[0] not in model.generate(ids, max_new_tokens=3)[0, -3:]
+    assert model.generate(ids[:, :2], max_new_tokens=3).shape == (1, 5)
+    model.config.temperature = 0.5
+    with pytest.raises(ValueError, match="modified the pretrained model configuration"):
+        model.generate(ids, max_new_tokens=3)

@@ -86,6 +86,19 @@ def test_experts(device, dtype, tokens, options, ranks):
         )
 
 
+def test_more_columns_than_shared_memory_holds(device):
+    layer = Layer(device, 4, 8224, 64)
+    x, ids, weights = layer.inputs(3, dtype=torch.bfloat16)
+    first = layer.module.dequantize()[0]
+    pair = factors((4,), 20, 8224, 128, x.dtype, device, first.std() * 8224**0.5)
+    want = adapted_reference(layer.module, pair, None, x, ids, weights)
+    assert_right(tm.nn.LowRankExperts(layer.module, pair)(x, ids, weights), want, 3 * LIMITS[x.dtype])
+    a, b = (factor[0] for factor in pair)
+    got = tm.ops.fused_linear(x, x.new_zeros(128, 8224), norm_weight=torch.ones_like(x[0]), low_rank=(a, b))
+    want = torch.nn.functional.rms_norm(x.float(), (8224,), eps=1e-6) @ a.float().T @ b.float()
+    assert_right(got, want, 2 * LIMITS[x.dtype])
+
+
 def test_factors_come_in_pairs():
     x, weight = torch.randn(1, 64), random_weight((32, 64))[0]
     with pytest.raises(ValueError, match=r"b: shape must be \[4, 32\], got \[32, 4\]"):

@@ -2,7 +2,7 @@
 // one's terms. See few.cuh.
 //
 // Grid (blocks of columns, routes). A block leaves the part of the second terms that comes from its own columns, and
-// sum_low_rank.cu adds the parts up.
+// the second product adds the parts up.
 #include "formats/layout.cuh"
 #include "gemm/epilogue.cuh"
 #include "low_rank/factor.cuh"
@@ -11,11 +11,10 @@
 #include "settings.cuh"
 
 using namespace few_low_rank;
-using Product = floats::Product<settings::Floats>;
 using E = Epilogue<settings::Epilogue>;
-using H = Product::H;
+using H = E::H;
+using OwnTerms = Terms<H, false>;
 
-constexpr int kColumns = kThreads;  // of the product. Half of the threads take two each
 constexpr int kInner = kColumns / (1 + E::kGated);
 
 struct Params {
@@ -26,14 +25,15 @@ struct Params {
   Factor<const u16> up_a, up_b, down_a, down_b;
   Output inner;
   float* term_parts;  // [routes, blocks, the second rank]
+  int span;
 };
 
 extern "C" __global__ void __maxnreg__(settings::kRegisters) activate_low_rank(const __grid_constant__ Params p) {
   extern __shared__ __align__(16) u8 memory[];
-  static_assert(sizeof(Terms<Product>) + 2 * kInner <= settings::kSharedBytes, "the factors come after this much");
-  Terms<Product>& terms = *reinterpret_cast<Terms<Product>*>(memory);
+  static_assert(sizeof(OwnTerms) + 2 * kInner <= settings::kSharedBytes, "the factors come after this much");
+  OwnTerms& terms = *reinterpret_cast<OwnTerms*>(memory);
   Pair* inner = reinterpret_cast<Pair*>(&terms + 1);
-  u16* factors = reinterpret_cast<u16*>(inner) + kInner;  // the first b [rank][kColumns], then the second a
+  u16* factors = reinterpret_cast<u16*>(inner) + kInner;  // the first b, the second a, and the stage
   release_next_kernel();
   const int route = blockIdx.y, expert = p.routing.expert_of(route);
   if (expert < 0) return wait_for_previous_kernel();
@@ -41,19 +41,20 @@ extern "C" __global__ void __maxnreg__(settings::kRegisters) activate_low_rank(c
   const bool has_row = 2 * threadIdx.x < kColumns && row < rows;
   u16* down_a = factors + p.up_b.rank * kColumns;
   prefetch_share(p.up_a.row(expert, 0), 2 * p.up_a.rank * p.up_a.width, blockIdx.x, gridDim.x);
-  copy_columns(factors, p.up_b.row(expert, 0), p.up_b.rank, rows, blockIdx.x * kColumns, kColumns, rows);
-  copy_columns(down_a, p.down_a.row(expert, 0), p.down_a.rank, p.inner.width, blockIdx.x * kInner, kInner,
-               p.inner.width);
+  copy_rows(factors, kColumns, p.up_b.row(expert, 0), rows, p.up_b.rank, blockIdx.x * kColumns, kColumns, rows);
+  copy_rows(down_a, kInner, p.down_a.row(expert, 0), p.inner.width, p.down_a.rank, blockIdx.x * kInner, kInner,
+            p.inner.width);
   prefetch_share(p.down_b.row(expert, 0), 2 * p.down_b.rank * p.down_b.width, blockIdx.x, gridDim.x);
   float biases[2] = {};
   if (has_row) p.weights.load_bias(biases, expert, row, E::kGated);
 
   // The previous kernel only reads x, so the terms need not wait for it.
   floats::Input x = p.x;
-  x.data += route / p.routing.top_k * x.row_stride, x.tokens = 1;
-  terms.find(x, 0, p.up_a.row(expert, 0), p.up_a.rank, false, [] {});
+  x.data += route / p.routing.top_k * x.row_stride;
+  x.tokens = 1;
+  terms.find(x, p.up_a.row(expert, 0), p.up_a.rank, {down_a + p.down_a.rank * kInner, p.span}, [] {});
   float2 sums = {};
-  if (has_row) sums = terms.times(0, reinterpret_cast<const Pair*>(factors) + threadIdx.x, p.up_b.rank, kColumns / 2);
+  if (has_row) sums = terms.times(0, reinterpret_cast<const Pair*>(factors) + threadIdx.x, p.up_b.rank);
   wait_for_previous_kernel();
 
   if (2 * threadIdx.x < kColumns) {

@@ -18,8 +18,8 @@ from .gemm.few_tokens import FewTokens
 from .gemm.fusion import ResidualParams
 from .gemm.operands import EpilogueSettings, FormatSettings, Tokens, Weights
 from .layer import Layer, pieces_of
-from .low_rank.add_low_rank import MAX_RANK
-from .low_rank.few_routes import ActivateLowRank, SumLowRank
+from .low_rank.activate_low_rank import ActivateLowRank
+from .low_rank.few import MAX_RANK
 from .low_rank.updates import Update
 from .routing.routing import RoutingParams
 from .tensors import aligned
@@ -52,11 +52,10 @@ class LowRankPlan:
                 FewTokens.of(up, FormatSettings.of(up, dtype), tile, EpilogueSettings(dtype)) for tile in table.few_up
             ]
             weighting = EpilogueSettings(dtype, gain="output")
-            tiles = [table.few_down._replace(adds_residual=adds) for adds in (False, True)]
+            tiles = [table.few_down._replace(adds_residual=adds, adapted=True) for adds in (False, True)]
             self._down = [FewTokens.of(down, FormatSettings.of(down, dtype), tile, weighting) for tile in tiles]
-            self._activate = ActivateLowRank.of(dtype, activation)
-            self._sum = SumLowRank(dtype)
-            self.specs += [*self._up, *self._down, self._activate, self._sum]
+            self._activate = ActivateLowRank(EpilogueSettings(dtype, activation))
+            self.specs += [*self._up, *self._down, self._activate]
 
     def takes_few_path(self, call: FusedMoe, routing: RoutingParams, layer: Layer) -> bool:
         """The grouped products need more launches with factors than without, so sorting pays later."""
@@ -71,12 +70,12 @@ class LowRankPlan:
         without_bias = Weights("gate_up", layer.up.packed, layer.up.layout, None)
         first = self._up[len(out) > 1]
         first.launch(chain, target, Tokens(products).as_output(), Tokens(call.x), without_bias, routing, routing.top_k)
-        term_parts = self._activate.launch(chain, inner.as_output(*layer.settings), products, call.x, routing, layer)
+        terms = self._activate.launch(chain, target, inner.as_output(*layer.settings), products, call.x, routing, layer)
         second = self._down[call.residual is not None]
         residual = ResidualParams(call.residual)
-        second.launch(chain, target, Tokens(out).as_output(), inner, layer.down, routing, residual=residual)
-        if layer.down_update:
-            self._sum.launch(chain, out, term_parts, layer.down_update.b, routing)
+        second.launch(
+            chain, target, Tokens(out).as_output(), inner, layer.down, routing, residual=residual, terms=terms
+        )
 
 
 def _update(chain: Chain, factors: ReadyFactors | None, topk_ids: Tensor) -> Update | None:

@@ -42,9 +42,6 @@ class Decoder:
     head: Projection
     embedding_scale: float = 1.0
     logits_divisor: float = 1.0
-    # They bring the model's adapters into the form that the blocks read, and run before each call.
-    preparations: Sequence[Callable[[], None]] = ()
-    calls_modules: bool = True  # so that a step may do anything, such as wait for the device
 
     @property
     def states(self) -> list[KeyShape]:
@@ -69,7 +66,7 @@ class Decoder:
         for index, layer in enumerate(self.layers):
             addition = additions.get(index) if additions else None
             x = layer.mixer.run(x, x, tokens)
-            if wanted is not None and layer is self.layers[-1] and index not in taps and addition is None:
+            if wanted is not None and index == len(self.layers) - 1 and index not in taps and addition is None:
                 x = x[wanted]
                 wanted = None
             x = layer.feed_forward.run(x, x, tokens)

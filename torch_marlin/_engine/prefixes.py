@@ -1,6 +1,7 @@
 """Names for the pages of a text. A name stands for all the tokens up to a point, since keys depend on them all."""
 
 from array import array
+from collections.abc import Sequence
 from hashlib import blake2b
 
 from .._decoder.cache import PAGE_TOKENS
@@ -9,6 +10,11 @@ from .request import Request
 
 def _digest(before: bytes, tokens: "array[int]") -> bytes:
     return blake2b(before + tokens.tobytes(), digest_size=16).digest()
+
+
+def any_start_alike(requests: Sequence[Request]) -> bool:
+    """If not, no page of theirs is worth a name."""
+    return len({request.tokens[:PAGE_TOKENS].tobytes() for request in requests}) < len(requests)
 
 
 class PageNames:

@@ -35,6 +35,13 @@ class Model(Protocol):
     def drafter(self) -> Proposer | None: ...
 
     @property
+    def calls_modules(self) -> bool:
+        """So that a step may do anything, such as wait for the device."""
+
+    def prepare_adapters(self) -> None:
+        """Brings them into the form that the blocks read, before each call."""
+
+    @property
     def has_constant_angles(self) -> bool: ...
 
     def fill_angles(self, table: Tensor) -> None:
@@ -96,8 +103,7 @@ class PagedRunner:
         def prepare() -> None:
             if self._model.has_constant_angles:
                 self._model.fill_angles(angles)
-            for preparation in self._model.decoder.preparations:
-                preparation()
+            self._model.prepare_adapters()
 
         self._space.replays.run(("prepare", self._most_positions), prepare)
         if not self._model.has_constant_angles:
@@ -127,7 +133,7 @@ class PagedRunner:
         return Launch(self._batch, rows, tokens, emitting)
 
     def _replay(self, key: Hashable, work: partial[None], tokens: int | None = None) -> None:
-        self._space.replays.run(key, work, is_trusted=lambda: not self._model.decoder.calls_modules, tokens=tokens)
+        self._space.replays.run(key, work, is_trusted=lambda: not self._model.calls_modules, tokens=tokens)
 
     def _positions_for(self, plan: Plan, rows: int) -> int:
         """The positions for which the decoding rows' tables have room, which sets how attention splits their keys."""

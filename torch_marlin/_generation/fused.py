@@ -12,6 +12,7 @@ from .._decoder.sizes import bucket, power_of_two, row_bucket
 from .._engine import loop
 from .._engine.drafters import Proposer
 from .._engine.pages import PagePool
+from .._engine.prefixes import any_start_alike
 from .._engine.request import PromptInputs
 from .._engine.runner import PagedRunner, positions_bucket
 from .._engine.scheduler import Limits, Scheduler, Seat
@@ -78,8 +79,24 @@ class Described:
         )
 
     @cached_property
+    def _parts(self) -> Parts:
+        return Parts(self.layout.dtype, self._fused.called_layers, self.buffers.handing_out())
+
+    @cached_property
     def decoder(self) -> Decoder:
-        return describe(self._model, Parts(self.layout.dtype, self._fused.called_layers, self.buffers.handing_out()))
+        return describe(self._model, self._parts, lazily=True)
+
+    def _all_parts(self) -> Parts:
+        list(self.decoder.layers)
+        return self._parts
+
+    @property
+    def calls_modules(self) -> bool:
+        return self._all_parts().calls_modules
+
+    def prepare_adapters(self) -> None:
+        for preparation in self._all_parts().preparations:
+            preparation()
 
     def fill_angles(self, table: Tensor) -> None:
         self.rotation.fill(table, min(self._longest, table.shape[1]))
@@ -119,7 +136,7 @@ def _limits(job: Job, model: Described, widest: int) -> Limits:
         draft_tokens=layout.draft_tokens,
         pass_tokens=max(1, _PASS_ELEMENTS // widest) if layout.device.type == "cuda" else _CPU_PASS_TOKENS,
         mixed_tokens=0 if puts_prompts_first else _MIXED_TOKENS,
-        shares_pages=job.reuses_cache or len(job.requests) > 1,
+        shares_pages=job.reuses_cache or any_start_alike(job.requests),
         keeps_pages=job.reuses_cache and not stretches,
     )
 
@@ -173,7 +190,8 @@ def run_fused(job: Job, fused: Fused, kept: ModelCache, prints: list[Fingerprint
         target_of(model.layout.device.index).require_fp8("cache_dtype")
     _give_long_prompts_their_angles(job, model.rotation)
     drafter_print = prints[1].value if job.drafter is not None else None
-    seats = [Seat(request, list(model.layout.page_bytes())) for request in job.unfinished]
+    windows = list(model.layout.page_bytes())
+    seats = [Seat(request, windows) for request in job.unfinished]
     try:
         limits = _limits(job, model, fused.widest)
         space, pages = _workspace(job, model, kept, drafter_print, seats, limits)

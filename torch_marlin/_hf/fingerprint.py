@@ -1,10 +1,12 @@
 """All of a model that a captured step depends on, and whether that has changed."""
 
+import functools
 import gc
 import weakref
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from itertools import filterfalse
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, compress, filterfalse
+from operator import attrgetter, itemgetter, methodcaller
 from typing import Any
 
 import torch
@@ -28,6 +30,8 @@ _NO_SETTINGS = frozenset(vars(torch.nn.Module())) | {
 }
 _PARTS = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")  # transformers', which do nothing in generation
+_VALUES = methodcaller("values")
+_TENSOR_FACTS = (methodcaller("data_ptr"), attrgetter("dtype", "shape"), methodcaller("is_contiguous"))
 _MAX_DEPTH = 6
 _ELEMENTWISE_WORDS = 1 << 16  # a larger tensor's checksum weighs whole runs of words
 _RUN_WORDS = 64
@@ -58,51 +62,70 @@ def _is_config(value: Any) -> bool:
 
 @dataclass
 class Fingerprint:
-    value: list[Any] = field(default_factory=list)  # this alone may outlive a call
-    modules: list[Any] = field(default_factory=list)
-    tensors: list[Tensor] = field(default_factory=list)
-    training: list[torch.nn.Module] = field(default_factory=list)
-    hooked: str | None = None  # the class of a module with code attached that only a call of it would run
-    mutable_settings: list[Any] = field(default_factory=list)
+    value: list[Any]  # this alone may outlive a call
+    modules: list[Any]
+    tensors: list[Tensor]
+    training: list[torch.nn.Module]
+    hooked: str | None  # the class of a module with code attached that only a call of it would run
+    mutable_settings: list[Any]
 
 
-def fingerprint(root: torch.nn.Module) -> Fingerprint:
-    """It runs at every call, so it is one walk with little work for each module."""
-    found = Fingerprint(modules=[root])
+@functools.lru_cache(1024)
+def _settings_among(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(filterfalse(_NO_SETTINGS.__contains__, names))
+
+
+def _values_in(attributes: list[dict[str, Any]], part: str) -> Iterator[Any]:
+    return chain.from_iterable(map(_VALUES, filter(None, map(itemgetter(part), attributes))))
+
+
+def _hooked(modules: list[Any], attributes: list[dict[str, Any]]) -> str | None:
     if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
-        found.hooked = "Module"
-    note = found.value.extend
-    seen: dict[int, tuple[int]] = {}  # all layers share one config
-    for module in found.modules:
-        own = module.__dict__
-        kind = type(module)
-        note((kind, kind.forward, *own["_modules"]))
-        found.modules += [child for child in own["_modules"].values() if child is not None]
-        for name in filterfalse(_NO_SETTINGS.__contains__, own):
-            value = own[name]
-            if type(value) in _PLAIN:
-                note((name, value))
-            elif id(value) in seen:
-                note((name, seen[id(value)]))
-            else:
-                seen[id(value)] = (len(seen),)
-                found.mutable_settings.append(value)
-                note((name, frozen(value)))
-        for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
-            if tensor is not None:
-                found.tensors.append(tensor)
-                note((tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.is_contiguous()))
-        if own["training"]:
-            found.training.append(module)
+        return "Module"
+    for module, own in zip(modules, attributes, strict=True):
         if own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own:
             hooks = (*own["_forward_hooks"].values(), *own["_forward_pre_hooks"].values())
             if "forward" in own or any(getattr(hook, "__name__", None) not in _IDLE_HOOKS for hook in hooks):
-                found.hooked = kind.__name__
-    return found
+                return type(module).__name__
+    return None
+
+
+def fingerprint(root: torch.nn.Module) -> Fingerprint:
+    """It runs at every call, so each step takes all the modules at once."""
+    modules: list[Any] = []
+    attributes: list[dict[str, Any]] = []
+    level = [root]
+    while level:
+        modules += level
+        attributes += map(vars, level)
+        level = [child for child in _values_in(attributes[-len(level) :], "_modules") if child is not None]
+    kinds = list(map(type, modules))
+    children = list(map(tuple, map(itemgetter("_modules"), attributes)))
+
+    names = list(map(_settings_among, map(tuple, attributes)))
+    settings = [own[name] for own, own_names in zip(attributes, names, strict=True) for name in own_names]
+    mutable = {id(value): value for value in settings if type(value) not in _PLAIN}  # all layers share one config
+    numbers = {key: (number,) for number, key in enumerate(mutable)}
+    settings = list(map(numbers.get, map(id, settings), settings))
+
+    held = chain(_values_in(attributes, "_parameters"), _values_in(attributes, "_buffers"))
+    tensors = [tensor for tensor in held if tensor is not None]
+    return Fingerprint(
+        value=[
+            (kinds, [kind.forward for kind in dict.fromkeys(kinds)], children),
+            (names, settings, list(map(frozen, mutable.values()))),
+            [list(map(read, tensors)) for read in _TENSOR_FACTS],
+        ],
+        modules=modules,
+        tensors=tensors,
+        training=list(compress(modules, map(itemgetter("training"), attributes))),
+        hooked=_hooked(modules, attributes),
+        mutable_settings=list(mutable.values()),
+    )
 
 
 class Snapshot:
-    """Tells in a tenth of a fingerprint's time that nothing has been assigned or moved, as a call does at each step."""
+    """Tells much sooner than a fingerprint that nothing has been assigned or moved, as a call does at each step."""
 
     def __init__(self, prints: list[Fingerprint]) -> None:
         self._tensors = [tensor for each in prints for tensor in each.tensors]

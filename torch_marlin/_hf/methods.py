@@ -17,6 +17,7 @@ from .._peft.hook import attach_to_peft
 from ..nn import Experts, Linear
 from .merged import merged_formats
 from .prediction_layers import prediction_layers_of
+from .prepared_configs import prepared_config
 from .save import save_pretrained
 from .use_mtp import with_readable_prediction_layers
 
@@ -46,6 +47,11 @@ class PackedModel(PreTrainedModel):
         dequantize(self, dtype)
         attach_methods_and_peft(self)  # again, if it has prediction layers to save
         return self
+
+    def _prepare_generation_config(self, generation_config: Any, **arguments: Any) -> Any:
+        if generation_config is not None:
+            return super()._prepare_generation_config(generation_config, **arguments)
+        return prepared_config(self, super()._prepare_generation_config, arguments)
 
     def _sample(
         self,

@@ -4,6 +4,7 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/fusion.cuh"
 #include "gemm/operands.cuh"
+#include "low_rank/factor.cuh"
 #include "routing/routing.cuh"
 
 enum class Role { up, down, dense };
@@ -15,6 +16,13 @@ struct Joined {
   Weights weights;
   u16* output;
   int first_block;
+};
+
+// An adapted down product adds (the sum of a route's parts) b. See low_rank/activate_low_rank.cu.
+struct TermParts {
+  const float* data;  // [routes, parts, rank]
+  Factor<const u16> b;
+  int parts;
 };
 
 struct Params {
@@ -30,6 +38,7 @@ struct Params {
   Residual residual;
   Norm norm;
   Joined second, third;
+  TermParts terms;
 };
 
 // `Tile` is `FewTile` of _cuda/tuning/tiles.py.
@@ -49,6 +58,7 @@ struct Config {
   static constexpr bool kNormed = Tile::kNormed;
   static constexpr bool kJoined = Tile::kJoined;
   static constexpr bool kAddsResidual = Tile::kAddsResidual;
+  static constexpr bool kAdapted = Tile::kAdapted;
 
   static constexpr int kTokenBlocks = ceil_div(kMaxTokens, 8);
   static constexpr int kLineBytes = kTileK * F::kElementBytes;

@@ -13,6 +13,7 @@ from ..._runtime.spec import Order, Spec
 from ..._runtime.target import Target
 from ..._weights.formats import ceil_div
 from ..._weights.layout import Layout
+from ..low_rank.factor import FactorParams
 from ..routing.routing import NO_ROUTING, RoutingParams
 from ..tuning import rules
 from ..tuning.tiles import FewTile
@@ -24,6 +25,15 @@ class JoinedParams(NamedTuple):
     weights: WeightsParams = WeightsParams()
     output: Writes = None
     first_block: int = (1 << 31) - 1
+
+
+class TermPartsParams(NamedTuple):
+    data: Reads = None
+    b: FactorParams = FactorParams()
+    parts: int = 0
+
+
+NO_TERMS = TermPartsParams()
 
 
 class FewParams(NamedTuple):
@@ -40,6 +50,7 @@ class FewParams(NamedTuple):
     norm: NormParams
     second: JoinedParams
     third: JoinedParams
+    terms: TermPartsParams
 
 
 @dataclass(frozen=True)
@@ -92,6 +103,7 @@ class FewTokens(Spec):
         residual: ResidualParams = NO_RESIDUAL,
         norm: NormParams = NO_NORM,
         joined: Sequence[tuple[Weights, Tensor]] = (),
+        terms: TermPartsParams = NO_TERMS,
     ) -> None:
         """next_weights: those whose activation order a scattered output takes. joined: more weights and outputs."""
         tile, layout = self.tile, weights.layout
@@ -119,5 +131,6 @@ class FewTokens(Spec):
             norm=norm,
             second=others[0],
             third=others[1],
+            terms=terms,
         )
         chain.launch(self, params, grid, (32, splits, slots), splits * slots * self.warp_bytes + self.store_bytes)

@@ -11,18 +11,15 @@ from torch import Tensor
 from ..._runtime.chain import Chain
 from ..._runtime.params import Reads, Writes
 from ..._runtime.spec import Order, Spec
+from ..._runtime.target import target_of
 from ..._weights.formats import ceil_div
-from ..gemm.few_floats import FloatSettings, InputParams
+from ..gemm.few_floats import InputParams
 from ..gemm.fusion import NO_NORM, NormParams, takes_norm
 from ..gemm.rms_norm import normalize
 from ..tensors import aligned
 from ..tuning import rules
+from .few import COLUMNS, MAX_RANK, REGISTERS, TERMS_BYTES, THREADS, TOKENS, plan_stage
 
-THREADS = 256  # these three as in csrc/low_rank/few.cuh
-MAX_RANK = 64
-TOKENS = 8
-TERMS_BYTES = 4 * TOKENS * (16 * 17 + MAX_RANK)  # its `Terms`
-_COLUMNS = 2 * THREADS
 _NO_BLOCK = (1 << 31) - 1
 
 
@@ -40,6 +37,7 @@ class AddLowRankParams(NamedTuple):
     second: LowRankPartParams
     third: LowRankPartParams
     x: InputParams
+    span: int
     scale: float
 
 
@@ -49,13 +47,15 @@ class AddLowRank(Spec):
     params = AddLowRankParams
     dynamic_shared = True
 
-    floats: FloatSettings
-    registers: int = 128
+    dtype: torch.dtype
+    normed: bool
+    registers: int
     shared_bytes: int = TERMS_BYTES
 
     @staticmethod
     def of(dtype: torch.dtype, normed: bool) -> "AddLowRank":
-        return AddLowRank(FloatSettings(dtype, TOKENS, normed and takes_norm(dtype)))
+        normed = normed and takes_norm(dtype)
+        return AddLowRank(dtype, normed, registers=REGISTERS + 16 * normed)
 
     def order(self, params: AddLowRankParams) -> Order:
         if not params.x.early:
@@ -75,20 +75,23 @@ def add_low_rank(
     rank = max(len(a) for _, a, _ in updates)
     is_few = len(rows) <= rules.MAX_LOW_RANK_TOKENS and rank <= MAX_RANK
     is_few = is_few and all(out.shape[1] % 8 == 0 for out, _, _ in updates)
-    if norm.weight is not None and not (is_few and kernel.floats.normed):
+    if norm.weight is not None and not (is_few and kernel.normed):
         rows = normalize(chain, rows, norm)
         norm = NO_NORM
     if not is_few:
         for out, a, b in updates:
             out.addmm_(rows @ a.T, b, alpha=scale)
         return
-    *starts, blocks = accumulate((ceil_div(out.shape[1], _COLUMNS) for out, _, _ in updates), initial=0)
+    *starts, blocks = accumulate((ceil_div(out.shape[1], COLUMNS) for out, _, _ in updates), initial=0)
     parts = [
         LowRankPartParams(a, b, out, len(a), out.shape[1], start)
         for (out, a, b), start in zip(updates, starts, strict=True)
     ]
     first, second, third, *_ = *parts, LowRankPartParams(), LowRankPartParams()
     early = chain.is_settled(norm.weight, *(factor for _, a, b in updates for factor in (a, b)))
-    params = AddLowRankParams(first, second, third, InputParams.of(rows, norm, early), scale)
+    other_rows = min(TOKENS, len(rows)) + (norm.weight is not None)
+    other_bytes = kernel.shared_bytes + 2 * rank * COLUMNS
+    span, shared_bytes = plan_stage(target_of(rows.get_device()), rows.shape[1], other_rows, other_bytes)
+    params = AddLowRankParams(first, second, third, InputParams.of(rows, norm, early), span, scale)
     grid = (blocks, ceil_div(len(rows), TOKENS), 1)
-    chain.launch(kernel, params, grid, (THREADS, 1, 1), kernel.shared_bytes + 2 * rank * _COLUMNS)
+    chain.launch(kernel, params, grid, (THREADS, 1, 1), shared_bytes)

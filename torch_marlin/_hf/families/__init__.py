@@ -1,6 +1,7 @@
 """Turns a transformers model into a decoder of typed blocks. A description only proposes; `trial.py` decides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from ..._decoder.decoder import Decoder, Layer
@@ -11,26 +12,47 @@ from .parts import Parts, require
 FAMILIES: dict[str, Callable[[Any, Parts], Layer]] = {"granitemoeshared": granite_shared.layer}
 
 
-def describe(model: Any, parts: Parts) -> Decoder:
-    """Raises `Unfit` for a model that has other parts than its description knows."""
+class _LazyLayers(Sequence[Layer]):
+    """Describes each layer when it is first asked for, and so after all that come before it."""
+
+    def __init__(self, coming: Iterator[Layer], count: int) -> None:
+        self._coming = coming
+        self._count = count
+        self._layers: list[Layer] = []
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        index = range(self._count)[index]
+        self._layers += islice(self._coming, max(0, index + 1 - len(self._layers)))
+        return self._layers[index]
+
+
+def _layers(modules: Any, config: Any, parts: Parts) -> Iterator[Layer]:
+    describe_layer = FAMILIES.get(config.model_type, usual.layer)
+    everywhere = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    kinds = getattr(config, "layer_types", None) or [everywhere] * len(modules)
+    for index, (module, kind) in enumerate(zip(modules, kinds, strict=True)):
+        require(kind in ("full_attention", "sliding_attention"), f"it has {kind} layers")
+        parts.begin_layer(index, config.sliding_window if kind == "sliding_attention" else None)
+        yield describe_layer(module, parts)
+
+
+def describe(model: Any, parts: Parts, lazily: bool = False) -> Decoder:
+    """Raises `Unfit` for a model that has other parts than its description knows.
+
+    lazily: a pass describes each layer as it reaches it, while a GPU still runs the earlier ones.
+    """
     config = model.config.get_text_config()
     decoder = model.get_decoder()
     require({"layers", "norm", "rotary_emb"} <= set(decoder._modules), "it is no decoder with RoPE")
-    describe_layer = FAMILIES.get(config.model_type, usual.layer)
-    everywhere = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
-    kinds = getattr(config, "layer_types", None) or [everywhere] * len(decoder.layers)
-    layers = []
-    for index, (module, kind) in enumerate(zip(decoder.layers, kinds, strict=True)):
-        require(kind in ("full_attention", "sliding_attention"), f"it has {kind} layers")
-        parts.begin_layer(index, config.sliding_window if kind == "sliding_attention" else None)
-        layers.append(describe_layer(module, parts))
+    layers = _layers(decoder.layers, config, parts)
     return Decoder(
         embedding=parts.embedding(model.get_input_embeddings()),
-        layers=layers,
-        norm=parts.norm(decoder.norm),
         head=parts.projection(model.get_output_embeddings()),
+        layers=_LazyLayers(layers, len(decoder.layers)) if lazily else list(layers),
+        norm=parts.norm(decoder.norm),
         embedding_scale=getattr(decoder, "embedding_multiplier", 1),
         logits_divisor=getattr(config, "logits_scaling", 1),
-        preparations=parts.preparations,
-        calls_modules=parts.calls_modules,
     )
