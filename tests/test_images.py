@@ -120,6 +120,19 @@ def test_a_prompt_with_sound():
     assert stats.path == "fused" and torch.equal(tokens, want)
 
 
+def test_a_video_whose_frames_fall_between_positions():
+    model, _ = with_images("qwen3_omni_moe_thinker", "cpu", torch.float32)
+    inputs = _prompts([5, START, *[_TOKENS["video_token_id"]] * 8, END, 6])
+    inputs |= {"pixel_values_videos": torch.randn(32, 3 * 2 * 2 * 2), "video_grid_thw": torch.tensor([[2, 4, 4]])}
+    options = {"max_new_tokens": 8, "do_sample": False}
+    inputs["video_second_per_grid"] = torch.tensor([1.0])
+    assert torch.equal(tm.generate(model, inputs, 8), model.generate(**inputs, **options, disable_compile=True))
+    inputs["video_second_per_grid"] = torch.tensor([0.5])
+    with pytest.raises(ValueError, match="prompt 0 ends between two positions"):
+        tm.generate(model, inputs, 8)
+    assert torch.equal(model.generate(**inputs, **options), model.generate(**inputs, **options, disable_compile=True))
+
+
 def test_other_pixels_share_no_pages():
     model, inputs = with_images("qwen3_vl_moe", "cpu", torch.float32)
     first = tm.generate(model, inputs, 8, reuse_cache=True)

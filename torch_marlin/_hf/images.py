@@ -61,6 +61,8 @@ def embed_prompts(
         own = positions[..., row, real]
         last = own[..., -1].unique().tolist()
         require(len(last) == 1, f"prompt {row} ends within an image")
+        # Qwen3-Omni's positions are floats, and a video's frames can fall between two whole ones.
+        require(last[0] == int(last[0]), f"prompt {row} ends between two positions, at {last[0]}")
         visual = is_visual[row, real].nonzero()[:, 0].cpu()
         prompts.append(
             PromptInputs(
@@ -68,7 +70,7 @@ def embed_prompts(
                 angles=rotation.at(own),
                 embeddings=given["inputs_embeds"][row, real],
                 additions={layer: Addition(visual, values[row]) for layer, values in enumerate(by_row)},
-                rotary_offset=last[0] + 1 - own.shape[-1],
+                rotary_offset=int(last[0]) + 1 - own.shape[-1],
             )
         )
     return prompts
