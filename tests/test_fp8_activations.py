@@ -105,7 +105,8 @@ def test_zero_and_poisoned_tokens(device, tokens):
 def test_through_whole_models(tmp_path):
     model = tm.quantize_model(tiny_model("mixtral"), "int4", 32, activation_format="fp8", progress=False)
     tm.save_pretrained(model, tmp_path, progress=False)
-    with_fp8, without = (tm.from_pretrained(tmp_path, activation_format=name, progress=False) for name in ("fp8", None))
+    without = tm.from_pretrained(tmp_path, progress=False, torch_marlin=None)
+    with_fp8 = tm.from_pretrained(tmp_path, activation_format="fp8", progress=False, torch_marlin=None)
     want, same, other = (each(torch.arange(8)[None]).logits for each in (model, with_fp8, without))
     assert torch.equal(same, want) and not torch.equal(other, want)
 

@@ -108,7 +108,8 @@ def test_compiled_and_with_gradients(device):
 def test_through_whole_models(tmp_path):
     model = tm.quantize_model(tiny_model("mixtral"), "int4", 32, progress=False, **TOKEN)
     tm.save_pretrained(model, tmp_path, progress=False)
-    rounded, plain = (tm.from_pretrained(tmp_path, progress=False, **options) for options in (TOKEN, {}))
+    rounded = tm.from_pretrained(tmp_path, progress=False)
+    plain = tm.from_pretrained(tmp_path, progress=False, torch_marlin=None)
     want, same, other = (each(torch.arange(1024).view(16, 64) % 100).logits for each in (model, rounded, plain))
     assert torch.equal(same, want) and not torch.equal(other, want)
 
