@@ -10,14 +10,12 @@ ON_5_17 = {
     "axk2": {"generate": "growing"},
     "deepseek_v32": {"generate": "growing"},
     "deepseek_v4": {"generate": "growing"},
-    "glm4v_moe": {"generate": "static"},
     "glm5_next": {"transformers_reads": "yes", "generate": "growing"},
     "glm_moe_dsa": {"generate": "growing"},
     "hy_v4": {"generate": "growing"},
     "kimi_linear": {"transformers_reads": "yes"},
     "minimax_m3_vl": {"transformers_reads": "yes"},
-    "qwen3_omni_moe_thinker": {"generate": "static; transformers' fails"},
-    "qwen3_vl_moe": {"generate": "static"},
+    "qwen3_omni_moe_thinker": {"generate": "fused; transformers' fails"},
     "qwen4_exp_text": {"compile": "nor in floats", "generate": "growing"},
 }
 REFUSED_ON_5_17 = {

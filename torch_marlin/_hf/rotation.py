@@ -41,6 +41,8 @@ def angles_at(rotary: Any, positions: Tensor, count: int | None = None) -> Tenso
 
     count: the first so many angles, since most models give each twice.
     """
+    if positions.dim() == 1 and hasattr(rotary, "mrope_section"):  # transformers 5.17 needs all three axes
+        positions = positions.expand(3, -1)
     cos, sin = rotary(positions.new_empty(0, dtype=torch.float32), positions[..., None, :])
     return torch.stack((cos[0, :, :count], sin[0, :, :count]))
 
