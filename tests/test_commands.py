@@ -50,6 +50,24 @@ def test_chat_ends_at_the_tokenizers_end_of_turn(saved, tmp_path, monkeypatch, c
     assert capsys.readouterr().out.strip() == tokenizer.decode(answer[:end])
 
 
+def test_a_message_that_is_too_long_does_not_end_a_chat_at_a_terminal(saved, tmp_path, monkeypatch, capsys):
+    model, tokenizer = saved
+    typed = io.StringIO("aj " * model.config.max_position_embeddings + "\naj ak\n")
+    typed.isatty = lambda: True
+    monkeypatch.setattr("sys.stdin", typed)
+    monkeypatch.setattr("torch_marlin._commands.chat._line_reader", lambda: typed.readline)
+    main(["chat", str(tmp_path), "--device", "cpu", "--max-new-tokens", "1"])
+    shown = capsys.readouterr()
+    assert shown.out.strip() == tokenizer.decode(theirs(model, [[1, 2, 16]], 1)[0][3:])
+    assert "That message was dropped: the conversation must be shorter than the model's" in shown.err
+
+
+def test_chat_takes_a_group_size(saved, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    main(["chat", str(tmp_path), "--device", "cpu", "--format", "int4", "--group-size", "32"])
+    assert "int4, group 32" in "".join(capsys.readouterr())
+
+
 def test_a_terminal_edits_lines_and_takes_a_paste_whole():
     pty = pytest.importorskip("pty")
     pytest.importorskip("prompt_toolkit")
@@ -90,6 +108,8 @@ def test_an_openai_client_gets_the_engines_tokens(saved, tmp_path):
         tmp_path,
         "--format",
         "int4",
+        "--group-size",
+        "64",
         "--port",
         str(port),
         "--device",
@@ -97,7 +117,7 @@ def test_an_openai_client_gets_the_engines_tokens(saved, tmp_path):
     ]
     server = subprocess.Popen(command, cwd=ROOT, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     try:
-        model = tm.from_pretrained(tmp_path, format="int4", progress=False)
+        model = tm.from_pretrained(tmp_path, format="int4", group_size=64, progress=False)
         want = saved[1].decode(tm.generate(model, [[1, 2, 16]], 12)[0, 3:])
         assert want != saved[1].decode(saved[0].generate(torch.tensor([[1, 2, 16]]), max_new_tokens=12)[0, 3:])
         for _ in range(600):

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a checkpoint's folder or Hub name")
     parser.add_argument("--device", help="by default the GPU, if there is one")
     parser.add_argument("--format", help="quantizes a float checkpoint while it loads: int4, int8, fp8, ...")
+    parser.add_argument("--group-size", type=int, help="with --format: the weights that share a scale, or -1 for a row")
     parser.add_argument("--linears", action="store_true", help="with --format: attention's linear layers too")
     parser.add_argument("--drafter", help="a drafter's folder or Hub name")
     parser.add_argument("--system", help="the system message")
@@ -64,7 +65,9 @@ def _chat(args: argparse.Namespace) -> None:
     if not tokenizer.chat_template:
         raise ValueError(f"model: its tokenizer must have a chat template, and that of {args.model} has none")
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    model: Any = from_pretrained(args.model, device, format=args.format, linears=args.linears)
+    model: Any = from_pretrained(
+        args.model, device, format=args.format, group_size=args.group_size, linears=args.linears
+    )
     drafter = args.drafter and Drafter.from_pretrained(args.drafter, model.device, model.dtype)
     positions = position_limit(model.config.get_text_config()) or sys.maxsize
     options = {name: getattr(args, name) for name in (*_SAMPLING, "seed") if getattr(args, name) is not None}
@@ -75,6 +78,13 @@ def _chat(args: argparse.Namespace) -> None:
     for question in _questions(read):
         messages.append({"role": "user", "content": question})
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        if len(prompt) >= positions:
+            error = f"the conversation must be shorter than the model's {positions} positions, got {len(prompt)} tokens"
+            if not sys.stdin.isatty():
+                raise ValueError(error)
+            print(f"That message was dropped: {error}", file=sys.stderr)
+            messages.pop()
+            continue
         count = max(1, min(args.max_new_tokens, positions - len(prompt)))
         streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, **decoding)
         try:

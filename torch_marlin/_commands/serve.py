@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Any other option is that of `transformers serve`, such as --device, --dtype or --reasoning."
     parser.add_argument("model", help="a checkpoint's folder or Hub name")
     parser.add_argument("--format", help="quantizes a float checkpoint while it loads: int4, int8, fp8, ...")
+    parser.add_argument("--group-size", type=int, help="with --format: the weights that share a scale, or -1 for a row")
     parser.add_argument("--linears", action="store_true", help="with --format: attention's linear layers too")
     parser.add_argument("--host", default="127.0.0.1", help="the server asks for no key, so by default it is loopback")
     parser.add_argument("--port", type=int, default=8000)
@@ -21,4 +22,4 @@ def _serve(args: argparse.Namespace) -> None:
     from ..integrations._server import serve
 
     options = ["--host", args.host, "--port", str(args.port), *args.server_options]
-    serve([args.model, *options], {"format": args.format, "linears": args.linears})
+    serve([args.model, *options], {"format": args.format, "group_size": args.group_size, "linears": args.linears})
