@@ -1,9 +1,13 @@
 """Runs requests on a model's own code, in waves whose requests advance together."""
 
+import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from ..._decoder.cache import PAGE_TOKENS
 from ..._decoder.sizes import bucket
@@ -113,6 +117,7 @@ class LockstepRunner:
         self._rows: dict[Request, int] = {}  # of those that have not ended
         self._session: Session | None = None
         self._is_kept = True
+        self._thread = threading.get_ident()
         self.path = "growing" if setup.grows else "static"
         self.is_graph = False
         self.obstacle: str | None = None
@@ -131,9 +136,11 @@ class LockstepRunner:
                 stack.enter_context(tapped(decoder_layers(self._model), self._drafter.taps, self._note_tap))
             yield
 
-    def _note_tap(self, layer_id: int, hidden: Any) -> None:
-        assert self._session is not None
-        self._session.note_tap(layer_id, hidden)
+    def _note_tap(self, layer_id: int, hidden: Tensor) -> None:
+        """The hooks also see the passes of other threads."""
+        is_ours = torch.compiler.is_dynamo_compiling() or threading.get_ident() == self._thread
+        if is_ours and self._session is not None:
+            self._session.note_tap(layer_id, hidden)
 
     def go_on_with(self, drafter: Proposer | None) -> None:
         """For a model that has changed during the call, and may now have hooks."""

@@ -50,6 +50,7 @@ class Session:
         self.batches: dict[BatchKind, Batch] = {}
         self.held: tuple[array[int], int] | None = None  # the tokens in the cache, and the weights' checksum
         self.tapped: list[Tensor] = []
+        self._is_in_pass = False  # between passes, a streamer may run the model for its own ends
         self.forget_graphs()
 
     def forget_graphs(self, may_capture: bool = True) -> None:
@@ -76,7 +77,8 @@ class Session:
         return next((index for index, (new, old) in enumerate(pairs) if new != old), most)
 
     def note_tap(self, layer_id: int, hidden: Tensor) -> None:
-        self.tapped.append(hidden.clone())
+        if self._is_in_pass:
+            self.tapped.append(hidden.clone())
 
     def _hand_over_taps(self, drafter: Proposer | None, positions: Tensor, mask: Tensor | None) -> None:
         if drafter is None or self._drafter_cache is None:
@@ -98,7 +100,9 @@ class Session:
         batch.start(range(self.rows), requests)
         total = max(request.max_length for request in requests)
         after_pass = partial(self._hand_over_taps, drafter)
+        self._is_in_pass = True
         logits = self.cache.prefill(model, Padded.of(requests, model), kept, total, drafter is not None, after_pass)
+        self._is_in_pass = False
         batch.take(batch.no_draft(self.rows), logits)
 
     def _step(self, model: Any, drafter: Proposer | None, batch: Batch) -> None:
@@ -110,7 +114,9 @@ class Session:
             )
             ids = torch.cat((ids, draft.tokens), 1)
         positions = Steps(batch.positions, ids.shape[1]).token_positions().reshape(ids.shape).clone()
+        self._is_in_pass = True
         logits = self.cache.step(model, ids, positions)
+        self._is_in_pass = False
         self._hand_over_taps(drafter, positions, None)
         accepted = batch.take(draft, logits, running=self.running)
         if drafter is not None and accepted is not None:
