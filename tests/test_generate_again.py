@@ -23,6 +23,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 import torch_marlin as tm
 from torch_marlin._engine.request import Request
 from torch_marlin._generation.kept import kept_for
+from torch_marlin._hf.own_code.session import Session
 
 each_path = pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 
@@ -205,6 +206,59 @@ def test_threads(device):
         while device == "cuda" and not all(result.done() for result in results):
             assert torch.rand(4, device=device).sum().item() < 4
     assert [result.result() for result in results] == [ours(model, prompts, 8) for model, prompts in jobs]
+
+
+class Meddler:
+    """A streamer that calls a function at each step."""
+
+    def __init__(self, call):
+        self.call = call
+
+    def put(self, ids):
+        self.call()
+
+    def end(self):
+        pass
+
+
+@each_path
+def test_a_drafter_reads_no_pass_of_a_streamer(family, device):
+    model = target(family, device, num_hidden_layers=2)
+    drafter = tm.Drafter(drafter_config("dspark", target_layer_ids=[-1, 0])).to(device)
+    ids = torch.tensor([[1, 2]], device=device)
+    for call in (lambda: model(ids), lambda: tm.generate(model, ids, 2, compile=False)):
+        assert ours(model, PROMPTS, 6, drafter, streamer=Meddler(call)) == theirs(model, PROMPTS, 6)
+
+
+def test_a_drafter_reads_no_pass_of_another_thread():
+    model = target("deepseek_v3", "cpu", num_hidden_layers=2)
+    drafter = tm.Drafter(drafter_config("dspark", target_layer_ids=[0]))
+    want = theirs(model, PROMPTS, 6)
+
+    def in_mid_pass(module, inputs):
+        if len(inputs[0]) == len(PROMPTS):
+            pool.submit(model, torch.tensor([[1, 2]])).result()
+
+    with ThreadPoolExecutor(1) as pool, model.model.norm.register_forward_pre_hook(in_mid_pass):
+        assert ours(model, PROMPTS, 6, drafter) == want
+
+
+def test_a_step_with_a_drafter_compiles_whole(monkeypatch):
+    model = target("deepseek_v3", "cpu", num_hidden_layers=2)
+    drafter = tm.Drafter(drafter_config("dspark", target_layer_ids=[0]))
+    monkeypatch.setattr(Session, "_step", torch.compile(Session._step, fullgraph=True, dynamic=False, backend="eager"))
+    assert ours(model, PROMPTS, 4, drafter) == theirs(model, PROMPTS, 4)
+
+
+@each_path
+def test_a_model_that_is_not_causal(family, device):
+    model = target(family, device, num_hidden_layers=2)
+    ours(model, PROMPTS, 2)
+    model.config.is_causal = False
+    assert ours(model, PROMPTS, 6) == theirs(model, PROMPTS, 6)
+    drafter = tm.Drafter(drafter_config("dspark", target_layer_ids=[0])).to(device)
+    with pytest.raises(ValueError, match="drafter: needs a model whose tokens do not see later ones"):
+        ours(model, PROMPTS, 6, drafter)
 
 
 @pytest.mark.gpu

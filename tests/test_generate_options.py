@@ -126,10 +126,40 @@ def test_generation_config_is_opt_in():
 def test_a_generation_configs_rules_are_applied(settings):
     model, ids = target("mixtral", "cpu"), torch.tensor([[5, 6, 7], [8, 9, 10], [3, 2, 1]])
     model.generation_config.update(**settings)
-    want = model.generate(ids, max_new_tokens=9)
+    want = model.generate(ids, max_new_tokens=9, disable_compile=True)
     for limit in (None, 2):
         assert torch.equal(tm.generate(model, ids, 9, use_generation_config=True, max_concurrent=limit), want)
     assert not torch.equal(tm.generate(model, ids, 9), want)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"min_length": 6, "eos_token_id": [*range(120)]},
+        {"min_length": 12, "min_new_tokens": 2, "eos_token_id": [*range(120)]},
+        {"forced_eos_token_id": 0},
+        {"forced_bos_token_id": 9, "begin_suppress_tokens": [*range(99)]},
+        {"no_repeat_ngram_size": 1, "suppress_tokens": [*range(1, 110)]},
+        {"sequence_bias": [[[5], 6.0], [[3], 6.0]], "repetition_penalty": 50.0},
+    ],
+    ids="+".join,
+)
+def test_a_generation_configs_rules_see_each_request_alone(settings):
+    model = target("mixtral", "cpu", num_hidden_layers=1)
+    model.generation_config.update(**settings)
+    counts = [8, 6, 7]
+    want = [theirs(model, [prompt], count)[0] for prompt, count in zip(PROMPTS, counts, strict=True)]
+    for options in ({}, {"max_concurrent": 2}, {"logits_processor": lambda ids, scores: scores}):
+        assert ours(model, PROMPTS, counts, use_generation_config=True, **options) == want
+
+
+def test_a_generation_configs_rules_go_by_the_calls_stop_tokens():
+    model = target("mixtral", "cpu", num_hidden_layers=1)
+    model.generation_config.update(min_new_tokens=3, eos_token_id=127)
+    for stops in ([[*range(120)]] * 3, [[*range(120)], [*range(8, 128)], []]):
+        pairs = zip(PROMPTS, stops, strict=True)
+        want = [theirs(model, [prompt], 6, eos_token_id=own or None)[0] for prompt, own in pairs]
+        assert ours(model, PROMPTS, 6, use_generation_config=True, stop_tokens=stops) == want
 
 
 def test_a_generation_config_samples_as_transformers_or_is_refused():
@@ -261,3 +291,9 @@ def test_refusal(arguments, message):
         tm.generate(
             tiny_model("mixtral", max_position_embeddings=64), **{"input_ids": [[1]], "max_new_tokens": 5} | arguments
         )
+
+
+@pytest.mark.parametrize(("name", "value"), [("streamer", print), ("logprobs", False), ("logprobs", True)])
+def test_a_streamer_or_logprobs_of_another_kind_is_refused(name, value):
+    with pytest.raises(ValueError, match=f"{name}: must .*, got {value!r}"):
+        tm.generate(target("mixtral", "cpu", num_hidden_layers=1), PROMPTS, 1, **{name: value})

@@ -157,3 +157,14 @@ def test_a_model_on_its_own_code_is_refused_them():
     model.lm_head.register_forward_hook(lambda *_: None)
     with pytest.raises(ValueError, match="input_ids: must hold only text for this model, since a Linear has a hook"):
         tm.generate(model, inputs, 2)
+
+
+def test_a_processors_lists_and_arrays():
+    model, inputs = with_images("qwen3_vl_moe", "cpu", torch.float32)
+    plain = {name: inputs[name].numpy() for name in ("pixel_values", "image_grid_thw")}
+    for name in ("input_ids", "mm_token_type_ids"):
+        plain[name] = [
+            row[mask == 1].tolist() for row, mask in zip(inputs[name], inputs["attention_mask"], strict=True)
+        ]
+    want = model.generate(**inputs, max_new_tokens=4, disable_compile=True)
+    assert torch.equal(tm.generate(model, plain, 4, pad_token_id=0), want)

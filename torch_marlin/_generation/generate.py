@@ -14,7 +14,7 @@ from .._engine.stop_strings import StopStrings
 from .._hf.drafter.module import Drafter
 from .._hf.families.parts import Unfit
 from .._hf.images import embed_prompts
-from .._hf.own_code.passes import keywords
+from .._hf.own_code.passes import is_causal, keywords
 from .._hf.rotation import Rotation, position_limit
 from .._hf.trial import Fused
 from .._hf.wrappers import decoder_layers, is_from_transformers, unwrap
@@ -142,11 +142,15 @@ def generate(
     options = Options.read(given, len(prompts.given), config.vocab_size)
     requests = _requests(prompts, options, tokenizer)
     _check_call(model, drafter, prompts, requests, options)
+    if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
+        raise ValueError(f"streamer: must have the methods put and end, got {streamer!r:.80}")
     shared, own = _processors(logits_processor, len(requests))
     is_foreign = not all(map(is_known, (*shared, *(processor for each in own for processor in each))))
+    first: list[list[Processor]] = []
     if use_generation_config:
-        shared = config_processors(model, prompts.given.shape[1], max(options.max_new_tokens)) + shared
-    processing = Processing(requests, pad, shared, own) if shared or own else None
+        for_all, first = config_processors(model, requests)
+        shared = for_all + shared
+    processing = Processing(requests, pad, shared, own, first) if shared or own or first else None
     if processing is not None and options.max_concurrent is not None and options.max_concurrent < len(requests):
         processing.go_by_request()
     job = Job(
@@ -253,6 +257,8 @@ def _check_call(model: Any, drafter: Any, prompts: Prompts, requests: list[Reque
     if drafter is not None:
         if not isinstance(drafter, Drafter):
             raise ValueError(f"drafter: must be a Drafter or None, got {type(drafter).__name__}")
+        if not is_causal(model):
+            raise ValueError("drafter: needs a model whose tokens do not see later ones, got one with is_causal=False")
         drafter._check_fits(model, len(decoder_layers(model)), options.valid_vocab)
 
 

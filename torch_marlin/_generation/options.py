@@ -136,7 +136,7 @@ class Options:
                 "logprobs",
                 given["logprobs"],
                 f"None or in 0..{most}",
-                lambda n: n is None or (_is_integer(n) and 0 <= n <= most),
+                lambda n: n is None or (_is_integer(n) and not isinstance(n, bool) and 0 <= n <= most),
             ),
             valid_vocab=vocab,
             max_concurrent=_optional_count("max_concurrent", given["max_concurrent"]),

@@ -70,6 +70,7 @@ def _applied(processors: Sequence[Processor], ids: Tensor, scores: Tensor) -> Te
 class Processing:
     """shared: each sees all requests at once, padded as the caller gave them. own: a list for each request.
 
+    first: such lists too, which come before the shared ones.
     A request that has ended stays in the shared ones' batch, and is continued with the padding token.
     """
 
@@ -79,11 +80,13 @@ class Processing:
         pad: int,
         shared: Sequence[Processor],
         own: Sequence[Sequence[Processor]] = (),
+        first: Sequence[Sequence[Processor]] = (),
     ) -> None:
         self._requests = requests
         self._pad = pad
         self._shared = shared
         self._own = own
+        self._first = first
         self._ids: Tensor | None = None
         self.needs_all_requests = bool(shared)
 
@@ -95,6 +98,10 @@ class Processing:
         return True
 
     def __call__(self, emitting: Emitting, scores: Tensor) -> Tensor:
+        if self._first:
+            for row, request in emitting:
+                text = upload(request.tokens, scores.device)[None]
+                scores[row : row + 1] = _applied(self._first[request.index], text, scores[row : row + 1])
         if self.needs_all_requests:
             scores = self._all_at_once(emitting, scores)
         for row, request in emitting if self._own or not self.needs_all_requests else ():

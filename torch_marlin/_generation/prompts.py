@@ -35,6 +35,7 @@ class Prompts:
             others = {name: value for name, value in input_ids.items() if name not in _TEXT and value is not None}
             if others.keys() <= set(_ONLY_BESIDE_IMAGES):
                 others = {}
+            others = {name: _as_model_takes(name, value) for name, value in others.items()}
             if mask is None:
                 mask = input_ids.get("attention_mask")
             input_ids = input_ids.get("input_ids")
@@ -61,6 +62,15 @@ class Prompts:
             got = given[index, is_real[index]].tolist()
             raise ValueError(f"input_ids: prompt {index} must have tokens, all in 0..{table_rows - 1}, got {got!r:.80}")
         return Prompts(given, is_real, others)
+
+
+def _as_model_takes(name: str, value: Any) -> Any:
+    """A processor gives lists and arrays unless it is asked for tensors."""
+    if name in _ONLY_BESIDE_IMAGES and isinstance(value, list | tuple):
+        return pad_sequence([_integers(row) for row in value], True, 0, "left")
+    if hasattr(value, "__array__") and not isinstance(value, Tensor):
+        return torch.as_tensor(value, device="cpu")
+    return value
 
 
 def _integers(values: Any) -> Tensor:

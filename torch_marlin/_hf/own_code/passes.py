@@ -24,6 +24,10 @@ def cache_keyword(model: Any) -> str | None:
     return next((name for name in _CACHE_KEYWORDS if name in taken), None)
 
 
+def is_causal(model: Any) -> bool:
+    return getattr(model.config.get_text_config(), "is_causal", True) is not False
+
+
 def forward_options(model: Any) -> dict[str, Any]:
     """They undo what a config may keep from training."""
     configs = (model.config, model.config.get_text_config())

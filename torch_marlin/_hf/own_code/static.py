@@ -10,7 +10,7 @@ from torch import Tensor
 from ..experts import require_transformers
 from ..fingerprint import fingerprint, frozen
 from ..rotation import fixed_rope_length
-from .passes import AfterPass, OwnCache, Padded, cache_keyword, forward_options, keywords, rollback_error
+from .passes import AfterPass, OwnCache, Padded, cache_keyword, forward_options, is_causal, keywords, rollback_error
 
 _PREFILL_TOKENS = 4096  # in one pass, over the whole batch
 # A window's layer counts its tokens in Python, so one of full length takes its place. The masks keep the window.
@@ -25,6 +25,8 @@ _KNOWN_LAYERS = {*_WITHOUT_WINDOW, *_WITHOUT_WINDOW.values(), "LinearAttentionLa
 def static_obstacle(model: Any) -> str | None:
     if cache_keyword(model) is None or not model._supports_default_dynamic_cache():
         return "the model has a cache of its own"
+    if not is_causal(model):  # it would attend to the cache's empty slots
+        return "its attention is not causal"
     try:
         layers = require_transformers().StaticCache(config=model.config, max_cache_len=1).layers
     except (KeyError, AttributeError, TypeError, ValueError):
