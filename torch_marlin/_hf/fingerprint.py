@@ -99,7 +99,7 @@ def fingerprint(root: torch.nn.Module) -> Fingerprint:
         modules += level
         attributes += map(vars, level)
         level = [child for child in _values_in(attributes[-len(level) :], "_modules") if child is not None]
-    kinds = list(map(type, modules))
+    kinds: list[Any] = list(map(type, modules))
     children = list(map(tuple, map(itemgetter("_modules"), attributes)))
 
     names = list(map(_settings_among, map(tuple, attributes)))
