@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
+from families import tiny_family
 from generating import (
     PROMPTS,
     assert_follows_the_model,
@@ -259,6 +260,36 @@ def test_a_model_that_is_not_causal(family, device):
     drafter = tm.Drafter(drafter_config("dspark", target_layer_ids=[0])).to(device)
     with pytest.raises(ValueError, match="drafter: needs a model whose tokens do not see later ones"):
         ours(model, PROMPTS, 6, drafter)
+
+
+EDITS = {
+    "not causal": lambda model: setattr(model.model.layers[0].self_attn, "is_causal", False),
+    "sliding_window": lambda model: setattr(model.config, "sliding_window", 3),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("family", ["deepseek_v3", "olmoe"])
+def test_an_edit_whose_effect_depends_on_the_cache(family, edit):
+    model = target(family, "cpu", num_hidden_layers=2)
+    EDITS[edit](model)
+    tokens, stats = ours_with_stats(model, PROMPTS[:1], 12)
+    assert tokens == theirs(model, PROMPTS[:1], 12) and stats.path == "growing"
+
+
+@each_path
+def test_a_layer_that_is_used_twice(family):
+    model = packed(family, "cpu", torch.float32, num_key_value_heads=4)
+    model.model.layers[2] = model.model.layers[1]
+    with pytest.raises(ValueError, match="its own place in the cache, got two with layer_idx=1"):
+        ours(model, PROMPTS, 2)
+
+
+def test_a_drafter_for_llama4():
+    model = tiny_family("llama4_text")
+    sizes = {"hidden_size": model.config.hidden_size, "vocab_size": model.config.vocab_size}
+    drafter = tm.Drafter(drafter_config("dflash", target_layer_ids=[0, 1], **sizes))
+    assert ours(model, PROMPTS[:1], 6, drafter) == theirs(model, PROMPTS[:1], 6)
 
 
 @pytest.mark.gpu

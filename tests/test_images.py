@@ -1,6 +1,8 @@
 """Prompts with images, on the fused vision-language families."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -168,3 +170,20 @@ def test_a_processors_lists_and_arrays():
         ]
     want = model.generate(**inputs, max_new_tokens=4, disable_compile=True)
     assert torch.equal(tm.generate(model, plain, 4, pad_token_id=0), want)
+
+
+def test_another_threads_pass_while_the_images_are_embedded():
+    model, inputs = with_images("qwen3_vl_moe", "cpu", torch.float32)
+    want = tm.generate(model, inputs, 3)
+    text = torch.tensor([[5, 6, 7]])
+    embed = type(model.model.visual).forward
+    others = []
+
+    def embed_after_another_pass(*args, **kwargs):
+        with ThreadPoolExecutor(1) as pool:
+            others.append(pool.submit(model, input_ids=text).result().logits)
+        return embed(*args, **kwargs)
+
+    with mock.patch.object(type(model.model.visual), "forward", embed_after_another_pass):
+        assert torch.equal(tm.generate(model, inputs, 3), want)
+    torch.testing.assert_close(others[0], model(input_ids=text).logits)

@@ -1,6 +1,7 @@
 """Prompts with images: the model's own code embeds them, up to the point where it would call its text decoder."""
 
 import secrets
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -24,8 +25,12 @@ class _ReachedDecoder(Exception):
 
 def _decoder_arguments(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
     given: dict[str, Any] = {}
+    thread = threading.get_ident()
 
-    def stop(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def stop(module: Any, args: Any, kwargs: Any = None) -> None:
+        """While a hook is added or removed, torch may call it for another thread without `kwargs`."""
+        if threading.get_ident() != thread:  # the hook also sees the passes of other threads
+            return
         require(not args, "it passes its text decoder's arguments by position")
         given.update(kwargs)
         raise _ReachedDecoder

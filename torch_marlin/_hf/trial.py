@@ -21,7 +21,9 @@ from ..nn import Experts
 from .experts import is_experts
 from .families import describe
 from .families.parts import Parts, Unfit, require
+from .own_code.passes import needs_growing_cache
 from .rotation import angles_at
+from .routers import ROUTER_NAMES
 from .skeleton import Skeletons, noise, trial_conditions, wrong_rows
 
 _TOKENS = 8
@@ -77,6 +79,7 @@ class _Experts(torch.nn.Module):
 def _light_copy(model: Any, gain: float) -> Any:
     configs: dict[int, Any] = {}
     table = model.get_input_embeddings()
+    routers = {module for name, module in model.named_modules() if name.rpartition(".")[2] in ROUTER_NAMES}
 
     def stand_in(module: Any, salt: int) -> torch.nn.Module | None:
         if module is table:
@@ -84,6 +87,8 @@ def _light_copy(model: Any, gain: float) -> Any:
         base = module.get_base_layer() if hasattr(type(module), "get_base_layer") else module  # of an adapter
         if isinstance(base, Experts) or is_experts(base):
             return _Experts(gain**2)
+        if module in routers and base is not module:
+            return skeletons.of(base)
         is_linear = hasattr(module, "in_features") and hasattr(module, "out_features")
         return _Columns(module.in_features, module.out_features, salt, gain) if is_linear else None
 
@@ -99,7 +104,8 @@ def _light_copy(model: Any, gain: float) -> Any:
             config._attn_implementation_internal = "eager"
         return configs[id(value)]
 
-    light = Skeletons(stand_in, setting).of(model)
+    skeletons = Skeletons(stand_in, setting)
+    light = skeletons.of(model)
     for name, module in light.named_modules():
         if name.endswith(("q_norm", "k_norm")) and module._buffers.get("weight") is not None:
             module.weight = gain * module.weight  # or these would keep the scores small
@@ -161,6 +167,8 @@ def _try(model: Any, gain: float, called_layers: set[int]) -> int:
 
 def try_fusing(model: Any, on_cuda: bool) -> Fused | str:
     """What our blocks need to run the model, or the reason for which they cannot."""
+    if reason := needs_growing_cache(model):
+        return reason
     table = model.get_input_embeddings().weight
     called_layers: set[int] = set()
     try:

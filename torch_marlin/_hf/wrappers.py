@@ -17,8 +17,13 @@ def unwrap(model: Any) -> Any:
         elif hasattr(model, "get_base_model") and hasattr(model, "active_peft_config"):
             config = model.active_peft_config
             # These act in the wrapper's own forward pass.
-            if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            if config.is_prompt_learning:
                 raise ValueError(f"model: its adapter must lie in the model's layers, got {config.peft_type}")
+            if tokens := getattr(config, "alora_invocation_tokens", None):
+                raise ValueError(
+                    f"model: its adapter must act on every token, got an aLoRA with alora_invocation_tokens={tokens}. "
+                    "The PeftModel's own generate takes it"
+                )
             model = model.get_base_model()
         else:
             raise TypeError(f"model: must be a transformers causal language model, got {type(given).__name__}")
@@ -29,8 +34,16 @@ def unwrap(model: Any) -> Any:
     return model
 
 
+def text_decoder(model: Any) -> Any:
+    """The stack of layers without the LM head. For Llama 4, `get_decoder` gives the model with its head."""
+    decoder = model.get_decoder()
+    if any(isinstance(child, torch.nn.ModuleList) for child in decoder.children()):
+        return decoder
+    return next((child for child in decoder.children() if hasattr(child, "get_decoder")), decoder)
+
+
 def decoder_layers(model: Any) -> Any:
-    lists = (module for module in model.get_decoder().children() if isinstance(module, torch.nn.ModuleList))
+    lists = (module for module in text_decoder(model).children() if isinstance(module, torch.nn.ModuleList))
     return max(lists, key=len, default=())
 
 

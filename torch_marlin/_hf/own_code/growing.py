@@ -5,7 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .passes import AfterPass, OwnCache, Padded, cache_keyword, forward_options, keywords, rollback_error
+from .passes import (
+    AfterPass,
+    OwnCache,
+    Padded,
+    cache_keyword,
+    forward_options,
+    keywords,
+    rollback_error,
+    shared_layer_index,
+)
 
 _BY_TOKEN = ("attention_mask", "position_ids")
 
@@ -41,6 +50,11 @@ class GrowingCache(OwnCache):
     def prefill(
         self, model: Any, prompts: Padded, kept: int, total: int, drafts: bool, after_pass: AfterPass
     ) -> Tensor:
+        if (index := shared_layer_index(model)) is not None:
+            raise ValueError(
+                f"model: each layer must have its own place in the cache, got two with layer_idx={index}. "
+                "To repeat a layer, copy it and number the layers anew"
+            )
         self._ids, mask, positions = prompts
         self._last_position = total - 2
         self._cache_keyword = cache_keyword(model) or ""

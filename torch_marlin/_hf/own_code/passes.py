@@ -1,6 +1,8 @@
 """What the two ways to run a model's own code share."""
 
 import inspect
+import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..._engine.request import Request
 from ..._engine.transfer import as_tensor
+from ..wrappers import decoder_layers, text_decoder
 
 _CACHE_KEYWORDS = ("cache", "cache_params", "past_key_values")  # by version of transformers and kind of model
+_WINDOW_MASKS = ("create_sliding_window_causal_mask", "create_chunked_causal_mask")
 _OUTPUTS = ("output_router_logits", "output_attentions", "output_hidden_states")
 
 
@@ -24,8 +28,34 @@ def cache_keyword(model: Any) -> str | None:
     return next((name for name in _CACHE_KEYWORDS if name in taken), None)
 
 
+def _attentions(model: Any) -> list[Any]:
+    """One that is used twice comes twice."""
+    children = (child for layer in decoder_layers(model) for child in layer._modules.values())
+    return [child for child in children if "is_causal" in getattr(child, "__dict__", ())]
+
+
 def is_causal(model: Any) -> bool:
-    return getattr(model.config.get_text_config(), "is_causal", True) is not False
+    holders = (model.config.get_text_config(), *_attentions(model))
+    return all(getattr(holder, "is_causal", True) is not False for holder in holders)
+
+
+def shared_layer_index(model: Any) -> int | None:
+    """Of a layer that is used twice, or was copied."""
+    places = Counter((type(each), getattr(each, "layer_idx", None)) for each in _attentions(model))
+    return next((index for (_, index), count in places.items() if count > 1 and index is not None), None)
+
+
+def needs_growing_cache(model: Any) -> str | None:
+    """Why the model's tokens depend on the very cache that transformers gives it."""
+    if not is_causal(model):  # it would attend to a static cache's empty slots
+        return "its attention is not causal"
+    return None if shared_layer_index(model) is None else "two of its layers share one place in the cache"
+
+
+def masks_windows(model: Any) -> bool:
+    """Otherwise a window in its config acts only through the cache, which drops the older keys."""
+    sources = (sys.modules.get(kind.__module__) for kind in type(text_decoder(model)).__mro__)
+    return any(hasattr(source, name) for source in sources for name in _WINDOW_MASKS)
 
 
 def forward_options(model: Any) -> dict[str, Any]:

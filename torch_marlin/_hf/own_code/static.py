@@ -10,7 +10,17 @@ from torch import Tensor
 from ..experts import require_transformers
 from ..fingerprint import fingerprint, frozen
 from ..rotation import fixed_rope_length
-from .passes import AfterPass, OwnCache, Padded, cache_keyword, forward_options, is_causal, keywords, rollback_error
+from .passes import (
+    AfterPass,
+    OwnCache,
+    Padded,
+    cache_keyword,
+    forward_options,
+    keywords,
+    masks_windows,
+    needs_growing_cache,
+    rollback_error,
+)
 
 _PREFILL_TOKENS = 4096  # in one pass, over the whole batch
 # A window's layer counts its tokens in Python, so one of full length takes its place. The masks keep the window.
@@ -25,14 +35,16 @@ _KNOWN_LAYERS = {*_WITHOUT_WINDOW, *_WITHOUT_WINDOW.values(), "LinearAttentionLa
 def static_obstacle(model: Any) -> str | None:
     if cache_keyword(model) is None or not model._supports_default_dynamic_cache():
         return "the model has a cache of its own"
-    if not is_causal(model):  # it would attend to the cache's empty slots
-        return "its attention is not causal"
+    if reason := needs_growing_cache(model):
+        return reason
     try:
         layers = require_transformers().StaticCache(config=model.config, max_cache_len=1).layers
     except (KeyError, AttributeError, TypeError, ValueError):
         return "transformers has no static cache for the model"
     if others := sorted({type(layer).__name__ for layer in layers} - _KNOWN_LAYERS):
         return f"its cache has a {others[0]}"
+    if any(type(layer).__name__ in _WITHOUT_WINDOW for layer in layers) and not masks_windows(model):
+        return "only its cache keeps to its sliding_window"
     # An index scores the whole capacity, and its top-k breaks ties by that length. Only a graph pays for that.
     if model.device.type != "cuda" and any(hasattr(layer, "compressed_states") for layer in layers):
         return "its cache has an index"
