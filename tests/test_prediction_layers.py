@@ -162,3 +162,19 @@ def test_use_mtp_for_a_family_that_transformers_cannot_draft_for(tmp_path):
     model = tm.from_pretrained(tmp_path, format="int4", progress=False)
     with pytest.raises(ValueError, match="use_mtp: .* qwen3_next config without it|stateful"):
         model.generate(IDS[:1], max_new_tokens=2, use_mtp=True)
+
+
+@pytest.mark.parametrize("change", [-8, 8])
+def test_their_embeddings_and_head_follow_a_resize(change, tmp_path):
+    write(tmp_path)
+    tensors, config = saved(tmp_path)
+    rows = config["vocab_size"]
+    copies = {"embed_tokens": "model.embed_tokens", "shared_head.head": "lm_head"}
+    old = {f"model.layers.2.{name}.weight": torch.randn(rows, 128) for name in copies}
+    save_file({name: each.clone() for name, each in tensors.items()} | old, tmp_path / "model.safetensors")
+    model = tm.from_pretrained(tmp_path, format="int4", progress=False)
+    model.resize_token_embeddings(rows + change)
+    model.save_pretrained(tmp_path, progress=False)
+    tensors, _ = saved(tmp_path)
+    for (name, before), own in zip(old.items(), copies.values(), strict=True):
+        assert torch.equal(tensors[name], torch.cat((before, tensors[f"{own}.weight"][rows:]))[: rows + change])

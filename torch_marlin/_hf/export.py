@@ -98,7 +98,7 @@ class Export:
                 for part, each in zip(self._parts, layouts, strict=True)
             )
         )
-        self._prediction = PredictionExport(prediction_layers, model.dtype) if prediction_layers else None
+        self._prediction = PredictionExport(prediction_layers, model) if prediction_layers else None
 
     def _own_tensors(self, name: str, module: torch.nn.Module, state: Mapping[str, Tensor] | None) -> Named:
         for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):

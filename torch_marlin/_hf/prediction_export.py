@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._checkpoints.stored import StoredWeight
 from .._checkpoints.writers import CompressedTensors, Gptq, Scheme
-from .prediction_layers import PredictionLayers, as_floats
+from .prediction_layers import PredictionLayers, as_floats, fitted_to_vocabulary
 
 _LAYER_INDEX = re.compile(r"^model\.layers\.\d+\.")
 _IN_SGLANG = "model.decoder."  # its name for a prediction layer that is stored under a layer's index
@@ -25,14 +25,15 @@ def _can_hold(writer: CompressedTensors | Gptq, weight: StoredWeight) -> bool:
 
 
 class PredictionExport:
-    def __init__(self, layers: PredictionLayers, dtype: torch.dtype) -> None:
+    def __init__(self, layers: PredictionLayers, model: Any) -> None:
         self.layers = layers
-        self._dtype = dtype
+        self._dtype = model.dtype
         self._schemes: dict[str, Scheme] = {}
         try:
-            self._floats, self._weights = layers.read()
+            floats, self._weights = layers.read()
         except ValueError as error:
             raise ValueError(f"{error}. prediction_layers=False saves the model without these layers") from None
+        self._floats = {name: fitted_to_vocabulary(model, name, tensor) for name, tensor in floats.items()}
         self._float_matrices = [name for name, tensor in self._floats.items() if tensor.dim() > 1]
 
     def encode(self, writer: CompressedTensors | Gptq | None) -> Iterator[tuple[str, Tensor]]:

@@ -26,6 +26,7 @@ from .._checkpoints.stored import StoredWeight
 COUNT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules", "mtp_num_hidden_layers")
 _UNDER_MTP = re.compile(r"(?:.*?\.)??mtp(?:_\w+)?\.")
 _UNDER_A_LAYER = re.compile(r"((?:model\.|language_model\.|backbone\.)*layers\.(\d+)\.)(eh_proj\.)?")
+_VOCABULARY_COPY = re.compile(r".*\.(?:(embed_tokens|embeddings?|embed)|head|lm_head)\.weight")
 # Scales of activations and of the cache, and buffers that older exports stored.
 UNNEEDED = re.compile(
     r".*[._](input_scale|input_global_scale|input_zero_point|output_scale|activation_scale|[qkv]_scale|prob_scale"
@@ -110,6 +111,18 @@ def as_floats(weight: StoredWeight, dtype: torch.dtype) -> Tensor:
     """One expert at a time."""
     matrices = [StoredWeight([matrix], CPU).dequantize().to(dtype) for matrix in weight.matrices]
     return torch.stack(matrices).view(weight.shape)
+
+
+def fitted_to_vocabulary(model: Any, name: str, tensor: Tensor) -> Tensor:
+    """The layers' copies of the embeddings and the head follow `resize_token_embeddings`, with the model's new rows."""
+    if not (match := _VOCABULARY_COPY.fullmatch(name)):
+        return tensor
+    own = model.get_input_embeddings() if match[1] else model.get_output_embeddings() or model.get_input_embeddings()
+    rows, columns = own.weight.shape
+    if tensor.shape[1:] != (columns,) or len(tensor) == rows:
+        return tensor
+    values = own.weight.detach() if isinstance(own.weight, Tensor) else own.weight.dequantize()
+    return torch.cat((tensor[:rows], values[len(tensor) :].to(tensor)))
 
 
 def prediction_layers_of(model: Any) -> PredictionLayers | None:
