@@ -212,3 +212,49 @@ def test_peft_imported_after_the_model():
         "assert 'ParamWrapper' in repr(peft.get_peft_model(model, config))"
     )
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], check=True)
+
+
+def test_an_adapter_on_the_router_stays_fused():
+    model = tm.quantize_model(tiny_family("qwen3_moe"), "int4", 32, progress=False)
+    before = logits(model)
+    model = peft.get_peft_model(model, config(target_parameters=["mlp.gate.weight"], lora_alpha=16)).eval()
+    assert error(logits(model), before) > 1e-3
+    assert assert_follows_the_model(model, PROMPTS, 4, tolerance=1e-4).path == "fused"
+
+
+def test_generate_names_an_activated_adapter():
+    options = {"target_modules": ["q_proj"], "alora_invocation_tokens": [5, 6], "task_type": "CAUSAL_LM"}
+    with pytest.raises(ValueError, match=r"got an aLoRA with alora_invocation_tokens=\[5, 6\]"):
+        tm.generate(peft.get_peft_model(pair()[0], config(**options)), PROMPTS, 2)
+
+
+@pytest.mark.parametrize("merge", ["merge_adapter", "merge_and_unload"])
+@pytest.mark.parametrize("method", [peft.IA3Config, peft.LoKrConfig, peft.OFTConfig])
+def test_other_methods_are_not_merged(method, merge):
+    model = tm.quantize_model(tiny_family("qwen3_moe"), linears=True, ignore=["layers.0"], progress=False)
+    options = {"feedforward_modules": []} if method is peft.IA3Config else {}
+    model = peft.get_peft_model(model, method(target_modules=["q_proj"], **options))
+    with pytest.raises(NotImplementedError, match=f"must be a LoraConfig .*layers.1.*, got {method.__name__}"):
+        getattr(model, merge)()
+    assert not model.get_base_model().model.layers[0].self_attn.q_proj.merged
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_a_float_adapter_on_a_packed_head(tmp_path):
+    floats = tiny_family("qwen3_moe")
+    model = tm.quantize_model(copy.deepcopy(floats), overrides={"lm_head": "int4"}, progress=False)
+    rounded = with_values_of(model, floats)
+    theirs = peft.get_peft_model(floats, config(target_modules=["lm_head"]))
+    theirs.save_pretrained(tmp_path / "same")
+    theirs.save_pretrained(tmp_path / "without", save_embedding_layers=False)
+    floats.lm_head.base_layer.weight.data[3].normal_()
+    theirs.save_pretrained(tmp_path / "other")
+    with pytest.raises(ValueError, match="must leave the packed lm_head as it is"):
+        tm.load_adapter(model, tmp_path / "other")
+    want = logits(peft.PeftModel.from_pretrained(rounded, tmp_path / "without"))
+    assert error(logits(tm.load_adapter(model, tmp_path / "same")), want) < 1e-4
+
+
+def test_a_packed_weight_among_the_target_parameters():
+    with pytest.raises(ValueError, match="layers.0.self_attn.q_proj is packed. Put 'q_proj' in target_modules"):
+        peft.get_peft_model(pair()[0], config(target_parameters=["q_proj.weight"]))

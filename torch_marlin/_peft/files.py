@@ -8,11 +8,14 @@ from typing import Any
 import peft
 from huggingface_hub import hf_hub_download
 from peft.mapping import PEFT_TYPE_TO_CONFIG_MAPPING
+from torch import Tensor
 
-from .options import check_unknown_fields
+from .._weights.weight import QuantizedWeight
+from .options import check_no_target_is_a_packed_weight, check_unknown_fields
 from .translate import Adapter, translated
 
 _CONFIG_FILE = "adapter_config.json"
+_LEAST_COSINE = 0.8  # of a row and its rounding. The coarsest format gives about 0.97, and unrelated rows 0
 _STARTS_THAT_LEAVE_THE_WEIGHTS = ("eva", "nora", "orthogonal")  # the stored factors replace what they make
 
 
@@ -24,13 +27,36 @@ def read_adapter(model: Any, folder: str, is_trainable: bool) -> Adapter:
     check_unknown_fields({key: value for key, value in fields.items() if key not in known})
     config = kind(**{key: value for key, value in fields.items() if key in known and key != "runtime_config"})
     config.inference_mode = not is_trainable
-    stored = Adapter(config, peft.load_peft_weights(folder, device="cpu"))
+    stored = Adapter(config, _without_packed_bases(model, peft.load_peft_weights(folder, device="cpu")))
     if kind is not peft.LoraConfig:
         return stored
+    check_no_target_is_a_packed_weight(model, config)
     if config.init_lora_weights in _STARTS_THAT_LEAVE_THE_WEIGHTS:
         config.init_lora_weights = True
         config.eva_config = None
     return translated(model, stored, fields)
+
+
+def _without_packed_bases(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With an adapter on the head or the embeddings, PEFT also saves their frozen weights, in case of new tokens."""
+    kept = dict(tensors)
+    packed = {name: module for name, module in model.named_modules() if isinstance(module, QuantizedWeight)}
+    for name, weight in packed.items():
+        owner = name.replace(".base_layer", "").removesuffix(".weight")
+        if (stored := kept.pop(f"base_model.model.{owner}.base_layer.weight", None)) is None:
+            continue
+        if stored.shape != weight.shape or not _is_rounding_of(weight, stored):
+            raise ValueError(
+                f"folder: must leave the packed {owner} as it is, got an adapter that brings other weights for it, of "
+                f"shape {list(stored.shape)}. Load the model with {owner} in floats"
+            )
+    return kept
+
+
+def _is_rounding_of(weight: QuantizedWeight, floats: Tensor) -> bool:
+    rounded = weight.dequantize()
+    floats = floats.to(rounded)
+    return bool(((rounded * floats).sum(-1) >= _LEAST_COSINE * rounded.norm(dim=-1) * floats.norm(dim=-1)).all())
 
 
 def _read_fields(folder: str) -> dict[str, Any]:

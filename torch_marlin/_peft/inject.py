@@ -60,9 +60,27 @@ def inject_adapter(theirs: Any, self: Any, model: Any, adapter_name: str, *args:
         _adopt_wrappers(model)
 
 
+def _check_only_lora_is_merged(tuner: Any) -> None:
+    for name, wrapper in tuner.model.named_modules():
+        is_other = hasattr(wrapper, "get_base_layer") and not isinstance(wrapper, layers.Merging)
+        if is_other and isinstance(wrapper.get_base_layer(), Experts | Linear):
+            methods = " and ".join(sorted({type(config).__name__ for config in tuner.peft_config.values()}))
+            raise NotImplementedError(
+                f"peft_config: must be a LoraConfig to be merged into the packed {name}, got {methods}. "
+                "Keep the adapter unmerged, or merge it into the float model and quantize that"
+            )
+
+
+def merge_other_method(theirs: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    _check_only_lora_is_merged(self)
+    return theirs(self, *args, **kwargs)
+
+
 @contextmanager
-def _merging(model: Any, adapter_names: list[str] | None) -> Iterator[None]:
+def _merging(tuner: Any, adapter_names: list[str] | None) -> Iterator[None]:
     """Checks every layer, says what merging costs, and tells each wrapper what to merge into."""
+    _check_only_lora_is_merged(tuner)
+    model = tuner.model
     floats = FloatLayers(model)
     widenings = {}
     changed = []
@@ -85,7 +103,7 @@ def _merging(model: Any, adapter_names: list[str] | None) -> Iterator[None]:
 
 
 def merge_adapter(theirs: Any, self: Any, adapter_names: list[str] | None = None, safe_merge: bool = False) -> None:
-    with _merging(self.model, adapter_names):
+    with _merging(self, adapter_names):
         theirs(self, adapter_names, safe_merge)
 
 
@@ -93,7 +111,7 @@ def merge_and_unload(
     theirs: Any, self: Any, progressbar: bool = False, safe_merge: bool = False, adapter_names: list[str] | None = None
 ) -> Any:
     wrappers = _wrappers(self.model)
-    with _merging(self.model, adapter_names):
+    with _merging(self, adapter_names):
         model = theirs(self, progressbar, safe_merge, adapter_names)
     return _unloaded(model, wrappers)
 

@@ -33,10 +33,21 @@ def check_unknown_fields(fields: Mapping[str, Any]) -> None:
             raise ValueError(f"{key}: an adapter's config must set only fields that we know, got {value!r}")
 
 
+def check_no_target_is_a_packed_weight(model: Any, config: Any) -> None:
+    names = [name.replace(".base_layer", "") for name, module in model.named_modules() if isinstance(module, Linear)]
+    for target in config.target_parameters or ():
+        if name := next((name for name in names if f".{name}.weight".endswith(f".{target}")), None):
+            raise ValueError(
+                f"target_parameters: each must be a float parameter or lie in experts, got {target!r}, and {name} is "
+                f"packed. Put {target.removesuffix('.weight')!r} in target_modules, which adapts it in the same way"
+            )
+
+
 def check_config(model: Any, given: Any) -> None:
     """The experts must have their stand-ins for parameters."""
     config = copy.deepcopy(given)
     convert_peft_config_for_transformers(config, model=model, conversions=None)  # gate_proj may mean the experts'
+    check_no_target_is_a_packed_weight(model, config)
     modules = {name.replace(".base_layer", ""): module for name, module in model.named_modules()}
     on_experts = _check_targets(config, modules)
     linears = {name: module for name, module in modules.items() if isinstance(module, Linear)}
