@@ -13,34 +13,36 @@
 using namespace few_low_rank;
 using E = Epilogue<settings::Epilogue>;
 using H = E::H;
-using OwnTerms = Terms<H, false>;
 
 constexpr int kInner = kColumns / (1 + E::kGated);
 
 struct Params {
   Routing routing;
-  floats::Input x;
   Weights weights;       // for the bias
   const Pair* products;  // [routes, rows]
-  Factor<const u16> up_a, up_b, down_a, down_b;
+  const float* terms;    // [routes, the first rank]
+  Factor<const u16> up_b, down_a, down_b;
   Output inner;
   float* term_parts;  // [routes, blocks, the second rank]
-  int span;
+};
+
+struct alignas(16) Shared {
+  float terms[kMaxRank];
+  Pair inner[kInner / 2];
 };
 
 extern "C" __global__ void __maxnreg__(settings::kRegisters) activate_low_rank(const __grid_constant__ Params p) {
   extern __shared__ __align__(16) u8 memory[];
-  static_assert(sizeof(OwnTerms) + 2 * kInner <= settings::kSharedBytes, "the factors come after this much");
-  OwnTerms& terms = *reinterpret_cast<OwnTerms*>(memory);
-  Pair* inner = reinterpret_cast<Pair*>(&terms + 1);
-  u16* factors = reinterpret_cast<u16*>(inner) + kInner;  // the first b, the second a, and the stage
+  static_assert(sizeof(Shared) <= settings::kSharedBytes, "the first b and the second a come after this much");
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  Pair* inner = shared.inner;
+  u16* factors = reinterpret_cast<u16*>(&shared + 1);
   release_next_kernel();
   const int route = blockIdx.y, expert = p.routing.expert_of(route);
   if (expert < 0) return wait_for_previous_kernel();
   const int rows = p.weights.rows, row = blockIdx.x * kColumns + 2 * threadIdx.x;
   const bool has_row = 2 * threadIdx.x < kColumns && row < rows;
   u16* down_a = factors + p.up_b.rank * kColumns;
-  prefetch_share(p.up_a.row(expert, 0), 2 * p.up_a.rank * p.up_a.width, blockIdx.x, gridDim.x);
   copy_rows(factors, kColumns, p.up_b.row(expert, 0), rows, p.up_b.rank, blockIdx.x * kColumns, kColumns, rows);
   copy_rows(down_a, kInner, p.down_a.row(expert, 0), p.inner.width, p.down_a.rank, blockIdx.x * kInner, kInner,
             p.inner.width);
@@ -48,19 +50,15 @@ extern "C" __global__ void __maxnreg__(settings::kRegisters) activate_low_rank(c
   float biases[2] = {};
   if (has_row) p.weights.load_bias(biases, expert, row, E::kGated);
 
-  // The previous kernel only reads x, so the terms need not wait for it.
-  floats::Input x = p.x;
-  x.data += route / p.routing.top_k * x.row_stride;
-  x.tokens = 1;
-  terms.find(x, p.up_a.row(expert, 0), p.up_a.rank, {down_a + p.down_a.rank * kInner, p.span}, [] {});
-  float2 sums = {};
-  if (has_row) sums = terms.times(0, reinterpret_cast<const Pair*>(factors) + threadIdx.x, p.up_b.rank);
   wait_for_previous_kernel();
+  const Pair products = has_row ? __ldcg(p.products + (i64(route) * rows + row) / 2) : 0;
+  if (threadIdx.x < p.up_b.rank) shared.terms[threadIdx.x] = __ldcg(p.terms + route * p.up_b.rank + threadIdx.x);
+  await_copies();  // and the terms are written
 
   if (2 * threadIdx.x < kColumns) {
     Pair results = 0;
     if (has_row) {
-      const Pair products = __ldcg(p.products + (i64(route) * rows + row) / 2);
+      const float2 sums = expand<H>(shared.terms, reinterpret_cast<const Pair*>(factors) + threadIdx.x, p.up_b.rank);
       results = E::results_2(p.inner, H::to_float(products, 0) + sums.x + biases[0],
                              H::to_float(products, 1) + sums.y + biases[1]);
       u16* target = p.inner.data + i64(route) * p.inner.width + E::column(row);

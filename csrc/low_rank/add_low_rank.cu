@@ -1,6 +1,6 @@
 // Adds scale * (x a^T) b to the outputs of up to three products of the same tokens. See few.cuh.
 // Grid (blocks of columns of all the outputs, blocks of 8 tokens). A thread takes two columns of every other token.
-#include "low_rank/few.cuh"
+#include "low_rank/terms.cuh"
 #include "settings.cuh"
 
 using namespace few_low_rank;
@@ -50,7 +50,7 @@ extern "C" __global__ void __maxnreg__(settings::kRegisters) add_low_rank(const 
 
   for (; token < x.tokens; token += 2, output += part.width) {
     const Pair next = token + 2 < x.tokens ? __ldcg(output + part.width) : 0;
-    const float2 sums = terms.times(token, reinterpret_cast<const Pair*>(b) + pair, part.rank);
+    const float2 sums = expand<H>(terms.values[token], reinterpret_cast<const Pair*>(b) + pair, part.rank);
     *output = H::to_pair(fmaf(sums.x, p.scale, H::to_float(old, 0)), fmaf(sums.y, p.scale, H::to_float(old, 1)));
     old = next;
   }

@@ -14,11 +14,11 @@ from ..meta.low_rank import LowRankMoe, ReadyFactors
 from ..meta.registry import on_cuda_repeating
 from ..meta.training import RANK_STEP, AdaptedMoe, Kept
 from .fused_moe import ExpertsPlan, fill_without_experts, run_pieces, with_aligned_inputs
-from .gemm.few_tokens import FewTokens
+from .gemm.few_tokens import FewTokens, UpTermsParams
 from .gemm.fusion import ResidualParams
 from .gemm.operands import EpilogueSettings, FormatSettings, Tokens, Weights
 from .layer import Layer, pieces_of
-from .low_rank.activate_low_rank import ActivateLowRank
+from .low_rank.activate_low_rank import ActivateLowRank, factors_of
 from .low_rank.few import MAX_RANK
 from .low_rank.updates import Update
 from .routing.routing import RoutingParams
@@ -48,9 +48,8 @@ class LowRankPlan:
             table.few_down, down
         )
         if self._has_few_path:
-            self._up = [
-                FewTokens.of(up, FormatSettings.of(up, dtype), tile, EpilogueSettings(dtype)) for tile in table.few_up
-            ]
+            tiles = [tile._replace(adapted=True) for tile in table.few_up]
+            self._up = [FewTokens.of(up, FormatSettings.of(up, dtype), tile, EpilogueSettings(dtype)) for tile in tiles]
             weighting = EpilogueSettings(dtype, gain="output")
             tiles = [table.few_down._replace(adds_residual=adds, adapted=True) for adds in (False, True)]
             self._down = [FewTokens.of(down, FormatSettings.of(down, dtype), tile, weighting) for tile in tiles]
@@ -69,12 +68,15 @@ class LowRankPlan:
         inner = Tokens(chain.empty(out, routing.routes, self.many.down.columns))
         without_bias = Weights("gate_up", layer.up.packed, layer.up.layout, None)
         first = self._up[len(out) > 1]
-        first.launch(chain, target, Tokens(products).as_output(), Tokens(call.x), without_bias, routing, routing.top_k)
-        terms = self._activate.launch(chain, target, inner.as_output(*layer.settings), products, call.x, routing, layer)
+        a, _ = factors_of(layer.up_update)
+        terms = chain.empty(out, routing.routes, a.rank, dtype=torch.float32)
+        operands = (Tokens(products).as_output(), Tokens(call.x), without_bias, routing, routing.top_k)
+        first.launch(chain, target, *operands, up_terms=UpTermsParams(terms, a))
+        parts = self._activate.launch(chain, inner.as_output(*layer.settings), products, terms, routing, layer)
         second = self._down[call.residual is not None]
         residual = ResidualParams(call.residual)
         second.launch(
-            chain, target, Tokens(out).as_output(), inner, layer.down, routing, residual=residual, terms=terms
+            chain, target, Tokens(out).as_output(), inner, layer.down, routing, residual=residual, down_terms=parts
         )
 
 

@@ -6,7 +6,7 @@ Work that is replayed reads and writes the same tensors each time, and leaves no
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -37,12 +37,14 @@ class Replays:
         is_trusted: Callable[[], bool] = lambda: False,
         tokens: int | None = None,
         python_state: Callable[[], Any] = lambda: None,
+        family: Hashable = None,
     ) -> None:
         """Runs the work once. Work of one key is always the same.
 
         is_trusted: whether it is known never to wait for the device, which saves checking each of its ops.
         tokens: those of a decoding step.
         python_state: what it must leave unchanged to be replayed.
+        family: work that differs only in its sizes. Once one has run, the others have nothing left to set up.
         """
         work()
 
@@ -63,6 +65,7 @@ class _Recordings(Replays):
         is_trusted: Callable[[], bool] = lambda: False,
         tokens: int | None = None,
         python_state: Callable[[], Any] = lambda: None,
+        family: Hashable = None,
     ) -> None:
         if tokens is None or tokens > native.MAX_ROUTES_AN_EXPERT:
             work()
@@ -95,13 +98,14 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class Graphs(Replays):
-    """Work runs eagerly the first time, and is captured while the device is busy with that."""
+    """The first work of a family runs eagerly, and is captured while the device is busy with that."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pool = GraphPool(device.index)
         self._graphs: dict[Hashable, Graph] = {}
         self._failures: dict[Hashable, str] = {}
+        self._families: set[Hashable] = set()
 
     def is_graph(self, key: Hashable) -> bool:
         return key in self._graphs
@@ -116,12 +120,16 @@ class Graphs(Replays):
         is_trusted: Callable[[], bool] = lambda: False,
         tokens: int | None = None,
         python_state: Callable[[], Any] = lambda: None,
+        family: Hashable = None,
     ) -> None:
         if (graph := self._graphs.get(key)) is not None:
             graph.replay()
             return
         if key in self._failures:
             work()
+            return
+        if family in self._families and is_trusted() and self._captures_at_once(key, work):
+            self._graphs[key].replay()
             return
         with self._aside():
             before = python_state()
@@ -135,6 +143,16 @@ class Graphs(Replays):
                 raise
             except RuntimeError as error:
                 self._failures[key] = str(error).partition("\n")[0]
+                return
+        if family is not None:
+            self._families.add(family)
+
+    def _captures_at_once(self, key: Hashable, work: Work) -> bool:
+        """It does not if the work has a kernel to load."""
+        with self._aside(), suppress(RuntimeError):
+            torch.cuda.current_blas_handle()  # or its workspace would come from the graphs' pool
+            self._capture(key, work, nullcontext())
+        return key in self._graphs
 
     def replace(self, key: Hashable, compiled: Work) -> None:
         """Runs a compiled form of the work that was captured, and captures it instead."""

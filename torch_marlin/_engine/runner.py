@@ -133,7 +133,8 @@ class PagedRunner:
         return Launch(self._batch, rows, tokens, emitting)
 
     def _replay(self, key: Hashable, work: partial[None], tokens: int | None = None) -> None:
-        self._space.replays.run(key, work, is_trusted=lambda: not self._model.calls_modules, tokens=tokens)
+        family = self._batch.kind
+        self._space.replays.run(key, work, lambda: not self._model.calls_modules, tokens, family=family)
 
     def _positions_for(self, plan: Plan, rows: int) -> int:
         """The positions for which the decoding rows' tables have room, which sets how attention splits their keys."""

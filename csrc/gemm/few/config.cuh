@@ -18,8 +18,14 @@ struct Joined {
   int first_block;
 };
 
-// An adapted down product adds (the sum of a route's parts) b. See low_rank/activate_low_rank.cu.
-struct TermParts {
+// These two are for low_rank.cuh.
+struct UpTerms {
+  float* data;  // [routes, rank]
+  Factor<const u16> a;
+  int blocks;
+};
+
+struct DownTerms {
   const float* data;  // [routes, parts, rank]
   Factor<const u16> b;
   int parts;
@@ -38,7 +44,8 @@ struct Params {
   Residual residual;
   Norm norm;
   Joined second, third;
-  TermParts terms;
+  UpTerms up_terms;
+  DownTerms down_terms;
 };
 
 // `Tile` is `FewTile` of _cuda/tuning/tiles.py.

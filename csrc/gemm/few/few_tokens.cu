@@ -47,6 +47,12 @@ TM_DEVICE void run_block(const Params& p, int row_block, u8* rings) {
 }
 
 template <typename C>
+TM_DEVICE void run_adapted_up(const Params& p, u8* rings) {
+  if (blockIdx.x < p.up_terms.blocks) find_terms<C>(p);
+  else run_block<C>(p, blockIdx.x - p.up_terms.blocks, rings);
+}
+
+template <typename C>
 TM_DEVICE void run_joined(const Params& p, u8* rings) {
   Params own = p;
   int row_block = blockIdx.y;
@@ -67,5 +73,6 @@ static_assert(few::Store<Config>::kSharedBytes <= settings::kStoreBytes, "and th
 extern "C" __global__ void __maxnreg__(Config::kRegisters) few_tokens(const __grid_constant__ few::Params p) {
   extern __shared__ __align__(16) u8 rings[];
   if constexpr (Config::kJoined) few::run_joined<Config>(p, rings);
+  else if constexpr (Config::kAdapted && Config::kRole == Role::up) few::run_adapted_up<Config>(p, rings);
   else few::run_block<Config>(p, Config::kRole == Role::up ? blockIdx.x : blockIdx.y, rings);
 }

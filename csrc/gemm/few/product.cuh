@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/few/copier.cuh"
+#include "gemm/few/low_rank.cuh"
 
 namespace few {
 
@@ -106,38 +107,6 @@ struct LaneRows {
     }
   }
 
-  // The low-rank terms go in with the bias. Each half of a warp takes its share of the parts, a rank a lane.
-  TM_DEVICE void add_terms(const Params& p, const Job<C>& job, int tile) {
-    static_assert(C::kTiles == 1 && C::kMaxTokens == 1, "a quad has two rows of one route");
-    const auto& [data, b, parts] = p.terms;
-    const int lane = threadIdx.x, row = first_row(tile, lane / 4);
-    float sums[2] = {};
-    for (int first_rank = 0; first_rank < b.rank; first_rank += 16) {
-      Pair pairs[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int rank = first_rank + 4 * i + lane % 4;
-        const bool exists = rank < b.rank && row < b.width;
-        pairs[i] = exists ? __ldca(reinterpret_cast<const Pair*>(b.row(job.expert, rank) + row)) : 0;
-      }
-      float term = 0.0f;
-      if (const int rank = first_rank + lane % 16; rank < b.rank) {
-#pragma unroll 4
-        for (int part = 2 * threadIdx.y + lane / 16; part < parts; part += 2 * blockDim.y)
-          term += __ldcg(data + (job.first * parts + part) * b.rank + rank);
-      }
-      term += __shfl_xor_sync(kAllLanes, term, 16);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float own = __shfl_sync(kAllLanes, term, 4 * i + lane % 4);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) sums[half] = fmaf(own, E::H::to_float(pairs[i], half), sums[half]);
-      }
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) biases[0][half] += warp_sum<4>(sums[half]);
-  }
-
   // As float2 [token][tile][quad].
   TM_DEVICE void write(u8* ring, const Sums<C>& sums, int count) const {
 #pragma unroll
@@ -178,7 +147,8 @@ TM_DEVICE void run_warp(const Params& p, const Job<C>& job, int tile, Copier<C> 
     }
   }
   fetch_after_wait();
-  if constexpr (C::kAdapted) rows.add_terms(p, job, tile);
+  if constexpr (C::kAdapted && C::kRole == Role::down)
+    add_terms<C>(rows.biases[0], p, job, first_row(tile, threadIdx.x / 4));
 
   Sums<C> sums = {};
   Squares squares[C::kTokenBlocks];

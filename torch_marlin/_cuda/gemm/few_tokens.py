@@ -27,13 +27,20 @@ class JoinedParams(NamedTuple):
     first_block: int = (1 << 31) - 1
 
 
-class TermPartsParams(NamedTuple):
+class UpTermsParams(NamedTuple):
+    data: Writes = None
+    a: FactorParams = FactorParams()
+    blocks: int = 0  # `launch` sets it
+
+
+class DownTermsParams(NamedTuple):
     data: Reads = None
     b: FactorParams = FactorParams()
     parts: int = 0
 
 
-NO_TERMS = TermPartsParams()
+NO_UP_TERMS = UpTermsParams()
+NO_DOWN_TERMS = DownTermsParams()
 
 
 class FewParams(NamedTuple):
@@ -50,7 +57,8 @@ class FewParams(NamedTuple):
     norm: NormParams
     second: JoinedParams
     third: JoinedParams
-    terms: TermPartsParams
+    up_terms: UpTermsParams
+    down_terms: DownTermsParams
 
 
 @dataclass(frozen=True)
@@ -103,7 +111,8 @@ class FewTokens(Spec):
         residual: ResidualParams = NO_RESIDUAL,
         norm: NormParams = NO_NORM,
         joined: Sequence[tuple[Weights, Tensor]] = (),
-        terms: TermPartsParams = NO_TERMS,
+        up_terms: UpTermsParams = NO_UP_TERMS,
+        down_terms: DownTermsParams = NO_DOWN_TERMS,
     ) -> None:
         """next_weights: those whose activation order a scattered output takes. joined: more weights and outputs."""
         tile, layout = self.tile, weights.layout
@@ -117,6 +126,9 @@ class FewTokens(Spec):
         slots = routing.top_k if tile.role == "down" else 1
         share = rules.warp_k_tiles(tile, layout, target, grid[0] * grid[1], slots)
         splits = ceil_div(layout.k_tiles, share)
+        if up_terms.a.rank:
+            up_terms = up_terms._replace(blocks=ceil_div(up_terms.a.rank, splits))
+            grid = (grid[0] + up_terms.blocks, grid[1], 1)
         params = FewParams(
             weights=weights.params,
             routing=routing,
@@ -131,6 +143,7 @@ class FewTokens(Spec):
             norm=norm,
             second=others[0],
             third=others[1],
-            terms=terms,
+            up_terms=up_terms,
+            down_terms=down_terms,
         )
         chain.launch(self, params, grid, (32, splits, slots), splits * slots * self.warp_bytes + self.store_bytes)

@@ -11,15 +11,18 @@ from torch import Tensor
 from ..._runtime.chain import Chain
 from ..._runtime.params import Reads, Writes
 from ..._runtime.spec import Order, Spec
-from ..._runtime.target import target_of
+from ..._runtime.target import Target, target_of
 from ..._weights.formats import ceil_div
 from ..gemm.few_floats import InputParams
 from ..gemm.fusion import NO_NORM, NormParams, takes_norm
 from ..gemm.rms_norm import normalize
 from ..tensors import aligned
 from ..tuning import rules
-from .few import COLUMNS, MAX_RANK, REGISTERS, TERMS_BYTES, THREADS, TOKENS, plan_stage
+from .few import COLUMNS, MAX_RANK, REGISTERS, THREADS
 
+TOKENS = 8  # these three as in csrc/low_rank/terms.cuh
+TERMS_BYTES = 4 * TOKENS * (8 * 17 + MAX_RANK)
+_TILE_RANKS = 16
 _NO_BLOCK = (1 << 31) - 1
 
 
@@ -64,6 +67,14 @@ class AddLowRank(Spec):
         return Order(early=(params.x.norm.weight, *factors), releases_first=True)
 
 
+def _plan_stage(target: Target, columns: int, other_rows: int, other_bytes: int) -> tuple[int, int]:
+    """The columns that a stage holds, and the block's shared bytes. other_rows: the tokens and the norm's weight."""
+    rows = _TILE_RANKS + other_rows
+    most = ((target.shared_bytes - other_bytes) // (2 * rows) - 8) // 32 * 32
+    span = ceil_div(columns, 32 * ceil_div(columns, most)) * 32
+    return span, other_bytes + 2 * rows * (span + 8)
+
+
 def add_low_rank(
     updates: Sequence[tuple[Tensor, Tensor, Tensor]], rows: Tensor, norm: NormParams, scale: float, settled: bool
 ) -> None:
@@ -91,7 +102,7 @@ def add_low_rank(
     early = chain.is_settled(norm.weight, *(factor for _, a, b in updates for factor in (a, b)))
     other_rows = min(TOKENS, len(rows)) + (norm.weight is not None)
     other_bytes = kernel.shared_bytes + 2 * rank * COLUMNS
-    span, shared_bytes = plan_stage(target_of(rows.get_device()), rows.shape[1], other_rows, other_bytes)
+    span, shared_bytes = _plan_stage(target_of(rows.get_device()), rows.shape[1], other_rows, other_bytes)
     params = AddLowRankParams(first, second, third, InputParams.of(rows, norm, early), span, scale)
     grid = (blocks, ceil_div(len(rows), TOKENS), 1)
     chain.launch(kernel, params, grid, (THREADS, 1, 1), shared_bytes)

@@ -20,7 +20,7 @@ class FewTile(NamedTuple):
     normed: bool = False  # it normalizes its tokens
     joined: bool = False  # it takes up to three matrices
     adds_residual: bool = False  # down: being able to costs a layer without one 0.35 us
-    adapted: bool = False  # down: it adds low-rank terms
+    adapted: bool = False  # see csrc/gemm/few/low_rank.cuh
 
     def fitted_to(self, layout: Layout, fp8: bool) -> "FewTile":
         tile = self._replace(early=self.early or self.role == "down" or fp8 or layout.orders > 0)
