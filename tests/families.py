@@ -5,15 +5,16 @@ python tests/families.py [FAMILY ...] prints the results. With --write it regene
 
 import copy
 import os
+import re
 import sys
 import tempfile
 import warnings
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import torch
 import transformers
-from family_sizes import FAMILIES, TEXT, TOWER
+from family_sizes import OWN, OWN_TOWERS, TEXT, TOWER
 from reference import error
 
 import torch_marlin as tm
@@ -32,6 +33,34 @@ STEPS = {
     "compile": "`fullgraph`",
     "generate": "`tm.generate`",
 }
+MOST_PARAMETERS = 30_000_000
+EXPERTS_CLASS = re.compile(r"^class \w*(Experts|MoE|Moe\w*Block|SparseMLP)\w*\(nn\.Module", re.MULTILINE)
+
+
+def _models_with(head):
+    return getattr(transformers.models.auto.modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES")
+
+
+@cache
+def _defines_experts(model_type):
+    name = transformers.models.auto.configuration_auto.model_type_to_module_name(model_type)
+    sources = (Path(transformers.models.__file__).parent / name).glob("modeling_*.py")
+    return any(EXPERTS_CLASS.search(source.read_text(encoding="utf-8")) for source in sources)
+
+
+def _wraps_experts(model_type):
+    """Whether its language model is by default another family's, with experts."""
+    kind = transformers.CONFIG_MAPPING[model_type]
+    text = kind().text_config if "text_config" in kind.sub_configs else None
+    return text is not None and _defines_experts(text.model_type)
+
+
+@cache
+def find_families():
+    """The installed transformers' model types that have experts and give logits for text."""
+    with_head = {model_type for head in HEADS for model_type in _models_with(head)}
+    wrappers = {*_models_with("IMAGE_TEXT_TO_TEXT"), *_models_with("SEQ_TO_SEQ_CAUSAL_LM")}
+    return sorted(each for each in with_head if _defines_experts(each) or (each in wrappers and _wraps_experts(each)))
 
 
 def _fields(kind, sizes):
@@ -43,22 +72,31 @@ def _tower(config):
     return _fields(type(config), TOWER) | parts | ({"model_type": config.model_type} if config.model_type else {})
 
 
+def _tiny_config(family, overrides):
+    kind = transformers.CONFIG_MAPPING[family]
+    if "text_config" not in kind.sub_configs:
+        return kind(**_fields(kind, TEXT) | copy.deepcopy(OWN.get(family, {})) | overrides)
+    text = type(kind().text_config)
+    own = copy.deepcopy(OWN.get(family, OWN.get(text.model_type, {})))
+    parts = {key: part for key, part in _tower(kind()).items() if key in kind.sub_configs}
+    if family == "diffusion_gemma":
+        parts["vision_config"] = _tower(transformers.Gemma4VisionConfig())
+    for key, fields in OWN_TOWERS.get(family, {}).items():
+        parts[key] = parts[key] | copy.deepcopy(fields) if key in parts else fields
+    parts["text_config"] = _fields(text, TEXT) | own | overrides | {"model_type": text.model_type}
+    return kind(**parts)
+
+
 def tiny_family(family, **overrides):
-    kind, own = transformers.CONFIG_MAPPING[family], copy.deepcopy(FAMILIES[family]) | overrides
-    if "text_config" in kind.sub_configs:
-        text, parts = type(kind().text_config), _tower(kind())
-        if family == "diffusion_gemma":
-            parts["vision_config"] = _tower(transformers.Gemma4VisionConfig())
-        parts = {key: part for key, part in parts.items() if key in kind.sub_configs}
-        config, heads = (
-            kind(**parts | {"text_config": _fields(text, TEXT) | own | {"model_type": text.model_type}}),
-            HEADS[1:],
-        )
-    else:
-        config, heads = kind(**_fields(kind, TEXT) | own), HEADS
-    tables = (getattr(transformers.models.auto.modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in heads)
+    config = _tiny_config(family, overrides)
+    heads = HEADS[1:] if "text_config" in config.sub_configs else HEADS
+    kind = getattr(transformers, next(table[family] for table in map(_models_with, heads) if family in table))
+    if family not in published():
+        with torch.device("meta"):
+            count = kind._from_config(copy.deepcopy(config)).num_parameters()
+        assert count < MOST_PARAMETERS, f"{family} needs fields in tests/family_sizes.py: it has {count:,} parameters"
     torch.manual_seed(0)
-    model = getattr(transformers, next(table[family] for table in tables if family in table))._from_config(config)
+    model = kind._from_config(config)
     for name, parameter in model.named_parameters():
         if name.endswith("bias") or not parameter.any():
             parameter.data.normal_(std=0.05)
@@ -102,10 +140,18 @@ class Family:
 
     @cached_property
     def saved(self):
+        """The model that lies in the folder `packed`: with float linear layers, if packed ones are refused."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self.model.save_pretrained(self.folder / "packed", progress=False)
-        return self.folder / "packed"
+            try:
+                self.model.save_pretrained(self.folder / "packed", progress=False)
+                return self.model
+            except ValueError as refusal:
+                if "hold it rearranged" not in str(refusal):
+                    raise
+            model = tm.quantize_model(copy.deepcopy(self.floats), **self.options | {"linears": False})
+            model.save_pretrained(self.folder / "packed", progress=False)
+            return model
 
     def quantize(self):
         assert error(logits(self.model), logits(with_values_of(self.model, self.floats))) < 1e-4
@@ -118,13 +164,15 @@ class Family:
         return "yes"
 
     def save(self):
-        loaded = tm.from_pretrained(self.saved, progress=False)
-        assert type(loaded) is type(self.model) and torch.equal(logits(loaded), logits(self.model))
-        return "yes"
+        saved = self.saved
+        loaded = tm.from_pretrained(self.folder / "packed", progress=False)
+        assert type(loaded) is type(saved) and torch.equal(logits(loaded), logits(saved))
+        return "yes" if saved is self.model else "without `linears`"
 
     def transformers_reads(self):
+        saved = self.saved
         try:
-            loaded, report = type(self.floats).from_pretrained(self.saved, output_loading_info=True)
+            loaded, report = type(self.floats).from_pretrained(self.folder / "packed", output_loading_info=True)
         except ValueError as refusal:
             if NOT_FOR_TRANSFORMERS not in str(refusal):
                 raise
@@ -135,7 +183,7 @@ class Family:
             return "raises"
         got = logits(torch.nn.Module.float(loaded))  # release 5.17 expands the experts to bfloat16
         # It rounds the weights to 16 bits, which can send a token or two to other experts.
-        errors = torch.tensor([*map(error, got.flatten(0, 1), logits(self.model).flatten(0, 1))])
+        errors = torch.tensor([*map(error, got.flatten(0, 1), logits(saved).flatten(0, 1))])
         assert not report["missing_keys"] and errors.quantile(0.75) < 0.05
         return "yes"
 
@@ -181,7 +229,8 @@ def sweep(name, steps=STEPS, **options):
         try:
             family.model  # noqa: B018
         except ValueError as refusal:
-            return str(refusal).partition(": ")[2].partition(" (linears")[0]
+            reason = " ".join(str(refusal).partition(": ")[2].partition(" (linears")[0].split())
+            return reason[0].upper() + reason[1:]
         cells = []
         for step in steps:
             try:
@@ -193,25 +242,27 @@ def sweep(name, steps=STEPS, **options):
 
 def published():
     """What docs/families.md says of each family, as `sweep` gives it."""
-    rows = (line.strip("| ").split(" | ") for line in PAGE.read_text().splitlines() if line.startswith("| `"))
-    return {name.strip("`"): cells if len(cells) > 1 else cells[0].removeprefix("Its ") for name, *cells in rows}
+    lines = [line for line in PAGE.read_text().splitlines() if not line.startswith("| `model_type`")]
+    rows = (line.strip("| ").split(" | ") for line in lines if line.startswith("| `"))
+    return {name.strip("`"): cells if len(cells) > 1 else cells[0] for name, *cells in rows}
 
 
 def render(results):
     rows = [f"| `{name}` | {' | '.join(cells)} |" for name, cells in results.items() if isinstance(cells, list)]
-    refused = [f"| `{name}` | Its {reason} |" for name, reason in results.items() if isinstance(reason, str)]
+    refused = [f"| `{name}` | {reason} |" for name, reason in results.items() if isinstance(reason, str)]
     return "\n".join(
         (
             "# Model families\n",
             "<!-- Generated by python tests/families.py --write. -->\n",
             f"A tiny random model of each MoE family of transformers {transformers.__version__}, on the CPU,",
             "with int4 experts and linear layers. Its logits must match those of a float model with the same values.",
+            "The sweep finds them: each `model_type` that gives logits for text and has experts by default.",
             "[checkpoints.md](checkpoints.md#saving) explains the saves that transformers refuses by name.",
             "Where it raises, its own loading report lists packed layers that it cannot convert.",
             "The last column names [the path](generation.md#the-three-paths), whose tokens must be transformers'.\n",
             f"| `model_type` | {' | '.join(STEPS.values())} |\n|{'---|' * (1 + len(STEPS))}",
             *rows,
-            "\nThese are refused, except that `linears=True` packs their linear layers:\n",
+            "\nThese are refused. `linears=True` still packs the linear layers of those outside the experts interface:\n",
             "| `model_type` | Reason |\n|---|---|",
             *refused,
             "",
@@ -225,7 +276,7 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     steps = os.environ.get("STEPS", ",".join(STEPS)).split(",")
     results = {}
-    for name in [each for each in sys.argv[1:] if each != "--write"] or FAMILIES:
+    for name in [each for each in sys.argv[1:] if each != "--write"] or find_families():
         results[name] = sweep(name, steps)
         print(f"{name:24} {results[name]}", flush=True)
     if "--write" in sys.argv:

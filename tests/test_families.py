@@ -1,8 +1,8 @@
 """Each family gives exactly what docs/families.md says of it."""
 
 import pytest
-from families import STEPS, published, sweep
-from family_sizes import FAMILIES
+import transformers
+from families import PAGE, STEPS, find_families, published, sweep
 from released import TRANSFORMERS
 
 # Where transformers 5.17 gives other cells than the release that the page was written with.
@@ -16,12 +16,13 @@ ON_5_17 = {
     "kimi_linear": {"transformers_reads": "yes"},
     "minimax_m3_vl": {"transformers_reads": "yes"},
     "qwen3_omni_moe_thinker": {"generate": "fused; transformers' fails"},
+    "qwen4_exp": {"compile": "nor in floats", "generate": "growing"},
     "qwen4_exp_text": {"compile": "nor in floats", "generate": "growing"},
 }
-REFUSED_ON_5_17 = {
-    "aria_text": "experts must follow transformers' experts interface, of two stacked projections, "
-    "got a AriaTextMoELayer"
-}
+REFUSED_ON_5_17 = dict.fromkeys(
+    ("aria", "aria_text"),
+    "Experts must follow transformers' experts interface, of two stacked projections, got a AriaTextMoELayer",
+)
 
 
 def expected(family):
@@ -32,6 +33,18 @@ def expected(family):
     return REFUSED_ON_5_17.get(family, list(cells.values()))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", published())
 def test_every_family(family):
+    if family not in find_families():
+        pytest.skip(f"transformers {transformers.__version__} lacks it")
     assert sweep(family) == expected(family)
+
+
+def test_the_page_names_every_family_of_transformers():
+    missing = sorted(set(find_families()) - set(published()))
+    advice = f"docs/families.md lacks {missing}: run python tests/families.py --write"
+    if f"transformers {transformers.__version__}," in PAGE.read_text():
+        assert not missing, advice
+        assert find_families() == sorted(published())
+    elif missing:
+        pytest.skip(advice)

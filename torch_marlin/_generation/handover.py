@@ -18,7 +18,7 @@ from .._hf.families.parts import Unfit
 from .._hf.fingerprint import Fingerprint
 from .._hf.images import embed_prompts
 from .._hf.rotation import Rotation, fixed_rope_length
-from .._hf.wrappers import is_from_transformers
+from .._hf.wrappers import is_from_transformers, lm_head
 from .fused import fusing, run_fused
 from .job import Job
 from .kept import SeveralDevices, using
@@ -159,7 +159,7 @@ def hand_over(
         Request(index, array("q", row[-length:].tolist()), row, count, stop_tokens=stop_tokens)
         for index, (row, length) in enumerate(zip(ids, mask.long().sum(1).tolist(), strict=True))
     ]
-    job = Job(model, None, requests, model.get_output_embeddings().out_features)
+    job = Job(model, None, requests, lm_head(model).out_features)
     if shared := [*processors, *([_draw] if config.do_sample else [])]:
         job.processing = Processing(requests, pad, shared)
     if others or streamer is not None:

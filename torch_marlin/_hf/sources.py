@@ -14,7 +14,8 @@ from .._checkpoints.files import Tensors
 from .._checkpoints.readers import quantized_projection
 from .experts import GATED_WORDS, is_experts
 
-_WORD = "|".join(word for words in GATED_WORDS for word in words)
+_WORDS = (*GATED_WORDS, ("fc1", "fc3", "fc2"))  # the last in the vision tower of Dots 3
+_WORD = "|".join(word for words in _WORDS for word in words)
 _OF_ONE_EXPERT = re.compile(rf"(.+)\.(?:(\d+)\.({_WORD})|({_WORD})\.\d+)\.\w+")
 
 
@@ -92,12 +93,12 @@ class Sources:
         """What a writer that had the model in memory may have called a stored projection."""
         if match := _OF_ONE_EXPERT.fullmatch(f"{projection}.weight"):
             word = match[3] or match[4]
-            usual = next(GATED_WORDS[0][words.index(word)] for words in GATED_WORDS if word in words)
+            usual = next(GATED_WORDS[0][words.index(word)] for words in _WORDS if word in words)
             owners = [owner for owner, names in self.by_expert.items() if names.prefix == match[1]]
             expert = match[2] or projection.rpartition(".")[2]
-            return [
-                name for owner in owners for name in (f"{owner}.{expert}.{usual}", f"{owner}.{expert}.{word}", owner)
-            ]
+            if owners:  # a tower's `layers.0.fc1` only looks like an expert's
+                endings = (f".{expert}.{usual}", f".{expert}.{word}", "")
+                return [owner + ending for owner in owners for ending in endings]
         return [self._rename(f"{projection}.weight")[0].removesuffix(".weight")]
 
     def _lies_beside_codes(self, key: str) -> bool:
@@ -131,7 +132,7 @@ class Sources:
             owners = [target.replace(targets[0], each).rpartition(".")[0] for each in targets]
         if not owners or any(owner not in self._experts for owner in owners):
             return False
-        words, first = next(words for words in GATED_WORDS if word in words), 0
+        words, first = next(words for words in _WORDS if word in words), 0
         for owner in owners:
             self.by_expert.setdefault(owner, ExpertNames(prefix, words, index_first, first))
             first += self._experts[owner]

@@ -27,11 +27,18 @@ def unwrap(model: Any) -> Any:
             model = model.get_base_model()
         else:
             raise TypeError(f"model: must be a transformers causal language model, got {type(given).__name__}")
-    if not model.can_generate() or model.get_output_embeddings() is None:
+    if not model.can_generate() or lm_head(model) is None:
         raise TypeError(f"model: must be a transformers causal language model, got {type(model).__name__}")
     if model.config.is_encoder_decoder:
         raise ValueError(f"model: must be a decoder alone, got the encoder-decoder {type(model).__name__}")
     return model
+
+
+def lm_head(model: Any) -> Any:
+    """Or None. Nemotron's omni models leave it to the language model within them."""
+    owners = (model, getattr(model, "language_model", None))
+    heads = (owner.get_output_embeddings() for owner in owners if hasattr(owner, "get_output_embeddings"))
+    return next((head for head in heads if head is not None), None)
 
 
 def text_decoder(model: Any) -> Any:
