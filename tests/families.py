@@ -262,7 +262,7 @@ def render(results):
             "The last column names [the path](generation.md#the-three-paths), whose tokens must be transformers'.\n",
             f"| `model_type` | {' | '.join(STEPS.values())} |\n|{'---|' * (1 + len(STEPS))}",
             *rows,
-            "\nThese are refused. `linears=True` still packs the linear layers of those outside the experts interface:\n",
+            "\nThese are refused. `linears=True` packs the linear layers of those outside the experts interface:\n",
             "| `model_type` | Reason |\n|---|---|",
             *refused,
             "",

@@ -36,7 +36,7 @@ def unwrap(model: Any) -> Any:
 
 def lm_head(model: Any) -> Any:
     """Or None. Nemotron's omni models leave it to the language model within them."""
-    owners = (model, getattr(model, "language_model", None))
+    owners: tuple[Any, Any] = (model, getattr(model, "language_model", None))
     heads = (owner.get_output_embeddings() for owner in owners if hasattr(owner, "get_output_embeddings"))
     return next((head for head in heads if head is not None), None)
 
