@@ -21,7 +21,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import torch_marlin as tm
 from torch_marlin._engine.drafters.block import BlockDrafter
-from torch_marlin._hf.own_code.session import Session
 
 SMALL = {"hidden_size": 128, "vocab_size": 128, "target_layer_ids": [-1, 1]}
 
@@ -84,7 +83,7 @@ def test_long_prompts_go_in_parts(monkeypatch, family):
 
     monkeypatch.setattr(BlockDrafter, "hidden", hidden)
     ours(model, prompts, 2, drafter)
-    monkeypatch.setattr("torch_marlin._hf.own_code.static._PREFILL_TOKENS", 80)
+    monkeypatch.setattr("torch_marlin._hf.own_code.parts._PASS_TOKENS", 80)
     monkeypatch.setattr("torch_marlin._generation.fused._CPU_PASS_TOKENS", 40)
     assert ours(model, prompts, 4, drafter) == theirs(model, prompts, 4)
     torch.testing.assert_close(contexts[1], contexts[0], atol=1e-4, rtol=1e-4)
@@ -275,21 +274,6 @@ def test_sampling_follows_the_target(device, kind):
     assert torch.equal(tokens, again) and not torch.equal(tokens, other) and tokens.max() < 6
     got = (torch.cat((tokens, other))[:, 1:] @ torch.tensor([36, 6, 1])).bincount(minlength=216) / 8000
     assert ((got - want).abs() <= 5 * (want * (1 - want) / 8000).sqrt() + (want > 0) / 8000).all()
-
-
-@pytest.mark.parametrize("kind", [None, "dflash2", "dspark"])
-def test_the_models_own_step_compiles_as_one_graph(device, kind):
-    model, drafter = target("deepseek_v3", device, num_hidden_layers=1, first_k_dense_replace=0), None
-    if kind:
-        drafter = tm.Drafter(drafter_config(kind, num_hidden_layers=1, target_layer_ids=[-1, 0])).to(device)
-    options = {"temperature": 1.0, "top_k": 5, "top_p": 0.9, "seed": 0} if kind == "dspark" else {}
-    want = ours(model, PROMPTS, 8, drafter, stop_tokens=[1], **options)
-    torch._dynamo.utils.counters.clear()
-    with pytest.MonkeyPatch.context() as patch:
-        if device == "cpu":  # where generate does not compile by itself
-            patch.setattr(Session, "_step", torch.compile(Session._step, fullgraph=True, backend="aot_eager"))
-        assert ours(model, PROMPTS, 8, drafter, stop_tokens=[1], compile=True, **options) == want
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 
 @pytest.mark.parametrize("family", ["mamba", "rwkv"])

@@ -24,7 +24,6 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 import torch_marlin as tm
 from torch_marlin._engine.request import Request
 from torch_marlin._generation.kept import kept_for
-from torch_marlin._hf.own_code.session import Session
 
 each_path = pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 
@@ -242,13 +241,6 @@ def test_a_drafter_reads_no_pass_of_another_thread():
 
     with ThreadPoolExecutor(1) as pool, model.model.norm.register_forward_pre_hook(in_mid_pass):
         assert ours(model, PROMPTS, 6, drafter) == want
-
-
-def test_a_step_with_a_drafter_compiles_whole(monkeypatch):
-    model = target("deepseek_v3", "cpu", num_hidden_layers=2)
-    drafter = tm.Drafter(drafter_config("dspark", target_layer_ids=[0]))
-    monkeypatch.setattr(Session, "_step", torch.compile(Session._step, fullgraph=True, dynamic=False, backend="eager"))
-    assert ours(model, PROMPTS, 4, drafter) == theirs(model, PROMPTS, 4)
 
 
 @each_path

@@ -12,7 +12,7 @@ import torch
 from .._engine.workspace import Workspace
 from .._hf.fingerprint import Fingerprint, fingerprint
 from .._hf.own_code.runner import CacheCost
-from .._hf.own_code.session import Session
+from .._hf.own_code.session import Session, Setup
 from .._hf.trial import Fused
 from .._hf.wrappers import unwrap
 
@@ -31,6 +31,7 @@ class ModelCache:
     cache_cost: CacheCost | None = None  # of the model's own code
     workspace: tuple[Workspace, Any] | None = None  # with its drafter's fingerprint
     sessions: list[Session] = field(default_factory=list)
+    uncompilable: list[Setup] = field(default_factory=list)
     _finalizer: Any = None
 
     @property
@@ -51,6 +52,7 @@ class ModelCache:
         self.fingerprint = found.value
         self.fused = None
         self.cache_cost = None
+        self.uncompilable = []
         if self._finalizer is not None:
             self._finalizer.detach()
         # A model that moves to another device or dtype gives this memory up, and then the caches go at once.

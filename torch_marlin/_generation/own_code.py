@@ -61,7 +61,7 @@ def run_own_code(job: Job, reason: str, kept: ModelCache, prints: list[Fingerpri
 
     reuses = job.reuses_cache and not (setup.hooked or setup.grows) and len(requests) == 1
     runner = LockstepRunner(
-        model, drafter, setup, job.kind(), waves, kept.sessions, checksum(prints) if reuses else None
+        model, drafter, setup, job.kind(), waves, kept.sessions, kept.uncompilable, checksum(prints) if reuses else None
     )
 
     def go_on(changed: list[Fingerprint]) -> None:

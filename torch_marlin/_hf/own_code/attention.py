@@ -1,4 +1,4 @@
-"""Attention for a model's own code on a static cache."""
+"""Attention for a model's own code: on a static cache, and over a long prompt in one pass."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +9,21 @@ from torch import Tensor
 
 from ..experts import require_transformers
 from ..wrappers import is_from_transformers
+from .masks import MaskByRows, sdpa_mask
+from .parts import block_tokens
 
 _NAME = "torch_marlin"
 _FEW_QUERIES = 32
 _UNUSUAL = ("position_bias", "s_aux", "softcap", "indices")
+
+
+# Inductor would fit its own softmax to the first cache's length, and be slow on a much longer one.
+@torch.library.custom_op("torch_marlin::softmax", mutates_args=())
+def _opaque_softmax(scores: Tensor) -> Tensor:
+    return scores.softmax(-1).contiguous()
+
+
+_opaque_softmax.register_fake(lambda scores: scores.new_empty(scores.shape))
 
 
 def _attention(
@@ -23,6 +34,13 @@ def _attention(
 
     batch, heads, tokens, width = query.shape
     is_usual = all(options.get(name) is None for name in _UNUSUAL)
+    if isinstance(attention_mask, MaskByRows) and is_usual:
+        size = block_tokens(batch)
+        outputs = []
+        for index, block in enumerate(query.split(size, 2)):
+            mask = attention_mask.rows(index * size, block.shape[2])
+            outputs.append(sdpa_attention_forward(module, block, key, value, mask, **options)[0])
+        return torch.cat(outputs, 1), None
     if attention_mask is None or tokens > _FEW_QUERIES or not is_usual:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     scale = width**-0.5 if options.get("scaling") is None else options["scaling"]
@@ -32,7 +50,8 @@ def _attention(
         wide = wide.masked_fill(~attention_mask, torch.finfo(wide.dtype).min)
     else:
         wide = wide + attention_mask
-    weights = wide.softmax(-1).to(value.dtype).view(scores.shape)
+    probs = _opaque_softmax(wide) if torch.compiler.is_compiling() else wide.softmax(-1)
+    weights = probs.to(value.dtype).view(scores.shape)
     return (weights @ value).view(batch, heads, tokens, -1).transpose(1, 2).contiguous(), None
 
 
@@ -55,9 +74,10 @@ def prepared_attention(model: Any) -> Iterator[None]:
     transformers = require_transformers()
     config = model.config.get_text_config()
     transformers.AttentionInterface.register(_NAME, _attention)
-    transformers.AttentionMaskInterface.register(_NAME, transformers.masking_utils.sdpa_mask)
+    transformers.AttentionMaskInterface.register(_NAME, sdpa_mask)
     before = config._attn_implementation
-    if model._supports_attention_backend and before != "eager" and not has_foreign_attention(model):
+    takes_ours = model._supports_attention_backend or config.model_type == "jamba"  # it only does not declare it
+    if takes_ours and before != "eager" and not has_foreign_attention(model):
         is_plain = model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None)
         config._attn_implementation_internal = _NAME if is_plain else "eager"
     try:

@@ -1,10 +1,13 @@
 """A model's own code on the cache that it makes itself, step by step as transformers runs it."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .attention import prepared_attention
+from .parts import block_tokens, can_run_in_parts, part_tokens
 from .passes import (
     AfterPass,
     OwnCache,
@@ -55,15 +58,25 @@ class GrowingCache(OwnCache):
                 f"model: each layer must have its own place in the cache, got two with layer_idx={index}. "
                 "To repeat a layer, copy it and number the layers anew"
             )
-        self._ids, mask, positions = prompts
+        ids, mask, positions = prompts
+        requests, width = ids.shape
         self._last_position = total - 2
         self._cache_keyword = cache_keyword(model) or ""
         self._options = forward_options(model)
         given = {"attention_mask": mask, "position_ids": positions, "logits_to_keep": 1}
         self._state = {name: value for name, value in given.items() if name in keywords(model)}
         self._state["use_cache"] = True
-        logits = self._run(model, None)
-        after_pass(positions, mask)
+        size = part_tokens(model, requests, width) if can_run_in_parts(model, width, has_only_keys=False) else width
+        needs_blocks = size > block_tokens(requests) and model.config.get_text_config()._attn_implementation == "sdpa"
+        for start in range(0, width, size):
+            end = min(width, start + size)
+            self._ids = ids[:, :end]
+            for name, whole in zip(_BY_TOKEN, (mask, positions), strict=True):
+                if name in self._state:
+                    self._state[name] = whole[:, :end]
+            with prepared_attention(model) if needs_blocks else nullcontext():
+                logits = self._run(model, end - start if start else None)
+            after_pass(positions[:, start:end], mask[:, start:end])
         if drafts:
             layers = getattr(self._cache, "layers", None)
             states = (state for layer in layers or () for state in getattr(layer, "recurrent_states", {}).values())

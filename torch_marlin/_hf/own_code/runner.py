@@ -103,6 +103,7 @@ class LockstepRunner:
         kind: BatchKind,
         waves: Sequence[list[Request]],
         sessions: list[Session],
+        uncompilable: list[Setup],
         checksum: int | None,
     ) -> None:
         self._model = model
@@ -111,6 +112,7 @@ class LockstepRunner:
         self._kind = kind
         self._waves = deque(waves)
         self._idle = sessions
+        self._uncompilable = uncompilable
         self._checksum = checksum
         self._draft_tokens = 0 if drafter is None else drafter.draft_tokens
         self._wave: list[Request] = []
@@ -159,7 +161,7 @@ class LockstepRunner:
             return None
         batch = self._session.batch(self._kind)
         batch.sampler.draw(len(self._wave), emitting)
-        self._session.step(self._model, self._drafter, batch)
+        self._session.step(self._model, self._drafter, batch, self._uncompilable)
         return Launch(batch, len(self._wave), self._draft_tokens + 1, emitting)
 
     def retire(self, request: Request) -> None:

@@ -1,7 +1,7 @@
 """A wave of requests on a model's own code: its cache, its rows, and the graphs of its step."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +18,8 @@ from ..._engine.request import Request
 from .growing import GrowingCache
 from .passes import OwnCache, Padded
 from .static import StaticCache
+
+Forward = Callable[[Any, Tensor, Tensor], Tensor]  # as `OwnCache.step`
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Session:
     def forget_graphs(self, may_capture: bool = True) -> None:
         captures = may_capture and self.device.type == "cuda" and not (self.setup.grows or self.setup.hooked)
         self.replays = Graphs(self.device) if captures else Replays()
-        self._tried_compiling: set[BatchKind] = set()
+        self._compiled: set[BatchKind] = set()
 
     @property
     def nbytes(self) -> int:
@@ -105,7 +107,7 @@ class Session:
         self._is_in_pass = False
         batch.take(batch.no_draft(self.rows), logits)
 
-    def _step(self, model: Any, drafter: Proposer | None, batch: Batch) -> None:
+    def _step(self, model: Any, drafter: Proposer | None, batch: Batch, forward: Forward) -> None:
         ids = batch.anchors[:, None].clone()
         draft = batch.no_draft(self.rows)
         if drafter is not None and self._drafter_cache is not None:
@@ -115,33 +117,27 @@ class Session:
             ids = torch.cat((ids, draft.tokens), 1)
         positions = Steps(batch.positions, ids.shape[1]).token_positions().reshape(ids.shape).clone()
         self._is_in_pass = True
-        logits = self.cache.step(model, ids, positions)
+        logits = forward(model, ids, positions)
         self._is_in_pass = False
         self._hand_over_taps(drafter, positions, None)
         accepted = batch.take(draft, logits, running=self.running)
         if drafter is not None and accepted is not None:
             self.cache.take_back(self._draft_tokens - accepted[0])
 
-    def step(self, model: Any, drafter: Proposer | None, batch: Batch) -> None:
+    def step(self, model: Any, drafter: Proposer | None, batch: Batch, uncompilable: list[Setup]) -> None:
+        """uncompilable: the model's setups whose step torch.compile has refused, which are not tried again."""
         key = batch.kind
         replays = self.replays
-        if (
-            self.setup.compiles
-            and isinstance(replays, Graphs)
-            and replays.is_graph(key)
-            and key not in self._tried_compiling
-        ):
-            self._tried_compiling.add(key)
-            compiled = torch.compile(Session._step, fullgraph=True, dynamic=False)
-            # Every session compiles the one function, which is not the runaway recompiling that the limit is for.
-            with torch._dynamo.config.patch(recompile_limit=1 << 16, accumulated_recompile_limit=1 << 16):
-                try:
-                    return replays.replace(key, partial(compiled, self, model, drafter, batch))
-                except torch._dynamo.exc.TorchDynamoException:  # nothing has run, and the eager step's graph stays
-                    pass
-        replays.run(
-            key, partial(self._step, model, drafter, batch), python_state=partial(self.cache.python_state, model)
-        )
+        work = partial(self._step, model, drafter, batch)
+        compiles = self.setup.compiles and self.setup not in uncompilable and key not in self._compiled
+        if compiles and isinstance(replays, Graphs) and isinstance(self.cache, StaticCache) and replays.is_graph(key):
+            self._compiled.add(key)
+            try:
+                return replays.replace(key, partial(work, self.cache.compiled_step))
+            except torch._dynamo.exc.TorchDynamoException:  # the model has not run, and the eager step's graph stays
+                self._is_in_pass = False
+                uncompilable.append(self.setup)
+        replays.run(key, partial(work, self.cache.step), python_state=partial(self.cache.python_state, model))
 
 
 def new_drafter_cache(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..experts import require_transformers
 from ..fingerprint import fingerprint, frozen
-from ..rotation import fixed_rope_length
+from .parts import can_run_in_parts, part_tokens
 from .passes import (
     AfterPass,
     OwnCache,
@@ -22,7 +22,6 @@ from .passes import (
     rollback_error,
 )
 
-_PREFILL_TOKENS = 4096  # in one pass, over the whole batch
 # A window's layer counts its tokens in Python, so one of full length takes its place. The masks keep the window.
 _WITHOUT_WINDOW = {
     "StaticSlidingWindowLayer": "StaticLayer",
@@ -30,6 +29,7 @@ _WITHOUT_WINDOW = {
     "LinearAttentionAndStaticSlidingWindowAttentionLayer": "LinearAttentionAndStaticFullAttentionLayer",
 }
 _KNOWN_LAYERS = {*_WITHOUT_WINDOW, *_WITHOUT_WINDOW.values(), "LinearAttentionLayer", "DummyLayer"}
+_LENGTH_DIMS = {"keys": (2,), "values": (2,), "compressed_states": (1,), "mask": (1,)}
 
 
 def static_obstacle(model: Any) -> str | None:
@@ -62,6 +62,13 @@ def _cache_class() -> Any:
             """A copy of the counter, since Inkling reads it only after its update."""
             return self.get_seq_length(layer_idx) + 0
 
+        def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+            """From a tensor's shape, since a compiled step would hold only for one value of a layer's number."""
+            return self.mask.shape[1], 0
+
+        def get_max_length(self, layer_idx: int | None = None) -> int:
+            return self.mask.shape[1]
+
     return Cache
 
 
@@ -93,6 +100,7 @@ class StaticCache(OwnCache):
         self._options = forward_options(model)
         self._takes = keywords(model)
         self._mask = torch.ones(requests, capacity, dtype=torch.int64, device=model.device)
+        self._cache.mask = self._mask
         self._last_position = torch.zeros((), dtype=torch.int64, device=model.device)
         self._has_only_keys = all(type(layer).__name__ in ("StaticLayer", "DummyLayer") for layer in self._cache.layers)
         self._has_keys = any(hasattr(layer, "max_cache_len") for layer in self._cache.layers)
@@ -125,12 +133,12 @@ class StaticCache(OwnCache):
                 counter.fill_(kept)
         else:
             self._cache.reset()
-        in_parts = self._has_only_keys and fixed_rope_length(model.config.get_text_config()) is None
-        chunk = max(1, _PREFILL_TOKENS // len(ids)) if in_parts else width
-        for start in range(kept, width, chunk):
-            end = min(width, start + chunk)
+        in_parts = can_run_in_parts(model, width, self._has_only_keys)
+        size = part_tokens(model, *self._mask.shape) if in_parts else width
+        for start in range(kept, width, size):
+            end = min(width, start + size)
             # ALiBi needs a mask as long as the cache, and recurrent layers one that ends with their tokens.
-            seen = self._mask if self._has_only_keys else mask
+            seen = self._mask if self._has_only_keys else mask[:, :end]
             logits = self._run(model, ids[:, start:end], seen, positions[:, start:end], keep=1)
             after_pass(positions[:, start:end], mask[:, start:end])
         named = [each for layer in self._cache.layers for each in _tensors(layer)]
@@ -149,6 +157,17 @@ class StaticCache(OwnCache):
         # Drafts can reach past the model's last position. They are never emitted.
         mask = self._mask if self._has_keys else None
         return self._run(model, ids, mask, positions.minimum(self._last_position), keep=0)
+
+    def compiled_step(self, model: Any, ids: Tensor, positions: Tensor) -> Tensor:
+        """The same through torch.compile. One build serves every capacity, and every count of requests above one."""
+        named = [each for layer in self._cache.layers for each in _tensors(layer)]
+        for name, tensor in (*named, ("mask", self._mask), ("ids", ids), ("positions", positions)):
+            if tensor.dim() > 1:
+                torch._dynamo.maybe_mark_dynamic(tensor, [0, *_LENGTH_DIMS.get(name, ())])
+        step = torch.compile(StaticCache.step, fullgraph=True, dynamic=False)
+        # Every model compiles the one function, which is not the runaway recompiling that the limit is for.
+        with torch._dynamo.config.patch(recompile_limit=1 << 16, accumulated_recompile_limit=1 << 16):
+            return step(self, model, ids, positions)
 
     def take_back(self, rejected: Tensor) -> None:
         for counter in self._counters:
