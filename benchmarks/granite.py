@@ -6,6 +6,7 @@ little between Python versions.
 
 import argparse
 import time
+from functools import partial
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -54,11 +55,32 @@ def speed(args: argparse.Namespace) -> None:
     model = load("cpu")[0]
     in_bf16 = rates("bf16", model)
     start = time.perf_counter()
-    tm.quantize_model(model, "int4", linears=True, progress=False)
+    tm.quantize_model(model, "int4", linears="int4", progress=False)
     print(f"quantizing: {time.perf_counter() - start:.1f} s")
     ours = rates("int4", model)
     prefill, decoding = (own / max(floats) for own, *floats in zip(ours, in_float32, in_bf16, strict=True))
     print(f"speed over the faster floats: prefill {prefill:.2f}, decoding {decoding:.2f}")
+
+
+def linears(args: argparse.Namespace) -> None:
+    """By turns and in the process's own time, so that other work on the machine counts little."""
+    packed = partial(tm.from_pretrained, MODEL, format="int4", progress=False)
+    models = {
+        "int4 attention": packed(linears="int4"),
+        "int8 attention": packed(linears=True),
+        "and int8 embeddings": packed(linears=True, embeddings="int8"),
+    }
+    torch.set_num_threads(1)
+    prompt = torch.randint(1000, 40000, (1, 128), generator=torch.Generator().manual_seed(0))
+
+    def seconds(model: Any, count: int) -> float:
+        start = time.process_time()
+        tm.generate(model, prompt, count, stop_tokens=[])
+        return time.process_time() - start
+
+    rounds = [[(seconds(model, 1), seconds(model, 33)) for model in models.values()] for _ in range(4)]
+    for name, (first, whole) in zip(models, torch.tensor(rounds[1:]).median(0).values, strict=True):
+        print(f"{name}: prefill {128 / first:.0f}, decoding {32 / (whole - first):.1f} tokens a second on one thread")
 
 
 def record_layer(args: argparse.Namespace) -> None:
@@ -92,6 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
     commands.add_parser("speed").set_defaults(run=speed)
+    commands.add_parser("linears", help="what 8-bit attention costs on the CPU").set_defaults(run=linears)
     command = commands.add_parser("perplexity")
     command.set_defaults(run=perplexity)
     command.add_argument("--format", default="int4", help="a weight format, or none")

@@ -35,7 +35,7 @@ def main() -> None:
     config = AutoConfig.for_model("qwen3_moe", num_hidden_layers=parser.parse_args().layers, **SIZES)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    tm.quantize_model(model, linears=True, progress=False)
+    tm.quantize_model(model, linears="int4", progress=False)
     with tempfile.TemporaryDirectory() as scratch:
         folder, data = Path(scratch, "model"), b"x" * (1 << 30)
 

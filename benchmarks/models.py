@@ -53,13 +53,14 @@ MODELS = {
 DRAFTER = {"architectures": ["Qwen3DSparkModel"], "num_hidden_layers": 5, "intermediate_size": 6144, "block_size": 7}
 
 
-def build(kind: Model, packed: bool = True) -> Any:
+def build(kind: Model, packed: bool = True, attention_format: str | None = None) -> Any:
     settings = kind.sizes | kind.experts | {"max_position_embeddings": 131072, "eos_token_id": None}
     config = AutoConfig.for_model(kind.model_type, **settings)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.get_input_embeddings().weight.data.normal_(std=30)  # tokens then stay distinct, and routing even
-    return tm.quantize_model(model.eval(), kind.format, linears=kind.linears, progress=False) if packed else model
+    attention = {"self_attn": attention_format or kind.format} if kind.linears else None
+    return tm.quantize_model(model.eval(), kind.format, overrides=attention, progress=False) if packed else model
 
 
 def mixed_lengths(count: int = 512) -> list[tuple[int, int]]:
@@ -131,10 +132,11 @@ def main() -> None:
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--mode", choices=MODES, default="greedy")
     parser.add_argument("--points", nargs="+", default=POINTS, help="batch x prompt tokens, or `mixed`")
+    parser.add_argument("--attention", help="its format, where it is quantized; by default that of the experts")
     parser.add_argument("--requests", type=int, default=512, help="of the mixed load")
     args = parser.parse_args()
     kind = MODELS[args.model]
-    model = build(kind)
+    model = build(kind, attention_format=args.attention)
     generate = generator(model, kind, args.mode)
     rows = csv.DictWriter(sys.stdout, ["model", "point", "first_call_s", "prefill_ms", "step_ms", "mixed_s", "peak_gb"])
     rows.writeheader()

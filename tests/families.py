@@ -114,7 +114,7 @@ def with_values_of(packed, floats):
     """A copy of the float model that holds the packed one's values."""
     floats = copy.deepcopy(floats)
     for name, layer in packed.named_modules():
-        if isinstance(layer, tm.nn.Linear):
+        if isinstance(layer, tm.nn.Linear | tm.nn.Embedding):
             floats.get_submodule(name).weight.copy_(layer.weight.dequantize())
         elif isinstance(layer, tm.nn.Experts):
             theirs, (first, down) = floats.get_submodule(name), layer.dequantize()

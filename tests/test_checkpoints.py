@@ -115,7 +115,7 @@ def test_saved_models_in_shards(family, format, group_size, symmetric, tmp_path)
     from compressed_tensors import QuantizationConfig
     from compressed_tensors.compressors import BaseCompressor
 
-    model = tm.quantize_model(tiny_model(family), format, group_size, symmetric, linears=True, progress=False)
+    model = tm.quantize_model(tiny_model(family), format, group_size, symmetric, linears=format, progress=False)
     model.save_pretrained(tmp_path, max_shard_bytes=200_000, progress=False)
     assert len(list(tmp_path.glob("*.safetensors"))) > 3
     again = load(tmp_path)

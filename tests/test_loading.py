@@ -319,7 +319,7 @@ def test_choosing_what_is_quantized(tmp_path):
     floats = tiny_family("qwen2_moe", tie_word_embeddings=True, shared_expert_intermediate_size=96)
     floats.save_pretrained(tmp_path / "floats")
     options = {
-        "linears": True,
+        "linears": "int4",
         "ignore": ["layers.0.mlp", r"re:.*\.o_proj"],
         "search_clipping": True,
         "progress": False,
@@ -347,14 +347,14 @@ def test_choosing_what_is_quantized(tmp_path):
 
 def test_quantizing_while_loading_holds_one_layer_of_floats(tmp_path, monkeypatch):
     tiny_family("qwen3_moe", num_hidden_layers=4).save_pretrained(tmp_path)
-    floats, quantize = [], tm._hf.quantize.quantize
+    floats, quantize = [], tm._hf.conversions.rounded
 
     def watching(weight, *args, **kwargs):
         floats.append(weakref.ref(weight.untyped_storage()))
         assert sum(each() is not None for each in floats) <= 2
         return quantize(weight, *args, **kwargs)
 
-    monkeypatch.setattr(tm._hf.quantize, "quantize", watching)
+    monkeypatch.setattr(tm._hf.conversions, "rounded", watching)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=MarlinConfig("int4"))
     assert len(layers(model)) == 4 and len(floats) == 8
 
@@ -470,7 +470,8 @@ def test_a_format_applies_to_fp8_weights(tmp_path):
     model = tm.from_pretrained(tmp_path, format="int4", progress=False)
     assert {layer.down.format for layer in layers(model)} == {"int4"}
     assert {layer.weight.format for layer in layers(model, tm.nn.Linear)} == {"fp8"}
-    options = {"format": "int4", "linears": True, "progress": False}
+    assert_same_bits(tm.from_pretrained(tmp_path, format="int4", linears=True, progress=False), model)
+    options = {"format": "int4", "linears": "int4", "progress": False}
     assert_same_bits(tm.from_pretrained(tmp_path, **options), tm.quantize_model(reference, **options))
 
 

@@ -25,7 +25,9 @@ CHECKPOINT = Path(__file__).parent / "data/checkpoints/qwen3moe-gptq-int4"
 
 
 def quantized(family="qwen3_moe", format="int4"):
-    return tm.quantize_model(tiny_family(family), format, 32 if "int" in format else None, linears=True, progress=False)
+    return tm.quantize_model(
+        tiny_family(family), format, 32 if "int" in format else None, linears=format, progress=False
+    )
 
 
 def adapted(model, size=1e-2, **options):
@@ -224,3 +226,11 @@ def test_loading_would_add_the_adapter_in_the_folder_again(tmp_path):
     with pytest.raises(FileExistsError, match="folder: must hold no adapter, .* got .*adapter_config.json"):
         merged_experts().save_pretrained(tmp_path)
     assert not (tmp_path / "config.json").exists()
+
+
+@pytest.mark.filterwarnings("ignore:Rounding to")
+def test_merged_linear_layers_are_not_rounded_to_their_eight_bits_again():
+    model = tm.quantize_model(tiny_family("qwen3_moe"), linears=True, progress=False)
+    merged = adapted(model, **BOTH).merge_and_unload()
+    tm.quantize_model(merged, "int8", linears=True, progress=False)
+    assert "float32: an adapter was merged into its 8-bit weights" in tm.summary(merged)

@@ -102,3 +102,26 @@ def test_an_offloaded_model_is_pointed_to_loading_with_a_format():
     model.model.layers[1].to("meta")
     with pytest.raises(ValueError, match=r"layers.1.* meta device.*from_pretrained\(name, format="):
         quantize(model)
+
+
+@pytest.mark.parametrize(
+    ("options", "want"),
+    [
+        ({"format": "int4", "group_size": 32, "symmetric": False, "linears": True}, ("int8", 32)),
+        ({"format": "nvfp4", "linears": True}, ("int8", 64)),
+        ({"format": "mxfp8", "linears": True}, ("mxfp8", 32)),
+        ({"format": "int4", "group_size": 32, "linears": "int4"}, ("int4", 32)),
+        ({"format": "mxfp4", "linears": "int4"}, ("int4", 64)),
+        ({"format": "mxfp4", "linears": True, "overrides": {"self_attn": "mxfp4"}}, ("mxfp4", 32)),
+    ],
+)
+def test_the_format_of_linear_layers(options, want):
+    weight = quantize(tiny_model("mixtral", num_hidden_layers=1), **options).model.layers[0].self_attn.q_proj.weight
+    assert (weight.format, weight.group_size) == want
+
+
+def test_without_experts_the_feed_forward_blocks_take_the_format():
+    for dense_layers, want in ((3, "int4"), (1, "int8")):
+        model = quantize(tiny_model("glm4_moe", first_k_dense_replace=dense_layers), "int4", 32, linears=True)
+        layer = model.model.layers[0]
+        assert (layer.self_attn.o_proj.weight.format, layer.mlp.up_proj.weight.format) == ("int8", want)

@@ -112,6 +112,14 @@ def test_reading_from_a_mapping(name):
         tm.read_weight(tensors, "absent", shape, config)
 
 
+def test_searching_spares_the_large_weights_of_large_inputs():
+    sizes = torch.ones(256)
+    sizes[::128] = 5
+    weight = torch.randn(512, 256) * sizes
+    errors = [((tm.quantize(weight, search_clipping=on).dequantize() - weight) * sizes).norm() for on in (False, True)]
+    assert errors[1] < 1.02 * errors[0]  # they decide the error, and without a search they are exact already
+
+
 @pytest.mark.parametrize("format", ["int4", "int8", "fp8", "mxfp4", "nvfp4"])
 def test_searching_never_rounds_worse(format):
     weight = torch.randn(136, 256)

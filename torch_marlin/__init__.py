@@ -7,6 +7,7 @@ from . import nn, ops
 from ._checkpoints.stored import read_weight
 from ._generation.generate import GenerationStats, Logprobs, generate
 from ._generation.kept import free_caches
+from ._hf.compare import Comparison, compare
 from ._hf.drafter.module import Drafter
 from ._hf.load import from_pretrained
 from ._hf.quantize import quantize_model
@@ -20,11 +21,13 @@ from ._warm_up import warm_up
 from ._weights.weight import QuantizedWeight, UnpackedWeight, pack, quantize
 
 __all__ = [
+    "Comparison",
     "Drafter",
     "GenerationStats",
     "Logprobs",
     "QuantizedWeight",
     "UnpackedWeight",
+    "compare",
     "free_caches",
     "from_pretrained",
     "generate",
@@ -43,4 +46,4 @@ __all__ = [
 ]
 
 # Pickles then name the public place, which stays.
-Drafter.__module__ = Logprobs.__module__ = UnpackedWeight.__module__ = __name__
+Comparison.__module__ = Drafter.__module__ = Logprobs.__module__ = UnpackedWeight.__module__ = __name__

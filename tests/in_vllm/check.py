@@ -67,7 +67,7 @@ def with_a_quantized_head(folder):
 # Each is a checkpoint or what writes one, more arguments for the engine, and the words of any error that is due.
 # The stand-ins have no latent attention, and vLLM's Mixtral does not take the names of Qwen's tensors.
 LEFT_OUT = ("deepseekv3-ct-w4a16", "mixtral-gptq-int4-actorder", "README.md")
-GPT_OSS_INT4 = partial(quantized_again, "gptoss-mxfp4", linears=True)
+GPT_OSS_INT4 = partial(quantized_again, "gptoss-mxfp4", linears="int4")
 CASES = {path.name: (path.name, {}, None) for path in CHECKPOINTS.iterdir() if path.name not in LEFT_OUT}
 CASES |= {
     "gptq-activation-order": (partial(as_gptq_with_activation_order, "qwen3moe-ct-w4a16-actorder"), {}, None),

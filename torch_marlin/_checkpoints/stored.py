@@ -80,11 +80,11 @@ class StoredWeight:
         weight = replace(self, matrices=matrices).read()
         return weight if rows is None and columns is None else weight.slice(None, rows, columns)
 
-    def read(self) -> QuantizedWeight:
-        """Reads a few experts' codes at a time."""
+    def read(self, any_rows: bool = False) -> QuantizedWeight:
+        """Reads a few experts' codes at a time. any_rows: as for a vocabulary, they need be no multiple of 8."""
         try:
             sides = self._side_tensors()
-            return build(self._source(sides), sides.layout(self.gated), self.shape, self.device)
+            return build(self._source(sides), sides.layout(self.gated, any_rows), self.shape, self.device)
         except ValueError as error:
             for matrix in self.matrices if len(self.matrices) > 1 else ():
                 StoredWeight([matrix], self.device).read()  # raises for the one at fault

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._weights.codes import join_nibbles
 from .._weights.formats import FP8_BLOCK, PER_CHANNEL
@@ -23,6 +24,7 @@ _KINDS = {
 
 
 def _join_words(fields: Tensor, bits: int) -> Tensor:
+    fields = pad(fields, (0, -fields.shape[-1] % (32 // bits))) if fields.shape[-1] % 8 else fields
     data = join_nibbles(fields) if bits == 4 else fields
     return data.flatten().contiguous().view(torch.int32).view(*fields.shape[:-1], -1)
 

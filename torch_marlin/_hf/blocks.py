@@ -48,11 +48,17 @@ def _with_identities(layer: Any, count: int) -> Experts:
     return layer
 
 
-def fit_in(block: Any, floats: Any, layer: Experts) -> None:
-    """Adapts `layer`, or the `block` that calls it, so that it can take the place of the module `floats`."""
+def route_tokens(block: Any, floats: Any) -> bool:
+    """Makes a block that would run all of its experts, `floats`, call them with ids and weights. Says if it had to."""
     if weights_the_input(floats):
         from .llama4 import PackedLlama4TextMoe
 
         block.__class__ = PackedLlama4TextMoe
-    elif identities := getattr(floats, "zero_expert_num", 0):
+    return weights_the_input(floats)
+
+
+def fit_in(block: Any, floats: Any, layer: Experts) -> None:
+    """Adapts `layer`, or the `block` that calls it, so that it can take the place of the module `floats`."""
+    route_tokens(block, floats)
+    if identities := getattr(floats, "zero_expert_num", 0):
         _with_identities(layer, identities)

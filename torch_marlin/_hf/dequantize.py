@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..nn import Experts, Linear
+from ..nn import Embedding, Experts, Linear
 from .experts import is_experts
 from .float_layers import FloatLayers
 
@@ -22,7 +22,7 @@ def dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
         raise ValueError(f"model: must have no adapter, got one in {wrapped[0]}. Call merge_and_unload or unload first")
     places: dict[int, list[str]] = {}  # tied layers are one module in several places
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Experts | Linear):
+        if isinstance(module, Experts | Linear | Embedding):
             places.setdefault(id(module), []).append(name)
     floats = FloatLayers(model)
     for names in places.values():

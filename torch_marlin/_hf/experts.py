@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _activations
-from ..nn import Experts, Linear
+from ..nn import Embedding, Experts, Linear
 from . import blocks
 
 GATED_WORDS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))  # an expert's projections in checkpoints
@@ -130,6 +130,8 @@ def put_in_place(model: Any, name: str, layer: torch.nn.Module) -> None:
     if isinstance(layer, Experts):
         vars(layer)["_rows_alternate"] = not floats.is_concatenated  # as they do in an adapter
         blocks.fit_in(model.get_submodule(name.rpartition(".")[0]), floats, layer)
+    elif isinstance(layer, Embedding):
+        layer.padding_idx = floats.padding_idx
     if hook := getattr(floats, "_hf_hook", None):  # accelerate's, which brings the inputs to its device
         from accelerate.hooks import add_hook_to_module
 

@@ -17,10 +17,13 @@ from .._checkpoints.writers import CompressedTensors, Gptq, Scheme, stacked_mxfp
 from .._weights.plain import Plain
 from .._weights.tiling import chunks
 from .._weights.weight import QuantizedWeight
-from ..nn import Experts, Linear
+from ..nn import Embedding, Experts, Linear
 from .experts import GATED_WORDS, is_float_linear
+from .layer_options import has_packed_vocabulary
 from .prediction_export import PredictionExport
 from .prediction_layers import PredictionLayers
+from .vocabulary import has_one_packed_weight
+from .wrappers import lm_head
 
 Named = Iterator[tuple[str, Tensor]]
 _TAG = torch.float64  # no model holds one, so it marks the stand-ins for packed weights among the floats
@@ -71,13 +74,14 @@ class Export:
         self._stacked_only: list[str] = []  # experts that transformers reads only as stacked floats
         self._schemes: dict[str, Scheme] = {}
         tensors: dict[str, Tensor] = {}
+        tied_head = lm_head(model) if has_one_packed_weight(model) else None
         for name, module in model.named_modules():
             own = dict(self._own_tensors(name, module, state))
             if state is not None and isinstance(module, Experts | QuantizedWeight):
                 _check_is_the_models(name, module, state)
             if isinstance(module, Experts):
                 own = self._tag_experts(name, module)
-            elif isinstance(module, Linear):
+            elif isinstance(module, Linear | Embedding) and module is not tied_head:
                 own |= self._tag_linear(name, module)
             tensors |= own
         self._own_matrices = [
@@ -87,7 +91,7 @@ class Export:
 
         layouts = [part.weight._layout for part in self._parts]
         needs_gptq = any(each.orders for each in layouts) and all(
-            each.format.is_integer and not each.rows % 16 for each in layouts
+            part.weight._layout.format.is_integer and not part.weight.shape[-2] % 16 for part in self._parts
         )
         self._writer = Gptq() if needs_gptq else CompressedTensors()
         self._as_gpt_oss = (
@@ -123,7 +127,7 @@ class Export:
     def _converter_for(self, key: str) -> Any:
         return next((each for each in self._reverse_converters if each.rename_source_key(key)[1]), None)
 
-    def _tag_linear(self, name: str, layer: Linear) -> dict[str, Tensor]:
+    def _tag_linear(self, name: str, layer: Linear | Embedding) -> dict[str, Tensor]:
         converter = self._converter_for(f"{name}.weight")
         if converter and [type(each).__name__ for each in converter.operations] != ["Chunk"]:
             raise ValueError(f"{name}: checkpoints of this family hold it rearranged, which a packed layer cannot be")
@@ -240,13 +244,15 @@ class Export:
         """vLLM and SGLang pass over tensors whose names they do not expect, and leave those experts empty."""
         formats = {part.weight.format for part in self._parts if len(part.weight.shape) == 3}
         model_type = self._model.config.model_type
-        if formats and model_type == "gpt_oss":
+        if (formats and model_type == "gpt_oss") or has_packed_vocabulary(self._model):
             return refused_by_engines(settings)
         if "mxfp4" in formats and model_type != "granitemoe":
             return refused_by_sglang(settings)
         return settings
 
     def unreadable_by_transformers(self) -> str | None:
+        if has_packed_vocabulary(self._model):
+            return "it does not read packed embeddings"
         if self._stacked_only and not self._as_gpt_oss:
             return "it reads this family's experts only as stacked floats"
         experts = [part.weight for part in self._parts if len(part.weight.shape) == 3]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._weights.tiling import chunks
 from .._weights.weight import QuantizedWeight
-from ..nn import Experts, Linear
+from ..nn import Embedding, Experts, Linear
 from .experts import FloatExperts, is_experts
 
 Expand = Callable[[QuantizedWeight, slice], Tensor]  # the floats [some matrices, N, K] of a weight
@@ -44,9 +44,9 @@ class FloatLayers:
         except AttributeError:
             return None
 
-    def obstacle(self, name: str, layer: Experts | Linear) -> str | None:
+    def obstacle(self, name: str, layer: Experts | Linear | Embedding) -> str | None:
         """Why no float module can take the layer's place."""
-        if isinstance(layer, Linear):
+        if isinstance(layer, Linear | Embedding):
             return None
         if layer.expert_map is not None or layer._sum_over is not None:
             return "one rank's share of a layer"
@@ -60,10 +60,15 @@ class FloatLayers:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def build(self, name: str, layer: Experts | Linear, dtype: torch.dtype, expand: Expand = exact_values) -> Any:
+    def build(
+        self, name: str, layer: Experts | Linear | Embedding, dtype: torch.dtype, expand: Expand = exact_values
+    ) -> Any:
         """A module with the layer's values, on its device."""
         if isinstance(layer, Linear):
             module: Any = _linear(layer, dtype, expand)
+        elif isinstance(layer, Embedding):
+            values = expand(layer.weight, slice(None))[0].to(dtype)
+            module = torch.nn.Embedding.from_pretrained(values, freeze=False, padding_idx=layer.padding_idx)
         else:
             module = _experts(self.template(name), layer, dtype, expand)
         module.train(layer.training)

@@ -8,6 +8,10 @@ from typing import Any
 
 import torch
 
+from ..nn import Experts
+from .experts import is_experts
+
+_FEED_FORWARD_NAMES = {"mlp", "feed_forward", "ffn", "experts"}
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
 
 
@@ -21,12 +25,12 @@ def _weights_read_in(module_name: str) -> frozenset[str]:
     return frozenset(re.findall(r"\bself\.(?:[\w\[\]]+\.)*(\w+)\.weight\b(?!\.(?:device|shape|size))", source))
 
 
-def obstacle(model: Any, name: str) -> str | None:
+def obstacle(model: Any, name: str, any_rows: bool = False) -> str | None:
     """Why the model would not run with an `nn.Linear` of ours in this module's place."""
     module, (parent_name, _, attribute) = model.get_submodule(name), name.rpartition(".")
     if type(module) is not torch.nn.Linear:
         return f"a {type(module).__name__} is no plain linear layer"
-    if module.out_features % 8 or module.in_features % 16:
+    if (module.out_features % 8 and not any_rows) or module.in_features % 16:
         return f"its shape {[module.out_features, module.in_features]} is no multiple of [8, 16]"
     if attribute in _weights_read_in(type(model.get_submodule(parent_name)).__module__):
         return "the model reads its weight directly"
@@ -46,3 +50,13 @@ def outside_the_decoder(model: Any, name: str) -> str | None:
     if part is not None and part.config.model_type != model.config.get_text_config().model_type:
         return "outside the decoder layers"
     return "a router" if _ROUTER_NAMES & set(parts) else None
+
+
+def is_sensitive(model: Any, name: str) -> bool:
+    """Beside experts, all linear layers are: every token passes them, and they are few of the weights.
+
+    In a model without experts, the feed-forward blocks take their place.
+    """
+    if not _FEED_FORWARD_NAMES & set(name.split(".")):
+        return True
+    return any(isinstance(module, Experts) or is_experts(module) for module in model.modules())

@@ -18,6 +18,7 @@ from ..meta.checks import activation_dtypes
 from .experts import require_transformers
 from .quantize import pack_floats
 from .recipe import Recipe
+from .texts import TokenIds, read_texts
 
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
 
@@ -32,6 +33,7 @@ class _Request(NamedTuple):
     share: Share | None
     gpu_memory: float | None
     progress: bool
+    calibration: TokenIds | None
     options: dict[str, Any]
 
 
@@ -43,7 +45,9 @@ def from_pretrained(
     format: str | None = None,
     group_size: int | None = None,
     symmetric: bool = True,
-    linears: bool = False,
+    linears: bool | str = False,
+    embeddings: str | Mapping[str, Any] | None = None,
+    calibration: TokenIds | None = None,
     ignore: Sequence[str] = (),
     overrides: Mapping[str, str | Mapping[str, Any]] | None = None,
     search_clipping: bool = False,
@@ -89,12 +93,15 @@ def from_pretrained(
         group_size=group_size,
         symmetric=symmetric,
         linears=linears,
+        embeddings=embeddings,
         ignore=ignore,
         overrides=overrides,
         search_clipping=search_clipping,
         activation_format=activation_format,
         batch_invariant=batch_invariant,
     )
+    if calibration is not None:
+        _check_calibration(recipe, device, gpu_memory, mesh)
     if gpu_memory is not None:
         check_budget(gpu_memory, device := torch.device("cuda" if device is None else device))
         if device_map is not None:
@@ -110,10 +117,23 @@ def from_pretrained(
     folder = find_folder(name_or_folder, subfolder, variant, revision=revision, **hub_options)
     if attn_implementation is not None:
         options["attn_implementation"] = attn_implementation
-    request = _Request(recipe, device, device_map, dtype, share, gpu_memory, progress, options)
+    request = _Request(recipe, device, device_map, dtype, share, gpu_memory, progress, calibration, options)
     model = folder.read_whole(partial(_load, request))
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
     return model
+
+
+def _check_calibration(recipe: Recipe, device: torch.device | str | None, gpu_memory: float | None, mesh: Any) -> None:
+    if not recipe.quantizes:
+        raise ValueError("calibration: needs a format to quantize to, got none")
+    if torch.empty(0, device=device).is_meta:
+        raise ValueError("calibration: needs a device that holds weights, got 'meta'")
+    for name, value in (("gpu_memory", gpu_memory), ("mesh", mesh)):
+        if value is not None:
+            raise ValueError(
+                f"{name}: must be None with calibration, got {value!r}. Calibrate and save the model first, on the "
+                "CPU if need be, and load that save"
+            )
 
 
 def _load(request: _Request, folder: Folder) -> Any:
@@ -126,10 +146,11 @@ def _load(request: _Request, folder: Folder) -> Any:
             f"name_or_folder: must hold a model, got the adapter in {folder.path}. "
             f"Load {base} first, and give both to torch_marlin.load_adapter"
         )
-    recipe, device, device_map, dtype, share, gpu_memory, progress, options = request
+    recipe, device, device_map, dtype, share, gpu_memory, progress, calibration, options = request
     raw = folder.json(CONFIG_FILE)
     settings = take_settings(folder, raw)
     config, options = read_config(raw, folder.path / CONFIG_FILE, options)
+    texts = [] if calibration is None else read_texts("calibration", calibration, config)
     stored_dtype = config.dtype or config.get_text_config().dtype
     dtype = dtype or (stored_dtype if stored_dtype in activation_dtypes(device) else torch.bfloat16)
     files = folder.weight_files()
@@ -143,7 +164,7 @@ def _load(request: _Request, folder: Folder) -> Any:
         options["use_kernels"] = False
     tensors = Tensors.in_files(files, folder.path, folder.weight_map())
     place = device if device_map is None else None
-    located = Located(tensors, files, settings, folder, place, share, progress, gpu_memory)
+    located = Located(tensors, files, settings, folder, place, share, progress, gpu_memory, texts)
     config.transformers_weights = files[0].relative_to(folder.path).as_posix()
     kind = model_class(config)
     if kind.can_generate():

@@ -30,12 +30,17 @@ def record_merge(model: Any, formats: Mapping[str, set[str]]) -> None:
         setattr(model.config, MERGED_KEY, record)
 
 
+def erases_fine_tune(model: Any, name: str, format: str) -> str | None:
+    """The module's old format, if rounding it to `format` would."""
+    olds = merged_formats(model).get(_kind(name), ())
+    return next((old for old in olds if find_format(old).bits == find_format(format).bits), None)
+
+
 def check_fine_tune_survives(model: Any, name: str, format: str) -> None:
-    for old in merged_formats(model).get(_kind(name), ()):
-        if find_format(old).bits == find_format(format).bits:
-            raise ValueError(
-                f"format: must have other than {find_format(old).bits} bits for {name}, whose {old} weights an adapter "
-                f"was merged into, got {format!r}, which can erase the fine-tune. Merge the adapter into the original "
-                f"float model and quantize that. To round these weights anyway, set {MERGED_KEY}=None in the config "
-                "or in the call to from_pretrained"
-            )
+    if old := erases_fine_tune(model, name, format):
+        raise ValueError(
+            f"format: must have other than {find_format(old).bits} bits for {name}, whose {old} weights an adapter "
+            f"was merged into, got {format!r}, which can erase the fine-tune. Merge the adapter into the original "
+            f"float model and quantize that. To round these weights anyway, set {MERGED_KEY}=None in the config "
+            "or in the call to from_pretrained"
+        )

@@ -14,12 +14,13 @@ from transformers import PreTrainedModel
 
 from .._generation.handover import hand_over
 from .._peft.hook import attach_to_peft
-from ..nn import Experts, Linear
+from ..nn import Embedding, Experts, Linear
 from .merged import merged_formats
 from .prediction_layers import prediction_layers_of
 from .prepared_configs import prepared_config
 from .save import save_pretrained
 from .use_mtp import with_readable_prediction_layers
+from .wrappers import lm_head
 
 
 class PackedModel(PreTrainedModel):
@@ -47,6 +48,14 @@ class PackedModel(PreTrainedModel):
         dequantize(self, dtype)
         attach_methods_and_peft(self)  # again, if it has prediction layers to save
         return self
+
+    def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **options: Any) -> Any:
+        if any(map(has_packed_layers, (self.get_input_embeddings(), lm_head(self)))):
+            raise ValueError(
+                f"new_num_tokens: needs the embedding table and the LM head in floats, got {new_num_tokens} for a "
+                "model with packed ones. Resize it before you quantize it"
+            )
+        return super().resize_token_embeddings(new_num_tokens, *args, **options)
 
     def _prepare_generation_config(self, generation_config: Any, **arguments: Any) -> Any:
         if generation_config is not None:
@@ -90,7 +99,7 @@ def restore(original: type) -> Any:
 
 
 def has_packed_layers(module: Any) -> bool:
-    return any(isinstance(part, Experts | Linear) for part in _parts(module))
+    return any(isinstance(part, Experts | Linear | Embedding) for part in _parts(module))
 
 
 def _needs_methods(model: Any) -> bool:

@@ -4,7 +4,7 @@ transformers loads those that are plain floats. The others are withheld from it,
 here. Every missing, unused or misshapen tensor is found before the first weight is read.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,24 +18,32 @@ from .._checkpoints.settings import Settings
 from .._checkpoints.stored import StoredWeight
 from .._parallel import Share
 from .._weights.layout import Layout
-from ..nn import Experts, Linear
+from ..nn import Embedding, Experts, Linear
 from .accounting import check_nothing_is_missing, spare_test
+from .calibration import Calls, pack_in_turn
+from .conversions import Conversion, linear_conversion, plan_conversions
 from .experts import FloatExperts, is_experts, put_in_place
+from .layer_options import was_saved_with_packed_vocabulary
 from .linears import obstacle
-from .quantize import Conversion, linear_conversion, plan_conversions
 from .recipe import Recipe
 from .sources import Source, Sources
 from .stored_experts import Stored, StoredProjection, as_floats, read_apart, read_stacked
 from .summary import leave
+from .vocabulary import table_obstacle
+from .wrappers import lm_head
 
 _META = torch.device("meta")
 _NUMBERS = (*FLOATS, "F64", "I64", "I32", "I16", "I8", "U8", "BOOL")
 Floats = Callable[[torch.device], dict[str, Tensor]]  # by their names in the model
 
 
+Build = Callable[[torch.device, Calls | None], torch.nn.Module]
+
+
 class Packing(NamedTuple):
-    build: Callable[[torch.device], torch.nn.Module]
+    build: Build
     nbytes: int
+    rounds: bool  # floats, and so is calibrated
 
 
 def _owner(name: str) -> str:
@@ -44,9 +52,9 @@ def _owner(name: str) -> str:
 
 def _packed_bytes(matrices: Sequence[Matrix]) -> int:
     first = matrices[0]
-    layout = Layout(
-        first.format, *first.shape, first.group_size, first.format.scale_types[0], bool(first.zeros), False, 0
-    )
+    rows, columns = first.shape
+    scale_type = first.format.scale_types[0]
+    layout = Layout(first.format, rows + -rows % 8, columns, first.group_size, scale_type, bool(first.zeros), False, 0)
     return len(matrices) * layout.expert_bytes
 
 
@@ -71,6 +79,7 @@ class Plan:
         self.converted: set[str] = set()  # modules that the recipe quantizes
         self._stored_experts: dict[str, Matrix] = {}  # one of each layer that keeps its stored format
         self._devices: dict[str, torch.device] = {}
+        self._place: Callable[[str, Any], None] | None = None
         self.passed_on: dict[str, tuple[str, ...]] = {}  # the stored names behind each that transformers loads
 
         for name, module in model.named_modules():
@@ -114,13 +123,13 @@ class Plan:
             else:  # a head of its own, from the embeddings' values
                 self.floats[f"{name}.weight"] = partial(self._copy_of, tied_to, f"{name}.weight")
         self.converted.add(name)
-        self._pack(name, partial(self._quantize, name, conversion), conversion.nbytes)
+        self._pack(name, partial(self._quantize, name, conversion), conversion.nbytes, rounds=True)
 
     def _tensors_of(self, name: str) -> list[str]:
         return [f"{name}.{key}" for key in self.model.get_submodule(name).state_dict()]
 
-    def _pack(self, name: str, build: Callable[[torch.device], torch.nn.Module], nbytes: int) -> None:
-        self.packings[name] = Packing(build, nbytes)
+    def _pack(self, name: str, build: Build, nbytes: int, rounds: bool = False) -> None:
+        self.packings[name] = Packing(build, nbytes, rounds)
         self.withheld.update(self._tensors_of(name))
 
     def _plan_ties(self) -> None:
@@ -134,15 +143,25 @@ class Plan:
                     self.floats[absent] = partial(self._same_parameter, present, absent)
                     self.withheld.add(absent)
                 elif type(self.model.get_submodule(twin)) is type(self.model.get_submodule(_owner(present))):
-                    self._pack(twin, partial(self._same_layer, _owner(present)), 0)
+                    self._pack(
+                        twin, partial(self._same_layer, _owner(present)), 0, self.packings[_owner(present)].rounds
+                    )
                 elif present in self.floats:
                     self.floats[absent] = partial(self._copy_of, present, absent)
                     self.withheld.add(absent)
+                elif self.model.get_submodule(twin) is lm_head(self.model):
+                    self._pack(twin, partial(self._head_on_the_table, twin), 0)
                 else:
                     raise ValueError(f"{absent}: must be stored, since the {present} that it is tied to is quantized")
 
-    def _same_layer(self, name: str, device: torch.device) -> torch.nn.Module:
+    def _same_layer(self, name: str, device: torch.device, calls: Calls | None) -> torch.nn.Module:
+        self._build(name, calls)
         return self.model.get_submodule(name)
+
+    def _head_on_the_table(self, name: str, device: torch.device, calls: Calls | None) -> Linear:
+        self._fill(f"{name}.bias")
+        bias = self.model.get_submodule(name).bias
+        return Linear(self.model.get_input_embeddings().weight.to(device), bias, self.recipe.batch_invariant)
 
     def _same_parameter(self, source: str, target: str, device: torch.device) -> dict[str, Tensor]:
         return {target: self.model.get_parameter(source)}
@@ -220,11 +239,13 @@ class Plan:
 
     # Modules that are packed.
 
-    def _quantize(self, name: str, conversion: Conversion, device: torch.device) -> torch.nn.Module:
+    def _quantize(
+        self, name: str, conversion: Conversion, device: torch.device, calls: Calls | None
+    ) -> torch.nn.Module:
         for target in self._tensors_of(name):
             self._fill(target)
         try:
-            layer = conversion.convert(self.model.get_submodule(name), device)
+            layer = conversion.convert(self.model.get_submodule(name), device, calls)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         return self.share.take(layer) if self.share and isinstance(layer, Experts) else layer
@@ -233,8 +254,14 @@ class Plan:
         module, keys = self.model.get_submodule(name), source.in_order()
         if name in self.packings:
             return
+        if isinstance(module, torch.nn.Embedding) and was_saved_with_packed_vocabulary(self.model.config):
+            self._plan_table(name, keys[0].removesuffix(".weight"))
+            return
+        is_head = module is lm_head(self.model) and was_saved_with_packed_vocabulary(self.model.config)
         joined = source.operations() == ["Concatenate"] and source.converter.operations[0].dim == 0 and len(keys) == 2
-        if reason := obstacle(self.model, name) or (source.converter and not joined and "it is stored rearranged"):
+        if reason := obstacle(self.model, name, any_rows=is_head) or (
+            source.converter and not joined and "it is stored rearranged"
+        ):
             leave(module, reason)
             return
         shape = (module.out_features // len(keys), module.in_features)
@@ -242,18 +269,32 @@ class Plan:
         if (matrices := in_one_format([self._matrix(stem, shape) for stem in stems])) is None:
             leave(module, "its halves differ in format")
             return
-        is_replaced = self.recipe.replaces(name, matrices[0].format)
-        if is_replaced and isinstance(linear_conversion(self.model, name, self.recipe), Conversion):
+        conversion = linear_conversion(self.model, name, self.recipe)
+        scheme = conversion.scheme if isinstance(conversion, Conversion) and not conversion.is_widened else None
+        if self.recipe.replaces(name, matrices[0].format, scheme):
             return  # it is read as floats, and quantized as those are
         # Older GPTQ exports store a bias, of zeros, where the model has none.
         has_bias = module.bias is not None or f"{stems[0]}.bias" in self.tensors
         biases = [self.tensors.claim(f"{stem}.bias", FLOATS, shape[:1]) for stem in stems if has_bias]
 
-        def build(device: torch.device) -> Linear:
+        def build(device: torch.device, calls: Calls | None) -> Linear:
             bias = torch.cat([entry.read(device) for entry in biases]) if biases else None
-            return Linear(StoredWeight(matrices, device, gated=joined).read(), bias, self.recipe.batch_invariant)
+            return Linear(StoredWeight(matrices, device, gated=joined).read(is_head), bias, self.recipe.batch_invariant)
 
         self._pack(name, build, _packed_bytes(matrices))
+
+    def _plan_table(self, name: str, stem: str) -> None:
+        table = self.model.get_submodule(name)
+        matrix = self._matrix(stem, table.weight.shape)
+        dtype = table.weight.dtype
+        if reason := table_obstacle(table):
+            leave(table, reason)
+            return
+
+        def build(device: torch.device, calls: Calls | None) -> Embedding:
+            return Embedding(StoredWeight([matrix], device).read(any_rows=True), dtype)
+
+        self._pack(name, build, _packed_bytes([matrix]))
 
     def _plan_experts(self, experts: FloatExperts) -> None:
         stored: dict[str, StoredProjection] = {}
@@ -270,7 +311,8 @@ class Plan:
         are_all = [len(some) for some in quantized] == [len(part.matrices) for part in stored.values()]
         alike = [in_one_format(matrices) for matrices in quantized] if are_all else []
         if len(alike) == 2 and alike[0] and alike[1]:
-            if not any(self.recipe.replaces(experts.name, matrices[0].format) for matrices in (alike[0], alike[1])):
+            scheme = self.recipe.scheme_for(experts.name)
+            if not any(self.recipe.replaces(experts.name, each[0].format, scheme) for each in (alike[0], alike[1])):
                 self._stored_experts[experts.name] = alike[0][0]
                 self._pack_experts(experts, alike[0], alike[1], [part.bias for part in stored.values()])
                 return
@@ -313,7 +355,7 @@ class Plan:
         if share:
             share.check(StoredWeight(second, _META, stacked=True))
 
-        def build(device: torch.device) -> Experts:
+        def build(device: torch.device, calls: Calls | None) -> Experts:
             gate_up, down = (
                 StoredWeight(first, device, stacked=True, gated=gated),
                 StoredWeight(second, device, stacked=True),
@@ -328,23 +370,35 @@ class Plan:
     def run(
         self,
         devices: dict[str, torch.device],
-        shown: Callable[[list[str]], Iterable[str]],
+        texts: Sequence[Tensor],
+        count_one: Callable[[], Any],
         place: Callable[[str, Any], None] | None,
     ) -> None:
         """Once transformers has loaded the rest. `devices` has one for each module with a withheld tensor.
 
-        place: may move each layer as soon as it is packed.
+        texts: for calibration, if any. place: may move each layer as soon as it is packed.
         """
         self._devices = devices
-        for name in shown(list(self.packings)):
-            layer = self.packings.pop(name).build(devices[name])
-            self.withheld.difference_update(self._tensors_of(name))
-            put_in_place(self.model, name, layer)
-            if place:
-                place(name, layer)
+        self._place = place
+        stored = [name for name, packing in self.packings.items() if not packing.rounds]
+        pack_in_turn(self.model, stored, self._build, (), count_one)
+        for target in list(self.floats) if texts else ():
+            owner = _owner(target)
+            if owner not in self.packings or isinstance(self.model.get_submodule(owner), torch.nn.Embedding):
+                self._fill(target)
+        pack_in_turn(self.model, list(self.packings), self._build, texts, count_one)
         for target in list(self.floats):
             self._fill(target)
         self.floats.clear()  # they refer to this plan, and so would keep the model alive
+
+    def _build(self, name: str, calls: Calls | None) -> None:
+        if (packing := self.packings.pop(name, None)) is None:  # its twin has asked for it
+            return
+        layer = packing.build(self._devices[name], calls)
+        self.withheld.difference_update(self._tensors_of(name))
+        put_in_place(self.model, name, layer)
+        if self._place:
+            self._place(name, layer)
 
 
 def _gate_first(entry: Entry, alternates: bool) -> Tensor:

@@ -159,7 +159,7 @@ def keep_from_source(model: Any) -> None:
             warnings.warn(
                 "The model lacks the multi-token-prediction layers that its config declares, so saving it needs "
                 f"prediction_layers=False: {model._unread_source}",
-                stacklevel=3,
+                stacklevel=5,
             )
 
 

@@ -1,34 +1,26 @@
 """`quantize_model`."""
 
-import re
 import sys
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
-from .._weights.weight import layout_for, quantize
-from ..meta.experts import check_activation_format
-from ..nn import Experts, Linear
-from . import linears as linear_layers
-from .experts import FloatExperts, has_experts, is_experts, is_float_linear, put_in_place
+from ..meta.checks import activation_dtypes
+from .calibration import Calls, pack_in_turn
+from .conversions import plan_conversions
+from .experts import put_in_place
 from .fusing import fuse_blocks
-from .merged import check_fine_tune_survives
 from .prediction_layers import keep_from_source
-from .recipe import Recipe, Scheme, matches
-from .summary import leave, summary
+from .recipe import Recipe
+from .summary import summary
+from .texts import TokenIds, read_texts
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-
-
-class Conversion(NamedTuple):
-    """It keeps no module, and so no floats, alive."""
-
-    convert: Callable[[Any, Any], torch.nn.Module]  # from the module, and a device or None
-    nbytes: int
 
 
 def quantize_model(
@@ -36,8 +28,10 @@ def quantize_model(
     format: str = "int4",
     group_size: int | None = None,
     symmetric: bool = True,
-    linears: bool = False,
+    linears: bool | str = False,
     *,
+    embeddings: str | Mapping[str, Any] | None = None,
+    calibration: TokenIds | None = None,
     device: torch.device | str | None = None,
     progress: bool = True,
     ignore: Sequence[str] = (),
@@ -47,23 +41,38 @@ def quantize_model(
 ) -> Model:
     """Replaces a transformers model's experts by `nn.Experts`, in place and one layer at a time. Returns the model.
 
-    linears: also replace the decoder layers' linear layers by `nn.Linear`. Routers, towers and the LM head stay,
-        as does a layer that the format does not fit. `summary` tells which and why.
+    linears: also replace the decoder layers' linear layers by `nn.Linear`. True keeps 8 bits for those that every
+        token passes, and a format's name gives them that format. Routers, towers and the LM head stay, as does a
+        layer that the format does not fit. `summary` tells which and why.
+    embeddings: an integer format, or a dict as in `overrides`, for the embedding table and the LM head.
+    calibration: token ids, as a tensor [texts, tokens] without padding or as lists. The model runs on them once, and
+        each layer is rounded so that its errors cancel on such text.
     device: where each layer is quantized and the whole model ends up. By default every layer stays where it is.
     ignore: patterns of modules to leave in floats. "layers.0" and "*_proj" match whole parts anywhere in a
         module's name; "re:" starts a regular expression.
     overrides: from such patterns to a format, or to a dict of `format`, `group_size` and `symmetric`. The first
         match wins. A linear layer that one matches is quantized without `linears`, "lm_head" too.
-    search_clipping: as in `quantize`.
+    search_clipping: as in `quantize`. Calibration has a search of its own.
     options: `activation_format` and `batch_invariant`, as in `nn.Experts`.
 
-    Every layer's shapes and activation are checked before the first is changed.
+    Every layer's shapes and activation are checked before the first is changed. After a later failure the model still
+    runs, with some layers packed.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model: must be a torch.nn.Module, got {type(model).__name__}")
     if unknown := set(options) - {"activation_format", "batch_invariant"}:
         raise TypeError(f"options: must be activation_format or batch_invariant, got {sorted(unknown)}")
-    recipe = Recipe(str(format), group_size, symmetric, linears, ignore, overrides, search_clipping, **options)
+    recipe = Recipe(
+        str(format),
+        group_size,
+        symmetric,
+        linears,
+        ignore,
+        overrides,
+        search_clipping,
+        embeddings=embeddings,
+        **options,
+    )
     if wrapped := [name for name, module in model.named_modules() if hasattr(module, "get_base_layer")]:
         raise ValueError(
             f"model: must have no adapter, got one in {wrapped[0]}. Call merge_and_unload first, or load the adapter "
@@ -75,122 +84,85 @@ def quantize_model(
             f"model: every weight must be in memory, got {offloaded[0]} on the meta device. For a model that does not "
             "fit, torch_marlin.from_pretrained(name, format=...) quantizes each layer as it is read"
         )
-    model = pack_floats(model, recipe, device, progress)
-    if loaded := next((module for module in model.modules() if hasattr(module, "base_model_prefix")), None):
-        keep_from_source(loaded)
-    return model
+    if calibration is None:
+        return pack_floats(model, recipe, device, progress)
+    _check_it_runs(model, device)
+    return pack_floats(model, recipe, device, progress, read_texts("calibration", calibration, model.config))
 
 
-def pack_floats(model: Model, recipe: Recipe, device: torch.device | str | None, progress: bool) -> Model:
+def _check_it_runs(model: Any, device: torch.device | str | None) -> None:
+    if not hasattr(model, "get_input_embeddings"):
+        raise TypeError(f"calibration: needs a transformers model, got a {type(model).__name__}")
+    place = model.device if device is None else torch.device(device)
+    if place.type == "meta" or model.device.type == "meta":
+        raise ValueError("calibration: needs a model with weights, got one on the meta device")
+    if model.dtype not in activation_dtypes(place):
+        raise ValueError(
+            f"calibration: needs a model in one of {list(activation_dtypes(place))} on {place}, got {model.dtype}"
+        )
+
+
+def pack_floats(
+    model: Model, recipe: Recipe, device: torch.device | str | None, progress: bool, texts: Sequence[Tensor] = ()
+) -> Model:
     conversions = plan_conversions(model, recipe)
     sharing = defaultdict(list)  # modules whose weights are tied become one layer
     for name, module in model.named_modules():
         sharing[(type(module), *map(id, module.parameters(recurse=False)))].append(name)
     twins = {name: names for names in sharing.values() for name in names if name in conversions}
     del module
-    for name, conversion in tqdm(conversions.items(), "Quantizing", unit="module", disable=not progress):
-        if isinstance(model.get_submodule(name), Experts | Linear):
-            continue
+    homes = {name: next(model.get_submodule(name).parameters()).device for name in conversions}
+    packed: list[str] = []
+
+    def pack(name: str, calls: Calls | None) -> None:
+        if name in packed:
+            return
         try:
-            layer = conversion.convert(model.get_submodule(name), device)
+            layer = conversions[name].convert(model.get_submodule(name), device, calls)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         for twin in twins[name]:
             put_in_place(model, twin, layer)
+            packed.append(twin)
+
+    try:
+        if texts and device is not None:
+            _move_others(model, conversions, device)
+        with tqdm(desc="Quantizing", total=len(conversions), unit="module", disable=not progress) as bar:
+            pack_in_turn(model, list(conversions), pack, texts, bar.update)
+    except BaseException as error:
+        if device is not None and len(set(homes.values())) == 1:
+            model.to(homes.popitem()[1])
+        if not packed:
+            raise
+        _finish(model)
+        note = (
+            f"{len(packed)} of {len(conversions)} modules were packed, up to {packed[-1]}. The model still runs, "
+            "torch_marlin.summary lists them, and another call packs the rest"
+        )
+        if type(error) is ValueError:
+            raise ValueError(f"{error}. {note}") from None
+        warnings.warn(f"Quantizing has stopped. {note}", stacklevel=3)
+        raise
+    _finish(model)
+    if progress:
+        print(summary(model), file=sys.stderr)
+    return model if device is None else model.to(device)
+
+
+def _move_others(model: torch.nn.Module, names: Collection[str], device: torch.device | str) -> None:
+    """The floats that calibration runs on. Those to be packed go there one at a time."""
+    for name, module in model.named_modules():
+        if name not in names or isinstance(module, torch.nn.Embedding):
+            module._apply(lambda tensor: tensor.to(device), recurse=False)
+
+
+def _finish(model: torch.nn.Module) -> None:
     fuse_blocks(model)
     if "transformers.modeling_utils" in sys.modules:  # or else there is no model of transformers
         from .methods import attach_methods_and_peft, attach_to_larger_models
 
         attach_methods_and_peft(model)
         attach_to_larger_models()
-    if progress:
-        print(summary(model), file=sys.stderr)
-    return model if device is None else model.to(device)
-
-
-def plan_conversions(model: torch.nn.Module, recipe: Recipe, taken: Collection[str] = ()) -> dict[str, Conversion]:
-    """By the name of each module to quantize, other than those `taken`. It notes why the others stay."""
-    modules = dict(model.named_modules())
-    candidates = {name: each for name, each in modules.items() if is_experts(each) or is_float_linear(each)}
-    for argument, pattern in recipe.patterns():
-        if not any(matches(pattern, name) for name in (modules if argument == "ignore" else candidates)):
-            raise ValueError(f"{argument}: each pattern must match a module that can be quantized, got {pattern!r}")
-    conversions: dict[str, Conversion] = {}
-    for name, module in candidates.items():
-        if name in taken or not name or (scheme := recipe.scheme_for(name)) is None:
-            continue
-        if recipe.ignores(name):
-            leave(module, "ignored")
-        elif is_experts(module):
-            conversions[name] = _experts_conversion(FloatExperts(name, module), scheme, recipe)
-        elif isinstance(outcome := linear_conversion(model, name, recipe), Conversion):
-            conversions[name] = outcome
-        elif outcome:
-            leave(module, outcome)
-        if name in conversions:
-            check_fine_tune_survives(model, name, scheme.format)
-    if not conversions and not taken:
-        raise ValueError(_nothing_to_quantize(model, recipe))
-    return conversions
-
-
-def linear_conversion(model: torch.nn.Module, name: str, recipe: Recipe) -> Conversion | str | None:
-    """Or the reason why the layer stays, or None if the recipe does not ask for it."""
-    overridden = recipe.override_for(name) is not None
-    if (scheme := recipe.scheme_for(name)) is None or not (overridden or recipe.linears):
-        return None
-    if not overridden and (reason := linear_layers.outside_the_decoder(model, name)):
-        return reason
-    if reason := linear_layers.obstacle(model, name):
-        return reason
-    try:
-        nbytes = layout_for(model.get_parameter(f"{name}.weight"), *scheme, gated=False).expert_bytes
-    except ValueError as error:
-        return str(error)
-    return Conversion(partial(_convert_linear, scheme, recipe), nbytes)
-
-
-def _nothing_to_quantize(model: torch.nn.Module, recipe: Recipe) -> str:
-    kind, modules = type(model).__name__, dict(model.named_modules())
-    if has_experts(model):
-        return f"model: must have unquantized experts, but this {kind} is quantized already"
-    if any(map(is_experts, modules.values())):
-        return f"ignore: must leave something to quantize, got {list(recipe.ignore)}"
-    advice = "" if recipe.linears else " (linears=True converts linear layers)"
-    for name, module in modules.items():
-        if name and re.search("Expert|MoE|Moe|SparseMLP", type(module).__name__.removeprefix(kind.partition("For")[0])):
-            return (
-                f"{name}: experts must follow transformers' experts interface, of two stacked projections, "
-                f"got a {type(module).__name__}{advice}"
-            )
-    return f"model: must have unquantized experts, but this {kind} has none{advice}"
-
-
-def _experts_conversion(experts: FloatExperts, scheme: Scheme, recipe: Recipe) -> Conversion:
-    nbytes = 0
-    for projection in experts.projections:
-        try:
-            layout = layout_for(experts.matrices(projection), *scheme, gated=False)
-            check_activation_format(recipe.activation_format, layout)
-        except ValueError as error:
-            raise ValueError(f"{experts.name}.{projection}: {error}") from None
-        nbytes += experts.count * layout.expert_bytes
-    return Conversion(partial(_convert_experts, scheme, recipe, experts.options()), nbytes)
-
-
-def _convert_experts(scheme: Scheme, recipe: Recipe, options: dict[str, Any], module: Any, device: Any) -> Experts:
-    experts = FloatExperts("", module)
-    weights, biases = [], []
-    for projection in experts.projections:
-        floats = experts.gate_first(projection, experts.matrices(projection).to(device))
-        gated = projection == "gate_up_proj"
-        weights.append(quantize(floats, *scheme, gated=gated, search_clipping=recipe.search_clipping))
-        bias = experts.bias(projection)
-        biases.append(None if bias is None else experts.gate_first(projection, bias.to(device)))
-    options = options | recipe.layer_options()
-    return Experts(weights[0], weights[1], gate_up_bias=biases[0], down_bias=biases[1], **options)
-
-
-def _convert_linear(scheme: Scheme, recipe: Recipe, module: Any, device: Any) -> Linear:
-    weight = quantize(module.weight.to(device), *scheme, search_clipping=recipe.search_clipping)
-    return Linear(weight, None if module.bias is None else module.bias.to(device), recipe.batch_invariant)
+    if loaded := next((module for module in model.modules() if hasattr(module, "base_model_prefix")), None):
+        keep_from_source(loaded)

@@ -49,6 +49,7 @@ class Located:
     share: Share | None = None
     progress: bool = True
     gpu_memory: float | None = None
+    calibration: Sequence[torch.Tensor] = ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Located":
         return self
@@ -59,7 +60,8 @@ class MarlinConfig(QuantizationConfigMixin):
     """The `quantization_config` for transformers' `from_pretrained`. The arguments are `torch_marlin.quantize_model`'s.
 
     With a `format`, weights that are stored as floats are quantized as they are read. A checkpoint that is quantized
-    already needs `enable()`, and this only for its `activation_format` or `batch_invariant`.
+    already needs `enable()`, and this only for its `activation_format` or `batch_invariant`. For `calibration`, use
+    `torch_marlin.from_pretrained`.
     """
 
     def __init__(
@@ -67,8 +69,9 @@ class MarlinConfig(QuantizationConfigMixin):
         format: str | None = None,
         group_size: int | None = None,
         symmetric: bool = True,
-        linears: bool = False,
+        linears: bool | str = False,
         *,
+        embeddings: str | Mapping[str, Any] | None = None,
         ignore: Sequence[str] = (),
         overrides: Mapping[str, str | Mapping[str, Any]] | None = None,
         search_clipping: bool = False,
@@ -79,12 +82,13 @@ class MarlinConfig(QuantizationConfigMixin):
         self.format, self.group_size, self.symmetric, self.linears = format, group_size, symmetric, linears
         self.ignore, self.overrides, self.search_clipping = ignore, overrides, search_clipping
         self.activation_format, self.batch_invariant = activation_format, batch_invariant
+        self.embeddings = embeddings
         self._stored: dict[str, Any] | None = None  # the checkpoint's own settings
         self._found: Located | None = None
         self._recipe()
 
     def _recipe(self) -> Recipe:
-        return Recipe(**{key: getattr(self, key) for key in Recipe.__dataclass_fields__})
+        return Recipe(**{key: vars(self)[key] for key in Recipe.__dataclass_fields__ if key in vars(self)})
 
     @classmethod
     def _located(cls, recipe: Recipe, located: Located) -> "MarlinConfig":
@@ -207,6 +211,8 @@ class MarlinQuantizer(HfQuantizer):
         model, found, self._model = self._model, self._found, None
         recipe = self.quantization_config._recipe()
         self._plan = plan = Plan(model, found.tensors, found.settings, weight_conversions, recipe, found.share)
+        if found.calibration and not plan.converted:
+            raise ValueError(f"calibration: needs weights to round, got a checkpoint that is {recipe.format} already")
         if found.gpu_memory is not None and found.device is not None:
             self._budget = Budget(plan, found.gpu_memory, found.device)
         in_float32 = model._get_dtype_plan(model.config.dtype)
@@ -257,12 +263,9 @@ class MarlinQuantizer(HfQuantizer):
             for name, module in model.named_modules()
             if _PLACE in module._buffers
         }
-        with torch.no_grad():
-            plan.run(
-                devices,
-                lambda names: tqdm(names, "Packing", unit="module", disable=not found.progress),
-                budget.take if budget else None,
-            )
+        bar = tqdm(desc="Packing", total=len(plan.packings), unit="module", disable=not found.progress)
+        with torch.no_grad(), bar:
+            plan.run(devices, found.calibration, bar.update, budget.take if budget else None)
         if budget:
             budget.finish()
         if found.share is None and model.device.type != "meta":  # the others cannot be saved

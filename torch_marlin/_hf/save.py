@@ -16,6 +16,7 @@ from ..nn import Experts
 from .experts import require_transformers
 from .layer_options import CONFIG_KEY, layer_options
 from .prediction_layers import COUNT_KEYS, check_none_is_lost, prediction_layers_of
+from .vocabulary import has_one_packed_weight
 
 # As `transformers_weights` in a config, this makes transformers raise with this text. Other readers do not look there.
 NOT_FOR_TRANSFORMERS = "transformers alone cannot read these experts: use torch_marlin.from_pretrained, or enable()"
@@ -79,6 +80,8 @@ def _write_configs(model: Any, export: Any, draft: Path, prediction_layers: bool
     for holder in (config, config.get("text_config") or {}):
         holder.pop("quantization_config", None)
         holder.pop(CONFIG_KEY, None)
+        if has_one_packed_weight(model) and "tie_word_embeddings" in holder:
+            holder["tie_word_embeddings"] = True
         if not prediction_layers:
             holder |= {key: 0 for key in COUNT_KEYS if key in holder}
     if own := layer_options(model):

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import torch
 
-from ..nn import Experts, Linear
+from ..nn import Embedding, Experts, Linear
 
 
 def leave(module: torch.nn.Module, reason: str) -> None:
@@ -18,18 +18,18 @@ def summary(model: torch.nn.Module) -> str:
     rows: dict[tuple[str, str], list[int]] = defaultdict(list)
     seen: set[int] = set()
     for name, module in model.named_modules():
-        weights = (
-            (module.gate_up, module.down)
-            if isinstance(module, Experts)
-            else [module.weight]
-            if isinstance(module, Linear)
-            else ()
-        )
+        weights = []
+        if isinstance(module, Experts):
+            weights = [module.gate_up, module.down]
+        elif isinstance(module, Linear | Embedding):
+            weights = [module.weight]
         floats = [each for each in module.parameters(recurse=False) if each.dim() > 1 and id(each) not in seen]
         seen.update(map(id, floats))
         if weights:
             schemes = (f"{each.format}, group {each.group_size}".replace("group -1", "per row") for each in weights)
-            state, size = " and ".join(dict.fromkeys(schemes)), sum(each.nbytes for each in weights)
+            size = sum(each.nbytes for each in weights if id(each) not in seen)
+            state = " and ".join(dict.fromkeys(schemes)) + ("" if size else ": shared")
+            seen.update(map(id, weights))
         elif floats:
             reason = getattr(module, "_marlin_left", None)
             state = str(floats[0].dtype).removeprefix("torch.") + (f": {reason}" if reason else "")

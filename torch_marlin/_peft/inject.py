@@ -14,14 +14,14 @@ from peft.tuners import lora
 from .._hf.dequantize import forget_quantization
 from .._hf.float_layers import FloatLayers
 from .._hf.merged import record_merge
-from ..nn import Experts, Linear
+from ..nn import Embedding, Experts, Linear
 from . import layers
 from .merging import memory_note, weights_of, widening_of
 from .options import check_config
 
 
 def _has_packed_layers(model: Any) -> bool:
-    return any(isinstance(module, Experts | Linear) for module in model.modules())
+    return any(isinstance(module, Experts | Linear | Embedding) for module in model.modules())
 
 
 @contextmanager

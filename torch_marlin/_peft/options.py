@@ -8,7 +8,7 @@ from typing import Any
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 
-from ..nn import Experts, Linear
+from ..nn import Embedding, Experts, Linear
 from .conventions import LAYOUT_FIELDS, check_llama4_factors, check_peft_reads_it
 
 _AS_ON_FLOATS = {
@@ -54,6 +54,7 @@ def check_config(model: Any, given: Any) -> None:
     every = config.target_modules == "all-linear"
     adapted = {name: module for name, module in linears.items() if every or check_target_module_exists(config, name)}
     _check_fields(config, adapts_packed=on_experts or bool(adapted))
+    _check_table(config, modules)
     _check_trained_parts(config, modules)
     if config.bias != "none" and not config.inference_mode:
         _check_biases(config.bias, linears if config.bias == "all" else adapted)
@@ -105,6 +106,14 @@ def _check_fields(config: Any, adapts_packed: bool) -> None:
         )
 
 
+def _check_table(config: Any, modules: Mapping[str, Any]) -> None:
+    for name in (name for name, module in modules.items() if isinstance(module, Embedding)):
+        if isinstance(config.trainable_token_indices, list):
+            raise ValueError(f"trainable_token_indices: need a table in floats, got the packed {name}")
+        if config.target_modules != "all-linear" and check_target_module_exists(config, name):
+            raise ValueError(f"target_modules: must not match a packed embedding table, got one that matches {name}")
+
+
 def _check_trained_parts(config: Any, modules: Mapping[str, Any]) -> None:
     """PEFT would copy a packed layer, and find nothing in it to train."""
     tokens = config.trainable_token_indices
@@ -114,7 +123,7 @@ def _check_trained_parts(config: Any, modules: Mapping[str, Any]) -> None:
     ):
         for target in targets:
             parts = (part for name, module in modules.items() if name.endswith(target) for part in module.modules())
-            if any(isinstance(part, Experts | Linear) for part in parts):
+            if any(isinstance(part, Experts | Linear | Embedding) for part in parts):
                 raise ValueError(f"{argument}: each must be in floats, got {target!r}, which is packed or holds such")
 
 

@@ -98,6 +98,10 @@ class Format:
         scales = scale_type.covering(exact if unit is None else exact / unit)
         return Grid(scales, scale_values(scales) if unit is None else scale_values(scales) * unit)
 
+    def round_(self, values: Tensor, zeros: Tensor | None) -> Tensor:
+        """Moves values, which are given in steps, to the nearest points of the grid. No zeros: a symmetric one."""
+        return values.copy_(self.code.values(self.code.nearest(values)))
+
 
 class IntegerFormat(Format):
     is_integer = holds_short_group = True
@@ -107,10 +111,21 @@ class IntegerFormat(Format):
 
     def grid(self, low: Tensor, high: Tensor, scale_type: ScaleType, symmetric: bool, unit: Tensor | None) -> Grid:
         top = self.code.largest
-        scales = scale_type.covering(torch.maximum(-low, high) / (top / 2) if symmetric else (high - low) / top)
-        steps = scales.float()
-        middle = torch.full_like(low, 2 ** (self.bits - 1))
-        return Grid(scales, steps, middle if symmetric else (-low / steps).nan_to_num(0).round().clamp(0, top))
+        middle = 2 ** (self.bits - 1)
+        if not symmetric:
+            scales = scale_type.covering((high - low) / top)
+            return Grid(scales, scales.float(), (-low / scales.float()).nan_to_num(0).round().clamp(0, top))
+        if self.bits == 8:
+            scales = scale_type.covering(torch.maximum(-low, high) / (top / 2))
+        else:  # there is one more code below zero, and the scale's sign gives it to the largest weight
+            scales = scale_type.covering(torch.where(-low >= high, low.abs(), -high) / middle)
+        return Grid(scales, scales.float(), torch.full_like(low, middle))
+
+    def round_(self, values: Tensor, zeros: Tensor | None) -> Tensor:
+        if zeros is None:
+            middle = 2 ** (self.bits - 1)
+            return values.round_().clamp_(-middle, middle - 1)
+        return values.round_().add_(zeros).clamp_(0, self.code.largest).sub_(zeros)
 
 
 class BlockFormat(Format):

@@ -35,8 +35,14 @@ class Plain:
     def select(self, part: slice) -> "Plain":
         return self.map(lambda tensor: tensor[part])
 
-    def layout(self, gated: bool) -> Layout:
+    def with_rows(self, count: int) -> "Plain":
+        """The first so many."""
+        return replace(replace(self, g_idx=None).map(lambda tensor: tensor[:, :count]), g_idx=self.g_idx)
+
+    def layout(self, gated: bool, any_rows: bool = False) -> Layout:
+        """any_rows: the layout has the next multiple of 8."""
         _, rows, columns = self.codes.shape
+        rows += -rows % 8 * any_rows
         orders = 0 if self.g_idx is None else self.g_idx.shape[1]
         scale_type = self.format.scale_type_of(self.scales.dtype)
         return Layout(self.format, rows, columns, self.group_size, scale_type, self.zeros is not None, gated, orders)

@@ -1,5 +1,7 @@
 """Round-to-nearest quantization, in any format."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -9,11 +11,21 @@ from .layout import Layout
 from .plain import Plain
 from .tiling import chunks
 
-_CLIPPINGS = tuple(1 - step / 40 for step in range(1, 17))  # of a group's range, from 0.975 down to 0.6
+CLIPPINGS = tuple(1 - step / 40 for step in range(1, 17))  # of a group's range, from 0.975 down to 0.6
 
 
-def round_to_nearest(weight: Tensor, layout: Layout, search_clipping: bool) -> Plain:
-    """weight: [E, N, K]. If it is gated, the two halves of the rows are quantized as two matrices."""
+def round_to_nearest(
+    weight: Tensor,
+    layout: Layout,
+    clippings: Sequence[float] = (),
+    importance: Tensor | None = None,
+    are_experts: bool = False,
+) -> Plain:
+    """weight: [E, N, K]. If it is gated, the two halves of the rows are quantized as two matrices.
+
+    clippings: shares of each group's range to try besides the whole.
+    importance: [E, K], what an error costs in each column. By default an error in a large weight costs more.
+    """
     (experts, rows, columns), format = weight.shape, layout.format
     matrices = weight.reshape(experts * (1 + layout.gated), rows // (1 + layout.gated), columns)
     count, height, _ = matrices.shape
@@ -24,13 +36,18 @@ def round_to_nearest(weight: Tensor, layout: Layout, search_clipping: bool) -> P
     zeros = torch.empty_like(scales, dtype=torch.uint8) if layout.has_zeros else None
     unit = format.global_scale(matrices)
 
-    for blocks in chunks(ceil_div(height, FP8_BLOCK), max(1, count) * FP8_BLOCK * columns, weight.device):
-        part = slice(blocks.start * FP8_BLOCK, blocks.stop * FP8_BLOCK)
-        values = matrices[:, part].to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    def in_groups(values: Tensor) -> Tensor:
         if groups * width != columns:
             values = pad(values, (0, groups * width - columns))
-        values = values.unflatten(-1, (groups, width))
-        grid = _choose_grid(values, layout, unit, search_clipping)
+        return values.unflatten(-1, (groups, width))
+
+    if importance is not None:
+        importance = in_groups(importance.repeat_interleave(1 + layout.gated, 0)[:, None])
+    for blocks in chunks(ceil_div(height, FP8_BLOCK), max(1, count) * FP8_BLOCK * columns, weight.device):
+        part = slice(blocks.start * FP8_BLOCK, blocks.stop * FP8_BLOCK)
+        values = in_groups(matrices[:, part].to(torch.float32, memory_format=torch.contiguous_format, copy=True))
+        costs = _by_size(values, are_experts) if clippings and importance is None else importance
+        grid = _choose_grid(values, layout, unit, clippings, costs)
         codes[:, part] = _nearest(values, format, grid).flatten(2)[..., :columns]
         scales[:, part] = grid.scales
         if zeros is not None and grid.zeros is not None:
@@ -41,13 +58,30 @@ def round_to_nearest(weight: Tensor, layout: Layout, search_clipping: bool) -> P
     return plain.map(lambda tensor: tensor.reshape(experts, rows, *tensor.shape[2:]))
 
 
+def _divisors(grid: Grid) -> Tensor:
+    return torch.where(grid.steps == 0, 1.0, grid.steps)[..., None]
+
+
 def _nearest(values: Tensor, format: Format, grid: Grid) -> Tensor:
     """It overwrites `values`."""
-    values.div_(torch.where(grid.steps == 0, 1.0, grid.steps)[..., None])
+    values.div_(_divisors(grid))
     return format.code.nearest(values if grid.zeros is None else values.round_().add_(grid.zeros[..., None]))
 
 
-def _choose_grid(values: Tensor, layout: Layout, unit: Tensor | None, search_clipping: bool) -> Grid:
+def _by_size(values: Tensor, are_experts: bool) -> Tensor:
+    """The importance of weights whose inputs are unknown. The idea is llama.cpp's.
+
+    By the plain squared error a search would shrink every layer's output by a few percent. It would also clip the few
+    large weights on which attention's scores hang, so those of a linear layer count for even more.
+    """
+    squares = values.square()
+    squares += squares.mean(-1, keepdim=True)
+    return squares.sqrt_() if are_experts else squares
+
+
+def _choose_grid(
+    values: Tensor, layout: Layout, unit: Tensor | None, clippings: Sequence[float], costs: Tensor | None
+) -> Grid:
     format = layout.format
     low = format.shared(values.amin(-1).clamp(max=0), layout.group_size, torch.amin)
     high = format.shared(values.amax(-1).clamp(min=0), layout.group_size, torch.amax)
@@ -55,17 +89,20 @@ def _choose_grid(values: Tensor, layout: Layout, unit: Tensor | None, search_cli
     def clipped(kept: Tensor | float) -> Grid:
         return format.grid(low * kept, high * kept, layout.scale_type, not layout.has_zeros, unit)
 
-    def squared_error(grid: Grid) -> Tensor:
-        rounded = format.code.values(_nearest(values.clone(), format, grid))
-        if grid.zeros is not None:
-            rounded -= grid.zeros[..., None]
-        errors = rounded.mul_(grid.steps[..., None]).sub_(values).square_().sum(-1)
-        return format.shared(errors, layout.group_size, torch.sum)
-
-    if not search_clipping:
+    if costs is None:
         return clipped(1.0)
-    best, least = torch.ones_like(low), squared_error(clipped(1.0))
-    for kept in _CLIPPINGS:
-        error = squared_error(clipped(kept))
-        best, least = torch.where(error < least, kept, best), torch.minimum(error, least)
+    errors = torch.empty_like(values)
+
+    def cost_of(grid: Grid) -> Tensor:
+        zeros = grid.zeros[..., None] if layout.has_zeros and grid.zeros is not None else None
+        format.round_(torch.div(values, _divisors(grid), out=errors), zeros)
+        torch.addcmul(values, errors, grid.steps[..., None], value=-1, out=errors)
+        return format.shared(errors.square_().mul_(costs).sum(-1), layout.group_size, torch.sum)
+
+    best = torch.ones_like(low)
+    least = cost_of(clipped(1.0))
+    for kept in clippings:
+        cost = cost_of(clipped(kept))
+        best = torch.where(cost < least, kept, best)
+        least = torch.minimum(cost, least)
     return clipped(best)

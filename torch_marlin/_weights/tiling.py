@@ -63,6 +63,29 @@ def untile(data: Tensor, layout: Layout) -> Plain:
     )
 
 
+def untile_rows(data: Tensor, layout: Layout, rows: Tensor, count: int) -> Plain:
+    """Reads only these rows [n] of one ungated matrix of integers in their own order. Each must be below `count`."""
+    row_scales = data[0, layout.sections["row_scales"]].view(torch.float32)[:count].index_select(0, rows)[None, :, None]
+    place = (rows // SLAB_ROWS, rows // 32 % 4, rows // 4 % 8, rows // 2 % 2, rows % 2)
+    lead = (1, layout.padded_rows // SLAB_ROWS, *_ROW_AXES)
+    tiles = layout.padded_columns // TILE_K
+    codes = data[:, layout.sections["codes"]]
+    if layout.format.bits == 8:
+        codes = _unpermute(codes, (*lead, tiles, 2, 2, 2, 4, 2), _BYTE_ORDER)[0][place].flatten(1)
+    else:
+        pairs = _unpermute(codes, (*lead[:-1], tiles, 4, 2, 4, 2), _NIBBLE_ORDER)[0][place[:-1]].flatten(1)
+        codes = torch.where(place[-1][:, None] == 1, pairs >> 4, pairs & 15)
+
+    def side(section: str, dtype: torch.dtype) -> Tensor:
+        values = _unpermute(data[:, layout.sections[section]].view(dtype), _side_shape(1, layout), _SIDE_ORDER)
+        return values[0][place].flatten(1)[None, :, : group_count(layout.columns, layout.group_size)]
+
+    scale_type = layout.scale_type
+    scales = scale_type.join(side("scales", scale_type.dtype), row_scales)[0] if layout.scale_bytes else row_scales
+    zeros = side("zeros", torch.uint8) if layout.has_zeros else None
+    return Plain(layout.format, layout.group_size, codes[None, :, : layout.columns], scales, zeros)
+
+
 def untile_row_scales(data: Tensor, layout: Layout) -> Tensor:
     """[E, N, 1]."""
     return _caller_rows(data[:, layout.sections["row_scales"]].view(torch.float32)[..., None], layout)
@@ -115,7 +138,8 @@ def _gather_columns(codes: Tensor, index: Tensor) -> Tensor:
 def _stored_rows(values: Tensor, layout: Layout) -> Tensor:
     if layout.gated:
         values = values.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
-    return values if layout.rows == layout.padded_rows else pad(values, (0, 0, 0, layout.padded_rows - layout.rows))
+    missing = layout.padded_rows - values.shape[1]
+    return pad(values, (0, 0, 0, missing)) if missing else values
 
 
 def _caller_rows(values: Tensor, layout: Layout) -> Tensor:

@@ -13,7 +13,7 @@ from . import saved
 from .formats import find_format
 from .layout import Layout, parse_layout
 from .plain import Plain, checked_plain
-from .rounding import round_to_nearest
+from .rounding import CLIPPINGS, round_to_nearest
 from .slicing import Index, Selection, indexes
 from .tiling import chunks, tile, untile, untile_g_idx
 
@@ -50,7 +50,8 @@ class QuantizedWeight(torch.nn.Module):
 
     It is a module, so it moves with `.to(device)`; a change of dtype leaves it alone. `packed` and
     `layout` are what `torch.ops.marlin.*` take, and their contents are private to a release.
-    `state_dict` and pickles hold a plain, versioned form instead.
+    `state_dict` and pickles hold a plain, versioned form instead. Where a model's vocabulary is no multiple of 8,
+    the ops see rows of zeros after it.
     """
 
     packed: Tensor
@@ -98,14 +99,15 @@ class QuantizedWeight(torch.nn.Module):
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
             raise ValueError(f"dtype: must be a floating-point dtype, got {dtype}")
         layout = self._layout
-        out = self.packed.new_empty(len(self.packed), layout.rows, layout.columns, dtype=dtype)
+        out = self.packed.new_empty(len(self.packed), *self.shape[-2:], dtype=dtype)
         for part in chunks(len(out), layout.rows * layout.columns, self.device):
             out[part] = self._plain(part).dequantize()
         return out.view(self.shape)
 
     def unpack(self) -> UnpackedWeight:
         """Its codes and scales as plain tensors, in the caller's row and column order."""
-        plain, lead = untile(self.packed, self._layout), self.shape[:-2]
+        plain = self._plain(builtins.slice(None))
+        lead = self.shape[:-2]
         tensors = {name: tensor.reshape(*lead, *tensor.shape[1:]).clone() for name, tensor in plain.tensors().items()}
         return UnpackedWeight(
             codes=tensors["codes"],
@@ -137,7 +139,7 @@ class QuantizedWeight(torch.nn.Module):
         if rows is None and columns is None:
             with torch.inference_mode(False):
                 return QuantizedWeight(self.packed[chosen], self.layout, lead + self.shape[-2:])
-        height = layout.rows // (1 + layout.gated)
+        height = self.shape[-2] // (1 + layout.gated)
         rows = indexes("rows", rows, height, self.device, len(chosen))
         g_idx = untile_g_idx(self.packed, layout)
         selection = Selection.of(
@@ -175,7 +177,9 @@ class QuantizedWeight(torch.nn.Module):
         return self
 
     def _plain(self, part: builtins.slice) -> Plain:
-        return untile(self.packed[part], self._layout)
+        plain = untile(self.packed[part], self._layout)
+        rows = self.shape[-2]
+        return plain if rows == self._layout.rows else plain.with_rows(rows)
 
     def extra_repr(self) -> str:
         layout = self._layout
@@ -291,8 +295,10 @@ def pack(
     return from_plain(plain, codes.shape, gated)
 
 
-def layout_for(weight: Tensor, format: str, group_size: int | None, symmetric: bool, gated: bool) -> Layout:
-    """Checks the arguments of `quantize`."""
+def layout_for(
+    weight: Tensor, format: str, group_size: int | None, symmetric: bool, gated: bool, any_rows: bool = False
+) -> Layout:
+    """Checks the arguments of `quantize`. any_rows: the layout has the next multiple of 8, as for a vocabulary."""
     if not isinstance(weight, Tensor):
         raise TypeError(f"weight: must be a tensor of floats, got {type(weight).__name__}")
     if not weight.is_floating_point() or weight.itemsize == 1 or weight.dim() < 2:
@@ -301,6 +307,7 @@ def layout_for(weight: Tensor, format: str, group_size: int | None, symmetric: b
     if not symmetric and not chosen.is_integer:
         raise ValueError(f"symmetric: only integer formats have zero points, got False with format {format!r}")
     rows, columns = weight.shape[-2:]
+    rows += -rows % 8 * any_rows
     group = chosen.group_size_for(group_size, columns, rounding=True)
     return Layout(chosen, rows, columns, group, chosen.rounded_scale_type(weight.dtype), not symmetric, gated, orders=0)
 
@@ -319,12 +326,16 @@ def quantize(
     group_size: None for the format's usual one, -1 for one scale a row.
     symmetric: False gives the integer formats zero points.
     gated: the rows are a gate projection and then an up projection, for `ops.fused_moe`.
-    search_clipping: tries 17 ranges for each group, and keeps the one with the least squared error.
+    search_clipping: tries 17 ranges for each group, and keeps the one with the least squared error, in which a
+        large weight counts for more.
     """
-    layout = layout_for(weight, format, group_size, symmetric, gated)
-    stack = weight.detach().reshape(-1, layout.rows, layout.columns)
+    return rounded(weight, layout_for(weight, format, group_size, symmetric, gated), search_clipping)
+
+
+def rounded(weight: Tensor, layout: Layout, search_clipping: bool) -> QuantizedWeight:
+    stack = weight.detach().reshape(-1, *weight.shape[-2:])
 
     def source(part: slice) -> Plain:
-        return round_to_nearest(stack[part], layout, search_clipping)
+        return round_to_nearest(stack[part], layout, CLIPPINGS if search_clipping else (), are_experts=weight.dim() > 2)
 
     return build(source, layout, weight.shape, weight.device)

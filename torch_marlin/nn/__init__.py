@@ -3,6 +3,7 @@
 from ._attention import CachedAttention, PagedAttention
 from ._capture import AuxHiddenCapture
 from ._decoder import FusedLinear, FusedQKV, FusedRouter
+from ._embedding import Embedding
 from ._experts import Experts
 from ._group_quant import GroupQuant
 from ._heads import CandidateSelector, ConfidenceHead, MarkovHead
@@ -15,6 +16,7 @@ __all__ = [
     "CachedAttention",
     "CandidateSelector",
     "ConfidenceHead",
+    "Embedding",
     "Experts",
     "FusedLinear",
     "FusedQKV",

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .. import ops
 from .._cuda.backward import TransposedPlan
@@ -58,9 +59,12 @@ class Linear(torch.nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if (known := self._known) is not None and known[0] is x and not self._forward_pre_hooks:  # one may write to x
             return known[1]
-        return ops.marlin_gemm(
-            x, self.weight, self.bias, batch_invariant=self.batch_invariant, activation_format=self.activation_format
+        padding = -self.out_features % 8  # only an LM head has any
+        bias = pad(self.bias, (0, padding)) if padding and self.bias is not None else self.bias
+        y = ops.marlin_gemm(
+            x, self.weight, bias, batch_invariant=self.batch_invariant, activation_format=self.activation_format
         )
+        return y[..., :-padding].contiguous() if padding else y
 
     def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
         folded = FoldedProductPlan(target, dtype, self.weight.layout).specs if self.activation_format else []
@@ -69,7 +73,7 @@ class Linear(torch.nn.Linear):
     @property
     def _is_plain(self) -> bool:
         """Whether `fused_linear` and `fused_qkv` compute what it does."""
-        return not (self.batch_invariant or self.activation_format)
+        return not (self.batch_invariant or self.activation_format or self.out_features % 8)
 
     def _training_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
         return TransposedPlan(target, dtype, self.weight.layout).specs

@@ -78,7 +78,7 @@ class Padded(NamedTuple):
         mask = pad_sequence([torch.ones_like(row) for row in rows], True, 0, "left")
         # The caller's padding, as in transformers: a few models let it leak through the mask.
         given = torch.stack([request.given[-mask.shape[1] :] for request in requests])
-        padding = given.clamp(0, len(model.get_input_embeddings().weight) - 1)
+        padding = given.clamp(0, model.get_input_embeddings().weight.shape[0] - 1)
         ids = torch.where(mask == 1, pad_sequence(rows, True, 0, "left"), padding)
         return Padded(*(each.to(model.device) for each in (ids, mask, (mask.cumsum(1) - 1).clamp(min=0))))
 
