@@ -24,6 +24,7 @@ from .._hf.fingerprint import Fingerprint, checksum
 from .._hf.own_code.attention import has_foreign_attention
 from .._hf.rotation import Rotation
 from .._hf.trial import Fused, try_fusing
+from .._hf.vocabulary import table_like
 from .._runtime import driver
 from .._runtime.target import target_of
 from ..meta.attention import MAX_NEW_TOKENS
@@ -67,7 +68,7 @@ class Described:
         self.rotation = Rotation(job.model, fused.angles)
         self.has_constant_angles = self.rotation.fixed_length is None
         self.buffers = Buffers()
-        table = job.model.get_input_embeddings().weight
+        table = table_like(job.model)
         self.layout = Layout(
             states=fused.states,
             drafter_states=tuple(self.drafter.states) if self.drafter else (),

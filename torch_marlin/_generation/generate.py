@@ -17,6 +17,7 @@ from .._hf.images import embed_prompts
 from .._hf.own_code.passes import is_causal, keywords
 from .._hf.rotation import Rotation, position_limit
 from .._hf.trial import Fused
+from .._hf.vocabulary import table_like
 from .._hf.wrappers import decoder_layers, is_from_transformers, unwrap
 from .config import config_processors, with_generation_config
 from .fused import fusing, run_fused
@@ -138,7 +139,7 @@ def generate(
     if use_generation_config:
         given = with_generation_config(given, defaults)
     pad, masks_pad = _padding(pad_token_id, defaults, given["stop_tokens"])
-    prompts = Prompts.read(input_ids, attention_mask, pad, masks_pad, len(model.get_input_embeddings().weight))
+    prompts = Prompts.read(input_ids, attention_mask, pad, masks_pad, len(table_like(model)))
     options = Options.read(given, len(prompts.given), config.vocab_size)
     requests = _requests(prompts, options, tokenizer)
     _check_call(model, drafter, prompts, requests, options)

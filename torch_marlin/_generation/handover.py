@@ -18,6 +18,7 @@ from .._hf.families.parts import Unfit
 from .._hf.fingerprint import Fingerprint
 from .._hf.images import embed_prompts
 from .._hf.rotation import Rotation, fixed_rope_length
+from .._hf.vocabulary import table_like
 from .._hf.wrappers import is_from_transformers, lm_head
 from .fused import fusing, run_fused
 from .job import Job
@@ -130,7 +131,7 @@ def hand_over(
         or not torch.equal(mask, mask.cummax(1).values.clamp(0, 1))
     ):
         return None
-    table = model.get_input_embeddings().weight
+    table = table_like(model)
     if ids.min() < 0 or ids.max() >= len(table) or table.device.type not in ("cpu", "cuda"):
         return None
     images = {

@@ -14,6 +14,7 @@ from .._hf.fingerprint import Fingerprint, fingerprint
 from .._hf.own_code.runner import CacheCost
 from .._hf.own_code.session import Session, Setup
 from .._hf.trial import Fused
+from .._hf.vocabulary import table_like
 from .._hf.wrappers import unwrap
 
 
@@ -56,9 +57,7 @@ class ModelCache:
         if self._finalizer is not None:
             self._finalizer.detach()
         # A model that moves to another device or dtype gives this memory up, and then the caches go at once.
-        self._finalizer = weakref.finalize(
-            model.get_input_embeddings().weight.untyped_storage(), _free, weakref.ref(self)
-        )
+        self._finalizer = weakref.finalize(table_like(model).untyped_storage(), _free, weakref.ref(self))
 
 
 def _free(reference: "weakref.ref[ModelCache]") -> None:

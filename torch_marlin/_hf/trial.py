@@ -25,6 +25,7 @@ from .own_code.passes import needs_growing_cache
 from .rotation import angles_at
 from .routers import ROUTER_NAMES
 from .skeleton import Skeletons, noise, trial_conditions, wrong_rows
+from .vocabulary import table_like
 
 _TOKENS = 8
 _PROMPT_TOKENS = 4
@@ -169,7 +170,7 @@ def try_fusing(model: Any, on_cuda: bool) -> Fused | str:
     """What our blocks need to run the model, or the reason for which they cannot."""
     if reason := needs_growing_cache(model):
         return reason
-    table = model.get_input_embeddings().weight
+    table = table_like(model)
     called_layers: set[int] = set()
     try:
         require(table.dtype in (HALF_DTYPES if on_cuda else FLOAT_DTYPES), f"its dtype is {table.dtype}")

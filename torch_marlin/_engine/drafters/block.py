@@ -1,13 +1,13 @@
 """A drafter that predicts a whole block from the anchor and mask tokens: DFlash, DFlash2 and DSpark."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, pad
+from torch.nn.functional import pad
 
 from ... import ops
 from ..._decoder.blocks import Attention, Block, Build
@@ -51,7 +51,7 @@ class BlockDrafter:
     norm: Norm
     frequencies: Tensor
     rotation_scale: float
-    table: Tensor  # the model's embeddings
+    embed: Callable[[Tensor], Tensor]  # the rows of the model's table
     embedding_scale: float
     mask_token: int
     skips_anchor_row: bool
@@ -79,7 +79,7 @@ class BlockDrafter:
         """The final states [rows, draft tokens, hidden]. The next context overwrites the block's keys."""
         steps = Steps(positions, self.draft_tokens + self.skips_anchor_row, cache.columns)
         ids = pad(anchors[:, None], (0, steps.tokens - 1), value=self.mask_token)
-        x = embedding(ids.flatten(), self.table)
+        x = self.embed(ids.flatten())
         if self.embedding_scale != 1:
             x = x * self.embedding_scale
         tokens = Pass(cache.pages, cache.tables, self._angles(steps.token_positions()), steps)

@@ -17,6 +17,7 @@ from ..._taps import are_taps
 from ...nn import CandidateSelector, ConfidenceHead, MarkovHead
 from ..experts import require_transformers
 from ..families.parts import norm_of, product_of
+from ..vocabulary import lookup_of, table_like
 from .config import DrafterConfig, check_supported, flattened
 from .layers import DrafterLayer
 
@@ -107,7 +108,7 @@ class Drafter(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _check_fits(self, target: Any, layers: int, valid_vocab: int) -> None:
-        own, table, weight = self._config, target.get_input_embeddings().weight, self.fc.weight
+        own, table, weight = self._config, table_like(target), self.fc.weight
         taps, mask, place = own.target_layer_ids, own.mask_token_id, (table.dtype, table.device)
         rules = (
             (own.hidden_size == table.shape[1], f"hidden_size must be the target's {table.shape[1]}", own.hidden_size),
@@ -169,7 +170,7 @@ class Drafter(torch.nn.Module):
             norm=norm_of(self.norm),
             frequencies=self.frequency_bits.view(torch.float32),
             rotation_scale=self._rope_scale,
-            table=target.get_input_embeddings().weight,
+            embed=lookup_of(target),
             embedding_scale=own.input_embedding_scale,
             mask_token=own.mask_token_id,
             skips_anchor_row=own.skips_anchor_row,
