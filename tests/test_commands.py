@@ -2,12 +2,14 @@
 
 import io
 import os
+import re
 import select
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +19,8 @@ from test_generate_options import letters
 
 import torch_marlin as tm
 from torch_marlin.__main__ import main
+from torch_marlin._commands import quantize
+from torch_marlin._hf.tokenizer import load_tokenizer
 
 ROOT = Path(__file__).parents[1]
 
@@ -142,3 +146,58 @@ def test_an_openai_client_gets_the_engines_tokens(saved, tmp_path):
     finally:
         server.terminate()
         server.wait(30)
+
+
+def test_quantize_saves_a_whole_folder_and_says_what_it_cost(saved, tmp_path, monkeypatch, capsys):
+    model, tokenizer = saved
+    (tmp_path / "preprocessor_config.json").write_text('{"size": 7}')
+    early = [tokenizer.decode(token) for token in torch.randint(1, 64, (800,)).tolist()]
+    late = [tokenizer.decode(token) for token in torch.randint(64, 128, (200,)).tolist()]
+    (tmp_path / "text").write_text(" ".join(early + late) + " ")
+    calls = {}
+    for name in ("from_pretrained", "compare"):
+        monkeypatch.setattr(quantize, name, calls.setdefault(name, mock.Mock(wraps=getattr(quantize, name))))
+    out = tmp_path / "out"
+    options = ["--linears", "--calibration", str(tmp_path / "text"), "--window", "100", "--calibration-tokens", "500"]
+    main(["quantize", str(tmp_path), str(out), "--device", "cpu", *options])
+
+    calibration = torch.tensor(calls["from_pretrained"].call_args_list[0].kwargs["calibration"])
+    checked = torch.tensor(calls["compare"].call_args.args[2])
+    assert calibration.shape == (5, 100) and calibration.max() < 64 <= checked.min()
+    packed = tm.from_pretrained(out, progress=False)
+    assert packed.model.layers[0].self_attn.q_proj.weight.format == "int8"
+    assert (
+        f"On 200 tokens that it was not calibrated on: {tm.compare(packed, model, checked)}" in capsys.readouterr().out
+    )
+    assert load_tokenizer(out).chat_template == tokenizer.chat_template
+    assert (out / "preprocessor_config.json").read_text() == '{"size": 7}'
+
+
+def test_quantize_takes_fp8(saved, tmp_path, capsys):
+    model, tokenizer = saved
+    tm.quantize_model(model, "fp8", linears=True, progress=False).save_pretrained(tmp_path, progress=False)
+    (tmp_path / "text").write_text(" ".join(map(tokenizer.decode, range(1, 128))))
+    options = ["--linears", "--calibration", str(tmp_path / "text"), "--device", "cpu"]
+    main(["quantize", str(tmp_path), str(tmp_path / "out"), *options])
+    layer = tm.from_pretrained(tmp_path / "out", progress=False).model.layers[0]
+    assert (layer.mlp.experts.down.format, layer.self_attn.o_proj.weight.format) == ("int4", "fp8")
+    assert 0 < float(re.search(r"KL divergence ([\d.]+),", capsys.readouterr().out)[1]) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["."], "out: must be a new or empty folder, got '.'"),
+        (["out", "--calibration", "absent"], "--calibration: must be a file of UTF-8 text, got 'absent'"),
+        (["out", "--check", "model.safetensors"], "--check: must be a file of UTF-8 text"),
+        (["out", "--calibration", "empty"], "--calibration: must hold text, got the empty 'empty'"),
+        (["out", "--window", "0"], "--window: must be a positive whole number, got '0'"),
+        (["out", "--format", "int9"], "format: must be one of"),
+    ],
+)
+def test_quantize_refuses(arguments, message, saved, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("empty").write_text("\n")
+    with pytest.raises(SystemExit):
+        main(["quantize", str(tmp_path), *arguments])
+    assert message in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""Chats with a model, serves it, builds kernels ahead of time, and shows where a process gets them from."""
+"""Quantizes a model, chats with it, serves it, builds kernels ahead of time, and shows where those come from."""
 
 import argparse
 import contextlib
@@ -7,7 +7,7 @@ import subprocess
 import torch
 
 from . import __version__
-from ._commands import build, chat, serve
+from ._commands import build, chat, quantize, serve
 from ._runtime import cache, compiler, driver
 from ._runtime.target import target_of
 
@@ -31,6 +31,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m torch_marlin", description=__doc__)
     commands = parser.add_subparsers(required=True)
     commands.add_parser("info", help="show the devices, the compiler and the cache").set_defaults(run=_info)
+    quantize.add_arguments(commands.add_parser("quantize", help="save a quantized copy of a model, and show its cost"))
     chat.add_arguments(commands.add_parser("chat", help="talk to a model; an empty input or Ctrl-D ends it"))
     serve.add_arguments(
         commands.add_parser("serve", help="start transformers' OpenAI-compatible server on a model", allow_abbrev=False)

@@ -19,6 +19,7 @@ from .._runtime.spec import Spec
 from .._runtime.target import Target
 from .._warm_up import common_kernels, kernels_of
 from .._weights.formats import ACTIVATION_FORMATS
+from .options import add_linears
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -41,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     floats.add_argument("--format")
     floats.add_argument("--group-size", type=int)
     floats.add_argument("--zero-points", action="store_true")
-    floats.add_argument("--linears", action="store_true")
+    add_linears(floats)
+    floats.add_argument("--embeddings", metavar="FORMAT")
 
 
 def _generation_kernels(
@@ -69,6 +71,7 @@ def _build(args: argparse.Namespace) -> None:
     options = {"activation_format": args.activation_format, "progress": False}
     model = from_pretrained(args.model, "meta", **options)
     if args.format:
+        options["embeddings"] = args.embeddings
         quantize_model(model, args.format, args.group_size, not args.zero_points, args.linears, **options)
     own_dtype = torch.float16 if model.dtype == torch.float16 else torch.bfloat16
     dtypes = [_DTYPES[name] for name in args.dtype or ()] or [own_dtype]

@@ -13,6 +13,7 @@ from .._hf.experts import require_transformers
 from .._hf.load import from_pretrained
 from .._hf.rotation import position_limit
 from .._hf.tokenizer import load_tokenizer
+from .options import add_linears
 
 _SAMPLING = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "repetition_penalty": float}
 
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="by default the GPU, if there is one")
     parser.add_argument("--format", help="quantizes a float checkpoint while it loads: int4, int8, fp8, ...")
     parser.add_argument("--group-size", type=int, help="with --format: the weights that share a scale, or -1 for a row")
-    parser.add_argument("--linears", action="store_true", help="with --format: attention's linear layers too")
+    add_linears(parser)
     parser.add_argument("--drafter", help="a drafter's folder or Hub name")
     parser.add_argument("--system", help="the system message")
     parser.add_argument("--max-new-tokens", type=int, default=2048, help="of one answer")

@@ -3,6 +3,7 @@
 import argparse
 
 from .._hf.tokenizer import load_tokenizer
+from .options import add_linears
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a checkpoint's folder or Hub name")
     parser.add_argument("--format", help="quantizes a float checkpoint while it loads: int4, int8, fp8, ...")
     parser.add_argument("--group-size", type=int, help="with --format: the weights that share a scale, or -1 for a row")
-    parser.add_argument("--linears", action="store_true", help="with --format: attention's linear layers too")
+    add_linears(parser)
     parser.add_argument("--host", default="127.0.0.1", help="the server asks for no key, so by default it is loopback")
     parser.add_argument("--port", type=int, default=8000)
 
