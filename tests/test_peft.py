@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 from families import IDS, logits, tiny_family, with_values_of
-from generating import PROMPTS, assert_follows_the_model, packed
+from generating import PROMPTS, assert_follows_the_model, keep_routing_columns, packed
 from reference import error
 from safetensors.torch import load_file, save_file
 
@@ -145,6 +145,7 @@ def test_another_method_than_lora(tmp_path):
 
 def test_generation(device):
     model = peft.get_peft_model(packed("qwen3_moe", device), config(**BOTH))
+    keep_routing_columns(model)
     stats = assert_follows_the_model(model, PROMPTS, 6)
     assert (stats.path, stats.cuda_graph) == ("fused", device == "cuda")
 

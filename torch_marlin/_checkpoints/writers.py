@@ -30,8 +30,10 @@ def _join_words(fields: Tensor, bits: int) -> Tensor:
 
 
 def _by_commonness(schemes: dict[str, Scheme]) -> list[tuple[Scheme, list[str]]]:
+    """The experts' come first, since transformers and SGLang take the first scheme for theirs."""
     texts = {name: json.dumps(scheme) for name, scheme in schemes.items()}
-    ranked = Counter(texts.values()).most_common()
+    of_experts = Counter(text for name, text in texts.items() if ".experts." in name)
+    ranked = sorted(Counter(texts.values()).most_common(), key=lambda each: -of_experts[each[0]])
     return [(json.loads(text), [name for name in texts if texts[name] == text]) for text, _ in ranked]
 
 
@@ -73,7 +75,7 @@ class CompressedTensors:
         return tensors, scheme
 
     def describe(self, schemes: dict[str, Scheme], unquantized: list[str]) -> dict[str, Any]:
-        """The commonest scheme targets `Linear`."""
+        """The experts' commonest scheme targets `Linear`."""
         ranked = enumerate(_by_commonness(schemes))
         groups = [scheme | {"targets": names if rank else ["Linear"]} for rank, (scheme, names) in ranked]
         formats = {group["format"] for group in groups}

@@ -234,7 +234,8 @@ class Export:
             }
         if not self._schemes:
             return None
-        schemes = self._schemes
+        linears = (part for part in self._parts if len(part.weight.shape) == 2)
+        schemes = {part.name: self._schemes[part.stored[0][0]] for part in linears} | self._schemes
         if self._prediction:
             schemes = schemes | self._prediction.schemes()
             unquantized += self._prediction.unquantized()
