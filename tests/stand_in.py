@@ -78,6 +78,9 @@ class StandIn:
     def __getattr__(self, function):
         return lambda *args: 0
 
+    def run(self, launch, params):
+        """The emulator replaces this."""
+
     def take(self):
         launches, self.launches = self.launches, []
         return launches
@@ -139,6 +142,7 @@ class StandIn:
         assert launch.dependent == (self.card.major >= 9) and (launch.cluster == 1 or self.card.major >= 9), launch
         assert launch.cluster <= self.max_cluster, launch
         self.launches.append(launch)
+        self.run(launch, data)
 
 
 class _AsCuda(TorchDispatchMode):
