@@ -1,3 +1,4 @@
+import emulator
 import pytest
 import torch
 
@@ -19,6 +20,18 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernels_on(request):
+    """A device, as `device` is; and once more the CPU, with the CUDA kernels emulated."""
+    if request.param != "emulated":
+        yield request.param
+        return
+    if not emulator.IS_AVAILABLE:
+        pytest.skip("needs GCC 12 or later on Linux")
+    with emulator.emulated():
+        yield "cpu"
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])

@@ -196,5 +196,37 @@ def _attend_pages(device):
     )
 
 
+def _one_run(device, n):
+    return [torch.tensor(each, device=device) for each in ([0, 1], [0, -1], [n, n])]
+
+
+def _causal_conv(device):
+    weight, bias, held = _floats(device, 16, 4), _floats(device, 16), _floats(device, 2, 4, 16)
+    return (
+        lambda x, *runs: tm.ops.causal_conv(x, weight, held, *runs, bias, silu=True),
+        lambda n: (_floats(device, n, 16), *_one_run(device, n)),
+    )
+
+
+def _gated_recurrence(device):
+    constants = [torch.randn(2, device=device) for _ in range(3)]
+    state = [torch.zeros(2, 2, *shape, device=device) for shape in ((8, 16), (4, 25))]
+    state.append(torch.zeros(2, 2, 8, dtype=torch.int32, device=device))
+
+    def call(q, k, v, dt, beta, *runs):
+        return tm.ops.gated_recurrence(q, k, v, dt, *constants[:2], *state, *runs, beta=beta, skip=constants[2])
+
+    def inputs(n):
+        tokens = (_floats(device, n, *shape) for shape in ((1, 16), (1, 16), (2, 8), (2,), (2,)))
+        return *tokens, *_one_run(device, n)
+
+    return call, inputs
+
+
+def _gated_norm(device):
+    weight = _floats(device, 16)
+    return lambda x, gate: tm.ops.gated_norm(x, gate, weight), lambda n: [_floats(device, n, 2, 16) for _ in "xg"]
+
+
 # name -> device -> (function of the inputs, the inputs for a token count)
 SAMPLES = {name: globals()[f"_{name}"] for name in tm.ops.__all__}

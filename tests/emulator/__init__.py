@@ -7,6 +7,7 @@ import ctypes
 import functools
 import re
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,8 @@ from stand_in import standing_in
 from torch_marlin._runtime import cache, sources
 
 _HEADER = Path(__file__).with_name("device.h")
+_GCC = re.match(r"\d*", subprocess.getoutput("g++ -dumpversion"))[0]
+IS_AVAILABLE = sys.platform == "linux" and int(_GCC or 0) >= 12
 _MACROS = {
     "__CUDA_ARCH__": "800",
     "__device__": "",
@@ -51,7 +54,7 @@ _INSTRUCTIONS = {
     r"m16n8k16": "device::mma<HALF>({&%0, &%1, &%2, &%3}, {{%4, %5, %6, %7}, {%8, %9}})",
     r"^ldmatrix.*trans": "device::load_matrices({&%0, &%1, &%2, &%3}, %4, true)",
     r"^ldmatrix": "device::load_matrices({&%0, &%1, &%2, &%3}, %4, false)",
-    r"^ld.global.*v4": "const uint4 all = device::load((const uint4*)%4); %0 = all.x; %1 = all.y; %2 = all.z; %3 = all.w",
+    r"^ld.global.*v4": "const uint4 v = device::load((const uint4*)%4); %0 = v.x; %1 = v.y; %2 = v.z; %3 = v.w",
     r"^ld.acquire": "%0 = *%1",
     r"^red.release": "*%0 += %1",
     r"cp.async.* 16, p;": "device::copy_later(%0, %1, 16, %2 ? 0 : 16)",
@@ -92,16 +95,16 @@ def _compile(spec, library):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "settings.cuh").write_bytes(spec.generated_files()["settings.cuh"])
         defines = [f"-D{name}={value}" for name, value in _MACROS.items()]
-        command = ["c++", "-E", "-P", "-xc++", *defines, f"-I{folder}", f"-I{sources.FOLDER}", spec.source]
+        command = ["g++", "-E", "-P", "-xc++", *defines, f"-I{folder}", f"-I{sources.FOLDER}", spec.source]
         code = subprocess.check_output(command, cwd=sources.FOLDER, text=True)
-    code = re.sub(r"extern __shared__ [^;]*?(\w+) (\w+)\[\];", r"\1* const \2 = (\1*)device::shared;", code)
-    code = _ASM.sub(_translate, re.sub(r"__shared__( alignas\(\d+\))?", r"\1 static", code))
+    code = re.sub(r"extern __shared__ (?:alignas\(\d+\) )?([^;]+) (\w+)\[\];", r"auto* \2 = (\1*)device::shared;", code)
+    code = _ASM.sub(_translate, re.sub(r"(?:static )?__shared__( alignas\(\d+\))?", r"\1 static", code))
     entry = f"device::launch({spec.name}, sizes, shared_bytes, params);"
     code += f'extern "C" void launch(const Dims* sizes, int shared_bytes, const void* params) {{ {entry} }}'
     flags = ["-std=c++20", "-O1", "-w", "-fpermissive", "-Wno-narrowing", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
     flags += ["-shared", "-fPIC", "-fno-gnu-unique", "-Wl,-Bsymbolic", "-fcf-protection=none", f"-include{_HEADER}"]
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-        subprocess.run(["c++", *flags, "-xc++", "-", "-o", f"{folder}/draft"], input=code, text=True, check=True)
+        subprocess.run(["g++", *flags, "-xc++", "-", "-o", f"{folder}/draft"], input=code, text=True, check=True)
         Path(folder, "draft").replace(library)
 
 

@@ -24,3 +24,9 @@ def aligned(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and not tensor.data_ptr() % 16:
         return tensor
     return tensor.new_empty(tensor.shape).copy_(tensor)
+
+
+def check_start(name: str, cache: Tensor) -> None:
+    """A cache is written in place, so no copy can stand in for it."""
+    if cache.data_ptr() % 16:
+        raise ValueError(f"{name}: must start at a multiple of 16 bytes, got address {cache.data_ptr():#x}")

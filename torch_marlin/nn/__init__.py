@@ -10,17 +10,21 @@ from ._heads import CandidateSelector, ConfidenceHead, MarkovHead
 from ._linear import Linear
 from ._low_rank import LowRankExperts
 from ._moe import MoE, Router
+from ._recurrent import CausalConv, GatedNorm, GatedRecurrence
 
 __all__ = [
     "AuxHiddenCapture",
     "CachedAttention",
     "CandidateSelector",
+    "CausalConv",
     "ConfidenceHead",
     "Embedding",
     "Experts",
     "FusedLinear",
     "FusedQKV",
     "FusedRouter",
+    "GatedNorm",
+    "GatedRecurrence",
     "GroupQuant",
     "Linear",
     "LowRankExperts",

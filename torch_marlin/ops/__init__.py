@@ -9,6 +9,7 @@ from ._decoder import decode_attention, fused_linear, fused_qkv, fused_router, p
 from ._moe import fused_moe, low_rank_moe, marlin_gemm, moe_align_block_size, moe_wna16_marlin_gemm, topk_route
 from ._pages import attend_pages, paged_attention, store_pages
 from ._quantization import per_token_group_quant
+from ._recurrent import causal_conv, gated_norm, gated_recurrence
 from ._speculative import (
     capture_hidden,
     markov_walk,
@@ -22,11 +23,14 @@ from ._speculative import (
 __all__ = [
     "attend_pages",
     "capture_hidden",
+    "causal_conv",
     "decode_attention",
     "fused_linear",
     "fused_moe",
     "fused_qkv",
     "fused_router",
+    "gated_norm",
+    "gated_recurrence",
     "low_rank_moe",
     "markov_walk",
     "marlin_gemm",

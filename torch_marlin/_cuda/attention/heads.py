@@ -9,7 +9,7 @@ from ..._runtime.params import I64, Pointer, Reads, Writes
 from ..._runtime.target import target_of
 from ...meta.attention import NewTokens, RingCall
 from ...meta.pages import PagesCall
-from ..tensors import aligned
+from ..tensors import aligned, check_start
 
 
 class HeadSettings(NamedTuple):
@@ -74,11 +74,6 @@ class NewTokensParams(NamedTuple):
         )
 
 
-def _check_start(name: str, cache: Tensor) -> None:
-    if cache.data_ptr() % 16:
-        raise ValueError(f"{name}: must start at a multiple of 16 bytes, got address {cache.data_ptr():#x}")
-
-
 class RingParams(NamedTuple):
     keys: Writes
     values: Writes
@@ -87,8 +82,8 @@ class RingParams(NamedTuple):
 
     @staticmethod
     def of(call: RingCall) -> "RingParams":
-        _check_start("key_cache", call.key_cache)
-        _check_start("value_cache", call.value_cache)
+        check_start("key_cache", call.key_cache)
+        check_start("value_cache", call.value_cache)
         return RingParams(call.key_cache, call.value_cache, len(call.key_cache), call.key_cache.shape[2])
 
     @property
@@ -122,7 +117,7 @@ class PagesParams(NamedTuple):
 
     @staticmethod
     def of(call: PagesCall) -> "PagesParams":
-        _check_start("pages", call.pages)
+        check_start("pages", call.pages)
         table = call.page_table if call.page_table.stride(1) == 1 else call.page_table.contiguous()
         return PagesParams(
             call.pages, call.page_scales, table, table.stride(0), len(table), table.shape[1], len(call.pages)
