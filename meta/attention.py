@@ -12,8 +12,9 @@ from .registry import op
 
 MAX_NEW_TOKENS = 32
 MAX_HEAD_WIDTH = 128
+MAX_WIDE_HEAD_WIDTH = 512  # of `store_pages` and `attend_pages`
 _MAX_CAPACITY = 1 << 30
-_ANY_POSITION = _MAX_CAPACITY + 2 * MAX_NEW_TOKENS
+ANY_POSITION = _MAX_CAPACITY + 2 * MAX_NEW_TOKENS
 _NEW_TOKENS = (
     "Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor positions, Tensor? cos=None, "
     "Tensor? sin=None, Tensor? q_norm=None, Tensor? k_norm=None, float eps=1e-06"
@@ -94,8 +95,8 @@ class Scores(Protocol):
     def scale(self) -> float | None: ...
 
 
-def kernels_take(width: int, rotated: int) -> bool:
-    return width % 16 == 0 and width <= MAX_HEAD_WIDTH and rotated % 16 == 0
+def kernels_take(width: int, rotated: int, most: int = MAX_HEAD_WIDTH) -> bool:
+    return width % 16 == 0 and width <= most and rotated % 16 == 0
 
 
 def norms_whole_tokens(call: NewTokens) -> bool:
@@ -108,7 +109,7 @@ def score_scale(call: Scores) -> float:
 
 def window_of(call: Scores) -> int:
     """No window is one that holds every position."""
-    return min(call.window or _ANY_POSITION, _ANY_POSITION)
+    return min(call.window or ANY_POSITION, ANY_POSITION)
 
 
 def check_projected(call: NewTokens, lead: tuple[str, ...]) -> None:
@@ -121,28 +122,28 @@ def check_projected(call: NewTokens, lead: tuple[str, ...]) -> None:
         raise ValueError(f"k: its heads must divide the {q.shape[-2]} of q, got {call.k.shape[-2]}")
 
 
-def check_width(q: Tensor, rotated: int) -> None:
-    if q.is_cuda and not kernels_take(q.shape[-1], rotated):
+def check_width(q: Tensor, rotated: int, most: int) -> None:
+    if q.is_cuda and not kernels_take(q.shape[-1], rotated, most):
         raise ValueError(
-            f"q: on CUDA a head's width, at most {MAX_HEAD_WIDTH}, and its rotated part must be multiples of 16, "
+            f"q: on CUDA a head's width, at most {most}, and its rotated part must be multiples of 16, "
             f"got {q.shape[-1]} and {rotated}"
         )
 
 
-def check_heads(call: NewTokens, angle_rows: Sequence[int | str]) -> None:
+def check_heads(call: NewTokens, angle_rows: Sequence[int | str], most_width: int = MAX_HEAD_WIDTH) -> None:
     """Checks the rotation and the norms. angle_rows: the shape of `cos` before its angles."""
     q, width = call.q, call.q.shape[-1]
     if call.cos is None or call.sin is None:
         if call.cos is not call.sin:
             raise ValueError(f"{'cos' if call.cos is None else 'sin'}: cos and sin must be given together, got None")
-        check_width(q, rotated=0)
+        check_width(q, 0, most_width)
     else:
         check_tensor("cos", call.cos, (torch.float32,), (*angle_rows, "angles"), q.device)
         check_tensor("sin", call.sin, (torch.float32,), call.cos.shape, q.device)
         lacks_rows = isinstance(angle_rows[-1], str) and call.cos.shape[-2] < 1
         if lacks_rows or not 1 <= call.cos.shape[-1] <= width // 2:
             raise ValueError(f"cos: must have rows of 1..{width // 2} angles, got {list(call.cos.shape)}")
-        check_width(q, rotated=2 * call.cos.shape[-1])
+        check_width(q, 2 * call.cos.shape[-1], most_width)
     check_eps(call.eps)
     for name, norm, count in (("q_norm", call.q_norm, q.shape[-2]), ("k_norm", call.k_norm, call.k.shape[-2])):
         if norm is not None:

@@ -1,11 +1,20 @@
 """Attention over keys and values in pages."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from .attention import check_decoding, check_heads, check_projected, check_scores, check_width
+from .attention import (
+    MAX_HEAD_WIDTH,
+    MAX_WIDE_HEAD_WIDTH,
+    check_decoding,
+    check_heads,
+    check_projected,
+    check_scores,
+    check_width,
+    norms_whole_tokens,
+)
 from .checks import activation_dtypes, check_tensor
 from .registry import op
 
@@ -70,6 +79,26 @@ class AttendPages(NamedTuple):
 PagesCall = PagedAttention | StorePages | AttendPages
 
 
+class Paged(Protocol):
+    """The arguments of an op on pages [pages, ..., page tokens, width]."""
+
+    @property
+    def pages(self) -> Tensor: ...
+    @property
+    def page_table(self) -> Tensor: ...
+
+
+class PlacedTokens(Paged, Protocol):
+    """Those of one that takes any tokens of any requests."""
+
+    @property
+    def q(self) -> Tensor: ...
+    @property
+    def requests(self) -> Tensor: ...
+    @property
+    def positions(self) -> Tensor: ...
+
+
 def reach_of(call: PagedAttention | AttendPages) -> int:
     """The most keys that a token sees."""
     listed = call.page_table.shape[1] * call.pages.shape[3]
@@ -86,22 +115,31 @@ def _check_pages(call: PagesCall, key_heads: int | str, requests: int | str) -> 
     q, pages = call.q, call.pages
     shape = ("pages", key_heads, 2, "page tokens", q.shape[-1])
     check_tensor("pages", pages, (q.dtype, *PAGE_DTYPES), shape, q.device)
-    if pages.shape[0] < 1 or pages.shape[3] < 1 or pages.shape[3] % PAGE_STEP:
-        raise ValueError(f"pages: must be one or more, of a multiple of {PAGE_STEP} tokens, got {list(pages.shape)}")
+    check_page_memory(pages, call.page_table, requests)
     if (pages.dtype in PAGE_DTYPES) != (call.page_scales is not None):
         given = "none" if call.page_scales is None else "some"
         raise ValueError(f"page_scales: must be given for FP8 pages and only for those, got {given} for {pages.dtype}")
     if call.page_scales is not None:
         check_tensor("page_scales", call.page_scales, (torch.float32,), pages.shape[:4], q.device)
-    for name, tensor in (("pages", pages), ("page_scales", call.page_scales)):
-        if tensor is not None and not tensor.is_contiguous():
-            raise ValueError(f"{name}: must be contiguous, got strides {tensor.stride()}")
-    check_tensor("page_table", call.page_table, (torch.int32,), (requests, "columns"), q.device)
-    if not 1 <= call.page_table.shape[1] * pages.shape[3] <= 1 << 30:
-        raise ValueError(f"page_table: a row must list 1..{1 << 30} tokens, got {call.page_table.shape[1]} pages")
+        if not call.page_scales.is_contiguous():
+            raise ValueError(f"page_scales: must be contiguous, got strides {call.page_scales.stride()}")
+        if q.is_cuda and q.shape[-1] > MAX_HEAD_WIDTH:
+            raise ValueError(f"pages: in FP8 on CUDA their heads are at most {MAX_HEAD_WIDTH} wide, got {q.shape[-1]}")
 
 
-def _check_places(call: StorePages | AttendPages) -> None:
+def check_page_memory(pages: Tensor, page_table: Tensor, requests: int | str) -> None:
+    """pages: [pages, ..., page tokens, width]."""
+    page_tokens = pages.shape[-2]
+    if pages.shape[0] < 1 or page_tokens < 1 or page_tokens % PAGE_STEP:
+        raise ValueError(f"pages: must be one or more, of a multiple of {PAGE_STEP} tokens, got {list(pages.shape)}")
+    if not pages.is_contiguous():
+        raise ValueError(f"pages: must be contiguous, got strides {pages.stride()}")
+    check_tensor("page_table", page_table, (torch.int32,), (requests, "columns"), pages.device)
+    if not 1 <= page_table.shape[1] * page_tokens <= 1 << 30:
+        raise ValueError(f"page_table: a row must list 1..{1 << 30} tokens, got {page_table.shape[1]} pages")
+
+
+def check_places(call: PlacedTokens) -> None:
     for name, tensor in (("requests", call.requests), ("positions", call.positions)):
         check_tensor(name, tensor, (torch.int64,), call.q.shape[:1], call.q.device)
     if call.page_table.shape[0] < 1:
@@ -127,8 +165,10 @@ def paged_attention(call: PagedAttention) -> Tensor:
 def store_pages(call: StorePages) -> tuple[Tensor, Tensor]:
     check_projected(call, ("tokens",))
     _check_pages(call, call.k.shape[1], "requests")
-    _check_places(call)
-    check_heads(call, call.q.shape[:1])
+    check_places(call)
+    check_heads(call, call.q.shape[:1], MAX_WIDE_HEAD_WIDTH)
+    if call.q.is_cuda and call.q.shape[2] > MAX_HEAD_WIDTH and norms_whole_tokens(call):
+        raise ValueError(f"q_norm: on CUDA, heads wider than {MAX_HEAD_WIDTH} are each normalized alone, got one norm")
     return call.q.new_empty(call.q.shape), call.q.new_empty(call.k.shape)
 
 
@@ -143,7 +183,7 @@ def attend_pages(call: AttendPages) -> Tensor:
     _check_pages(call, "key heads", "requests")
     if min(q.shape[1], call.pages.shape[1]) < 1 or q.shape[1] % call.pages.shape[1]:
         raise ValueError(f"pages: their heads must divide the {q.shape[1]} of q, got {call.pages.shape[1]}")
-    _check_places(call)
-    check_width(q, rotated=0)
+    check_places(call)
+    check_width(q, 0, MAX_WIDE_HEAD_WIDTH)
     check_scores(call)
     return q.new_empty(q.shape)

@@ -59,8 +59,8 @@ def kernel_takes_heads(key_width: int, value_width: int) -> bool:
 
 
 def log_rows(step_tokens: int) -> int:
-    """So that steps of one token write the state only every eighth time."""
-    return 2 * max(8, step_tokens)
+    """So that steps of one token write the state only every fourth time."""
+    return 2 * max(4, step_tokens)
 
 
 def log_width(key_width: int, value_width: int, decays_by_channel: bool) -> int:

@@ -196,6 +196,29 @@ def _attend_pages(device):
     )
 
 
+def _store_latents(device):
+    table, norm = _places(device, 5000)[2], _floats(device, 16)
+
+    def inputs(n):
+        angles = (torch.randn(n, 8, device=device) for _ in "cs")
+        tokens = (_floats(device, n, 2, 16), _floats(device, n, 32))
+        return *tokens, _floats(device, n + 1, 16, 32), *_places(device, n)[:2], *angles
+
+    def call(q, kv, pages, requests, positions, *angles):
+        return tm.ops.store_latents(q, kv, pages, table, requests, positions, norm, *angles)
+
+    return call, inputs
+
+
+def _attend_latents(device):
+    table = _places(device, 5000)[2]
+    pages = _floats(device, table.shape[1], 16, 32)
+    return (
+        lambda q, rotated, *places: tm.ops.attend_latents(q, rotated, pages, table, *places, 0.2),
+        lambda n: (_floats(device, n, 2, 16), _floats(device, n, 2, 16), *_places(device, n)[:2]),
+    )
+
+
 def _one_run(device, n):
     return [torch.tensor(each, device=device) for each in ([0, 1], [0, -1], [n, n])]
 

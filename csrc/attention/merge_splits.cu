@@ -1,4 +1,4 @@
-// Adds up what the splits of decode.cuh found, in a fixed order. A block takes a row, and a lane four columns.
+// Adds up what the splits of decode.cuh found, in a fixed order. A block takes 128 columns of a row, a lane four.
 #include "attention/partial.cuh"
 #include "settings.cuh"
 
@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(512) merge_splits(const __grid_cons
   constexpr int kBatch = 4;  // loads in flight
   __shared__ Partial by_warp[16][32];
   const Results& results = p.results;
-  const int quad = min(threadIdx.x, p.quads - 1), head = blockIdx.x % p.heads;
+  const int own = 32 * blockIdx.y + threadIdx.x, quad = min(own, p.quads - 1), head = blockIdx.x % p.heads;
   results.prefetch_sink(head);
   follow_previous_kernel();
 
@@ -30,10 +30,10 @@ extern "C" __global__ void __launch_bounds__(512) merge_splits(const __grid_cons
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) whole.add(parts[i]);
   }
-  by_warp[threadIdx.y][quad] = whole;
+  by_warp[threadIdx.y][threadIdx.x] = whole;
   __syncthreads();  // every warp's part is written
-  if (threadIdx.y || threadIdx.x >= p.quads) return;
+  if (threadIdx.y || own >= p.quads) return;
 #pragma unroll 4
-  for (int warp = 1; warp < blockDim.y; ++warp) whole.add(by_warp[warp][quad]);
+  for (int warp = 1; warp < blockDim.y; ++warp) whole.add(by_warp[warp][threadIdx.x]);
   results.finish<Half<settings::kDtype>>(i64(blockIdx.x) * p.quads + quad, whole, sink);
 }

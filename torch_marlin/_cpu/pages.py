@@ -4,23 +4,24 @@
 in CUDA graphs.
 """
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from ..meta.attention import score_scale, window_of
-from ..meta.pages import AttendPages, PagedAttention, PagesCall, StorePages
+from ..meta.pages import AttendPages, Paged, PagedAttention, PagesCall, PlacedTokens, StorePages
 from ..meta.registry import on_cpu
 from . import calls
 from .attention import attend, attend_causally, prepared
 from .quantization import quantize_groups
 
 
-def _pages_at(call: PagesCall, requests: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+def pages_at(call: Paged, requests: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     """The page of each position, or some other; and whether it has one."""
     table = call.page_table
-    columns = positions // call.pages.shape[3]
+    columns = positions // call.pages.shape[-2]
     is_listed = (requests >= 0) & (requests < len(table)) & (columns >= 0) & (columns < table.shape[1])
     pages = table[requests * is_listed, columns * is_listed].long()
     is_held = is_listed & (pages >= 0) & (pages < len(call.pages))
@@ -29,7 +30,7 @@ def _pages_at(call: PagesCall, requests: Tensor, positions: Tensor) -> tuple[Ten
 
 def read_pages(call: PagesCall, requests: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Keys and values [*positions, key heads, 2, width] in the dtype of q, and whether each position has a page."""
-    pages, is_held = _pages_at(call, requests, positions)
+    pages, is_held = pages_at(call, requests, positions)
     slots = positions % call.pages.shape[3]
     if call.page_scales is None:
         return call.pages[pages, :, :, slots], is_held
@@ -39,7 +40,7 @@ def read_pages(call: PagesCall, requests: Tensor, positions: Tensor) -> tuple[Te
 
 def _write(call: PagedAttention | StorePages, requests: Tensor, positions: Tensor, keys: Tensor) -> None:
     """A token without a page repeats the write of one that has one, or else writes back what is there."""
-    pages, is_held = (each.flatten() for each in _pages_at(call, requests, positions))
+    pages, is_held = (each.flatten() for each in pages_at(call, requests, positions))
     sources = torch.arange(len(pages), device=pages.device).where(is_held, is_held.int().argmax())
     place = (pages[sources], slice(None), slice(None), positions.flatten()[sources] % call.pages.shape[3])
     new = torch.stack((keys, call.v), -2).flatten(0, -4)[sources]
@@ -92,19 +93,23 @@ def paged_attention(out: Tensor, call: PagedAttention) -> None:
         decode_plainly(out, call)
 
 
-@on_cpu
-def attend_pages(out: Tensor, call: AttendPages) -> None:
+def consecutive_runs(out: Tensor, call: PlacedTokens) -> Iterator[tuple[int, int, int]]:
+    """The first token, the end and the position of each run of one request. Those without work get their results."""
     out.zero_()
-    window = window_of(call)
     breaks = (call.requests.diff() != 0) | (call.positions.diff() != 1) | (call.positions[:-1] < 0)
     starts = [0, *(breaks.nonzero()[:, 0] + 1).tolist()] if len(out) else []
-    for first, end in pairwise([*starts, len(out)]):  # each run of one request's consecutive positions
+    for first, end in pairwise([*starts, len(out)]):
         position = int(call.positions[first])
-        if position < 0:
-            continue
-        if position >= call.page_table.shape[1] * call.pages.shape[3]:
+        if position >= call.page_table.shape[1] * call.pages.shape[-2]:
             out[first:end] = torch.nan
-            continue
+        elif position >= 0:
+            yield first, end, position
+
+
+@on_cpu
+def attend_pages(out: Tensor, call: AttendPages) -> None:
+    window = window_of(call)
+    for first, end, position in consecutive_runs(out, call):
         positions = torch.arange(max(0, position - window + 1), position + end - first, device="cpu")
         held, is_held = read_pages(call, call.requests[first], positions)
         keys, values = held.unbind(2)

@@ -1,6 +1,6 @@
 """Modules over the ops."""
 
-from ._attention import CachedAttention, PagedAttention
+from ._attention import CachedAttention, LatentAttention, PagedAttention
 from ._capture import AuxHiddenCapture
 from ._decoder import FusedLinear, FusedQKV, FusedRouter
 from ._embedding import Embedding
@@ -26,6 +26,7 @@ __all__ = [
     "GatedNorm",
     "GatedRecurrence",
     "GroupQuant",
+    "LatentAttention",
     "Linear",
     "LowRankExperts",
     "MarkovHead",

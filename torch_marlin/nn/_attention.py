@@ -8,17 +8,28 @@ from torch import Tensor
 from .. import ops
 from .._cuda.attention.decode_attention import RingDecode
 from .._cuda.attention.heads import HeadSettings, PageSettings
+from .._cuda.attention.latents import latent_kernels
 from .._cuda.attention.paged_attention import paged_kernels
 from .._cuda.attention.prepare_attention import PrepareKernel
 from .._prompt_attention import attend_prompt
 from .._runtime.spec import Spec
 from .._runtime.target import Target
-from ..meta.attention import MAX_NEW_TOKENS
+from ..meta.attention import MAX_HEAD_WIDTH, MAX_NEW_TOKENS
 from ..meta.checks import check_tensor, require_tensors
 from ..meta.pages import PAGE_STEP
 from ._shared import own_copy
 
 _TOKEN_COUNTS = range(1, MAX_NEW_TOKENS + 1)
+
+
+def _check_page_tokens(page_tokens: int) -> None:
+    if page_tokens < 1 or page_tokens % PAGE_STEP:
+        raise ValueError(f"page_tokens: must be a positive multiple of {PAGE_STEP}, got {page_tokens}")
+
+
+def times_each_head(heads: Tensor, matrices: Tensor) -> Tensor:
+    """[tokens, heads, K] and [heads, K, N] give [tokens, heads, N]."""
+    return torch.bmm(heads.transpose(0, 1), matrices).transpose(0, 1)
 
 
 class _Attention(torch.nn.Module):
@@ -172,8 +183,7 @@ class PagedAttention(_Attention):
     ) -> None:
         """rotated: the columns of a head that RoPE turns."""
         super().__init__()
-        if page_tokens < 1 or page_tokens % PAGE_STEP:
-            raise ValueError(f"page_tokens: must be a positive multiple of {PAGE_STEP}, got {page_tokens}")
+        _check_page_tokens(page_tokens)
         self._set_heads(heads, key_heads, width, rotated, q_norm=q_norm, k_norm=k_norm, sinks=sinks)
         self._set_scores(eps, window, scale)
         shape = (pages, key_heads, 2, page_tokens)
@@ -200,9 +210,22 @@ class PagedAttention(_Attention):
     ) -> Tensor:
         """Adds up to 32 tokens a request. q, k, v: [requests, tokens, their heads * width]. Returns q's shape."""
         heads = self._split((q, k, v), ("requests", "tokens"), q)
+        if self.width > MAX_HEAD_WIDTH:
+            return self._as_prompts(q, k, v, page_table, positions, cos, sin)
         pages, scales = self._cache()
         options = self._before_scores(cos, sin) | self._scores()
         return ops.paged_attention(*heads, pages, page_table, positions, page_scales=scales, **options).flatten(2)
+
+    def _as_prompts(
+        self, q: Tensor, k: Tensor, v: Tensor, page_table: Tensor, positions: Tensor, *angles: Tensor | None
+    ) -> Tensor:
+        """`paged_attention` takes no wider heads on CUDA."""
+        check_tensor("positions", positions, (torch.int64,), q.shape[:1], q.device)
+        requests = torch.arange(len(q), device=q.device).repeat_interleave(q.shape[1])
+        own = (positions[:, None] + torch.arange(q.shape[1], device=q.device)).masked_fill(positions[:, None] < 0, -1)
+        cos, sin = (None if table is None else table.flatten(0, 1) for table in angles)
+        tokens = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
+        return self.prefill(*tokens, page_table, requests, own.flatten(), cos, sin).view(q.shape)
 
     def prefill(
         self,
@@ -228,3 +251,80 @@ class PagedAttention(_Attention):
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}, pages={list(self.pages.shape)}, rotated={self.rotated}, window={self.window}"
+
+
+class LatentAttention(torch.nn.Module):
+    """Latent attention over `pages` pages of `page_tokens` tokens, which hold only the compressed keys and values.
+
+    expansion: [heads * (key_width + value width), rank], from a latent to each head's key and value: `kv_b_proj`.
+    key_width, rotated: the columns of a head's key that come from the latent, and those that all heads share.
+    scale: by default (key_width + rotated)^-0.5. The other options are those of `ops.store_latents`.
+    """
+
+    expansion: Tensor
+    norm_weight: Tensor
+    pages: Tensor
+
+    def __init__(
+        self,
+        pages: int,
+        page_tokens: int,
+        heads: int,
+        key_width: int,
+        rotated: int,
+        expansion: Tensor,
+        norm_weight: Tensor,
+        *,
+        eps: float = 1e-6,
+        scale: float | None = None,
+        interleaved: bool = False,
+    ) -> None:
+        super().__init__()
+        require_tensors(expansion=expansion, norm_weight=norm_weight)
+        _check_page_tokens(page_tokens)
+        if expansion.dim() != 2 or heads < 1 or len(expansion) % heads or len(expansion) <= heads * key_width:
+            raise ValueError(
+                f"expansion: shape must be [{heads} * ({key_width} + value width), rank], got {list(expansion.shape)}"
+            )
+        self.heads = heads
+        self.key_width = key_width
+        self.rotated = rotated
+        self.eps = eps
+        self.scale = (key_width + rotated) ** -0.5 if scale is None else scale
+        self.interleaved = interleaved
+        self.register_buffer("expansion", own_copy("expansion", expansion))
+        self.register_buffer("norm_weight", own_copy("norm_weight", norm_weight))
+        with torch.inference_mode(False):
+            held = expansion.new_empty(pages, page_tokens, expansion.shape[1] + rotated)
+        self.register_buffer("pages", held, persistent=False)
+
+    def forward(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        page_table: Tensor,
+        requests: Tensor,
+        positions: Tensor,
+        cos: Tensor | None = None,
+        sin: Tensor | None = None,
+    ) -> Tensor:
+        """Adds any tokens of any requests. q: [tokens, heads * (key_width + rotated)]; kv: [tokens, rank + rotated].
+
+        Returns [tokens, heads * value width].
+        """
+        columns = self.heads * (self.key_width + self.rotated)
+        check_tensor("q", q, (self.pages.dtype,), ("tokens", columns), self.pages.device)
+        plain, turning = q.unflatten(1, (self.heads, -1)).tensor_split((self.key_width,), 2)
+        to_keys, to_values = self.expansion.unflatten(0, (self.heads, -1)).tensor_split((self.key_width,), 1)
+        places = (self.pages, page_table, requests, positions)
+        turned = ops.store_latents(
+            turning, kv, *places, self.norm_weight, cos, sin, eps=self.eps, interleaved=self.interleaved
+        )
+        latents = ops.attend_latents(times_each_head(plain, to_keys), turned, *places, self.scale)
+        return times_each_head(latents, to_values.mT).flatten(1)
+
+    def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
+        return latent_kernels(target, dtype, len(self.norm_weight), self.rotated, self.pages.shape[1])
+
+    def extra_repr(self) -> str:
+        return f"heads={self.heads}, pages={list(self.pages.shape)}, rotated={self.rotated}"

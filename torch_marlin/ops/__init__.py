@@ -7,7 +7,7 @@ No op waits for the device, the same call gives the same bits, and no argument c
 from .. import _library  # noqa: F401  (registers the ops)
 from ._decoder import decode_attention, fused_linear, fused_qkv, fused_router, prepare_attention, rms_norm
 from ._moe import fused_moe, low_rank_moe, marlin_gemm, moe_align_block_size, moe_wna16_marlin_gemm, topk_route
-from ._pages import attend_pages, paged_attention, store_pages
+from ._pages import attend_latents, attend_pages, paged_attention, store_latents, store_pages
 from ._quantization import per_token_group_quant
 from ._recurrent import causal_conv, gated_norm, gated_recurrence
 from ._speculative import (
@@ -21,6 +21,7 @@ from ._speculative import (
 )
 
 __all__ = [
+    "attend_latents",
     "attend_pages",
     "capture_hidden",
     "causal_conv",
@@ -42,6 +43,7 @@ __all__ = [
     "rms_norm",
     "schedule_verify_lens",
     "selector_walk",
+    "store_latents",
     "store_pages",
     "topk_lse",
     "topk_route",

@@ -62,6 +62,9 @@ def store_pages(
 
     q: [T, heads, width]; k, v: [T, key heads, width]; cos, sin: [T, angles].
     requests, positions: int64 [T], each token's row of the table and its position. One without a page is not stored.
+
+    On CUDA this and `attend_pages` take heads of up to 512 columns. Above 128 they take no FP8 pages, and no norm over
+    all of a token's heads.
     """
     return torch.ops.marlin.store_pages.default(
         q, k, v, pages, page_table, requests, positions, cos, sin, page_scales, q_norm, k_norm, eps
@@ -88,3 +91,39 @@ def attend_pages(
     return torch.ops.marlin.attend_pages.default(
         q, pages, page_table, requests, positions, page_scales, sinks, window, scale
     )
+
+
+def store_latents(
+    q: Tensor,
+    kv: Tensor,
+    pages: Tensor,
+    page_table: Tensor,
+    requests: Tensor,
+    positions: Tensor,
+    norm_weight: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    interleaved: bool = False,
+) -> Tensor:
+    """`store_pages` for latent attention: stores each token's normalized latent and rotated key. Returns the rotated q.
+
+    q: [T, heads, rotated], the queries' columns that turn. kv: [T, rank + rotated]. norm_weight: [rank].
+    pages: [pages, page tokens, rank + rotated], contiguous. cos, sin: float32 [T, rotated / 2].
+    interleaved: neighbouring columns turn with each other, rather than the two halves.
+    """
+    return torch.ops.marlin.store_latents.default(
+        q, kv, pages, page_table, requests, positions, norm_weight, cos, sin, eps, interleaved
+    )
+
+
+def attend_latents(
+    q: Tensor, q_rotated: Tensor, pages: Tensor, page_table: Tensor, requests: Tensor, positions: Tensor, scale: float
+) -> Tensor:
+    """`attend_pages` after `store_latents`. Returns each head's weighted sum of latents, [T, heads, rank].
+
+    q: [T, heads, rank], the queries times each head's matrix that would expand a latent to its key.
+    scale: of the scores, as the model has it for expanded heads.
+    """
+    return torch.ops.marlin.attend_latents.default(q, q_rotated, pages, page_table, requests, positions, scale)

@@ -10,12 +10,13 @@ from ..._runtime.chain import Chain
 from ..._runtime.params import Reads
 from ..._runtime.spec import Spec
 from ..._weights.formats import ceil_div
-from ...meta.attention import score_scale, window_of
+from ...meta.attention import MAX_HEAD_WIDTH, score_scale, window_of
 from ...meta.pages import AttendPages
 from ...meta.registry import on_cuda
 from ..tensors import aligned
 from .decode import ResultsParams, tile_bytes
 from .heads import PageSettings, PagesParams
+from .wide import attend_wide
 
 _ROWS = 128  # kRows
 _RING_TILES = 3 * 4 * 2  # kStages of kStageTiles, for keys and for values
@@ -56,6 +57,9 @@ class AttendKernel(Spec):
 @on_cuda
 def attend_pages(out: Tensor, call: AttendPages) -> None:
     tokens, heads, width = out.shape
+    if width > MAX_HEAD_WIDTH:
+        attend_wide(out, call, window_of(call), score_scale(call), call.sinks)
+        return
     key_heads = call.pages.shape[1]
     kernel = AttendKernel.of(out.dtype, width, heads // key_heads, PageSettings.of(call))
     params = AttendParams(

@@ -59,6 +59,14 @@ class MergeSplits(Spec):
     dtype: torch.dtype
 
 
+def merge_splits(chain: Chain, out: Tensor, results: ResultsParams) -> None:
+    """out: [..., heads, width]."""
+    heads, width = out.shape[-2:]
+    grid = (out.shape[:-1].numel() if results.splits > 1 else 0, ceil_div(width, 128), 1)
+    params = MergeParams(results, heads=heads, quads=width // 4)
+    chain.launch(MergeSplits(out.dtype), params, grid, (32, min(16, ceil_div(results.splits, 4)), 1))
+
+
 @dataclass(frozen=True)
 class DecodeKernel(Spec):
     """A subclass for each kind of cache names the source and the parameters, and may add settings."""
@@ -109,7 +117,7 @@ class DecodeKernel(Spec):
         *more: Any,
     ) -> None:
         """settled: the caller's own tensors of the cache. reach: the most keys that a token sees."""
-        requests, tokens, heads, width = out.shape
+        requests, tokens, heads, _ = out.shape
         key_heads = call.k.shape[2]
         group = heads // key_heads
         target = target_of(out.get_device())
@@ -124,6 +132,4 @@ class DecodeKernel(Spec):
         params = cls.params(fresh, cache, results, window_of(call), call.causal, early, score_scale(call))
         grid = (requests * key_heads, splits, row_blocks)
         chain.launch(kernel, params, grid, (32 * kernel.warps, 1, 1), kernel.shared_bytes)
-        merged_rows = requests * tokens * heads if splits > 1 else 0
-        merging = MergeParams(results, heads=heads, quads=width // 4)
-        chain.launch(MergeSplits(out.dtype), merging, (merged_rows, 1, 1), (32, min(16, ceil_div(splits, 4)), 1))
+        merge_splits(chain, out, results)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._runtime.params import I64, Pointer, Reads, Writes
 from ..._runtime.target import target_of
 from ...meta.attention import NewTokens, RingCall
-from ...meta.pages import PagesCall
+from ...meta.pages import Paged, PagesCall
 from ..tensors import aligned, check_start
 
 
@@ -116,12 +116,11 @@ class PagesParams(NamedTuple):
     pages: int
 
     @staticmethod
-    def of(call: PagesCall) -> "PagesParams":
+    def of(call: Paged) -> "PagesParams":
         check_start("pages", call.pages)
         table = call.page_table if call.page_table.stride(1) == 1 else call.page_table.contiguous()
-        return PagesParams(
-            call.pages, call.page_scales, table, table.stride(0), len(table), table.shape[1], len(call.pages)
-        )
+        scales = getattr(call, "page_scales", None)
+        return PagesParams(call.pages, scales, table, table.stride(0), len(table), table.shape[1], len(call.pages))
 
     @property
     def memory(self) -> tuple[Pointer, ...]:

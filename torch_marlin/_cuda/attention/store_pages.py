@@ -8,6 +8,8 @@ from torch import Tensor
 from ..._runtime.chain import Chain
 from ..._runtime.params import Reads, Writes
 from ..._runtime.spec import Spec
+from ..._weights.formats import ceil_div
+from ...meta.attention import MAX_HEAD_WIDTH
 from ...meta.pages import StorePages, as_requests_of_one
 from ...meta.registry import on_cuda
 from .heads import HeadSettings, NewTokensParams, PageSettings, PagesParams
@@ -34,9 +36,17 @@ class StoreKernel(Spec):
         return self.pages.min_capability
 
 
+@dataclass(frozen=True)
+class StoreWide(StoreKernel):
+    source = "attention/store_wide.cu"
+
+
 @on_cuda
 def store_pages(out: tuple[Tensor, Tensor], call: StorePages) -> None:
     fresh = NewTokensParams.of(as_requests_of_one(call))
     params = StoreParams(fresh, PagesParams.of(call), call.requests.contiguous(), queries=out[0], keys=out[1])
-    kernel = StoreKernel(HeadSettings.of(call), PageSettings.of(call))
-    Chain(call.q.get_device()).launch(kernel, params, (len(call.q), 1, 1), (128, 1, 1))
+    tokens, heads, width = call.q.shape
+    kind = StoreWide if width > MAX_HEAD_WIDTH else StoreKernel
+    head_blocks = ceil_div(heads + 2 * call.k.shape[1], 4) if kind is StoreWide else 1
+    kernel = kind(HeadSettings.of(call), PageSettings.of(call))
+    Chain(call.q.get_device()).launch(kernel, params, (tokens, head_blocks, 1), (128, 1, 1))

@@ -172,3 +172,8 @@ def key_splits(target: Target, blocks: int, keys: int) -> int:
     if keys <= _UNSPLIT_KEYS or not blocks:
         return 1
     return max(1, min(2 * target.sm_count // blocks, keys // _LEAST_SPLIT_KEYS))
+
+
+def wide_block_tokens(target: Target, token_blocks: int, most: int) -> int:
+    """Tokens in one block share their keys if they are of one request, and else take turns. Steps have few."""
+    return 1 if token_blocks <= 4 * target.sm_count else most
