@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ._cpu.attention import attend_causally
 
+MAX_PROMPT_WIDTH = 256  # FlashAttention's
 # cuDNN is up to twice as fast as FlashAttention on Hopper, but plans for some 60 ms at each new shape.
 _LEAST_CUDNN_LENGTH = 512
 _LEAST_CUDNN_TOKENS = 4096

@@ -54,7 +54,7 @@ def _generation_kernels(
     fused = try_fusing(model, on_cuda=True)
     if isinstance(fused, str):
         return [(spec, target) for target in targets for spec in own_code_kernels(model, drafter, dtype, target)]
-    decoder = describe(model, Parts(dtype, fused.called_layers))
+    decoder = describe(model, Parts(dtype, fused.called_layers, rotations=fused.rotations))
     return [
         (spec, target)
         for target in targets

@@ -1,5 +1,6 @@
 """The branches of a decoder layer. Each reads the residual stream [tokens, hidden] through its own norm."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,17 +12,18 @@ from .. import ops
 from .._cuda.attention.heads import HeadSettings, PageSettings
 from .._cuda.attention.paged_attention import paged_kernels
 from .._cuda.host.fetch_experts import FetchExperts
+from .._cuda.recurrent.gated_norm import GatedNormKernel
 from .._cuda.routing.fused_router import router_kernels
 from .._cuda.routing.topk_route import RuleParams
 from .._runtime.spec import Spec
 from .._runtime.target import Target
-from ..meta.attention import kernels_take
+from ..meta.attention import MAX_HEAD_WIDTH, MAX_WIDE_HEAD_WIDTH, kernels_take
 from ..nn import Experts
 from ..nn._low_rank import low_rank_kernels, run_low_rank
 from ..ops._moe import LowRank
-from .cache import PAGE_TOKENS, KeyShape
-from .passes import Heads, Pass
-from .products import Norm, Projection, module_kernels, norm_options, product_kernels, project, project_three
+from .cache import PAGE_TOKENS, KeyShape, StateShape
+from .passes import Angles, Heads, Pass
+from .products import Norm, Projection, module_kernels, norm_options, project, project_all, projection_kernels
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +51,14 @@ class Mixer(Block, Protocol):
     """
 
     @property
-    def state(self) -> KeyShape: ...
+    def state(self) -> StateShape: ...
+
+    @property
+    def widest(self) -> int:
+        """The most columns that a token has within it."""
+
+    def cuda_obstacle(self, angles: int) -> str | None:
+        """Why the kernels cannot run it. angles: those of a pass."""
 
 
 def _added(residual: Tensor | None, y: Tensor, scale: float) -> Tensor:
@@ -57,10 +66,23 @@ def _added(residual: Tensor | None, y: Tensor, scale: float) -> Tensor:
 
 
 @dataclass(slots=True)
+class OutputGate:
+    """It multiplies each column or each head of the attention's result."""
+
+    projection: Projection | None  # None: each head of the queries is followed by its gate
+    activation: Callable[[Tensor], Tensor] = torch.sigmoid
+
+    def __call__(self, heads: Tensor, gate: Tensor) -> Tensor:
+        if self.activation is torch.sigmoid and gate.shape == heads.shape:
+            return ops.gated_norm(heads, gate, activation="sigmoid")
+        return heads * self.activation(gate)
+
+
+@dataclass(slots=True)
 class Attention:
     index: int  # among the cache's layers
     norm: Norm | None
-    qkv: tuple[Projection, Projection, Projection]
+    qkv: tuple[Projection, ...]  # without v, the values are the keys before their norm
     out: Projection
     query_heads: int
     key_heads: int
@@ -68,10 +90,27 @@ class Attention:
     heads: Heads
     scale: float = 1.0  # of the branch
     value_scale: float = 1.0
+    angles: Angles = None
+    interleaved: bool = False  # neighbouring columns turn with each other
+    value_norm: Norm | None = None
+    gate: OutputGate | None = None
 
     @property
     def state(self) -> KeyShape:
         return KeyShape(self.key_heads, self.width, self.heads.window)
+
+    @property
+    def widest(self) -> int:
+        return self.query_heads * self.width
+
+    def _rotated(self, angles: int) -> int:
+        return 2 * (angles if self.angles is None else self.angles[1] - self.angles[0])
+
+    def cuda_obstacle(self, angles: int) -> str | None:
+        norms_tokens = self.heads.q_norm is not None and len(self.heads.q_norm) != self.width
+        if kernels_take(self.width, self._rotated(angles), MAX_HEAD_WIDTH if norms_tokens else MAX_WIDE_HEAD_WIDTH):
+            return None
+        return f"its heads are {self.width} wide, {self._rotated(angles)} rotated"
 
     def _split(self, projected: Tensor) -> Tensor:
         return projected.unflatten(1, (-1, self.width))
@@ -82,8 +121,20 @@ class Attention:
 
     def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
         heads = self._heads_in(x.dtype)
-        q, k, v = map(self._split, project_three(self.qkv, x, self.norm))
-        attended = tokens.attend(self.index, heads, q, k, v).flatten(1)
+        projected = project_all(self.qkv, x, self.norm)
+        q, k, v = map(self._split, (*projected[:2], projected[-1]))
+        if self.gate is not None and self.gate.projection is None:
+            q, gate = q.unflatten(1, (-1, 2)).unbind(2)
+        if self.interleaved:
+            q, k = (each.unflatten(2, (-1, 2)).mT.flatten(2) for each in (q, k))
+        if self.value_norm is not None:
+            v = self.value_norm(v)
+        attended = tokens.turned_by(self.angles).attend(self.index, heads, q, k, v)
+        if self.gate is not None:
+            if self.gate.projection is not None:
+                gate = project(self.gate.projection, x, self.norm).unflatten(1, (self.query_heads, -1))
+            attended = self.gate(attended, gate)
+        attended = attended.flatten(1)
         if self.value_scale != 1:
             attended = attended * self.value_scale
         return project(self.out, attended, residual=residual, scale=self.scale)
@@ -91,14 +142,18 @@ class Attention:
     def store(self, context: Tensor, tokens: Pass) -> None:
         """Adds the keys and values of tokens that ask nothing themselves."""
         k, v = (self._split(project(projection, context)) for projection in self.qkv[1:])
-        tokens.store(self.index, self._heads_in(k.dtype), k[:, :0], k, v)
+        tokens.store(self.index, self._heads_in(k.dtype), k, v)
 
     def kernels(self, build: Build) -> list[Spec]:
-        specs = product_kernels(self.qkv, self.norm, build.dtype, build.target)
-        specs += product_kernels([self.out], None, build.dtype, build.target)
-        if kernels_take(self.width, 2 * build.angles):
+        specs = projection_kernels(self.qkv, self.norm, build.dtype, build.target)
+        specs += projection_kernels([self.out], None, build.dtype, build.target)
+        if self.gate is not None:
+            specs.append(GatedNormKernel.of(build.dtype, self.width, "sigmoid", gate_first=False))
+        if self.gate is not None and self.gate.projection is not None:
+            specs += projection_kernels([self.gate.projection], self.norm, build.dtype, build.target)
+        if self.cuda_obstacle(build.angles) is None:
             norms = (self.heads.q_norm, self.heads.k_norm)
-            heads = HeadSettings.with_norms(build.dtype, self.width, 2 * build.angles, *norms)
+            heads = HeadSettings.with_norms(build.dtype, self.width, self._rotated(build.angles), *norms)
             pages = PageSettings(PAGE_TOKENS, build.fp8_cache)
             specs += paged_kernels(build.target, heads, self.query_heads // self.key_heads, pages, build.step_tokens)
         return specs
@@ -111,26 +166,27 @@ class GatedMlp:
     up: Projection
     down: Projection
     scale: float = 1.0
+    activation: Callable[[Tensor], Tensor] = silu
 
     def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
-        inner = silu(project(self.gate, x, self.norm)) * project(self.up, x, self.norm)
+        inner = self.activation(project(self.gate, x, self.norm)) * project(self.up, x, self.norm)
         return project(self.down, inner, residual=residual, scale=self.scale)
 
     def kernels(self, build: Build) -> list[Spec]:
         parts = ((self.gate, self.norm), (self.up, self.norm), (self.down, None))
-        return [spec for part, norm in parts for spec in product_kernels([part], norm, build.dtype, build.target)]
+        return [spec for part, norm in parts for spec in projection_kernels([part], norm, build.dtype, build.target)]
 
 
 @dataclass(slots=True)
 class ModuleCall:
     """A feed-forward module of the model, called as it is."""
 
-    norm: Norm
+    norm: Norm | None
     module: Any
     scale: float = 1.0
 
     def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
-        y = self.module(self.norm(x)[None])
+        y = self.module((x if self.norm is None else self.norm(x))[None])
         return _added(residual, (y[0] if isinstance(y, tuple) else y).view(x.shape), self.scale)
 
     def kernels(self, build: Build) -> list[Spec]:
@@ -186,15 +242,23 @@ class SharedExpert:
 
 @dataclass(slots=True)
 class Moe:
-    norm: Norm
+    norm: Norm | None
     router: Router
     experts: Any  # `nn.Experts`, or a module with transformers' interface
     low_rank: tuple[LowRank | None, LowRank | None] | None = None  # of gate_up and of down
     shared: tuple[SharedExpert, ...] = ()
     scale: float = 1.0
+    router_norm: Norm | None = None  # where the router has another than the experts
+    expert_scales: Tensor | None = None
 
     def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
-        ids, weights, _, x = self.router.route(x, self.scale, **norm_options(self.norm, x.dtype))
+        ids, weights, _, normed = self.router.route(
+            x, self.scale, **norm_options(self.router_norm or self.norm, x.dtype)
+        )
+        if self.norm is not None:
+            x = normed if self.router_norm is None else self.norm(x)
+        if self.expert_scales is not None:
+            weights = weights * self.expert_scales[ids]
         for shared in self.shared:
             residual = _added(residual, shared(x), self.scale)
         if self.low_rank is not None:
@@ -204,7 +268,7 @@ class Moe:
         return _added(residual, self.experts(x, ids.long(), weights.to(x.dtype)), 1.0)
 
     def kernels(self, build: Build) -> list[Spec]:
-        specs = self.router.kernels(build.dtype, build.target, normed=True)
+        specs = self.router.kernels(build.dtype, build.target, normed=self.norm is not None)
         modules = [module for shared in self.shared for module in (shared.module, shared.gate) if module is not None]
         if self.low_rank is None:
             modules.append(self.experts)

@@ -9,22 +9,28 @@ from torch import Tensor
 
 from .._runtime.spec import Spec
 from .blocks import Block, Build, Mixer
-from .cache import KeyShape
+from .cache import StateShape
 from .passes import Pass
-from .products import Norm, Projection, product_kernels, project
+from .products import Norm, Projection, project, projection_kernels
 
 
 @dataclass(slots=True)
 class Layer:
-    mixer: Mixer
-    feed_forward: Block
+    mixer: Mixer | None
+    feed_forward: Block | None
+    scale: Tensor | None = None  # of the residual stream after it
 
-    def run(self, x: Tensor, tokens: Pass) -> Tensor:
-        x = self.mixer.run(x, x, tokens)
-        return self.feed_forward.run(x, x, tokens)
+    def mix(self, x: Tensor, tokens: Pass) -> Tensor:
+        return x if self.mixer is None else self.mixer.run(x, x, tokens)
+
+    def finish(self, x: Tensor, tokens: Pass) -> Tensor:
+        """The rest, in which each token is alone."""
+        if self.feed_forward is not None:
+            x = self.feed_forward.run(x, x, tokens)
+        return x if self.scale is None else (x * self.scale).to(x.dtype)
 
     def kernels(self, build: Build) -> list[Spec]:
-        return [*self.feed_forward.kernels(build), *self.mixer.kernels(build)]
+        return [spec for block in (self.feed_forward, self.mixer) if block is not None for spec in block.kernels(build)]
 
 
 class Addition(NamedTuple):
@@ -42,10 +48,15 @@ class Decoder:
     head: Projection
     embedding_scale: float = 1.0
     logits_divisor: float = 1.0
+    logits_cap: float | None = None
 
     @property
-    def states(self) -> list[KeyShape]:
-        return [layer.mixer.state for layer in self.layers]
+    def mixers(self) -> list[Mixer]:
+        return [layer.mixer for layer in self.layers if layer.mixer is not None]
+
+    @property
+    def states(self) -> list[StateShape]:
+        return [mixer.state for mixer in self.mixers]
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.scale_embeddings(self.embedding(ids))
@@ -65,11 +76,11 @@ class Decoder:
         tapped = [x] if -1 in taps else []
         for index, layer in enumerate(self.layers):
             addition = additions.get(index) if additions else None
-            x = layer.mixer.run(x, x, tokens)
+            x = layer.mix(x, tokens)
             if wanted is not None and index == len(self.layers) - 1 and index not in taps and addition is None:
                 x = x[wanted]
                 wanted = None
-            x = layer.feed_forward.run(x, x, tokens)
+            x = layer.finish(x, tokens)
             if index in taps:
                 tapped.append(x)
             if addition is not None:
@@ -78,8 +89,10 @@ class Decoder:
 
     def logits(self, x: Tensor) -> Tensor:
         logits = project(self.head, x, self.norm)
+        if self.logits_cap is not None:
+            logits = (logits / self.logits_cap).tanh() * self.logits_cap
         return logits if self.logits_divisor == 1 else logits / self.logits_divisor
 
     def kernels(self, build: Build) -> list[Spec]:
         specs = [spec for layer in self.layers for spec in layer.kernels(build)]
-        return specs + product_kernels([self.head], self.norm, build.dtype, build.target)
+        return specs + projection_kernels([self.head], self.norm, build.dtype, build.target)

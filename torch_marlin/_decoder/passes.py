@@ -6,7 +6,7 @@ A pass has no padding between requests. Its tokens are those of the decoding req
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -16,11 +16,11 @@ from torch.nn.functional import pad
 
 from .. import ops
 from .._cpu import pages as plain
-from .._prompt_attention import attend_prompt, is_long
-from ..meta.attention import MAX_NEW_TOKENS, kernels_take
+from .._prompt_attention import MAX_PROMPT_WIDTH, attend_prompt, is_long
+from ..meta.attention import MAX_HEAD_WIDTH, MAX_NEW_TOKENS, MAX_WIDE_HEAD_WIDTH, kernels_take
 from ..meta.checks import HALF_DTYPES
 from ..meta.pages import AttendPages, PagedAttention, StorePages
-from .cache import LayerPages, PagedCache, Window
+from .cache import RECURRENT, LayerPages, PagedCache, Window
 from .sizes import bucket
 
 
@@ -36,6 +36,9 @@ class Heads(NamedTuple):
     causal: bool = True
 
 
+Angles = tuple[int, int] | None  # the start and end of a layer's among those of a pass, or None for all
+
+
 class Chunk(NamedTuple):
     row: int
     start: int
@@ -48,6 +51,7 @@ class Chunks(NamedTuple):
     rows: Tensor  # [tokens], in the tables
     positions: Tensor  # [tokens]; a negative one is padding
     listed: Sequence[Chunk] = ()  # the same on the host, where no graph is captured
+    bounds: Tensor | None = None  # [row, first position and end among the tokens, chunks], for recurrent layers
 
 
 class Steps(NamedTuple):
@@ -67,25 +71,64 @@ class Steps(NamedTuple):
         return Chunks(rows, self.token_positions())
 
 
-class _Span(NamedTuple):
+class Runs(NamedTuple):
+    """The tokens of a pass as the recurrent ops take them."""
+
+    slots: Tensor
+    positions: Tensor
+    ends: Tensor
+
+
+def runs_of(tables: Mapping[Window, Tensor], steps: Steps | None, chunks: Chunks | None) -> Runs | None:
+    """The ops read these early, so other work must come between this and the first layer."""
+    if RECURRENT not in tables:
+        return None
+    slots = tables[RECURRENT][:, 0].long()
+    parts = []
+    step_tokens = 0
+    if steps is not None:
+        rows = steps.positions.shape[0]
+        step_tokens = rows * steps.tokens
+        ends = torch.arange(steps.tokens, step_tokens + 1, steps.tokens, device=slots.device)
+        parts.append(Runs(slots[:rows], steps.positions, ends))
+    if chunks is not None:
+        assert chunks.bounds is not None
+        chunk_rows, starts, ends = chunks.bounds
+        parts.append(Runs(slots[chunk_rows], starts, ends + step_tokens))
+    return parts[0] if len(parts) == 1 else Runs(*map(torch.cat, zip(*parts, strict=True)))
+
+
+class Group(NamedTuple):
+    """The steps or the chunks of a pass, for the ops that take any tokens."""
+
+    tokens: slice
+    chunks: Chunks
+    table: Tensor
+
+
+class Span(NamedTuple):
     """Tokens that go to one attention kernel."""
 
-    tokens: int
+    tokens: slice
     long: Chunk | None  # the first of some long chunks of one length, for PyTorch's kernels; None for ours
 
 
-def _spans(chunks: Sequence[Chunk]) -> list[_Span]:
+def spans_of(chunks: Chunks, q: Tensor, takes_long: bool) -> list[Span]:
     """Long prompts of one length go to cuDNN together, and a long chunk with a past to FlashAttention."""
-    spans: list[_Span] = []
-    for _, alike in groupby(chunks, lambda chunk: chunk if chunk.start else chunk.length):
+    if not (chunks.listed and takes_long):
+        return [Span(slice(0, len(q)), None)]
+    spans: list[Span] = []
+    start = 0
+    for _, alike in groupby(chunks.listed, lambda chunk: chunk if chunk.start else chunk.length):
         first, *others = alike
-        tokens = first.length * (1 + len(others))
+        end = start + first.length * (1 + len(others))
         if is_long(1 + len(others), first.length):
-            spans.append(_Span(tokens, first))
+            spans.append(Span(slice(start, end), first))
         elif spans and spans[-1].long is None:
-            spans[-1] = _Span(spans[-1].tokens + tokens, None)
+            spans[-1] = Span(slice(spans[-1].tokens.start, end), None)
         else:
-            spans.append(_Span(tokens, None))
+            spans.append(Span(slice(start, end), None))
+        start = end
     return spans
 
 
@@ -109,24 +152,66 @@ class Pass:
     angles: Tensor  # float32 [cosines and sines, tokens, angles]
     steps: Steps | None = None
     chunks: Chunks | None = None
+    runs: Runs | None = None
+    _turned: dict[Angles, "Pass"] = field(default_factory=dict)
+    _step_chunks: Chunks | None = None
+
+    def turned_by(self, angles: Angles) -> "Pass":
+        """This pass with only a layer's own angles."""
+        if angles is None or angles == (0, self.angles.shape[2]):
+            return self
+        if angles not in self._turned:
+            own = self.angles[..., angles[0] : angles[1]].contiguous()
+            self._turned[angles] = replace(self, angles=own, _turned={})
+        return self._turned[angles]
+
+    def cos_and_sin(self, tokens: slice) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        if not self.angles.shape[2]:
+            return None, None
+        cos, sin = self.angles[:, tokens]
+        return cos, sin
+
+    def _step_group(self, steps: Steps, window: Window) -> Group:
+        if self._step_chunks is None:
+            self._step_chunks = steps.as_chunks()
+        table = self.tables[window][: steps.positions.shape[0], : steps.columns]
+        return Group(slice(0, self._step_tokens()), self._step_chunks, table)
+
+    def _step_tokens(self) -> int:
+        return 0 if self.steps is None else self.steps.positions.shape[0] * self.steps.tokens
+
+    def _chunk_group(self, chunks: Chunks, window: Window) -> Group:
+        return Group(slice(self._step_tokens(), None), chunks, self.tables[window])
+
+    def groups(self, window: Window) -> list[Group]:
+        steps = [] if self.steps is None else [self._step_group(self.steps, window)]
+        return steps if self.chunks is None else [*steps, self._chunk_group(self.chunks, window)]
 
     def attend(self, layer: int, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """q, k, v: [tokens, their heads, width], from the kernel just before."""
         parts = []
-        split = 0
-        if self.steps is not None:
-            split = self.steps.positions.shape[0] * self.steps.tokens
+        groups = []
+        if self.steps is not None and q.shape[2] > MAX_HEAD_WIDTH and heads.causal and self._has_kernels(q):
+            groups.append(self._step_group(self.steps, heads.window))
+        elif self.steps is not None:
+            split = self._step_tokens()
             parts.append(self._attend_steps(self.steps, layer, heads, q[:split], k[:split], v[:split]))
         if self.chunks is not None:
-            parts += self._attend_chunks(self.chunks, layer, heads, q[split:], k[split:], v[split:])
+            groups.append(self._chunk_group(self.chunks, heads.window))
+        for group in groups:
+            parts += self._attend_group(group, layer, heads, q[group.tokens], k[group.tokens], v[group.tokens])
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def store(self, layer: int, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Adds the chunks' keys and values. Returns their rotated q and k."""
+    def store(self, layer: int, heads: Heads, k: Tensor, v: Tensor) -> None:
+        """Adds the keys and values of chunks that ask nothing themselves."""
         assert self.chunks is not None
-        pages, scales = self.cache.layers[layer]
-        cos, sin = self.angles[:, self.angles.shape[1] - q.shape[0] :]
-        places = (pages, self.tables[heads.window], self.chunks.rows, self.chunks.positions)
+        self._store(self._chunk_group(self.chunks, heads.window), layer, heads, k[:, :0], k, v)
+
+    def _store(self, group: Group, layer: int, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the rotated q and k."""
+        pages, scales = LayerPages(*self.cache.layers[layer])
+        cos, sin = self.cos_and_sin(group.tokens)
+        places = (pages, group.table, group.chunks.rows, group.chunks.positions, cos, sin)
         norms: dict[str, Any] = {
             "page_scales": scales,
             "q_norm": heads.q_norm,
@@ -134,42 +219,38 @@ class Pass:
             "eps": heads.eps,
         }
         if self._has_kernels(q):
-            return ops.store_pages(q, k, v, *places, cos, sin, **norms)
+            return ops.store_pages(q, k, v, *places, **norms)
         out = (q.new_empty(q.shape), k.new_empty(k.shape))
-        plain.store_plainly(out, StorePages(q, k, v, *places, cos, sin, **norms))
+        plain.store_plainly(out, StorePages(q, k, v, *places, **norms))
         return out
 
-    def _has_kernels(self, q: Tensor) -> bool:
+    def _has_kernels(self, q: Tensor, most: int = MAX_WIDE_HEAD_WIDTH) -> bool:
         """A drafter may have heads that the kernels do not take."""
-        return q.is_cpu or (q.dtype in HALF_DTYPES and kernels_take(q.shape[-1], 2 * self.angles.shape[2]))
+        return q.is_cpu or (q.dtype in HALF_DTYPES and kernels_take(q.shape[-1], 2 * self.angles.shape[2], most))
 
     def _attend_steps(self, steps: Steps, layer: int, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        pages, scales = self.cache.layers[layer]
+        pages, scales = LayerPages(*self.cache.layers[layer])
         shape = (steps.positions.shape[0], steps.tokens)
-        cos, sin = self.angles[:, : q.shape[0]].unflatten(1, shape)
+        cos, sin = (None if each is None else each.unflatten(0, shape) for each in self.cos_and_sin(slice(q.shape[0])))
         q, k, v = (each.unflatten(0, shape) for each in (q, k, v))
         arguments = (q, k, v, pages, self.tables[heads.window][: shape[0], : steps.columns], steps.positions, cos, sin)
         options: dict[str, Any] = heads._asdict() | {"page_scales": scales, "settled": True}
-        if self._has_kernels(q) and steps.tokens <= MAX_NEW_TOKENS:
+        if self._has_kernels(q, MAX_HEAD_WIDTH) and steps.tokens <= MAX_NEW_TOKENS:
             return ops.paged_attention(*arguments, **options).flatten(0, 1)
         out = q.new_empty(q.shape)
         plain.decode_plainly(out, PagedAttention(*arguments, **options))
         return out.flatten(0, 1)
 
-    def _attend_chunks(self, chunks: Chunks, layer: int, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-        q, k = self.store(layer, heads, q, k, v)
-        held: LayerPages = self.cache.layers[layer]
-        scores = (held.scales, heads.sinks, heads.window, heads.scale)
+    def _attend_group(self, group: Group, layer: int, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        q, k = self._store(group, layer, heads, q, k, v)
+        pages, scales = LayerPages(*self.cache.layers[layer])
+        scores = (scales, heads.sinks, heads.window, heads.scale)
+        chunks = group.chunks
         parts = []
-        start = 0
-        for span in _spans(chunks.listed) if chunks.listed and q.is_cuda else [_Span(len(q), None)]:
-            own = slice(start, start + span.tokens)
-            call = AttendPages(
-                q[own], held.pages, self.tables[heads.window], chunks.rows[own], chunks.positions[own], *scores
-            )
-            if span.long is None:
+        for own, long in spans_of(chunks, q, takes_long=q.is_cuda and q.shape[2] <= MAX_PROMPT_WIDTH):
+            call = AttendPages(q[own], pages, group.table, chunks.rows[own], chunks.positions[own], *scores)
+            if long is None:
                 parts.append(torch.ops.marlin.attend_pages.default(*call))
             else:
-                parts.append(_attend_long(call, k[own], v[own], span.long))
-            start += span.tokens
+                parts.append(_attend_long(call, k[own], v[own], long))
         return parts

@@ -87,7 +87,13 @@ def project(
     return y if residual is None else torch.add(residual, y, alpha=scale)
 
 
-def project_three(projections: Sequence[Any], x: Tensor, norm: Norm | None) -> Sequence[Tensor]:
+def _launches(projections: Sequence[Any]) -> list[Sequence[Any]]:
+    """Three at a time share a launch, and the rest go alone."""
+    whole = len(projections) // 3 * 3
+    return [projections[first : first + 3] for first in range(0, whole, 3)] + [[each] for each in projections[whole:]]
+
+
+def _project_three(projections: Sequence[Any], x: Tensor, norm: Norm | None) -> Sequence[Tensor]:
     if all(_is_fused(each, x) for each in projections):
         weights = [each.weight for each in projections]
         biases = [each.bias for each in projections]
@@ -96,6 +102,13 @@ def project_three(projections: Sequence[Any], x: Tensor, norm: Norm | None) -> S
     if norm is not None:
         x = norm(x)
     return [projection(x) for projection in projections]
+
+
+def project_all(projections: Sequence[Any], x: Tensor, norm: Norm | None) -> list[Tensor]:
+    results: list[Tensor] = []
+    for some in _launches(projections):
+        results += _project_three(some, x, norm) if len(some) == 3 else [project(some[0], x, norm)]
+    return results
 
 
 def module_kernels(module: Any, dtype: torch.dtype, target: Target) -> list[Spec]:
@@ -110,8 +123,12 @@ def _plan(
     return LinearPlan(target, dtype, layouts, normed, settled).specs
 
 
-def product_kernels(projections: Sequence[Any], norm: Norm | None, dtype: torch.dtype, target: Target) -> list[Spec]:
-    """Those of `project` or `project_three`."""
+def projection_kernels(projections: Sequence[Any], norm: Norm | None, dtype: torch.dtype, target: Target) -> list[Spec]:
+    """Those of `project` or `project_all`."""
+    return [spec for some in _launches(projections) for spec in _launch_kernels(some, norm, dtype, target)]
+
+
+def _launch_kernels(projections: Sequence[Any], norm: Norm | None, dtype: torch.dtype, target: Target) -> list[Spec]:
     products = [each for each in projections if isinstance(each, Product)]
     layouts = tuple(each.weight.layout if isinstance(each.weight, QuantizedWeight) else None for each in products)
     is_fused = len(products) == len(projections)

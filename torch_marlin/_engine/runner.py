@@ -8,9 +8,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .._decoder.cache import PAGE_TOKENS
+from .._decoder.cache import PAGE_TOKENS, RECURRENT
 from .._decoder.decoder import Addition, Decoder
-from .._decoder.passes import Chunk, Chunks, Pass, Steps
+from .._decoder.passes import Chunk, Chunks, Pass, Steps, runs_of
 from .._decoder.sizes import bucket, coarse_bucket, row_bucket
 from .batch import BatchKind
 from .drafters import DrafterCache, Proposer
@@ -38,8 +38,8 @@ class Model(Protocol):
     def calls_modules(self) -> bool:
         """So that a step may do anything, such as wait for the device."""
 
-    def prepare_adapters(self) -> None:
-        """Brings them into the form that the blocks read, before each call."""
+    def prepare(self) -> None:
+        """Brings adapters and some weights into the form that the blocks read, before each call."""
 
     @property
     def has_constant_angles(self) -> bool: ...
@@ -103,7 +103,7 @@ class PagedRunner:
         def prepare() -> None:
             if self._model.has_constant_angles:
                 self._model.fill_angles(angles)
-            self._model.prepare_adapters()
+            self._model.prepare()
 
         self._space.replays.run(("prepare", self._most_positions), prepare)
         if not self._model.has_constant_angles:
@@ -125,6 +125,8 @@ class PagedRunner:
         self._batch.sampler.draw(rows, emitting)
         if plan.chunks:
             self._launch_prompts(plan, rows)
+            for source, target in plan.saves:
+                self._space.cache.copy_slot(source, target)
             return Launch(self._batch, rows, 1, emitting)
         positions = self._positions_for(plan, rows)
         tokens = self._draft_tokens + 1
@@ -166,7 +168,10 @@ class PagedRunner:
     def _update_pages(self, plan: Plan) -> None:
         space = self._space
         device = space.layout.device
-        for window in dict.fromkeys(window for window, _, _ in plan.copies):
+        for window, source, target in plan.copies:
+            if window == RECURRENT:
+                space.cache.copy_slot(source, target)
+        for window in dict.fromkeys(window for window, _, _ in plan.copies if window != RECURRENT):
             pairs = (page for own, *pages in plan.copies if own == window for page in pages)
             sources, targets = upload(pairs, device).view(-1, 2).T
             space.cache.copy_pages(window, sources, targets)
@@ -190,12 +195,13 @@ class PagedRunner:
         drafter_cache = DrafterCache(self._space.drafter_cache, self._space.by_window, positions // PAGE_TOKENS)
         ids = batch.anchors[:rows]
         steps = Steps(batch.positions[:rows], self._draft_tokens + 1, positions // PAGE_TOKENS)
+        runs = runs_of(self._space.by_window, steps, None)
         draft = batch.no_draft(rows)
         if drafter is not None:
             draft = drafter.propose(drafter_cache, ids, steps.positions, batch.sampler.for_drafter(rows))
             ids = torch.cat((ids[:, None], draft.tokens), 1).flatten()
         angles = self._angles_at(Steps(batch.rotary_positions[:rows], steps.tokens).token_positions())
-        tokens = Pass(self._space.cache, self._space.by_window, angles, steps)
+        tokens = Pass(self._space.cache, self._space.by_window, angles, steps, runs=runs)
         logits, tapped = decoder.run(decoder.embed(ids), tokens, taps=drafter.taps if drafter else ())
         if drafter is not None and tapped is not None:
             drafter.append(drafter_cache, tapped, steps.as_chunks())
@@ -229,8 +235,10 @@ class PagedRunner:
         decoder = self._model.decoder
         drafter = self._model.drafter
         last_tokens = inputs[:rows]
-        ids, chunk_rows, chunk_positions = inputs[rows:].view(3, -1)
-        chunks = Chunks(chunk_rows, chunk_positions, [Chunk(seat.row, start, length) for seat, start, length in listed])
+        bounds = inputs[rows : 4 * rows].view(3, -1)[:, : len(listed) or rows]
+        ids, chunk_rows, chunk_positions = inputs[4 * rows :].view(3, -1)
+        on_host = [Chunk(seat.row, start, length) for seat, start, length in listed]
+        chunks = Chunks(chunk_rows, chunk_positions, on_host, bounds)
         rotary_positions = chunk_positions
         steps = None
         if step_rows:
@@ -238,10 +246,11 @@ class PagedRunner:
             steps = Steps(batch.positions[:rows].where(is_decoding, -1), 1, positions // PAGE_TOKENS)
             ids = torch.cat((batch.anchors[:rows], ids))
             rotary_positions = torch.cat((batch.rotary_positions[:rows], chunk_positions))
+        runs = runs_of(self._space.by_window, steps, chunks)
         x = decoder.embed(ids)
         angles = self._angles_at(rotary_positions)
         additions = self._use_own_inputs(listed, x[step_rows:], angles[:, step_rows:], step_rows)
-        tokens = Pass(self._space.cache, self._space.by_window, angles, steps, chunks)
+        tokens = Pass(self._space.cache, self._space.by_window, angles, steps, chunks, runs)
         logits, tapped = decoder.run(x, tokens, last_tokens.clamp(min=0), drafter.taps if drafter else (), additions)
         if drafter is not None and tapped is not None:
             drafter.append(DrafterCache(self._space.drafter_cache, self._space.by_window), tapped, chunks)
@@ -271,22 +280,27 @@ class PagedRunner:
 
 
 def _packed(plan: Plan, rows: int, step_rows: int, tokens: int) -> "array[int]":
-    """For each row the token whose logits it takes, or -1. Then the chunks' ids, rows and positions, up to `tokens`."""
+    """For each row the token whose logits it takes, or -1. Then the chunks' bounds, with room for one for each row.
+
+    Then the ids, rows and positions of the chunks' tokens, up to `tokens`.
+    """
     last_tokens = array("q", [-1]) * rows
     for seat in plan.decoding:
         last_tokens[seat.row] = seat.row
     ids = array("q")
     chunk_rows = array("q")
     positions = array("q")
-    for seat, start, length in plan.chunks:
+    bounds = array("q", [0]) * (2 * rows) + array("q", [sum(chunk.length for chunk in plan.chunks)]) * rows
+    for index, (seat, start, length) in enumerate(plan.chunks):
         ids += seat.request.tokens[start : start + length]
+        bounds[index::rows] = array("q", (seat.row, start, len(ids)))
         chunk_rows += array("q", [seat.row]) * length
         positions += _counting(start + length)[start : start + length]
         if seat.is_decoding:
             last_tokens[seat.row] = step_rows + len(ids) - 1
     padding = tokens - step_rows - len(ids)
     zeros = array("q", [0]) * padding
-    return last_tokens + ids + zeros + chunk_rows + zeros + positions + array("q", [-1]) * padding
+    return last_tokens + bounds + ids + zeros + chunk_rows + zeros + positions + array("q", [-1]) * padding
 
 
 _numbers = array("q")

@@ -3,6 +3,9 @@
 Running requests fill the first rows of the batch. A waiting one joins as soon as there is a row and pages for its
 prompt. Pages for new tokens are taken as they are needed; if there are none, the request that joined last gives its
 pages up and waits to be computed again. Nothing here depends on a clock, so the same call is always scheduled alike.
+
+A recurrent state cannot be cut back to a prefix. So a prompt stops where another may part from it, and a copy of its
+slot is kept there under that prefix's name.
 """
 
 from collections import deque
@@ -11,7 +14,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from .._decoder.cache import PAGE_TOKENS, Window
+from .._decoder.cache import PAGE_TOKENS, RECURRENT, Window
 from .._decoder.sizes import row_bucket
 from .._weights.formats import ceil_div
 from .pages import PagePool
@@ -35,6 +38,8 @@ class Limits(NamedTuple):
 
     def pages_of(self, length: int, window: Window) -> int:
         """The most that a decoding request holds. The host is a step behind the device."""
+        if window == RECURRENT:
+            return 1
         whole = ceil_div(length, PAGE_TOKENS)
         if window is None:
             return whole
@@ -47,12 +52,14 @@ class Seat:
     def __init__(self, request: Request, windows: Sequence[Window]) -> None:
         self.request = request
         self.names = PageNames(request)
-        self._windows = windows
+        self._windows = [window for window in windows if window != RECURRENT]
+        self.stops: Sequence[int] = ()  # the positions at which its recurrent state is worth a copy, in order
         self.has_run = False
         self.leave()
 
     def leave(self) -> None:
         self.row = -1
+        self.slot = -1
         self.computed = 0  # of its known tokens, until it decodes
         self.is_decoding = False
         self.named = 0  # columns
@@ -77,11 +84,13 @@ class Plan:
     decoding: list[Seat] = field(default_factory=list)
     chunks: list[PromptChunk] = field(default_factory=list)
     started: list[Seat] = field(default_factory=list)  # whose prompts end in this pass
+    saves: list[tuple[int, int]] = field(default_factory=list)  # after the pass, from a slot to a slot
 
 
 class Scheduler:
     def __init__(self, seats: Sequence[Seat], pools: Mapping[Window, PagePool], limits: Limits) -> None:
-        self._pools = pools
+        self._pools = {window: pool for window, pool in pools.items() if window != RECURRENT}
+        self._slots = pools.get(RECURRENT)
         self._limits = limits
         # The longest answers start first, so that none is left to run alone at the end.
         self.waiting = deque(sorted(seats, key=lambda seat: -seat.request.max_new_tokens))
@@ -137,13 +146,17 @@ class Scheduler:
     def stop_sharing(self) -> None:
         """For keys that are no longer what the model would compute."""
         self._limits = self._limits._replace(shares_pages=False, keeps_pages=False)
-        for pool in self._pools.values():
+        for pool in filter(None, (*self._pools.values(), self._slots)):
             pool.forget_names()
 
     def _wanting_steps(self) -> list[Seat]:
         return [seat for seat in self._running.values() if seat.is_decoding and seat.request.wants_step]
 
     # Rows.
+
+    def _free_seats(self) -> int:
+        rows = self._limits.rows - len(self._running)
+        return rows if self._slots is None else min(rows, self._slots.available)
 
     def _close_gaps(self) -> None:
         for row in range(len(self._running)):
@@ -162,6 +175,11 @@ class Scheduler:
         for window, pages in seat.pages.items():
             for page in reversed(pages):  # so that a text's start is forgotten last
                 self._pools[window].release(page)
+        if self._slots is not None:
+            # The device may be a step further, and with drafts that step can have folded tokens past the end.
+            if self._limits.keeps_pages and known and not (seat.is_decoding and self._limits.draft_tokens):
+                self._slots.name(seat.slot, seat.names.of_prefix(known))
+            self._slots.release(seat.slot)
         self._rows[seat.row] = None
         del self._running[seat.request]
         seat.leave()
@@ -224,7 +242,7 @@ class Scheduler:
         """Whether more prompt tokens than these could run now."""
         tokens -= sum(len(each.request.tokens) - each.computed for each in self.seats[-1:] if not each.is_decoding)
         pages = min(pool.available for pool in self._pools.values())
-        for seat in islice(self.waiting, self._limits.rows - len(self._running)):
+        for seat in islice(self.waiting, self._free_seats()):
             pages -= ceil_div(len(seat.request.tokens), PAGE_TOKENS)
             if pages < 0 or tokens < 0:
                 break
@@ -238,7 +256,7 @@ class Scheduler:
         is_large = tokens == self._limits.pass_tokens
         while tokens > 0:
             if seat is None:
-                if not (may_join and self.waiting and len(self._running) < self._limits.rows):
+                if not (may_join and self.waiting and self._free_seats()):
                     return
                 if spare is None:
                     spare = {
@@ -247,17 +265,45 @@ class Scheduler:
                 if (seat := self._join(spare, tokens if is_large and self._plan.chunks else None)) is None:
                     return
             whole = len(seat.request.tokens)
-            end = self._extend(seat, min(whole, seat.computed + tokens))
+            stop = self._next_stop(seat)
+            end = self._extend(seat, min(stop or whole, seat.computed + tokens))
             if end > seat.computed:
                 self._plan.chunks.append(PromptChunk(seat, seat.computed, end - seat.computed))
                 tokens -= end - seat.computed
                 seat.computed = end
                 self._name_pages(seat, end)  # a pass stores all its keys before it attends, so they can be shared now
+                if end == stop:
+                    self._save_slot(seat)
             if end < whole:
                 return
             seat.is_decoding = True
             self._plan.started.append(seat)
             seat = None
+
+    def _next_stop(self, seat: Seat) -> int | None:
+        if self._slots is None or not self._limits.shares_pages or not self._slots.available:
+            return None
+        ahead = (stop for stop in seat.stops if stop > seat.computed)
+        return next((stop for stop in ahead if self._slots.find(seat.names.of_prefix(stop)) is None), None)
+
+    def _save_slot(self, seat: Seat) -> None:
+        assert self._slots is not None
+        copy = self._slots.allocate()
+        self._plan.saves.append((seat.slot, copy))
+        self._slots.name(copy, seat.names.of_prefix(seat.computed))
+        self._slots.release(copy)
+
+    def _take_slot(self, seat: Seat, length: int) -> None:
+        """It copies the slot that holds its first `length` tokens, or takes that over if there is no other."""
+        assert self._slots is not None
+        source = self._slots.find(seat.names.of_prefix(length)) if length else None
+        if source is not None:
+            self._slots.share(source)
+            self._slots.release(source)  # which makes it the last to be forgotten
+        seat.slot = self._slots.allocate()
+        self._plan.entries.append((seat, RECURRENT, 0, seat.slot))
+        if source is not None:
+            self._plan.copies.append((RECURRENT, source, seat.slot))
 
     def _will_grow(self, seat: Seat, window: Window) -> bool:
         return len(seat.pages[window]) < self._limits.pages_of(self._limits.length_of(seat.request), window)
@@ -304,6 +350,8 @@ class Scheduler:
         return 0, {window: [] for window in self._pools}
 
     def _find(self, seat: Seat, length: int) -> dict[Window, list[int]] | None:
+        if self._slots is not None and self._slots.find(seat.names.of_prefix(length)) is None:
+            return None
         last = (length - 1) // PAGE_TOKENS
         found: dict[Window, list[int]] = {}
         for window, pool in self._pools.items():
@@ -330,6 +378,8 @@ class Scheduler:
                 else:
                     self._assign(seat, window, column, copy := pool.allocate())
                     self._plan.copies.append((window, page, copy))
+        if self._slots is not None:
+            self._take_slot(seat, length)
         if not seat.has_run:
             seat.request.reused_tokens = length
             seat.has_run = True

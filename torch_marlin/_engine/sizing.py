@@ -2,14 +2,17 @@
 
 import heapq
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import torch
 
-from .._decoder.cache import PAGE_TOKENS, Window
+from .._decoder.cache import PAGE_TOKENS, RECURRENT, Window
 from .._weights.formats import ceil_div
 from .scheduler import Limits, Seat
 
+_TURN_MARGIN = 16  # a chat template may write so many of a prompt's last tokens otherwise in the next turn
+_MAX_SAVED_SLOTS = 4  # of one call's prefixes. Requests that share one mostly follow each other
 _SCRATCH_BYTES = 4 << 30  # for the activations of a long prompt
 
 
@@ -32,6 +35,26 @@ def nbytes_of(counts: Mapping[Window, int], page_bytes: Mapping[Window, int]) ->
     return sum(count * page_bytes[window] for window, count in counts.items())
 
 
+def set_stops(seats: Sequence[Seat], limits: Limits) -> None:
+    """For recurrent layers: after the last page that a request shares with others, and before a turn's end."""
+    if not limits.shares_pages:
+        return
+    names = [[*map(seat.names.of_page, range((seat.request.prompt_length - 1) // PAGE_TOKENS))] for seat in seats]
+    sharers = Counter(name for own in names for name in own)
+    for seat, own in zip(seats, names, strict=True):
+        counts = [*map(sharers.__getitem__, own), 1]
+        columns = {column + 1 for column in range(len(own)) if counts[column] > counts[column + 1]}
+        if limits.keeps_pages:
+            columns.add((seat.request.prompt_length - _TURN_MARGIN) // PAGE_TOKENS)
+        seat.stops = sorted(column * PAGE_TOKENS for column in columns if column > 0)
+
+
+def _wanted_slots(seats: Sequence[Seat], limits: Limits) -> int:
+    saved = len({seat.names.of_prefix(stop) for seat in seats for stop in seat.stops})
+    running = min(limits.rows, len(seats))
+    return running + (saved + running if limits.keeps_pages else min(saved, _MAX_SAVED_SLOTS))
+
+
 def wanted_pages(seats: Sequence[Seat], windows: Sequence[Window], limits: Limits) -> dict[Window, int]:
     """So many that no request waits for a page."""
     lengths = [limits.length_of(seat.request) for seat in seats]
@@ -41,7 +64,9 @@ def wanted_pages(seats: Sequence[Seat], windows: Sequence[Window], limits: Limit
     for window in windows:
         decoding = sum(limits.pages_of(length, window) for length in longest)
         counts[window] = min(whole, decoding + limits.pass_tokens // PAGE_TOKENS)
-    if list(counts) == [None] and limits.shares_pages:  # a window may have forgotten what a later request could share
+    if RECURRENT in counts:
+        counts[RECURRENT] = _wanted_slots(seats, limits)
+    if list(counts) == [None] and limits.shares_pages:  # other layers may have forgotten what a request could share
         shared = [(seat.request.prompt_length - 1) // PAGE_TOKENS for seat in seats]
         distinct = {
             seat.names.of_page(column) for seat, count in zip(seats, shared, strict=True) for column in range(count)

@@ -1,5 +1,6 @@
 """The memory in which a model's requests run, and the graphs that name it. It serves one call after another."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._decoder.cache import PAGE_TOKENS, KeyShape, PagedCache, Window
+from .._decoder.cache import PAGE_TOKENS, KeyShape, PagedCache, StateShape, Window, page_bytes
 from .batch import Batch, BatchKind
 from .pages import PagePool
 from .replay import new_replays
@@ -19,7 +20,7 @@ _MAX_BATCH_KINDS = 16
 class Layout:
     """What a model's cache is made of."""
 
-    states: tuple[KeyShape, ...]
+    states: tuple[StateShape, ...]
     drafter_states: tuple[KeyShape, ...]
     draft_tokens: int
     angles: int
@@ -31,8 +32,8 @@ class Layout:
         """Over all the layers of each window."""
         sizes: dict[Window, int] = {}
         for shapes, dtype in ((self.states, self.cache_dtype), (self.drafter_states, self.dtype)):
-            for shape in shapes:
-                sizes[shape.window] = sizes.get(shape.window, 0) + shape.page_bytes(dtype)
+            for shape, layers in Counter(shapes).items():
+                sizes[shape.window] = sizes.get(shape.window, 0) + layers * page_bytes(shape, dtype)
         return sizes
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._decoder.cache import FP8, Window
+from .._decoder.cache import FP8, RECURRENT, KeyShape, LatentShape, Window
 from .._decoder.decoder import Decoder
 from .._decoder.sizes import bucket, power_of_two, row_bucket
 from .._engine import loop
@@ -16,7 +16,7 @@ from .._engine.prefixes import any_start_alike
 from .._engine.request import PromptInputs
 from .._engine.runner import PagedRunner, positions_bucket
 from .._engine.scheduler import Limits, Scheduler, Seat
-from .._engine.sizing import CacheTooSmall, fitted_pages, free_memory, nbytes_of, wanted_pages
+from .._engine.sizing import CacheTooSmall, fitted_pages, free_memory, nbytes_of, set_stops, wanted_pages
 from .._engine.workspace import Buffers, Layout, Sizes, Workspace
 from .._hf.families import describe
 from .._hf.families.parts import Parts
@@ -27,7 +27,7 @@ from .._hf.trial import Fused, try_fusing
 from .._hf.vocabulary import table_like
 from .._runtime import driver
 from .._runtime.target import target_of
-from ..meta.attention import MAX_NEW_TOKENS
+from ..meta.attention import MAX_HEAD_WIDTH, MAX_NEW_TOKENS
 from .job import Job, Outcome
 from .kept import ModelCache
 from .kernels import fused_kernels
@@ -65,14 +65,15 @@ class Described:
         self._fused = fused
         self._longest = max(request.max_length for request in job.requests)
         self.drafter: Proposer | None = None if job.drafter is None else job.drafter._describe(job.model)
-        self.rotation = Rotation(job.model, fused.angles)
+        self.rotation = Rotation(job.model, fused.rotations)
         self.has_constant_angles = self.rotation.fixed_length is None
         self.buffers = Buffers()
         table = table_like(job.model)
+        draft_tokens = self.drafter.draft_tokens if self.drafter else 0
         self.layout = Layout(
-            states=fused.states,
+            states=fused.states_for(draft_tokens + 1),
             drafter_states=tuple(self.drafter.states) if self.drafter else (),
-            draft_tokens=self.drafter.draft_tokens if self.drafter else 0,
+            draft_tokens=draft_tokens,
             angles=fused.angles,
             dtype=table.dtype,
             cache_dtype=FP8 if job.fp8_cache else table.dtype,
@@ -81,7 +82,7 @@ class Described:
 
     @cached_property
     def _parts(self) -> Parts:
-        return Parts(self.layout.dtype, self._fused.called_layers, self.buffers.handing_out())
+        return Parts(self.layout.dtype, self._fused.called_layers, self.buffers.handing_out(), self._fused.rotations)
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -95,7 +96,7 @@ class Described:
     def calls_modules(self) -> bool:
         return self._all_parts().calls_modules
 
-    def prepare_adapters(self) -> None:
+    def prepare(self) -> None:
         for preparation in self._all_parts().preparations:
             preparation()
 
@@ -148,6 +149,8 @@ def _workspace(
     """Takes the kept one if it serves, and returns the pages that this call may use. They depend on no earlier call."""
     layout = model.layout
     page_bytes = layout.page_bytes()
+    if RECURRENT in page_bytes:
+        set_stops(seats, limits)
     wanted = wanted_pages(seats, list(page_bytes), limits)
     old = kept.workspace[0] if kept.workspace and kept.workspace[1] == drafter_print else None
     if old is not None and old.layout != layout:
@@ -175,6 +178,8 @@ def _workspace(
     del old
     growth = 2 if job.reuses_cache else 1  # for the turns to come
     roomy = {window: max(_LEAST_PAGES, bucket(growth * count, 1)) for window, count in pages.items()}
+    if RECURRENT in pages:
+        roomy[RECURRENT] = bucket(pages[RECURRENT] + growth - 1, 1)
     if nbytes_of(roomy, page_bytes) <= budget:
         needed = needed._replace(pages=roomy)
     if job.reuses_cache:
@@ -185,10 +190,20 @@ def _workspace(
     return space, pages
 
 
+def _check_fp8_cache(layout: Layout) -> None:
+    if any(isinstance(state, LatentShape) for state in layout.states):
+        raise ValueError("cache_dtype: must be None for a model with latent attention, got 'fp8'")
+    width = max(state.width for state in layout.states if isinstance(state, KeyShape))
+    if width > MAX_HEAD_WIDTH:
+        raise ValueError(f"cache_dtype: 'fp8' takes heads of up to {MAX_HEAD_WIDTH} columns, got a model with {width}")
+    if layout.device.type == "cuda":
+        target_of(layout.device.index).require_fp8("cache_dtype")
+
+
 def run_fused(job: Job, fused: Fused, kept: ModelCache, prints: list[Fingerprint]) -> Outcome:
     model = Described(job, fused)
-    if job.fp8_cache and model.layout.device.type == "cuda":
-        target_of(model.layout.device.index).require_fp8("cache_dtype")
+    if job.fp8_cache:
+        _check_fp8_cache(model.layout)
     _give_long_prompts_their_angles(job, model.rotation)
     drafter_print = prints[1].value if job.drafter is not None else None
     windows = list(model.layout.page_bytes())

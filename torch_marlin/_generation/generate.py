@@ -268,7 +268,7 @@ def _add_images(job: Job, fused: Fused | str, prompts: Prompts, samples: int) ->
         if isinstance(fused, str):
             raise Unfit(fused)
         embedded = embed_prompts(
-            job.model, Rotation(job.model, fused.angles), prompts.given, prompts.mask, prompts.others
+            job.model, Rotation(job.model, fused.rotations), prompts.given, prompts.mask, prompts.others
         )
     except Unfit as reason:
         raise ValueError(

@@ -173,7 +173,7 @@ def hand_over(
                 return None
             if has_images:
                 given = images if positions is None else images | {"position_ids": positions}
-                embedded = embed_prompts(model, Rotation(model, fused.angles), ids, mask, given)
+                embedded = embed_prompts(model, Rotation(model, fused.rotations), ids, mask, given)
                 for request, inputs in zip(requests, embedded, strict=True):
                     request.inputs = inputs
             run_fused(job, fused, kept, prints)

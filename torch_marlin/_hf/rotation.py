@@ -1,10 +1,14 @@
 """RoPE's angles, from the model's own rotary module."""
 
 import copy
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+
+Rotations = Mapping[str | None, int]  # the number of angles for each kind of layer, or under None for all
 
 
 def _rope_settings(config: Any) -> list[dict[str, Any]]:
@@ -36,15 +40,35 @@ def position_limit(config: Any) -> int | None:
     return int(limit)
 
 
-def angles_at(rotary: Any, positions: Tensor, count: int | None = None) -> Tensor:
-    """Float32 [cosines and sines, tokens, angles], for positions [tokens] or [axes, tokens].
+def rotary_of(model: Any) -> Any:
+    return model.get_decoder()._modules.get("rotary_emb")
 
-    count: the first so many angles, since most models give each twice.
-    """
+
+def _all_angles(rotary: Any, positions: Tensor, kind: str | None) -> Tensor:
     if positions.dim() == 1 and hasattr(rotary, "mrope_section"):  # transformers 5.17 needs all three axes
         positions = positions.expand(3, -1)
-    cos, sin = rotary(positions.new_empty(0, dtype=torch.float32), positions[..., None, :])
-    return torch.stack((cos[0, :, :count], sin[0, :, :count]))
+    given = rotary(positions.new_empty(0, dtype=torch.float32), positions[..., None, :], *([kind] if kind else []))
+    cos, sin = (given.real, given.imag) if isinstance(given, Tensor) else given
+    return torch.stack((cos[0], sin[0]))
+
+
+def rotations_of(model: Any, positions: Tensor) -> Rotations:
+    """Most models give each angle twice, which shows at these positions."""
+    rotary = rotary_of(model)
+    if rotary is None:
+        return {}
+    kinds: list[str | None] = [None]
+    if "layer_type" in inspect.signature(rotary.forward).parameters:
+        config = model.config.get_text_config()
+        kinds = [kind for kind in dict.fromkeys(config.layer_types) if config.rope_parameters.get(kind)]
+    cosines = {kind: _all_angles(rotary, positions, kind)[0] for kind in kinds}
+    return {kind: cos.shape[1] // (1 + torch.equal(*cos.tensor_split(2, 1))) for kind, cos in cosines.items()}
+
+
+def angles_at(rotary: Any, positions: Tensor, rotations: Rotations) -> Tensor:
+    """Float32 [cosines and sines, tokens, angles of all kinds], for positions [tokens] or [axes, tokens]."""
+    parts = [_all_angles(rotary, positions, kind)[..., :count] for kind, count in rotations.items()]
+    return torch.cat(parts, 2) if parts else positions.new_empty(2, positions.shape[-1], 0, dtype=torch.float32)
 
 
 class Rotation:
@@ -53,10 +77,10 @@ class Rotation:
     For a new token that follows from its position. A prompt past their fixed length has angles of its own.
     """
 
-    def __init__(self, model: Any, angles: int) -> None:
+    def __init__(self, model: Any, rotations: Rotations) -> None:
         config = model.config.get_text_config()
-        self._rotary = model.get_decoder().rotary_emb
-        self._angles = angles
+        self._rotary = rotary_of(model)
+        self._rotations = rotations
         self._device = model.get_input_embeddings().weight.device
         self._is_dynamic = has_dynamic_rope(config)
         self.fixed_length = fixed_rope_length(config)
@@ -70,13 +94,13 @@ class Rotation:
         return rotary
 
     def _between(self, rotary: Any, start: int, end: int) -> Tensor:
-        return angles_at(rotary, torch.arange(start, end, device=self._device), self._angles)
+        return angles_at(rotary, torch.arange(start, end, device=self._device), self._rotations)
 
     def of_prompt(self, length: int) -> Tensor:
         return self._between(self._as_new(), 0, length)
 
     def at(self, positions: Tensor) -> Tensor:
-        return angles_at(self._as_new(), positions, self._angles)
+        return angles_at(self._as_new(), positions, self._rotations)
 
     def fill(self, table: Tensor, longest: int) -> None:
         """longest: the length of the longest request, past which a row may be left as it is."""

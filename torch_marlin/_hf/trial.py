@@ -6,23 +6,24 @@ any clamp. Ours go through a cache: a prompt, a step whose drafts are wrong, and
 """
 
 import copy
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._decoder.blocks import Attention, Mixer
-from .._decoder.cache import KeyShape, PagedCache
-from .._decoder.passes import Chunks, Pass, Steps
-from ..meta.attention import kernels_take
+from .._decoder.blocks import Mixer
+from .._decoder.cache import RECURRENT, PagedCache, SlotShape, StateShape
+from .._decoder.decoder import Decoder
+from .._decoder.passes import Chunks, Pass, Steps, runs_of
 from ..meta.checks import FLOAT_DTYPES, HALF_DTYPES
 from ..nn import Experts
 from .experts import is_experts
 from .families import describe
 from .families.parts import Parts, Unfit, require
 from .own_code.passes import needs_growing_cache
-from .rotation import angles_at
+from .rotation import Rotations, angles_at, position_limit, rotary_of, rotations_of
 from .routers import ROUTER_NAMES
 from .skeleton import Skeletons, noise, trial_conditions, wrong_rows
 from .vocabulary import table_like
@@ -39,10 +40,21 @@ _MAX_STAND_IN_COLUMNS = 1 << 16
 class Fused:
     """What a trial has found out. It holds nothing of the model."""
 
-    states: tuple[KeyShape, ...]
-    angles: int  # of RoPE
+    states: tuple[StateShape, ...]
+    rotations: Rotations
     called_layers: frozenset[int]  # whose feed-forward module our blocks do not match
     widest: int  # of the activations
+
+    @property
+    def angles(self) -> int:
+        return sum(self.rotations.values())
+
+    def states_for(self, step_tokens: int) -> tuple[StateShape, ...]:
+        return _for_steps(self.states, step_tokens)
+
+
+def _for_steps(states: Any, step_tokens: int) -> tuple[StateShape, ...]:
+    return tuple(replace(each, step_tokens=step_tokens) if isinstance(each, SlotShape) else each for each in states)
 
 
 class _Columns(torch.nn.Module):
@@ -81,6 +93,7 @@ def _light_copy(model: Any, gain: float) -> Any:
     configs: dict[int, Any] = {}
     table = model.get_input_embeddings()
     routers = {module for name, module in model.named_modules() if name.rpartition(".")[2] in ROUTER_NAMES}
+    routers_products = {router.proj for router in routers if type(getattr(router, "proj", None)) is torch.nn.Linear}
 
     def stand_in(module: Any, salt: int) -> torch.nn.Module | None:
         if module is table:
@@ -90,12 +103,16 @@ def _light_copy(model: Any, gain: float) -> Any:
             return _Experts(gain**2)
         if module in routers and base is not module:
             return skeletons.of(base)
+        if module in routers_products:
+            return None
         is_linear = hasattr(module, "in_features") and hasattr(module, "out_features")
         return _Columns(module.in_features, module.out_features, salt, gain) if is_linear else None
 
     def setting(name: str, value: Any) -> Any:
         if name == "sliding_window" and value:
             return _WINDOW
+        if name == "time_step_limit":  # transformers 5.17 gives Nemotron one, for prompts only, that its config lacks
+            return 0.0, math.inf
         if not hasattr(type(value), "model_type"):
             return value
         if id(value) not in configs:
@@ -110,60 +127,79 @@ def _light_copy(model: Any, gain: float) -> Any:
     for name, module in light.named_modules():
         if name.endswith(("q_norm", "k_norm")) and module._buffers.get("weight") is not None:
             module.weight = gain * module.weight  # or these would keep the scores small
+        if "A_log" in module._buffers:
+            module.A_log = module.A_log - 2 - math.log(gain)  # or the state would be forgotten at once
+        if "conv1d" in module._modules:
+            for part in module.modules():
+                if isinstance(part, _Columns):
+                    part.gains /= math.sqrt(gain)  # five such values meet in a product, which is then squared
     return light
 
 
 def _through_cache(mixer: Mixer, x: Tensor, angles: Tensor, cache: PagedCache, takes_steps: bool) -> Tensor:
     tables = {mixer.state.window: torch.zeros(1, 1, dtype=torch.int32)}
 
+    def run(start: int, tokens: Tensor, steps: Steps | None, chunks: Chunks | None) -> Tensor:
+        own_angles = angles[:, start : start + len(tokens)]
+        return mixer.run(tokens, tokens, Pass(cache, tables, own_angles, steps, chunks, runs_of(tables, steps, chunks)))
+
     def step(tokens: Tensor, start: int) -> Tensor:
-        steps = Steps(torch.tensor([start]), len(tokens))
-        return mixer.run(tokens, tokens, Pass(cache, tables, angles[:, start : start + len(tokens)], steps))
+        return run(start, tokens, Steps(torch.tensor([start]), len(tokens)), None)
 
     end = _PROMPT_TOKENS if takes_steps else _TOKENS
-    chunks = Chunks(torch.zeros(end, dtype=torch.int64), torch.arange(end))
-    prompt = mixer.run(x[:end], x[:end], Pass(cache, tables, angles[:, :end], chunks=chunks))
+    chunks = Chunks(torch.zeros(end, dtype=torch.int64), torch.arange(end), bounds=torch.tensor([[0], [0], [end]]))
+    prompt = run(0, x[:end], None, chunks)
     if not takes_steps:
         return prompt
     with_wrong_drafts = step(x[[end, 0, 1]], end)
     return torch.cat((prompt, with_wrong_drafts[:1], step(x[end + 1 : end + 2], end + 1), step(x[end + 2 :], end + 2)))
 
 
-def _try(model: Any, gain: float, called_layers: set[int]) -> int:
-    """Adds to the `called_layers`. Returns the number of RoPE's angles."""
+def _described(light: Any, called_layers: set[int], rotations: Rotations) -> Decoder:
+    parts = Parts(torch.float32, called_layers, rotations=rotations)
+    decoder = describe(light, parts)
+    for preparation in parts.preparations:
+        preparation()
+    return decoder
+
+
+def _try(model: Any, gain: float, called_layers: set[int]) -> Rotations:
+    """Adds to the `called_layers`."""
     light = _light_copy(model, gain)
     modules = light.get_decoder().layers
     ids = torch.arange(_TOKENS)[None]
-    last = min(getattr(light.config.get_text_config(), "max_position_embeddings", _TOKENS), _LAST_POSITION)
+    last = min(position_limit(model.config.get_text_config()) or _TOKENS, _LAST_POSITION)
     positions = ids + max(0, last - _TOKENS)
     passes: list[tuple[Tensor, Tensor]] = []
     for module in modules:
         module.register_forward_hook(lambda _, inputs, output: passes.append((inputs[0][0], output[0])))
     logits = light(input_ids=ids, position_ids=positions, attention_mask=torch.ones_like(ids), use_cache=False).logits
 
-    angles = angles_at(light.get_decoder().rotary_emb, positions[0])
-    if torch.equal(*angles[0].tensor_split(2, 1)):
-        angles = angles.chunk(2, 2)[0].contiguous()
-    decoder = describe(light, Parts(torch.float32, called_layers))
+    rotations = rotations_of(light, positions[0])
+    angles = angles_at(rotary_of(light), positions[0], rotations)
+    decoder = _described(light, called_layers, rotations)
     values = "" if gain == 1 else "large "
     require(len(passes) == len(modules), "it does not run each layer once")
     require(not wrong_rows(decoder.embed(ids[0]), passes[0][0]), "it changes its embeddings")
     require(not wrong_rows(decoder.logits(passes[-1][1]), logits[0]), f"it changes its {values}logits")
-    cache = PagedCache(decoder.states, {state.window: 1 for state in decoder.states}, torch.float32, ids.device)
+    states = _for_steps(decoder.states, _TOKENS - _PROMPT_TOKENS)
+    cache = PagedCache(states, {state.window: 1 for state in states}, torch.float32, ids.device)
     stepped: set[Any] = set()
     for index, (layer, (x, want)) in enumerate(zip(decoder.layers, passes, strict=True)):
         require(index == 0 or torch.equal(x, passes[index - 1][1]), "it changes the residual stream between layers")
-        kind = (type(layer.mixer), layer.mixer.state)
-        mixed = _through_cache(layer.mixer, x, angles, cache, takes_steps=kind not in stepped)
-        stepped.add(kind)
+        mixed = x
+        if layer.mixer is not None:
+            kind = (type(layer.mixer), layer.mixer.state)
+            mixed = _through_cache(layer.mixer, x, angles, cache, takes_steps=kind not in stepped)
+            stepped.add(kind)
         tokens = Pass(cache, {}, angles)
         # One token's choice of experts, or of a key, may be a near-tie.
-        if wrong_rows(layer.feed_forward.run(mixed, mixed, tokens) - x, want - x) > 1:
+        if wrong_rows(layer.finish(mixed, tokens) - x, want - x) > 1:
             called_layers.add(index)
-            called = describe(light, Parts(torch.float32, called_layers)).layers[index].feed_forward
-            is_right = wrong_rows(called.run(mixed, mixed, tokens) - x, want - x) <= 1
+            called = _described(light, called_layers, rotations).layers[index]
+            is_right = wrong_rows(called.finish(mixed, tokens) - x, want - x) <= 1
             require(is_right, f"layer {index} computes something else than ours" + " on large values" * (gain != 1))
-    return angles.shape[2]
+    return rotations
 
 
 def try_fusing(model: Any, on_cuda: bool) -> Fused | str:
@@ -174,18 +210,20 @@ def try_fusing(model: Any, on_cuda: bool) -> Fused | str:
     called_layers: set[int] = set()
     try:
         require(table.dtype in (HALF_DTYPES if on_cuda else FLOAT_DTYPES), f"its dtype is {table.dtype}")
-        decoder = describe(model, Parts(table.dtype))
+        states = describe(model, Parts(table.dtype)).states
+        require(any(state.window != RECURRENT for state in states), "it has no attention")
         with trial_conditions():
-            angles = _try(model, 1.0, called_layers)
+            rotations = _try(model, 1.0, called_layers)
             _try(model, _LARGE, called_layers)
-        attentions = [layer.mixer for layer in decoder.layers if isinstance(layer.mixer, Attention)]
+        mixers = describe(model, Parts(table.dtype, rotations=rotations)).mixers
+        widest = max(table.shape[1], *(mixer.widest for mixer in mixers))
+        fused = Fused(tuple(states), rotations, frozenset(called_layers), widest)
         if on_cuda:
             require(table.shape[1] % 8 == 0, "its hidden size is no multiple of 8")
-            for width in {attention.width for attention in attentions}:
-                require(kernels_take(width, 2 * angles), f"its heads are {width} wide, {2 * angles} rotated")
+            for obstacle in (mixer.cuda_obstacle(fused.angles) for mixer in mixers):
+                require(obstacle is None, str(obstacle))
     except Unfit as unfit:
         return str(unfit)
     except Exception as error:  # it is other code than we know, and may fail in any way
         return f"its layers are of another kind ({type(error).__name__}: {error})"
-    widest = max(table.shape[1], *(attention.query_heads * attention.width for attention in attentions))
-    return Fused(tuple(decoder.states), angles, frozenset(called_layers), widest)
+    return fused

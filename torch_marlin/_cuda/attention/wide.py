@@ -119,5 +119,7 @@ def attend_wide(
     shape = WideShape(out.dtype, width, value_width, page_tokens, is_latent)
     kernel = AttendWide.of(target, shape, block_tokens * block_heads)
     chain = Chain(out.get_device())
-    chain.launch(kernel, params, (blocks, key_heads, splits), (_TEAM_THREADS * kernel.row_tiles, 1, 1), kernel.shared_bytes)
+    chain.launch(
+        kernel, params, (blocks, key_heads, splits), (_TEAM_THREADS * kernel.row_tiles, 1, 1), kernel.shared_bytes
+    )
     merge_splits(chain, out, params.results)

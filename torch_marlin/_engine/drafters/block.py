@@ -13,7 +13,7 @@ from ... import ops
 from ..._decoder.blocks import Attention, Block, Build
 from ..._decoder.cache import KeyShape
 from ..._decoder.passes import Chunks, Pass, Steps
-from ..._decoder.products import Norm, Projection, module_kernels, product_kernels, project
+from ..._decoder.products import Norm, Projection, module_kernels, project, projection_kernels
 from ..._runtime.spec import Spec
 from ...nn import CandidateSelector, MarkovHead
 from . import Draft, DrafterCache, DraftSampling
@@ -105,6 +105,6 @@ class BlockDrafter:
             self.head,
             *(each for attention in self.attentions for each in attention.qkv[1:]),
         ):
-            specs += product_kernels([projection], None, build.dtype, build.target)
+            specs += projection_kernels([projection], None, build.dtype, build.target)
         heads = (head for head in (self.selector, self.markov_head) if head is not None)
         return specs + [spec for head in heads for spec in module_kernels(head, build.dtype, build.target)]

@@ -5,11 +5,26 @@ from itertools import islice
 from typing import Any
 
 from ..._decoder.decoder import Decoder, Layer
-from . import granite_shared, usual
+from . import gemma, granite, others, usual
 from .parts import Parts, require
 
 # By the text config's `model_type`. Any other is tried as the usual kind.
-FAMILIES: dict[str, Callable[[Any, Parts], Layer]] = {"granitemoeshared": granite_shared.layer}
+FAMILIES: dict[str, Callable[[Any, Parts], Layer]] = {
+    "afmoe": others.afmoe,
+    "ernie4_5_moe": others.ernie,
+    "exaone_moe": others.exaone,
+    "flex_olmo": others.flex_olmo,
+    "gemma4_text": gemma.layer,
+    "granitemoe_swa": granite.layer,
+    "granitemoehybrid": granite.layer,
+    "granitemoeshared": granite.layer,
+    "kolibri1": others.kolibri,
+    "laguna": others.laguna,
+    "lara_mini": others.lara,
+    "lfm2_moe": others.lfm2,
+    "nemotron_h": others.nemotron,
+}
+_LAST_NORM_NAMES = ("norm", "norm_f", "embedding_norm")
 
 
 class _LazyLayers(Sequence[Layer]):
@@ -34,8 +49,7 @@ def _layers(modules: Any, config: Any, parts: Parts) -> Iterator[Layer]:
     everywhere = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
     kinds = getattr(config, "layer_types", None) or [everywhere] * len(modules)
     for index, (module, kind) in enumerate(zip(modules, kinds, strict=True)):
-        require(kind in ("full_attention", "sliding_attention"), f"it has {kind} layers")
-        parts.begin_layer(index, config.sliding_window if kind == "sliding_attention" else None)
+        parts.begin_layer(index, kind, config)
         yield describe_layer(module, parts)
 
 
@@ -46,13 +60,15 @@ def describe(model: Any, parts: Parts, lazily: bool = False) -> Decoder:
     """
     config = model.config.get_text_config()
     decoder = model.get_decoder()
-    require({"layers", "norm", "rotary_emb"} <= set(decoder._modules), "it is no decoder with RoPE")
+    norm = next((name for name in _LAST_NORM_NAMES if name in decoder._modules), "")
+    require({"layers", norm} <= decoder._modules.keys(), f"its decoder has the parts {', '.join(decoder._modules)}")
     layers = _layers(decoder.layers, config, parts)
     return Decoder(
         embedding=parts.embedding(model.get_input_embeddings()),
         head=parts.projection(model.get_output_embeddings()),
         layers=_LazyLayers(layers, len(decoder.layers)) if lazily else list(layers),
-        norm=parts.norm(decoder.norm),
+        norm=parts.norm(decoder._modules[norm]),
         embedding_scale=getattr(decoder, "embedding_multiplier", 1),
         logits_divisor=getattr(config, "logits_scaling", 1),
+        logits_cap=getattr(config, "final_logit_softcapping", None),
     )

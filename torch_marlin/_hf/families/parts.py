@@ -6,19 +6,33 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
-from ..._decoder.blocks import Attention, Block, GatedMlp, ModuleCall, Moe, SharedExpert
+from ..._decoder.blocks import Attention, Block, GatedMlp, ModuleCall, Moe, OutputGate, SharedExpert
 from ..._decoder.cache import Window
-from ..._decoder.passes import Heads
+from ..._decoder.passes import Angles, Heads
 from ..._decoder.products import Norm, Product, Projection
+from ..._decoder.wiring import Parallel
 from ..._peft import inference as lora
 from ...nn import Experts, Linear
 from ...nn._low_rank import takes_low_rank
-from ..fusing import PROJECTIONS
+from ..rotation import Rotations
 from ..routers import ROUTER_NAMES, op_takes, rule_of
+from ..skeleton import Skeletons, trial_conditions
 
 NewTensor = Callable[[Sequence[int], torch.dtype, torch.device], Tensor]
 _SHARED_EXPERTS = ("shared_experts", "shared_expert")
+# The names that an attention layer's parts have.
+_ATTENTION_NAMES = {
+    "q": ("q_proj", "q_gate_proj"),
+    "k": ("k_proj",),
+    "v": ("v_proj",),
+    "out": ("o_proj", "out_proj"),
+    "q_norm": ("q_norm", "q_layernorm"),
+    "k_norm": ("k_norm", "k_layernorm"),
+    "v_norm": ("v_norm",),
+    "gate": ("gate_proj", "g_proj"),
+}
 _GATED = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -31,13 +45,36 @@ def require(holds: Any, reason: str) -> None:
         raise Unfit(reason)
 
 
+def children_of(module: Any) -> dict[str, Any]:
+    """Those that do something."""
+    children = module._modules.items()
+    return {name: child for name, child in children if child is not None and type(child) is not torch.nn.Identity}
+
+
 def require_children(module: Any, names: Collection[str], subject: str) -> None:
-    if module._modules.keys() != names:
+    if module._modules.keys() != names and children_of(module).keys() != names:
         raise Unfit(f"{subject} the parts {', '.join(module._modules)}")
 
 
+def eps_of(norm: Any) -> float:
+    return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
+
+
 def norm_of(module: Any) -> Norm:
-    return Norm(module.weight, module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps)
+    return Norm(module.weight, eps_of(module))
+
+
+_adds_one: dict[Any, bool] = {}
+
+
+def adds_one(norm: Any) -> bool:
+    """Whether it multiplies by 1 + weight."""
+    if (kind := type(norm).forward) not in _adds_one:
+        with trial_conditions():
+            copy = Skeletons().of(norm)
+            copy.weight = torch.zeros_like(copy.weight)
+            _adds_one[kind] = bool(copy(torch.ones(1, *copy.weight.shape, dtype=torch.float32)).any())
+    return _adds_one[kind]
 
 
 def product_of(module: Any, dtype: torch.dtype) -> Product | None:
@@ -55,22 +92,68 @@ def product_of(module: Any, dtype: torch.dtype) -> Product | None:
 
 
 class Parts:
-    """called_layers: those whose feed-forward module is called as it is. new_tensor: gives memory for adapters."""
+    """called_layers: those whose feed-forward module is called as it is.
+
+    new_tensor: gives memory for what is derived from the model's tensors before each call, such as adapters' factors.
+    rotations: in their order among a pass's angles.
+    """
 
     def __init__(
-        self, dtype: torch.dtype, called_layers: Collection[int] = (), new_tensor: NewTensor | None = None
+        self,
+        dtype: torch.dtype,
+        called_layers: Collection[int] = (),
+        new_tensor: NewTensor | None = None,
+        rotations: Rotations | None = None,
     ) -> None:
-        self._dtype = dtype
+        self.dtype = dtype
+        self.config: Any = None
         self._called_layers = called_layers
         self._new_tensor = new_tensor
+        self._rotations = rotations
         self._index = 0
-        self._window: Window = None
+        self._kind = ""
+        self._states = 0
         self.preparations: list[Callable[[], None]] = []
         self.calls_modules = False
 
-    def begin_layer(self, index: int, window: Window) -> None:
+    def begin_layer(self, index: int, kind: str, config: Any) -> None:
         self._index = index
-        self._window = window
+        self._kind = kind
+        self.config = config
+
+    def next_state(self) -> int:
+        """A mixer's index among the cache's layers."""
+        self._states += 1
+        return self._states - 1
+
+    def window(self) -> Window:
+        require(self._kind in ("full_attention", "sliding_attention"), f"it has {self._kind} layers")
+        return self.config.sliding_window if self._kind == "sliding_attention" else None
+
+    def angles(self, rotates: bool = True) -> Angles:
+        if not rotates:
+            return 0, 0
+        if not self._rotations or None in self._rotations:
+            return None
+        start = 0
+        for kind, count in self._rotations.items():
+            if kind == self._kind:
+                return start, start + count
+            start += count
+        return 0, 0
+
+    def prepared(self, shape: Sequence[int], device: torch.device, derive: Callable[[], Tensor]) -> Tensor:
+        """A tensor in the model's dtype, which `preparations` fill."""
+        if self._new_tensor is None:
+            tensor = torch.empty(shape, dtype=self.dtype, device=device)
+        else:
+            tensor = self._new_tensor(shape, self.dtype, device)
+
+        def fill() -> None:
+            tensor.copy_(derive())
+
+        self.preparations.append(fill)
+        return tensor
 
     def _called(self, module: Any) -> Any:
         self.calls_modules = True
@@ -80,67 +163,110 @@ class Parts:
         return module if type(module) is torch.nn.Embedding and module.max_norm is None else self._called(module)
 
     def norm(self, module: Any) -> Norm:
-        return norm_of(module)
+        weight = module.weight
+        if not adds_one(module):
+            return norm_of(module)
+        return Norm(self.prepared(weight.shape, weight.device, lambda: 1 + weight.float()), eps_of(module))
+
+    def _optional_norm(self, module: Any) -> Norm | None:
+        return None if module is None else self.norm(module)
+
+    def _value_norm(self, module: Any, width: int, device: torch.device) -> Norm:
+        if getattr(module, "weight", None) is not None:
+            return self.norm(module)
+        return Norm(self.prepared((width,), device, partial(torch.ones, width, device=device)), eps_of(module))
 
     def _low_rank(self, factors: lora.Adapters) -> tuple[Tensor, Tensor] | None:
         if not factors.terms or self._new_tensor is None:
             return None
-        a, b = (self._new_tensor(shape, self._dtype, factors.device) for shape in factors.shapes())
+        a, b = (self._new_tensor(shape, self.dtype, factors.device) for shape in factors.shapes())
         self.preparations.append(partial(factors.write, a, b))
         return a, b
 
     def projection(self, module: Any) -> Projection:
-        if (product := product_of(module, self._dtype)) is not None:
+        if (product := product_of(module, self.dtype)) is not None:
             return product
         if self._new_tensor is not None and (adapted := lora.of_linear(module)) is not None:
             base, adapters = adapted
-            if (product := product_of(base, self._dtype)) is not None:
+            if (product := product_of(base, self.dtype)) is not None:
                 product.low_rank = self._low_rank(adapters)
                 return product
         return self._called(module)
 
-    def attention(self, module: Any, norm: Any, scale: float = 1.0) -> Attention:
-        """Plain q, k, v and o, perhaps with RMS norms of the heads and with sinks."""
-        children = module._modules
-        require_children(module, {*PROJECTIONS, "o_proj", *children.keys() & {"q_norm", "k_norm"}}, "its attention has")
-        found = (children.get(name) for name in ("q_norm", "k_norm"))
-        norms = [None if each is None or isinstance(each, torch.nn.Identity) else norm_of(each) for each in found]
+    def attention(
+        self,
+        module: Any,
+        norm: Any,
+        scale: float = 1.0,
+        *,
+        rotates: bool = True,
+        interleaved: bool = False,
+        gate_activation: Callable[[Tensor], Tensor] = torch.sigmoid,
+    ) -> Attention:
+        """q, k, v and o, perhaps with RMS norms of the heads, with sinks, and with a gate on the result."""
+        window = self.window()
+        children = children_of(module)
+        found = {
+            part: children.pop(name) for part, names in _ATTENTION_NAMES.items() for name in names if name in children
+        }
+        require(
+            not children and {"q", "k", "out"} <= found.keys(),
+            f"its attention has the parts {', '.join(module._modules)}",
+        )
+        norms = [self._optional_norm(found.get(part)) for part in ("q_norm", "k_norm")]
         epsilons = {each.eps for each in norms if each is not None}
         require(len(epsilons) <= 1, "its q and k norms differ")
         q_norm, k_norm = (None if each is None else each.weight for each in norms)
         sinks = module._parameters.get("sinks", module._buffers.get("sinks"))
-        q, k, v = (self.projection(children[name]) for name in PROJECTIONS)
-        return Attention(
-            index=self._index,
-            norm=norm_of(norm),
-            qkv=(q, k, v),
-            out=self.projection(children["o_proj"]),
-            query_heads=children["q_proj"].out_features // module.head_dim,
-            key_heads=children["k_proj"].out_features // module.head_dim,
-            width=module.head_dim,
-            heads=Heads(q_norm, k_norm, max(epsilons, default=0.0), sinks, self._window, module.scaling),
-            scale=scale,
+        width = module.head_dim
+        require(
+            found.get("v", found["k"]).out_features == found["k"].out_features, "its values and keys differ in width"
         )
+        attention = Attention(
+            index=self.next_state(),
+            norm=self._optional_norm(norm),
+            qkv=tuple(self.projection(found[part]) for part in "qkv" if part in found),
+            out=self.projection(found["out"]),
+            query_heads=found["out"].in_features // width,
+            key_heads=found["k"].out_features // width,
+            width=width,
+            heads=Heads(q_norm, k_norm, max(epsilons, default=0.0), sinks, window, module.scaling),
+            scale=scale,
+            angles=self.angles(rotates),
+            interleaved=interleaved,
+        )
+        if "gate" in found:
+            attention.gate = OutputGate(self.projection(found["gate"]), gate_activation)
+        elif found["q"].out_features == 2 * found["out"].in_features:
+            attention.gate = OutputGate(None)
+        if "v_norm" in found:
+            attention.value_norm = self._value_norm(found["v_norm"], width, norm.weight.device)
+        return attention
+
+    def gated_mlp(
+        self, module: Any, norm: Any, scale: float = 1.0, activation: Callable[[Tensor], Tensor] = silu
+    ) -> GatedMlp:
+        gate, up, down = (self.projection(module._modules[name]) for name in _GATED)
+        return GatedMlp(self._optional_norm(norm), gate, up, down, scale, activation)
 
     def feed_forward(self, module: Any, norm: Any, scale: float = 1.0, shared: Any = None) -> Block:
         """A router with its experts, or a gated MLP with SiLU, or else a call. shared: an expert outside the module."""
         if self._index not in self._called_layers:
-            if (moe := self._moe(module, norm_of(norm), scale, shared)) is not None:
+            if (moe := self._moe(module, norm, scale, shared)) is not None:
                 return moe
             if shared is None and module._modules.keys() - {"act_fn"} == set(_GATED):
-                gate, up, down = (self.projection(module._modules[name]) for name in _GATED)
-                return GatedMlp(norm_of(norm), gate, up, down, scale)
-        require(shared is None, "its router is of another kind than ours")
-        return ModuleCall(norm_of(norm), self._called(module), scale)
+                return self.gated_mlp(module, norm, scale)
+        call = ModuleCall(self._optional_norm(norm), self._called(module), scale)
+        return call if shared is None else Parallel(call, ModuleCall(call.norm, shared, scale))
 
-    def _moe(self, module: Any, norm: Norm, scale: float, outside: Any) -> Moe | None:
-        children = module._modules
+    def _moe(self, module: Any, norm: Any, scale: float, outside: Any) -> Moe | None:
+        children = children_of(module)
         name = next((name for name in ROUTER_NAMES if name in children), None)
         known = {name, "experts", "shared_expert_gate", *_SHARED_EXPERTS}
         if name is None or "experts" not in children or not children.keys() <= known:
             return None
         router = children[name]
-        if (rule := rule_of(router)) is None or not op_takes(router, self._dtype):
+        if (rule := rule_of(router)) is None or not op_takes(router, self.dtype):
             return None
         inside = (children.get(name) for name in _SHARED_EXPERTS)
         shared = [
@@ -148,7 +274,11 @@ class Parts:
         ]
         if outside is not None:
             shared.append(SharedExpert(self._called(outside)))
-        moe = Moe(norm, rule.of(router), children["experts"], shared=tuple(shared), scale=scale)
+        moe = Moe(self._optional_norm(norm), rule.of(router), children["experts"], shared=tuple(shared), scale=scale)
+        return self.with_adapters(moe)
+
+    def with_adapters(self, moe: Moe) -> Moe:
+        """Takes its experts out of PEFT's wrappers."""
         if self._new_tensor is not None and (adapted := lora.of_experts(moe.experts)) is not None:
             base, gate_up, down = adapted
             if not gate_up.terms and not down.terms:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._decoder.cache import PAGE_TOKENS
+from ..._decoder.cache import PAGE_TOKENS, page_bytes
 from ..._decoder.sizes import bucket
 from ..._engine.batch import BatchKind
 from ..._engine.drafters import Proposer
@@ -48,8 +48,8 @@ class CacheCost(NamedTuple):
         return CacheCost(sizes[0] - _PROBED_TOKENS * for_each_token, for_each_token)
 
     def with_drafter(self, drafter: Proposer, model: Any) -> "CacheCost":
-        page_bytes = sum(state.page_bytes(model.dtype) for state in drafter.states)
-        return CacheCost(self.fixed, self.for_each_token + page_bytes // PAGE_TOKENS)
+        nbytes = sum(page_bytes(state, model.dtype) for state in drafter.states)
+        return CacheCost(self.fixed, self.for_each_token + nbytes // PAGE_TOKENS)
 
 
 def _positions(longest_prompt: int, most_new_tokens: int, draft_tokens: int) -> int:

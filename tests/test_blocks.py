@@ -1,0 +1,158 @@
+"""Generation with recurrent layers, latent attention, wide heads and other wiring."""
+
+import pytest
+import torch
+from emulator import IS_AVAILABLE, emulated
+from families import tiny_family
+from generating import Oracle, assert_follows_the_model, ours, ours_with_stats, theirs, with_lora
+from models import drafter_config
+from test_scheduler import least_memory, load
+
+import torch_marlin as tm
+from torch_marlin._decoder import passes
+
+HYBRIDS = ["qwen3_5_moe_text", "qwen3_next", "nemotron_h", "granitemoehybrid", "kimi_linear", "lfm2_moe"]
+OTHERS = ["gemma4_text", "glm4_moe_lite", "deepseek_v2"]
+WIRED = ["afmoe", "ernie4_5_moe", "flex_olmo", "laguna", "step3p7"]
+# Heads as wide as the published models have.
+WIDE = {
+    "qwen3_5_moe_text": {"head_dim": 256, "num_key_value_heads": 2},
+    "qwen3_next": {"head_dim": 64},
+    "gemma4_text": {"head_dim": 256, "global_head_dim": 512, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "glm4_moe_lite": {"qk_nope_head_dim": 48, "v_head_dim": 64},
+}
+EVERY_EXPERT = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k")
+
+
+def floats(family, **overrides):
+    model = tiny_family(family, max_position_embeddings=8192, **overrides)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data.uniform_(-5, 0)  # so that the state holds on to early tokens
+        elif "norm" in name or name.endswith("scale"):
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.generation_config.eos_token_id = None
+    return model
+
+
+def in_16_bits(family, device, linears=False):
+    """Each token takes every expert, so that no near-tie sets two ways of computing apart."""
+    config = tiny_family(family).config.get_text_config()
+    every_expert = {name: 4 for name in EVERY_EXPERT if name in type(config).__dataclass_fields__}
+    model = floats(family, initializer_range=0.04, **WIDE.get(family, {}), **every_expert)
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data.bfloat16()
+        if family == "gemma4_text" and "q_norm" in name:
+            parameter.data *= 0.05  # its scores have no scale of their own
+    return tm.quantize_model(model, "int4", 32, linears=linears, progress=False).to(device)
+
+
+@pytest.mark.parametrize("family", HYBRIDS + OTHERS)
+def test_any_limits_and_drafts_give_transformers_tokens(family, monkeypatch):
+    model = floats(family)
+    prompts, counts = load(7)
+    want = [theirs(model, [prompt], count)[0] for prompt, count in zip(prompts, counts, strict=True)]
+    oracle = Oracle(drafter_config("dflash", hidden_size=128, target_layer_ids=[0]), want, every=3)
+    monkeypatch.setattr("torch_marlin._generation.fused._MIXED_TOKENS", 24)
+    for drafter in (None, oracle):
+        least = least_memory(model, prompts, counts, drafter)
+        for limits in ({}, {"max_concurrent": 3}, {"cache_memory": least}, {"cache_memory": 2.5 * least}):
+            got, stats = ours_with_stats(model, prompts, counts, drafter, **limits)
+            assert got == want and stats.path == "fused"
+    assert stats.acceptance_length > 1.5
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "nemotron_h"])
+def test_requests_share_the_state_after_a_common_start(family):
+    model = floats(family)
+    system, first, second = torch.randint(1, 128, (3, 70)).tolist()
+    prompts = [system + first] * 3 + [system + second] * 2
+    got, stats = ours_with_stats(model, prompts, 5)
+    assert got == theirs(model, prompts, 5) and stats.reused_tokens == 3 * 128 + 64
+
+
+@pytest.mark.parametrize("speculative", [False, True])
+def test_a_conversation_goes_on_from_its_state(speculative):
+    model = floats("qwen3_5_moe_text")
+    drafter = tm.Drafter(drafter_config("dflash", hidden_size=128, target_layer_ids=[0])) if speculative else None
+    text = torch.randint(1, 128, (100,)).tolist()
+    answered = ours(model, [text], 9, drafter, reuse_cache=True)[0]
+    turns = [([*answered, 5, 6], 64 if speculative else 108), ([*text[:95], 7, 8], 64), (text[:40], 0)]
+    for prompt, reused in turns:  # a chat template may write the last turn anew
+        got, stats = ours_with_stats(model, [prompt], 6, drafter, reuse_cache=True)
+        assert got == theirs(model, [prompt], 6) and stats.reused_tokens == reused
+
+
+@pytest.mark.parametrize("family", ["glm4_moe_lite", "deepseek_v2"])
+def test_long_chunks_expand_their_latents(family, monkeypatch):
+    model = floats(family, v_head_dim=16)
+    monkeypatch.setattr(passes, "is_long", lambda requests, length: length >= 20)
+    monkeypatch.setattr("torch_marlin._generation.fused._CPU_PASS_TOKENS", 90)
+    prompts = [torch.randint(1, 128, (length,)).tolist() for length in (21, 21, 3, 30, 150)]
+    assert ours(model, prompts, 4) == theirs(model, prompts, 4)
+
+
+@pytest.mark.parametrize("family", HYBRIDS + OTHERS + WIRED)
+def test_in_16_bits(device, family):
+    """On a GPU the host is a step ahead, and passes are padded to the sizes of their graphs."""
+    model = in_16_bits(family, device, linears=family in ("qwen3_5_moe_text", "glm4_moe_lite", "gemma4_text"))
+    drafter = tm.Drafter(drafter_config("dflash", hidden_size=128, target_layer_ids=[0])).to(device, torch.bfloat16)
+    prompts, counts = load(12, 300) if device == "cuda" else load(3)
+    calls = [(prompts, counts, None), (prompts, counts, drafter)]
+    if device == "cuda":
+        calls.append((torch.randint(1, 128, (2, 2100)).tolist(), 3, None))
+    for call in calls:
+        stats = assert_follows_the_model(model, *call, max_concurrent=5)
+        assert (stats.path, stats.reason, stats.cuda_graph) == ("fused", None, device == "cuda")
+
+
+@pytest.mark.skipif(not IS_AVAILABLE, reason="needs GCC 12 or later on Linux")
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", "glm4_moe_lite"])
+def test_through_the_emulated_kernels(family, monkeypatch):
+    model = in_16_bits(family, "cpu")
+    prompts = [[5, 6, 7, 8, 9, 10, 11, 12, 13, 14], [3, 4]]
+    options = {"logprobs": 64, "stop_tokens": []}
+    _, want = tm.generate(model, prompts, 1, **options)
+    monkeypatch.setattr("torch_marlin._cpu.native.MAX_ROUTES_AN_EXPERT", 0)  # which turns the CPU's replay off
+    with emulated():
+        tokens, got = tm.generate(model, prompts, 3, **options)
+    torch.testing.assert_close(got.top[:, 0], want.top[:, 0], atol=0.1, rtol=0)
+    _, last = tm.generate(
+        model, [prompt + tokens[row, -3:-1].tolist() for row, prompt in enumerate(prompts)], 1, **options
+    )
+    torch.testing.assert_close(got.top[:, 2], last.top[:, 0], atol=0.1, rtol=0)
+
+
+def test_derived_weights_follow_the_model():
+    """1 + w, and the latents' expansion under an adapter, are made anew for each call."""
+    qwen = floats("qwen3_5_moe_text")
+    glm = with_lora(floats("glm4_moe_lite"), target_modules=["kv_b_proj", "q_a_proj"], target_parameters=None)
+    for model, changing in ((qwen, "layernorm"), (glm, "lora_B")):
+        for _ in range(2):
+            assert assert_follows_the_model(model, [[5, 6, 7]], 4, tolerance=1e-4).path == "fused"
+            for name, parameter in model.named_parameters():
+                if changing in name:
+                    parameter.data.neg_()
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "reason"),
+    [
+        ("granitemoehybrid", {"time_step_limit": (0.0, 0.5)}, "its time steps are held to (0.0, 0.5)"),
+        ("qwen3_5_moe_text", {"hidden_act": "gelu"}, "layer 0 computes something else than ours"),
+        ("gemma4_text", {"hidden_size_per_layer_input": 16}, "its layers have embeddings of their own"),
+        ("mistral4", {}, "it scales its queries by their position"),
+    ],
+)
+def test_other_variants_run_their_own_code(family, overrides, reason):
+    model = floats(family, **overrides)
+    got, stats = ours_with_stats(model, [[5, 6, 7]], 4)
+    assert got == theirs(model, [[5, 6, 7]], 4) and stats.path != "fused" and reason in stats.reason
+
+
+def test_no_fp8_cache_for_latents_or_wide_heads():
+    with pytest.raises(ValueError, match="cache_dtype: must be None for a model with latent attention"):
+        ours(floats("deepseek_v2"), [[1]], 1, cache_dtype="fp8")
+    with pytest.raises(ValueError, match="cache_dtype: 'fp8' takes heads of up to 128 columns, got a model with 256"):
+        ours(floats("qwen3_5_moe_text", head_dim=256), [[1]], 1, cache_dtype="fp8")
+    assert assert_follows_the_model(floats("nemotron_h"), [[5, 6, 7]], 9, cache_dtype="fp8").path == "fused"

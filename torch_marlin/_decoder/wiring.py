@@ -1,0 +1,53 @@
+"""Blocks that are made of other blocks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .._cuda.gemm.rms_norm import RmsNorm
+from .._runtime.spec import Spec
+from .blocks import Block, Build
+from .cache import StateShape
+from .passes import Pass
+from .products import Norm
+
+
+@dataclass(slots=True)
+class Normed:
+    """A branch with a norm after it. It is a mixer if the branch is."""
+
+    branch: Any
+    norm: Norm
+
+    @property
+    def state(self) -> StateShape:
+        return self.branch.state
+
+    @property
+    def widest(self) -> int:
+        return self.branch.widest
+
+    def cuda_obstacle(self, angles: int) -> str | None:
+        return self.branch.cuda_obstacle(angles)
+
+    def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
+        y = self.norm(self.branch.run(x, None, tokens))
+        return y if residual is None else residual + y
+
+    def kernels(self, build: Build) -> list[Spec]:
+        return [*self.branch.kernels(build), RmsNorm(build.dtype)]
+
+
+@dataclass(slots=True)
+class Parallel:
+    """Two branches of the same input, added up."""
+
+    first: Block
+    second: Block
+
+    def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
+        return self.second.run(x, self.first.run(x, residual, tokens), tokens)
+
+    def kernels(self, build: Build) -> list[Spec]:
+        return [*self.first.kernels(build), *self.second.kernels(build)]

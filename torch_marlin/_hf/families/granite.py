@@ -1,0 +1,23 @@
+"""Granite with a shared expert, which lies beside the block of experts and not in it, and perhaps with Mamba-2."""
+
+from typing import Any
+
+from ..._decoder.blocks import Mixer
+from ..._decoder.decoder import Layer
+from .parts import Parts
+from .recurrent import mamba
+
+
+def layer(module: Any, parts: Parts) -> Layer:
+    scale = module.residual_multiplier
+    mixer: Mixer
+    if getattr(module, "mamba", None) is not None:
+        mixer = mamba(module.mamba, module.input_layernorm, parts, scale)
+    else:
+        thetas = getattr(parts.config, "layer_rope_theta", None)
+        rotates = thetas is None or bool(thetas[module.self_attn.layer_idx])
+        mixer = parts.attention(module.self_attn, module.input_layernorm, scale, rotates=rotates)
+    norm = module.post_attention_layernorm
+    if module.block_sparse_moe is None:
+        return Layer(mixer, parts.feed_forward(module.shared_mlp, norm, scale))
+    return Layer(mixer, parts.feed_forward(module.block_sparse_moe, norm, scale, shared=module.shared_mlp))
