@@ -15,7 +15,6 @@ FAMILIES: dict[str, Callable[[Any, Parts], Layer]] = {
     "exaone_moe": others.exaone,
     "flex_olmo": others.flex_olmo,
     "gemma4_text": gemma.layer,
-    "granitemoe_swa": granite.layer,
     "granitemoehybrid": granite.layer,
     "granitemoeshared": granite.layer,
     "kolibri1": others.kolibri,

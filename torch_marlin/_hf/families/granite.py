@@ -14,9 +14,7 @@ def layer(module: Any, parts: Parts) -> Layer:
     if getattr(module, "mamba", None) is not None:
         mixer = mamba(module.mamba, module.input_layernorm, parts, scale)
     else:
-        thetas = getattr(parts.config, "layer_rope_theta", None)
-        rotates = thetas is None or bool(thetas[module.self_attn.layer_idx])
-        mixer = parts.attention(module.self_attn, module.input_layernorm, scale, rotates=rotates)
+        mixer = parts.attention(module.self_attn, module.input_layernorm, scale)
     norm = module.post_attention_layernorm
     if module.block_sparse_moe is None:
         return Layer(mixer, parts.feed_forward(module.shared_mlp, norm, scale))
