@@ -8,6 +8,7 @@ from models import tiny_model
 import torch_marlin as tm
 from torch_marlin._engine.drafters import Draft
 from torch_marlin._engine.drafters.block import BlockDrafter
+from torch_marlin._hf.wrappers import decoder_layers
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [3], [20, 21, 22]]
 EXPERTS = 12
@@ -57,9 +58,23 @@ def ours(*args, **options):
     return ours_with_stats(*args, **options)[0]
 
 
+def on_own_code(model):
+    """Gives its layers and their attention a part that no description knows."""
+    layers = decoder_layers(model)
+    for module in (*layers, *(each for each in layers.modules() if hasattr(each, "k_proj"))):
+        module.unknown = torch.nn.Module()
+    return model
+
+
+def _tiny(family, **overrides):
+    """DeepSeek-V3 stands for the models that run their own code."""
+    model = tiny_model(family, **overrides)
+    return on_own_code(model) if family == "deepseek_v3" else model
+
+
 def target(family, device, **overrides):
     """float32, with a way through the experts that a CUDA graph can hold."""
-    model = tiny_model(family, **overrides).to(device)
+    model = _tiny(family, **overrides).to(device)
     model.set_experts_implementation("batched_mm")
     return model
 
@@ -94,7 +109,7 @@ def route_clearly(model):
 def packed(family, device, dtype=torch.bfloat16, linears=True, **overrides):
     """As users run it. A token takes 3 of 12 experts, and no near-tie sets two ways of computing apart."""
     groups = {"topk_group": 4} if family in ("glm4_moe", "deepseek_v3") else {}
-    model = tiny_model(family, **groups | {"num_key_value_heads": 2} | overrides)
+    model = _tiny(family, **groups | {"num_key_value_heads": 2} | overrides)
     for name, parameter in model.named_parameters():
         if "norm" in name or "sinks" in name:
             parameter.data.uniform_(0.5, 1.5)

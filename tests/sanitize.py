@@ -1,5 +1,6 @@
 """Runs every kernel family once, for compute-sanitizer. docs/architecture.md has the command."""
 
+import test_recurrent as recurrent
 import torch
 from reference import Layer, Scheme, random_weight
 from samples import SAMPLES
@@ -58,6 +59,18 @@ for fp8, width in ((False, 128), (True, 48)):
     paged.prefill(*heads, table, positions // 650, positions % 650)
     for tokens, starts in ((1, [650, 50]), (12, [795, -1])):  # the second goes past the table
         paged(*(each[: 2 * tokens].view(2, tokens, -1) for each in heads), table, torch.tensor(starts, device="cuda"))
+
+for width, tokens in ((256, 700), (512, 3), (144, 40)):  # blocks of several tokens, and split keys
+    paged = tm.nn.PagedAttention(50, 32, 6, 2, width, rotated=64, dtype=torch.bfloat16, device="cuda")
+    expansion = torch.randn(20 * 64, 512, device="cuda").bfloat16()
+    latent = tm.nn.LatentAttention(50, 32, 20, 32, 64, expansion, expansion[0])
+    places = (table, positions[:tokens] // 650, positions[:tokens] % 650, *torch.randn(2, tokens, 32, device="cuda"))
+    paged.prefill(*(torch.randn(tokens, count * width, device="cuda").bfloat16() for count in (6, 2, 2)), *places)
+    latent(*(torch.randn(tokens, columns, device="cuda").bfloat16() for columns in (20 * 96, 576)), *places)
+
+for kind in recurrent.KINDS:
+    layer = recurrent.Layer(kind, "cuda", torch.bfloat16, 90, 20, 42)
+    recurrent.check_prompts_and_steps(layer.module, layer.inputs, layer.want)
 
 layer = Layer("cuda", 8, 352, 352)
 factors = [

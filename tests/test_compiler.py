@@ -121,6 +121,21 @@ def test_the_fused_step_on_every_architecture(chosen):
 
 
 @pytest.mark.parametrize("chosen", TARGETS, ids=lambda chosen: chosen.arch)
+def test_recurrent_layers_and_wide_heads_on_every_architecture(chosen):
+    index = TARGETS.index(chosen)
+    heads, ones = torch.ones(4), torch.ones(512)
+    layers = [
+        tm.nn.GatedRecurrence(1, 128, 128, heads, torch.ones(4, 128) if index == 1 else heads, delta=index != 3),
+        tm.nn.CausalConv(1, torch.ones(8, 4), silu=True),
+        tm.nn.GatedNorm(ones[: 128 << index % 3], gate_first=index == 2),
+        tm.nn.PagedAttention(1, 32, 8, 1, 256 << index % 2, rotated=64),
+        tm.nn.LatentAttention(1, 32, 1, 8, 64, torch.ones(16, 512), ones),
+    ]
+    needed = [spec for layer in layers for spec in kernels_of(layer, HALF_DTYPES[index % 2], chosen)]
+    assert_compiles_cleanly(needed, chosen.arch)
+
+
+@pytest.mark.parametrize("chosen", TARGETS, ids=lambda chosen: chosen.arch)
 def test_training_on_every_architecture(chosen):
     """Each takes another format; of the products, the widest tile."""
     index = TARGETS.index(chosen)

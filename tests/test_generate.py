@@ -10,6 +10,7 @@ from generating import (
     Oracle,
     assert_follows_the_model,
     described_as,
+    on_own_code,
     ours,
     ours_with_stats,
     packed,
@@ -150,7 +151,8 @@ def test_fused_logits_after_long_prompts(family, dtype, monkeypatch):
         ("exaone_moe", {}, "layer 1 computes something else than ours"),  # which has no RoPE
     ],
 )
-def test_a_lookalike_is_not_fused(family, overrides, reason):
+def test_a_lookalike_is_not_fused(family, overrides, reason, monkeypatch):
+    monkeypatch.setattr("torch_marlin._hf.families.FAMILIES", {})  # so that each is tried as the usual kind
     model = tiny_family(family, **overrides)
     got, stats = ours_with_stats(model, PROMPTS, 6, stop_tokens=[])
     assert (got, stats.path, stats.reason) == (theirs(model, PROMPTS, 6, eos_token_id=None), "static", reason)
@@ -161,7 +163,7 @@ OWN_STATE = ["qwen3_next", "qwen3_5_moe", "nemotron_h", "deepseek_v32", "minimax
 
 @pytest.mark.parametrize("family", OWN_STATE)
 def test_models_on_their_own_state(device, family):
-    model = tiny_family(family, **{"index_topk": 32} if family == "deepseek_v32" else {}).to(device)
+    model = on_own_code(tiny_family(family, **{"index_topk": 32} if family == "deepseek_v32" else {})).to(device)
     model.set_experts_implementation("batched_mm" if family != "llama4_text" else "eager")
     for prompts in (PROMPTS, PROMPTS[::-1]):
         got, stats = ours_with_stats(model, prompts, 10, stop_tokens=[])
@@ -174,7 +176,7 @@ def test_models_on_their_own_state(device, family):
 @pytest.mark.parametrize("family", ["inkling_text", "lfm2_moe", "glm_moe_dsa"])
 def test_drafts_roll_back(device, family):
     """Short convolutions, and a sparse attention's index."""
-    model = tiny_family(family, **{"index_topk": 32} if family == "glm_moe_dsa" else {}).to(device)
+    model = on_own_code(tiny_family(family, **{"index_topk": 32} if family == "glm_moe_dsa" else {})).to(device)
     model.set_experts_implementation("batched_mm")
     want = theirs(model, PROMPTS, 16, eos_token_id=None)
     config = drafter_config("dspark", architectures=["DSparkDraftModel"], **SMALL)

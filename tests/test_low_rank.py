@@ -86,7 +86,8 @@ def test_experts(device, dtype, tokens, options, ranks):
         )
 
 
-def test_more_columns_than_shared_memory_holds(device):
+def test_more_columns_than_shared_memory_holds(kernels_on):
+    device = kernels_on
     layer = Layer(device, 4, 8224, 64)
     x, ids, weights = layer.inputs(3, dtype=torch.bfloat16)
     first = layer.module.dequantize()[0]

@@ -22,13 +22,17 @@ def test_schemas():
     assert_expected_inline(
         "\n".join(str(getattr(torch.ops.marlin, name).default._schema) for name in tm.ops.__all__),
         """\
+marlin::attend_latents(Tensor q, Tensor q_rotated, Tensor pages, Tensor page_table, Tensor requests, Tensor positions, float scale) -> Tensor
 marlin::attend_pages(Tensor q, Tensor pages, Tensor page_table, Tensor requests, Tensor positions, Tensor? page_scales=None, Tensor? sinks=None, int? window=None, float? scale=None) -> Tensor
 marlin::capture_hidden(Tensor(a!) buffer, int slot, Tensor hidden, Tensor? residual=None) -> ()
+marlin::causal_conv(Tensor x, Tensor weight, Tensor(a!) inputs, Tensor slots, Tensor positions, Tensor ends, Tensor? bias=None, bool silu=False, bool settled=False) -> Tensor
 marlin::decode_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor positions, Tensor? cos=None, Tensor? sin=None, Tensor? q_norm=None, Tensor? k_norm=None, float eps=9.9999999999999995e-07, Tensor? sinks=None, int? window=None, float? scale=None, bool causal=True, bool settled=False) -> Tensor
 marlin::fused_linear(Tensor x, Tensor weight, str? layout, Tensor? bias=None, Tensor? norm_weight=None, float eps=9.9999999999999995e-07, Tensor? residual=None, float scale=1., bool settled=False, Tensor? a=None, Tensor? b=None) -> Tensor
 marlin::fused_moe(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, str gate_up_layout, Tensor down, str down_layout, Tensor? gate_up_bias=None, Tensor? down_bias=None, Tensor? expert_map=None, str activation="silu", float? alpha=None, float? limit=None, bool batch_invariant=False, str? activation_format=None, Tensor? x_scales=None, ScalarType? out_dtype=None, bool apply_router_weight_on_input=False, Tensor? residual=None) -> Tensor
 marlin::fused_qkv(Tensor x, Tensor q, str? q_layout, Tensor k, str? k_layout, Tensor v, str? v_layout, Tensor? q_bias=None, Tensor? k_bias=None, Tensor? v_bias=None, Tensor? norm_weight=None, float eps=9.9999999999999995e-07, bool settled=False, Tensor? q_a=None, Tensor? q_b=None, Tensor? k_a=None, Tensor? k_b=None, Tensor? v_a=None, Tensor? v_b=None) -> (Tensor, Tensor, Tensor)
 marlin::fused_router(Tensor x, Tensor weight, int top_k, Tensor? bias=None, Tensor? norm_weight=None, float eps=9.9999999999999995e-07, str scoring="softmax", bool renormalize=True, Tensor? correction_bias=None, int groups=1, int? kept_groups=None, float scale=1., bool float32_logits=False, ScalarType? ids_dtype=None, bool settled=False) -> (Tensor, Tensor, Tensor, Tensor)
+marlin::gated_norm(Tensor x, Tensor gate, Tensor? weight=None, float eps=9.9999999999999995e-07, str activation="silu", bool gate_first=False) -> Tensor
+marlin::gated_recurrence(Tensor q, Tensor k, Tensor v, Tensor dt, Tensor a_log, Tensor dt_bias, Tensor(a!) states, Tensor(b!) log, Tensor(c!) folded, Tensor slots, Tensor positions, Tensor ends, Tensor? beta=None, Tensor? skip=None, bool settled=False) -> Tensor
 marlin::low_rank_moe(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor gate_up, str gate_up_layout, Tensor down, str down_layout, Tensor? gate_up_bias=None, Tensor? down_bias=None, Tensor? expert_map=None, str activation="silu", float? alpha=None, float? limit=None, bool batch_invariant=False, str? activation_format=None, Tensor? x_scales=None, ScalarType? out_dtype=None, bool apply_router_weight_on_input=False, Tensor? residual=None, Tensor? gate_up_a=None, Tensor? gate_up_b=None, Tensor? down_a=None, Tensor? down_b=None) -> Tensor
 marlin::markov_walk(Tensor base_logits, Tensor anchor_ids, Tensor w1, Tensor w2, Tensor uniforms, Tensor temperatures, Tensor greedy_mask, int? valid_vocab=None, bool return_q=True) -> (Tensor, Tensor)
 marlin::marlin_gemm(Tensor x, Tensor weight, str layout, Tensor? bias=None, bool batch_invariant=False, str? activation_format=None) -> Tensor
@@ -40,6 +44,7 @@ marlin::prepare_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Te
 marlin::rms_norm(Tensor x, Tensor weight, float eps=9.9999999999999995e-07) -> Tensor
 marlin::schedule_verify_lens(Tensor confidence, Tensor budget, float survival_eps=9.9999999999999995e-07) -> Tensor
 marlin::selector_walk(Tensor candidate_ids, Tensor scores, Tensor uniforms, Tensor temperatures, Tensor greedy_mask) -> (Tensor, Tensor)
+marlin::store_latents(Tensor q, Tensor kv, Tensor(a!) pages, Tensor page_table, Tensor requests, Tensor positions, Tensor norm_weight, Tensor? cos=None, Tensor? sin=None, float eps=9.9999999999999995e-07, bool interleaved=False) -> Tensor
 marlin::store_pages(Tensor q, Tensor k, Tensor v, Tensor(a!) pages, Tensor page_table, Tensor requests, Tensor positions, Tensor? cos=None, Tensor? sin=None, Tensor(b!)? page_scales=None, Tensor? q_norm=None, Tensor? k_norm=None, float eps=9.9999999999999995e-07) -> (Tensor, Tensor)
 marlin::topk_lse(Tensor logits, int k, int? valid_vocab=None) -> (Tensor, Tensor, Tensor)
 marlin::topk_route(Tensor logits, int top_k, str scoring="softmax", bool renormalize=True, Tensor? correction_bias=None, int groups=1, int? kept_groups=None, float scale=1.) -> (Tensor, Tensor)

@@ -41,7 +41,8 @@ def position_limit(config: Any) -> int | None:
 
 
 def rotary_of(model: Any) -> Any:
-    return model.get_decoder()._modules.get("rotary_emb")
+    children = model.get_decoder()._modules
+    return children.get("rotary_emb", children.get("pos_emb"))
 
 
 def _all_angles(rotary: Any, positions: Tensor, kind: str | None) -> Tensor:

@@ -111,6 +111,8 @@ def _light_copy(model: Any, gain: float) -> Any:
     def setting(name: str, value: Any) -> Any:
         if name == "sliding_window" and value:
             return _WINDOW
+        if name == "chunk_size":  # Mamba pads its tokens to this
+            return _TOKENS
         if name == "time_step_limit":  # transformers 5.17 gives Nemotron one, for prompts only, that its config lacks
             return 0.0, math.inf
         if not hasattr(type(value), "model_type"):
