@@ -10,6 +10,7 @@ from test_scheduler import least_memory, load
 
 import torch_marlin as tm
 from torch_marlin._decoder import passes
+from torch_marlin._hf.trial import try_fusing
 
 HYBRIDS = ["qwen3_5_moe_text", "qwen3_next", "nemotron_h", "granitemoehybrid", "kimi_linear", "lfm2_moe"]
 OTHERS = ["gemma4_text", "glm4_moe_lite", "deepseek_v2"]
@@ -148,6 +149,12 @@ def test_other_variants_run_their_own_code(family, overrides, reason):
     model = floats(family, **overrides)
     got, stats = ours_with_stats(model, [[5, 6, 7]], 4)
     assert got == theirs(model, [[5, 6, 7]], 4) and stats.path != "fused" and reason in stats.reason
+
+
+def test_a_trial_builds_no_cpu_kernel(monkeypatch):
+    """A model on a GPU would wait for the C++ compiler in its first call."""
+    monkeypatch.setattr("torch_marlin._cpu.calls._decoder_library", None)
+    assert try_fusing(floats("qwen3_moe"), on_cuda=False).widest == 128
 
 
 def test_no_fp8_cache_for_latents_or_wide_heads():

@@ -61,21 +61,33 @@ class Call(NamedTuple):
         self.function(*self.structs, torch.get_num_threads())
 
 
-class _Listener(threading.local):
+class _ThreadState(threading.local):
     made: list[Call] | None = None
+    is_plain = False
 
 
-_listener = _Listener()
+_thread = _ThreadState()
 
 
 @contextmanager
 def listening() -> Iterator[list[Call]]:
     """Lists the calls that this thread makes."""
-    before, _listener.made = _listener.made, []
+    before, _thread.made = _thread.made, []
     try:
-        yield _listener.made
+        yield _thread.made
     finally:
-        _listener.made = before
+        _thread.made = before
+
+
+@contextmanager
+def in_plain_pytorch() -> Iterator[None]:
+    """This thread's ops on floats then build no library, which would take longer than a trial does."""
+    before = _thread.is_plain
+    _thread.is_plain = True
+    try:
+        yield
+    finally:
+        _thread.is_plain = before
 
 
 def _run(
@@ -94,8 +106,8 @@ def _run(
     structs = (*(product.matrix_of(packed) for product, packed in weights), kind(*words, **numbers))
     call = Call(function, tuple(map(ctypes.byref, structs)), outputs, (*inputs, *(packed for _, packed in weights)))
     call.run()
-    if _listener.made is not None:
-        _listener.made.append(call)
+    if _thread.made is not None:
+        _thread.made.append(call)
     return True
 
 
@@ -146,8 +158,12 @@ def experts(out: Tensor, call: FusedMoe) -> bool:
 
 
 @functools.cache
-def _decoder() -> Any:
+def _decoder_library() -> Any:
     return host.library("decoder.cpp", "", host.instruction_set())
+
+
+def _decoder() -> Any:
+    return None if _thread.is_plain else _decoder_library()
 
 
 def floats(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None, residual: Tensor | None, scale: float) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._cpu.calls import in_plain_pytorch
 from .swaps import original_class
 
 _MAX_ELEMENTS = 1 << 24
@@ -16,7 +17,7 @@ _OFFSETS = 1 << 12
 
 @contextmanager
 def trial_conditions() -> Iterator[None]:
-    with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad(), in_plain_pytorch():
         yield
 
 

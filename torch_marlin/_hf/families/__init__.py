@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 from ..._decoder.decoder import Decoder, Layer
+from ..wrappers import lm_head
 from . import gemma, granite, others, usual
 from .parts import Parts, require
 
@@ -64,7 +65,7 @@ def describe(model: Any, parts: Parts, lazily: bool = False) -> Decoder:
     layers = _layers(decoder.layers, config, parts)
     return Decoder(
         embedding=parts.embedding(model.get_input_embeddings()),
-        head=parts.projection(model.get_output_embeddings()),
+        head=parts.projection(lm_head(model)),
         layers=_LazyLayers(layers, len(decoder.layers)) if lazily else list(layers),
         norm=parts.norm(decoder._modules[norm]),
         embedding_scale=getattr(decoder, "embedding_multiplier", 1),
