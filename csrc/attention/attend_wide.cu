@@ -87,7 +87,8 @@ struct Keys {
   }
 };
 
-// A lane holds rows lane / 4 and lane / 4 + 8 of its team's: its halves. The team's warps have the same `top` and `total`.
+// A lane holds rows lane / 4 and lane / 4 + 8 of its team's: its halves. The team's warps have the same `top` and
+// `total`.
 struct Rows {
   const Params& p;
   Shared& shared;

@@ -33,7 +33,8 @@ TM_DEVICE u16* row_of(const Params& p, i64 token) {
 
 TM_DEVICE void normalize(const Params& p, const uint4* latent, uint4* target) {
   float squares = 0.0f;
-  for (int chunk = lane_id(); chunk < p.rank / 8; chunk += 32) squares += Eight<H>(__ldca(latent + chunk)).sum_of_squares();
+  for (int chunk = lane_id(); chunk < p.rank / 8; chunk += 32)
+    squares += Eight<H>(__ldca(latent + chunk)).sum_of_squares();
   const float factor = rsqrtf(warp_sum(squares) / p.rank + p.eps);
   for (int chunk = lane_id(); chunk < p.rank / 8 && target; chunk += 32)
     target[chunk] = Eight<H>(__ldca(latent + chunk)).scaled(factor, __ldca(p.norm + chunk));

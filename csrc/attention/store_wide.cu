@@ -45,7 +45,8 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps) store_wide(const __gri
   uint4 words[2] = {}, gains[2] = {};
 #pragma unroll
   for (int i = 0; i < 2 && has_chunks; ++i) {
-    words[i] = __ldcg(reinterpret_cast<const uint4*>(from.data + token * from.request_stride) + head * kChunks + chunks[i]);
+    words[i] =
+        __ldcg(reinterpret_cast<const uint4*>(from.data + token * from.request_stride) + head * kChunks + chunks[i]);
     if (from.norm) gains[i] = __ldca(reinterpret_cast<const uint4*>(from.norm) + chunks[i]);
   }
   if (from.norm) {

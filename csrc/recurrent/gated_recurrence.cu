@@ -163,7 +163,9 @@ struct State {
   TM_DEVICE static int own_pair() { return threadIdx.x / 8; }
   TM_DEVICE static int column() { return blockIdx.z * kColumns + 2 * own_pair(); }
   TM_DEVICE static int channel(int part) { return 32 * part + threadIdx.x % 8 * 4; }
-  TM_DEVICE static float4 own(const float* row, int part) { return *reinterpret_cast<const float4*>(row + channel(part)); }
+  TM_DEVICE static float4 own(const float* row, int part) {
+    return *reinterpret_cast<const float4*>(row + channel(part));
+  }
 
   // Calls visit(cell, its place in memory) for the cells that exist.
   template <typename Visit>
