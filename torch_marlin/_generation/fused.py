@@ -128,7 +128,7 @@ def _give_long_prompts_their_angles(job: Job, rotation: Rotation) -> None:
 def _limits(job: Job, model: Described, widest: int) -> Limits:
     layout = model.layout
     if model.drafter is not None:
-        widest = max(widest, len(model.drafter.taps) * job.model.get_input_embeddings().weight.shape[1])
+        widest = max(widest, len(model.drafter.taps) * table_like(job.model).shape[1])
     rows = job.rows(min(_MAX_DEFAULT_ROWS, max(8, _LOGITS_ELEMENTS // (job.valid_vocab * (layout.draft_tokens + 1)))))
     puts_prompts_first = model.drafter is not None or (job.processing is not None and job.processing.needs_all_requests)
     fixed = model.rotation.fixed_length

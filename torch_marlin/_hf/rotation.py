@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .vocabulary import table_like
+
 Rotations = Mapping[str | None, int]  # the number of angles for each kind of layer, or under None for all
 
 
@@ -82,7 +84,7 @@ class Rotation:
         config = model.config.get_text_config()
         self._rotary = rotary_of(model)
         self._rotations = rotations
-        self._device = model.get_input_embeddings().weight.device
+        self._device = table_like(model).device
         self._is_dynamic = has_dynamic_rope(config)
         self.fixed_length = fixed_rope_length(config)
 
