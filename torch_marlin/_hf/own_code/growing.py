@@ -90,7 +90,7 @@ class GrowingCache(OwnCache):
             self._ids, next_sequence_length=new_tokens, is_first_iteration=new_tokens is None, **self._state
         )
         outputs = model(**inputs | self._options)
-        grown = model._update_model_kwargs_for_generation(outputs, dict(self._state))
+        grown = model._update_model_kwargs_for_generation(outputs, dict(self._state), is_encoder_decoder=False)
         # The masks and positions grow in `step`, by as many tokens as it gets.
         self._state = grown | {name: self._state[name] for name in _BY_TOKEN if name in self._state}
         return outputs.logits
