@@ -151,6 +151,45 @@ def test_other_variants_run_their_own_code(family, overrides, reason):
     assert got == theirs(model, [[5, 6, 7]], 4) and stats.path != "fused" and reason in stats.reason
 
 
+def test_a_scale_of_the_queries_that_starts_after_the_trials_positions():
+    """transformers' `generate` goes on past the model's last position."""
+    rope = {"rope_type": "default", "rope_theta": 1e4, "original_max_position_embeddings": 16}
+    model = tiny_family("ministral3", max_position_embeddings=16, rope_parameters=rope | {"llama_4_scaling_beta": 2.0})
+    prompt = list(range(3, 60))
+    got = model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)
+    assert got.tolist() == theirs(model, [prompt], 8)
+    assert try_fusing(model, on_cuda=False) == "it scales its queries by their position"
+
+
+def test_an_adapter_with_a_bias_on_the_latents_expansion():
+    model = with_lora(floats("kimi_linear"), target_modules=["kv_b_proj"], target_parameters=None, lora_bias=True)
+    assert assert_follows_the_model(model, [[5, 6, 7]], 4, tolerance=1e-4).reason == "its kv_b_proj has a bias"
+
+
+def test_a_limit_on_the_time_steps_of_one_layer():
+    model = floats("granitemoehybrid")
+    model.model.layers[0].mamba.time_step_limit = (0.0, 0.1)
+    assert try_fusing(model, on_cuda=False) == "its time steps are held to (0.0, 0.1)"
+
+
+@pytest.mark.parametrize("family", ["gemma4", "kimi_k25"])
+def test_placeholders_without_an_image(family, monkeypatch):
+    model = floats(family)
+    model.config.image_token_id = 120
+    model.config.video_token_id = 121
+    assert assert_follows_the_model(model, [[5, 120, 6, 121], [9, 121]], 4, tolerance=1e-4).path == "fused"
+    monkeypatch.setattr("torch_marlin._hf.families._replaced_tokens", lambda config: {})
+    assert try_fusing(model, on_cuda=False) == "it changes its embeddings"
+
+
+def test_a_growing_cache_gets_the_arguments_that_transformers_gives():
+    """Mllama has no default for `is_encoder_decoder`."""
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    model = tiny_family("mllama", cross_attention_layers=[1], max_position_embeddings=4, rope_parameters=rope)
+    got, stats = ours_with_stats(model, [[5, 6, 7]], 4)
+    assert got == theirs(model, [[5, 6, 7]], 4) and stats.path == "growing"
+
+
 def test_a_trial_builds_no_cpu_kernel(monkeypatch):
     """A model on a GPU would wait for the C++ compiler in its first call."""
     monkeypatch.setattr("torch_marlin._cpu.calls._decoder_library", None)

@@ -34,6 +34,12 @@ _WINDOW = 3
 _LAST_POSITION = 1 << 17
 _LARGE = 1e4
 _MAX_STAND_IN_COLUMNS = 1 << 16
+# Those that a model may treat apart from the others lie among the trial's tokens.
+_SPECIAL_TOKENS = {"pad_token_id": 0} | {
+    f"{kind}_token_{suffix}": token
+    for kind, token in (("image", 2), ("video", 4), ("audio", 6))
+    for suffix in ("id", "index")
+}
 
 
 @dataclass(frozen=True)
@@ -111,6 +117,8 @@ def _light_copy(model: Any, gain: float) -> Any:
     def setting(name: str, value: Any) -> Any:
         if name == "sliding_window" and value:
             return _WINDOW
+        if name in _SPECIAL_TOKENS and value is not None:
+            return _SPECIAL_TOKENS[name]
         if name == "chunk_size":  # Mamba pads its tokens to this
             return _TOKENS
         if name == "time_step_limit":  # transformers 5.17 gives Nemotron one, for prompts only, that its config lacks

@@ -53,6 +53,19 @@ def _layers(modules: Any, config: Any, parts: Parts) -> Iterator[Layer]:
         yield describe_layer(module, parts)
 
 
+def _replaced_tokens(config: Any) -> dict[int, int]:
+    """Some models embed another token wherever the placeholder of an image stands without one."""
+    if config.model_type == "gemma4":
+        placeholders = [config.image_token_id, config.video_token_id, config.audio_token_id]
+        other = config.text_config.pad_token_id
+    elif config.model_type == "kimi_k25":
+        placeholders = [config.image_token_id, config.video_token_id]
+        other = 0
+    else:
+        return {}
+    return {token: other for token in placeholders if token is not None}
+
+
 def describe(model: Any, parts: Parts, lazily: bool = False) -> Decoder:
     """Raises `Unfit` for a model that has other parts than its description knows.
 
@@ -62,9 +75,11 @@ def describe(model: Any, parts: Parts, lazily: bool = False) -> Decoder:
     decoder = model.get_decoder()
     norm = next((name for name in _LAST_NORM_NAMES if name in decoder._modules), "")
     require({"layers", norm} <= decoder._modules.keys(), f"its decoder has the parts {', '.join(decoder._modules)}")
+    rope = getattr(config, "rope_parameters", None) or {}
+    require(not rope.get("llama_4_scaling_beta"), "it scales its queries by their position")
     layers = _layers(decoder.layers, config, parts)
     return Decoder(
-        embedding=parts.embedding(model.get_input_embeddings()),
+        embedding=parts.embedding(model.get_input_embeddings(), _replaced_tokens(model.config)),
         head=parts.projection(lm_head(model)),
         layers=_LazyLayers(layers, len(decoder.layers)) if lazily else list(layers),
         norm=parts.norm(decoder._modules[norm]),

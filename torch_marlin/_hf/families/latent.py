@@ -16,7 +16,8 @@ _LOW_RANK_QUERIES = {"q_a_proj", "q_a_layernorm", "q_b_proj"}
 def _matrix_of(module: Any, parts: Parts, device: torch.device) -> Tensor:
     """Each head's part is used transposed too, so a packed or adapted layer is brought into floats."""
     projection = parts.projection(module)
-    require(getattr(module, "bias", None) is None, "its kv_b_proj has a bias")
+    biases = (getattr(part, "bias", None) for part in module.modules())  # an adapter may bring its own
+    require(all(bias is None for bias in biases), "its kv_b_proj has a bias")
     if isinstance(projection, Product) and type(projection.weight) is torch.nn.Parameter and not projection.low_rank:
         return projection.weight
 
@@ -30,8 +31,6 @@ def latent_attention(module: Any, norm: Any, parts: Parts) -> LatentAttention:
     has_low_rank = module.q_lora_rank is not None
     require_children(module, _KEYS | (_LOW_RANK_QUERIES if has_low_rank else {"q_proj"}), "its attention has")
     require(parts.window() is None, "its latent attention has a window")
-    rope = getattr(parts.config, "rope_parameters", None) or {}
-    require(not rope.get("llama_4_scaling_beta"), "it scales its queries by their position")
     latent_norm = parts.norm(module.kv_a_layernorm)
     require(latent_norm.weight.dtype == parts.dtype, f"its kv_a_layernorm is in {latent_norm.weight.dtype}")
     expansion = _matrix_of(module.kv_b_proj, parts, latent_norm.weight.device)

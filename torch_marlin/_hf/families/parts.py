@@ -1,6 +1,6 @@
 """The pieces of a description: typed blocks over the tensors of transformers' modules. None is copied."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -91,6 +91,12 @@ def product_of(module: Any, dtype: torch.dtype) -> Product | None:
     return Product(weight, module.bias) if weight.dtype == dtype and weight.is_contiguous() else None
 
 
+def _embed_replacing(module: Any, replaced: Mapping[int, int], ids: Tensor) -> Tensor:
+    for token, other in replaced.items():
+        ids = ids.masked_fill(ids == token, other)
+    return module(ids)
+
+
 class Parts:
     """called_layers: those whose feed-forward module is called as it is.
 
@@ -159,7 +165,10 @@ class Parts:
         self.calls_modules = True
         return module
 
-    def embedding(self, module: Any) -> Any:
+    def embedding(self, module: Any, replaced: Mapping[int, int]) -> Any:
+        """replaced: for some tokens, the one to embed in their place."""
+        if replaced:
+            return self._called(partial(_embed_replacing, module, replaced))
         return module if type(module) is torch.nn.Embedding and module.max_norm is None else self._called(module)
 
     def norm(self, module: Any) -> Norm:

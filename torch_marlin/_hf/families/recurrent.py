@@ -88,8 +88,11 @@ def _mamba_columns(module: Any, projected: Tensor) -> Projected:
 
 def mamba(module: Any, norm: Any, parts: Parts, scale: float = 1.0) -> Recurrent:
     require_children(module, {"act", "conv1d", "in_proj", "norm", "out_proj"}, "its Mamba layer has")
-    limits = getattr(parts.config, "time_step_limit", None) or (0, math.inf)
-    require(tuple(limits) == (0, math.inf), f"its time steps are held to {limits}")
+    # transformers 5.17 holds Nemotron's to `time_step_min`, though only in a prompt.
+    unlimited = {(0, math.inf), (getattr(parts.config, "time_step_min", 0), math.inf)}
+    for owner, allowed in ((parts.config, {(0, math.inf)}), (module, unlimited)):
+        limits = getattr(owner, "time_step_limit", None) or (0, math.inf)
+        require(tuple(limits) in allowed, f"its time steps are held to {limits}")
     group_size = getattr(module.norm, "group_size", None) or module.intermediate_size
     return Recurrent(
         index=parts.next_state(),
