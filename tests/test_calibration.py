@@ -296,3 +296,10 @@ def test_compare_refuses():
         tm.compare(model, "name", TEXT)
     with pytest.raises(ValueError, match="token_ids: must hold at least one token"):
         tm.compare(model, model, [[]])
+
+
+def test_experts_that_are_linear_layers_and_get_no_token():
+    floats = tiny_family("switch_transformers")
+    model = quantize(copy.deepcopy(floats), linears=True, calibration=[[5]])
+    ids = {"input_ids": TEXT[:1], "decoder_input_ids": TEXT[:1]}
+    assert "wo" in tm.summary(model) and error(model(**ids).logits, floats(**ids).logits) < 0.3

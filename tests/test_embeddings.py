@@ -44,8 +44,9 @@ def test_refusals():
         tm.nn.Embedding(tm.quantize(torch.randn(8, 32), "mxfp4"))
     with pytest.raises(ValueError, match="embeddings: its format must be one of .* got 'fp8'"):
         tm.quantize_model(floats, embeddings="fp8")
-    with pytest.raises(ValueError, match="new_num_tokens: needs the embedding table and the LM head in floats"):
+    with pytest.raises(ValueError, match="new_num_tokens: must be the 131 rows of a packed .* got 140"):
         model.resize_token_embeddings(140)
+    assert model.resize_token_embeddings(131) is model.model.embed_tokens
     with pytest.raises(ValueError, match="target_modules: must not match a packed embedding table"):
         peft.get_peft_model(model, peft.LoraConfig(target_modules=["embed_tokens"]))
 
@@ -80,6 +81,13 @@ def test_loading_and_saving(is_tied, vocab, embeddings, tmp_path):
     assert config["quantization_config"]["quant_method"] == "torch_marlin:compressed-tensors"
     with pytest.raises(ValueError, match="transformers alone cannot read"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_compiled_and_exported():
+    model, _ = pair()
+    assert error(logits(model, torch.compile(model, fullgraph=True, backend="aot_eager")), logits(model)) < 1e-5
+    table = model.model.embed_tokens
+    assert torch.equal(torch.export.export(table, (IDS,)).module()(IDS + 1), table(IDS + 1))
 
 
 def test_a_tied_head_with_a_bias(tmp_path):

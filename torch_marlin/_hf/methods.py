@@ -49,13 +49,20 @@ class PackedModel(PreTrainedModel):
         attach_methods_and_peft(self)  # again, if it has prediction layers to save
         return self
 
-    def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **options: Any) -> Any:
-        if any(map(has_packed_layers, (self.get_input_embeddings(), lm_head(self)))):
+    def resize_token_embeddings(
+        self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, *args: Any, **options: Any
+    ) -> Any:
+        table = self.get_input_embeddings()
+        if not has_packed_layers(table) and not has_packed_layers(lm_head(self)):
+            return super().resize_token_embeddings(new_num_tokens, pad_to_multiple_of, *args, **options)
+        rows = table.weight.shape[0]
+        wanted = rows if new_num_tokens is None else new_num_tokens
+        if (wanted := wanted + -wanted % (pad_to_multiple_of or 1)) != rows:
             raise ValueError(
-                f"new_num_tokens: needs the embedding table and the LM head in floats, got {new_num_tokens} for a "
-                "model with packed ones. Resize it before you quantize it"
+                f"new_num_tokens: must be the {rows} rows of a packed embedding table or LM head, got {wanted}. "
+                "Resize the model before you quantize it"
             )
-        return super().resize_token_embeddings(new_num_tokens, *args, **options)
+        return table
 
     def _prepare_generation_config(self, generation_config: Any, **arguments: Any) -> Any:
         if generation_config is not None:

@@ -3,10 +3,21 @@
 import torch
 from torch import Tensor
 
+from .._weights.layout import parse_layout
 from .._weights.tiling import untile_rows
 from .._weights.weight import QuantizedWeight
 from ..meta.checks import FLOAT_DTYPES
 from ._shared import check_quantized
+
+
+def _rows(packed: Tensor, layout: str, ids: Tensor, count: int) -> Tensor:
+    return untile_rows(packed, parse_layout(layout), ids, count).dequantize()[0]
+
+
+# Dynamo cannot trace a layout's Python. It takes this op whole, and the compiler behind it sees the plain ops within.
+_library = torch.library.Library("marlin_internal", "DEF")
+_library.define("rows(Tensor packed, str layout, Tensor ids, int count) -> Tensor")
+_library.impl("rows", _rows, "CompositeImplicitAutograd")
 
 
 class Embedding(torch.nn.Embedding):
@@ -37,8 +48,9 @@ class Embedding(torch.nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         """input: ids of any shape. Returns [..., embedding_dim]."""
-        rows = untile_rows(self.weight.packed, self.weight._layout, input.flatten(), self.num_embeddings)
-        return rows.dequantize().to(self._like.dtype).reshape(*input.shape, self.embedding_dim)
+        read = torch.ops.marlin_internal.rows if torch.compiler.is_dynamo_compiling() else _rows
+        rows = read(self.weight.packed, self.weight.layout, input.flatten(), self.num_embeddings)
+        return rows.to(self._like.dtype).reshape(*input.shape, self.embedding_dim)
 
     def _stand_in(self) -> Tensor:
         """It has a float table's shape, dtype and device, and one element of memory."""

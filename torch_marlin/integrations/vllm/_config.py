@@ -17,7 +17,9 @@ _METHODS = ("gptq", "awq", "auto-round", "compressed-tensors", "fp8", "mxfp8", "
 def _check_engine(settings: dict[str, Any]) -> None:
     config = vllm.config.get_current_vllm_config()
     has_cache_scales = any("kv_cache" in key and value for key, value in settings.items())
+    ours = getattr(config.model_config.hf_config, NAME, None) or {}
     unsupported = {
+        "a save with packed embeddings": ours.get("packed_embeddings", False),
         "LoRA (--enable-lora)": config.lora_config is not None,
         "load balancing (--enable-eplb)": config.parallel_config.enable_eplb,
         "offloading (--cpu-offload-gb)": config.offload_config.uva.cpu_offload_gb > 0,
