@@ -533,3 +533,15 @@ def test_a_folder_without_a_tokenizer(tmp_path):
     words = Tokenizer(models.WordLevel({"a": 0, "b": 1, "c": 2}, "a"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
     assert load_tokenizer(tmp_path).convert_tokens_to_ids("c") == 2
+
+
+def test_a_float_model_that_we_loaded_saves_as_floats(tmp_path):
+    floats = tiny_family("granitemoe")
+    floats.save_pretrained(tmp_path / "first")
+    load(tmp_path / "first").save_pretrained(tmp_path / "second")
+    config = json.loads((tmp_path / "second/config.json").read_text())
+    assert "quantization_config" not in config
+    assert torch.equal(logits(type(floats).from_pretrained(tmp_path / "second")), logits(floats))
+    config["quantization_config"] = MarlinConfig().to_dict()  # as release 0.1.0 wrote it
+    (tmp_path / "second/config.json").write_text(json.dumps(config))
+    assert torch.equal(logits(load(tmp_path / "second")), logits(floats))

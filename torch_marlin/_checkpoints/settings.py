@@ -61,7 +61,9 @@ def take_settings(folder: Folder, config: dict[str, Any]) -> Settings:
     for holder in (config.get("text_config"), config):
         if isinstance(holder, dict):
             for key in [key for key in holder if key.lower() in ("quantization_config", "compression_config")]:
-                if own := holder.pop(key):
+                own = holder.pop(key)
+                # Release 0.1.0 left its options for loading in the saves of float models.
+                if own and not (isinstance(own, dict) and own.get("quant_method") == "torch_marlin"):
                     where = "config.json: quantization_config"
                     values |= Settings(where, own).values
     return Settings(where, values)

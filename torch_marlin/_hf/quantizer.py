@@ -22,10 +22,11 @@ from .._parallel import Share
 from .accounting import check_top_k
 from .budget import Budget
 from .config import check_and_complete
+from .dequantize import forget_quantization
 from .experts import is_experts
 from .fusing import fuse_blocks
 from .layer_options import restore_layer_options
-from .methods import attach_methods_and_peft
+from .methods import attach_methods_and_peft, has_packed_layers
 from .plan import Plan
 from .prediction_layers import keep_prediction_layers
 from .recipe import Recipe
@@ -277,6 +278,9 @@ class MarlinQuantizer(HfQuantizer):
             )
         vars(model.config).pop("transformers_weights", None)
         restore_layer_options(model, plan.converted)
+        if not has_packed_layers(model):  # transformers' own save would name this quantizer, for floats
+            forget_quantization(model)
+            vars(model).pop("hf_quantizer", None)
         fuse_blocks(model)
         attach_methods_and_peft(model)
         if found.progress and plan.recipe.quantizes:
