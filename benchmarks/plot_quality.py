@@ -25,7 +25,9 @@ for series, (label, color, marker) in SERIES.items():
     line = ":" if series == "llama.cpp" else ""
     plot.plot(*zip(*points, strict=True), marker=marker, linestyle=line, color=color, label=label)
     for row, point in zip(own, points, strict=True):
-        plot.annotate(row["label"], point, xytext=(6, -3), textcoords="offset points", fontsize=8)
+        offset = (-6, -3) if row["side"] == "left" else (6, -3)
+        alignment = "right" if row["side"] == "left" else "left"
+        plot.annotate(row["label"], point, xytext=offset, textcoords="offset points", ha=alignment, fontsize=8)
 ticks = [0.02, 0.03, 0.05, 0.1, 0.2, 0.5]
 plot.set(xlabel="bits a weight, over the whole model", ylabel="KL divergence from bf16", yscale="log", xlim=(2.9, 5.7))
 plot.set_yticks(ticks, [str(tick) for tick in ticks])
