@@ -7,6 +7,7 @@ are calibrated beforehand, which builds the kernels.
 """
 
 import argparse
+import gc
 import time
 from typing import Any
 
@@ -47,6 +48,7 @@ def main() -> None:
         tm.quantize_model(floats(kind, 2, args.device), calibration=ids[:2], **options)
     model = floats(kind, args.layers, args.device)
     if on_cuda:
+        gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
