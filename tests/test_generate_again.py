@@ -70,7 +70,7 @@ def test_a_hook_runs_at_every_step_until_it_is_removed(device):
 
 def test_adapters(device):
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(r=4, lora_alpha=16, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+    config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
     model = peft.get_peft_model(packed("qwen3_moe", device, linears=False), config)
     model.add_adapter("other", config)
     model.to(device, torch.bfloat16)
