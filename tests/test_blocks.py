@@ -142,7 +142,6 @@ def test_derived_weights_follow_the_model():
         ("granitemoehybrid", {"time_step_limit": (0.0, 0.5)}, "its time steps are held to (0.0, 0.5)"),
         ("qwen3_5_moe_text", {"hidden_act": "gelu"}, "layer 0 computes something else than ours"),
         ("gemma4_text", {"hidden_size_per_layer_input": 16}, "its layers have embeddings of their own"),
-        ("mistral4", {}, "it scales its queries by their position"),
     ],
 )
 def test_other_variants_run_their_own_code(family, overrides, reason):
@@ -158,7 +157,7 @@ def test_a_scale_of_the_queries_that_starts_after_the_trials_positions():
     prompt = list(range(3, 60))
     got = model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)
     assert got.tolist() == theirs(model, [prompt], 8)
-    assert try_fusing(model, on_cuda=False) == "it scales its queries by their position"
+    assert not isinstance(try_fusing(model, on_cuda=False), str)
 
 
 def test_an_adapter_with_a_bias_on_the_latents_expansion():

@@ -6,11 +6,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 from .. import ops
 from .._cuda.attention.heads import HeadSettings, PageSettings
 from .._cuda.attention.paged_attention import paged_kernels
+from .._cuda.attention.store_pages import StoreKernel
 from .._cuda.host.fetch_experts import FetchExperts
 from .._cuda.recurrent.gated_norm import GatedNormKernel
 from .._cuda.routing.fused_router import router_kernels
@@ -23,6 +24,7 @@ from ..nn._low_rank import low_rank_kernels, run_low_rank
 from ..ops._moe import LowRank
 from .cache import PAGE_TOKENS, KeyShape, StateShape
 from .passes import Angles, Heads, Pass
+from .positions import QueryScale, attend_in_segments, rotate
 from .products import Norm, Projection, module_kernels, norm_options, project, project_all, projection_kernels
 
 
@@ -94,6 +96,10 @@ class Attention:
     interleaved: bool = False  # neighbouring columns turn with each other
     value_norm: Norm | None = None
     gate: OutputGate | None = None
+    value_width: int | None = None  # where the values are narrower than the keys. The cache holds them padded
+    query_scale: QueryScale | None = None
+    rotates_first: bool = False  # before the norms of q and k
+    segmented: bool = False  # see `attend_in_segments`
 
     @property
     def state(self) -> KeyShape:
@@ -108,7 +114,8 @@ class Attention:
 
     def cuda_obstacle(self, angles: int) -> str | None:
         norms_tokens = self.heads.q_norm is not None and len(self.heads.q_norm) != self.width
-        if kernels_take(self.width, self._rotated(angles), MAX_HEAD_WIDTH if norms_tokens else MAX_WIDE_HEAD_WIDTH):
+        most = MAX_HEAD_WIDTH if norms_tokens or self.rotates_first else MAX_WIDE_HEAD_WIDTH
+        if kernels_take(self.width, self._rotated(angles), most):
             return None
         return f"its heads are {self.width} wide, {self._rotated(angles)} rotated"
 
@@ -119,25 +126,37 @@ class Attention:
         q_norm, k_norm = (None if norm is None else norm.to(dtype) for norm in (self.heads.q_norm, self.heads.k_norm))
         return Heads(q_norm, k_norm, *self.heads[2:])
 
+    def _attend(self, tokens: Pass, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self.value_width is not None:
+            v = pad(v, (0, self.width - self.value_width))
+        if self.rotates_first:
+            q, k = rotate(tokens.turned_by(self.angles), self.index, heads, q, k, v)
+        tokens = tokens.turned_by((0, 0) if self.rotates_first else self.angles)
+        attend = attend_in_segments if self.segmented else Pass.attend
+        attended = attend(tokens, self.index, heads, q, k, v)
+        return attended if self.value_width is None else attended[..., : self.value_width]
+
     def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
         heads = self._heads_in(x.dtype)
         projected = project_all(self.qkv, x, self.norm)
-        q, k, v = map(self._split, (*projected[:2], projected[-1]))
+        if self.query_scale is not None:
+            self.query_scale.apply(projected[0], tokens)
+        q, k = map(self._split, projected[:2])
+        v = projected[-1].unflatten(1, (self.key_heads, -1))
         if self.gate is not None and self.gate.projection is None:
             q, gate = q.unflatten(1, (-1, 2)).unbind(2)
         if self.interleaved:
             q, k = (each.unflatten(2, (-1, 2)).mT.flatten(2) for each in (q, k))
         if self.value_norm is not None:
             v = self.value_norm(v)
-        attended = tokens.turned_by(self.angles).attend(self.index, heads, q, k, v)
+        attended = self._attend(tokens, heads, q, k, v)
         if self.gate is not None:
             if self.gate.projection is not None:
                 gate = project(self.gate.projection, x, self.norm).unflatten(1, (self.query_heads, -1))
             attended = self.gate(attended, gate)
-        attended = attended.flatten(1)
         if self.value_scale != 1:
             attended = attended * self.value_scale
-        return project(self.out, attended, residual=residual, scale=self.scale)
+        return project(self.out, attended.flatten(1), residual=residual, scale=self.scale)
 
     def store(self, context: Tensor, tokens: Pass) -> None:
         """Adds the keys and values of tokens that ask nothing themselves."""
@@ -153,9 +172,13 @@ class Attention:
             specs += projection_kernels([self.gate.projection], self.norm, build.dtype, build.target)
         if self.cuda_obstacle(build.angles) is None:
             norms = (self.heads.q_norm, self.heads.k_norm)
-            heads = HeadSettings.with_norms(build.dtype, self.width, self._rotated(build.angles), *norms)
+            rotated = self._rotated(build.angles)
             pages = PageSettings(PAGE_TOKENS, build.fp8_cache)
-            specs += paged_kernels(build.target, heads, self.query_heads // self.key_heads, pages, build.step_tokens)
+            if self.rotates_first:
+                specs.append(StoreKernel(HeadSettings.with_norms(build.dtype, self.width, rotated, None, None), pages))
+            heads = HeadSettings.with_norms(build.dtype, self.width, 0 if self.rotates_first else rotated, *norms)
+            step_tokens = (1, *build.step_tokens) if self.segmented else build.step_tokens
+            specs += paged_kernels(build.target, heads, self.query_heads // self.key_heads, pages, step_tokens)
         return specs
 
 

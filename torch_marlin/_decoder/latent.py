@@ -18,6 +18,7 @@ from ..nn._attention import times_each_head
 from .blocks import Build
 from .cache import PAGE_TOKENS, LatentShape
 from .passes import Angles, Chunk, Group, Pass, spans_of
+from .positions import QueryScale
 from .products import Norm, Projection, project, project_all, projection_kernels
 from .sizes import bucket
 
@@ -37,6 +38,8 @@ class LatentAttention:
     interleaved: bool
     score_scale: float
     angles: Angles = None
+    query_scale: QueryScale | None = None
+    gate: Projection | None = None  # its sigmoid multiplies each head's result
 
     @property
     def state(self) -> LatentShape:
@@ -55,6 +58,8 @@ class LatentAttention:
         q, kv = project_all((self.q, self.kv), x, self.norm)
         if self.q_expansion is not None:
             q = project(self.q_expansion[1], q, self.q_expansion[0])
+        if self.query_scale is not None:
+            self.query_scale.apply(q, tokens)
         plain, turning = q.unflatten(1, (len(self.expansion), -1)).split((self.key_width, self.rotated), 2)
         tokens = tokens.turned_by(self.angles)
         (pages,) = tokens.cache.layers[self.index]
@@ -68,7 +73,10 @@ class LatentAttention:
                 turning[own], kv[own], *places, norm.weight, *angles, eps=norm.eps, interleaved=self.interleaved
             )
             parts += self._attend(group, pages, plain[own], turned)
-        return project(self.out, (parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(1), residual=residual)
+        attended = parts[0] if len(parts) == 1 else torch.cat(parts)
+        if self.gate is not None:
+            attended = attended * project(self.gate, x, self.norm).sigmoid()[..., None]
+        return project(self.out, attended.flatten(1), residual=residual)
 
     def _attend(self, group: Group, pages: Tensor, plain: Tensor, turned: Tensor) -> list[Tensor]:
         to_keys, to_values = self.expansion.tensor_split((self.key_width,), 1)
@@ -106,4 +114,6 @@ class LatentAttention:
         specs += projection_kernels([self.out], None, build.dtype, build.target)
         if self.q_expansion is not None:
             specs += projection_kernels([self.q_expansion[1]], self.q_expansion[0], build.dtype, build.target)
+        if self.gate is not None:
+            specs += projection_kernels([self.gate], self.norm, build.dtype, build.target)
         return specs + latent_kernels(build.target, build.dtype, self.expansion.shape[2], self.rotated, PAGE_TOKENS)

@@ -5,7 +5,7 @@ A pass has no padding between requests. Its tokens are those of the decoding req
     | steps: as many tokens for each of the first rows of the tables | chunk | chunk | ... |
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -153,17 +153,22 @@ class Pass:
     steps: Steps | None = None
     chunks: Chunks | None = None
     runs: Runs | None = None
-    _turned: dict[Angles, "Pass"] = field(default_factory=dict)
+    settled: bool = True  # its tables and positions were written well before the first layer
+    _derived: dict[Hashable, Any] = field(default_factory=dict)
     _step_chunks: Chunks | None = None
+
+    def once(self, key: Hashable, derive: Callable[[], Any]) -> Any:
+        """What several layers need is derived for the first of them."""
+        if key not in self._derived:
+            self._derived[key] = derive()
+        return self._derived[key]
 
     def turned_by(self, angles: Angles) -> "Pass":
         """This pass with only a layer's own angles."""
         if angles is None or angles == (0, self.angles.shape[2]):
             return self
-        if angles not in self._turned:
-            own = self.angles[..., angles[0] : angles[1]].contiguous()
-            self._turned[angles] = replace(self, angles=own, _turned={})
-        return self._turned[angles]
+        own = slice(*angles)
+        return self.once(angles, lambda: replace(self, angles=self.angles[..., own].contiguous(), _derived={}))
 
     def cos_and_sin(self, tokens: slice) -> tuple[Tensor, Tensor] | tuple[None, None]:
         if not self.angles.shape[2]:
@@ -234,7 +239,7 @@ class Pass:
         cos, sin = (None if each is None else each.unflatten(0, shape) for each in self.cos_and_sin(slice(q.shape[0])))
         q, k, v = (each.unflatten(0, shape) for each in (q, k, v))
         arguments = (q, k, v, pages, self.tables[heads.window][: shape[0], : steps.columns], steps.positions, cos, sin)
-        options: dict[str, Any] = heads._asdict() | {"page_scales": scales, "settled": True}
+        options: dict[str, Any] = heads._asdict() | {"page_scales": scales, "settled": self.settled}
         if self._has_kernels(q, MAX_HEAD_WIDTH) and steps.tokens <= MAX_NEW_TOKENS:
             return ops.paged_attention(*arguments, **options).flatten(0, 1)
         out = q.new_empty(q.shape)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .vocabulary import table_like
+from .wrappers import text_decoder
 
 Rotations = Mapping[str | None, int]  # the number of angles for each kind of layer, or under None for all
 
@@ -43,11 +44,14 @@ def position_limit(config: Any) -> int | None:
 
 
 def rotary_of(model: Any) -> Any:
-    children = model.get_decoder()._modules
-    return children.get("rotary_emb", children.get("pos_emb"))
+    """Granite may have a list of them, whose indices then stand for the kinds of layers."""
+    children = text_decoder(model)._modules
+    return next((children[name] for name in ("rotary_embs", "rotary_emb", "pos_emb") if name in children), None)
 
 
 def _all_angles(rotary: Any, positions: Tensor, kind: str | None) -> Tensor:
+    if kind is not None and isinstance(rotary, torch.nn.ModuleList):
+        return _all_angles(rotary[int(kind)], positions, None)
     if positions.dim() == 1 and hasattr(rotary, "mrope_section"):  # transformers 5.17 needs all three axes
         positions = positions.expand(3, -1)
     given = rotary(positions.new_empty(0, dtype=torch.float32), positions[..., None, :], *([kind] if kind else []))
@@ -61,7 +65,9 @@ def rotations_of(model: Any, positions: Tensor) -> Rotations:
     if rotary is None:
         return {}
     kinds: list[str | None] = [None]
-    if "layer_type" in inspect.signature(rotary.forward).parameters:
+    if isinstance(rotary, torch.nn.ModuleList):
+        kinds = [*map(str, range(len(rotary)))]
+    elif "layer_type" in inspect.signature(rotary.forward).parameters:
         config = model.config.get_text_config()
         kinds = [kind for kind in dict.fromkeys(config.layer_types) if config.rope_parameters.get(kind)]
     cosines = {kind: _all_angles(rotary, positions, kind)[0] for kind in kinds}

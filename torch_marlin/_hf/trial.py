@@ -3,6 +3,8 @@
 Both run on a light copy of the model, on the CPU, with random float32 weights. Each of our layers gets the input that
 the model's own got, so that errors do not add up. They run twice: on ordinary values, and on ones large enough to meet
 any clamp. Ours go through a cache: a prompt, a step whose drafts are wrong, and two steps that take those back.
+
+What changes every so many positions gets a third run, with short periods and a text that outlasts them.
 """
 
 import copy
@@ -14,9 +16,10 @@ import torch
 from torch import Tensor
 
 from .._decoder.blocks import Mixer
-from .._decoder.cache import RECURRENT, PagedCache, SlotShape, StateShape
+from .._decoder.cache import PAGE_TOKENS, RECURRENT, PagedCache, SlotShape, StateShape
 from .._decoder.decoder import Decoder
 from .._decoder.passes import Chunks, Pass, Steps, runs_of
+from .._weights.formats import ceil_div
 from ..meta.checks import FLOAT_DTYPES, HALF_DTYPES
 from ..nn import Experts
 from .experts import is_experts
@@ -27,10 +30,13 @@ from .rotation import Rotations, angles_at, position_limit, rotary_of, rotations
 from .routers import ROUTER_NAMES
 from .skeleton import Skeletons, noise, trial_conditions, wrong_rows
 from .vocabulary import table_like
+from .wrappers import text_decoder
 
 _TOKENS = 8
-_PROMPT_TOKENS = 4
+_LONG_TOKENS = PAGE_TOKENS + 3  # so that the step with drafts crosses into the second page
+_STEP_TOKENS = 4  # the last of the text, which go through steps
 _WINDOW = 3
+_SHORT_PERIODS = {"attention_chunk_size": PAGE_TOKENS, "floor_scale": _WINDOW}
 _LAST_POSITION = 1 << 17
 _LARGE = 1e4
 _MAX_STAND_IN_COLUMNS = 1 << 16
@@ -91,15 +97,24 @@ class _Experts(torch.nn.Module):
         super().__init__()
         self.gain = gain
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, x: Tensor, ids: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+        if ids is None or weights is None:  # Llama 4 gives its float experts every token
+            return self.gain * x.flip(-1)
         return self.gain * x.flip(-1) * (weights * (2 + ids.float().cos())).sum(-1, keepdim=True)
 
 
-def _light_copy(model: Any, gain: float) -> Any:
+def _routers_products(routers: set[Any]) -> set[Any]:
+    """Routers that are linear layers with a rule of their own, and the linear layers within others."""
+    inner = (getattr(router, name, None) for router in routers for name in ("proj", "wg"))
+    own = (router for router in routers if isinstance(router, torch.nn.Linear) and hasattr(router, "top_k"))
+    return {*own, *(each for each in inner if type(each) is torch.nn.Linear)}
+
+
+def _light_copy(model: Any, gain: float, short_periods: bool) -> Any:
     configs: dict[int, Any] = {}
     table = model.get_input_embeddings()
     routers = {module for name, module in model.named_modules() if name.rpartition(".")[2] in ROUTER_NAMES}
-    routers_products = {router.proj for router in routers if type(getattr(router, "proj", None)) is torch.nn.Linear}
+    routers_products = _routers_products(routers)
 
     def stand_in(module: Any, salt: int) -> torch.nn.Module | None:
         if module is table:
@@ -117,6 +132,13 @@ def _light_copy(model: Any, gain: float) -> Any:
     def setting(name: str, value: Any) -> Any:
         if name == "sliding_window" and value:
             return _WINDOW
+        if name in _SHORT_PERIODS and short_periods and value:
+            return _SHORT_PERIODS[name]
+        if name == "rope_parameters" and value and value.get("llama_4_scaling_beta"):
+            # Our scale goes by the place in the cache, which only with short periods is the trial's position.
+            return value | (
+                {"original_max_position_embeddings": _WINDOW} if short_periods else {"llama_4_scaling_beta": 0}
+            )
         if name in _SPECIAL_TOKENS and value is not None:
             return _SPECIAL_TOKENS[name]
         if name == "chunk_size":  # Mamba pads its tokens to this
@@ -146,8 +168,12 @@ def _light_copy(model: Any, gain: float) -> Any:
     return light
 
 
+def _pages_for(tokens: int) -> int:
+    return ceil_div(tokens, PAGE_TOKENS)
+
+
 def _through_cache(mixer: Mixer, x: Tensor, angles: Tensor, cache: PagedCache, takes_steps: bool) -> Tensor:
-    tables = {mixer.state.window: torch.zeros(1, 1, dtype=torch.int32)}
+    tables = {mixer.state.window: torch.arange(_pages_for(len(x)), dtype=torch.int32)[None]}
 
     def run(start: int, tokens: Tensor, steps: Steps | None, chunks: Chunks | None) -> Tensor:
         own_angles = angles[:, start : start + len(tokens)]
@@ -156,7 +182,7 @@ def _through_cache(mixer: Mixer, x: Tensor, angles: Tensor, cache: PagedCache, t
     def step(tokens: Tensor, start: int) -> Tensor:
         return run(start, tokens, Steps(torch.tensor([start]), len(tokens)), None)
 
-    end = _PROMPT_TOKENS if takes_steps else _TOKENS
+    end = len(x) - _STEP_TOKENS if takes_steps else len(x)
     chunks = Chunks(torch.zeros(end, dtype=torch.int64), torch.arange(end), bounds=torch.tensor([[0], [0], [end]]))
     prompt = run(0, x[:end], None, chunks)
     if not takes_steps:
@@ -173,13 +199,15 @@ def _described(light: Any, called_layers: set[int], rotations: Rotations) -> Dec
     return decoder
 
 
-def _try(model: Any, gain: float, called_layers: set[int]) -> Rotations:
+def _try(model: Any, gain: float, called_layers: set[int], short_periods: bool = False) -> Rotations:
     """Adds to the `called_layers`."""
-    light = _light_copy(model, gain)
-    modules = light.get_decoder().layers
-    ids = torch.arange(_TOKENS)[None]
+    light = _light_copy(model, gain, short_periods)
+    modules = text_decoder(light).layers
     last = min(position_limit(model.config.get_text_config()) or _TOKENS, _LAST_POSITION)
-    positions = ids + max(0, last - _TOKENS)
+    positions = torch.arange(_LONG_TOKENS if short_periods else _TOKENS)[None]
+    ids = positions % _TOKENS
+    if not short_periods:
+        positions += max(0, last - _TOKENS)
     passes: list[tuple[Tensor, Tensor]] = []
     for module in modules:
         module.register_forward_hook(lambda _, inputs, output: passes.append((inputs[0][0], output[0])))
@@ -192,8 +220,8 @@ def _try(model: Any, gain: float, called_layers: set[int]) -> Rotations:
     require(len(passes) == len(modules), "it does not run each layer once")
     require(not wrong_rows(decoder.embed(ids[0]), passes[0][0]), "it changes its embeddings")
     require(not wrong_rows(decoder.logits(passes[-1][1]), logits[0]), f"it changes its {values}logits")
-    states = _for_steps(decoder.states, _TOKENS - _PROMPT_TOKENS)
-    cache = PagedCache(states, {state.window: 1 for state in states}, torch.float32, ids.device)
+    states = _for_steps(decoder.states, _STEP_TOKENS)
+    cache = PagedCache(states, {state.window: _pages_for(ids.shape[1]) for state in states}, torch.float32, ids.device)
     stepped: set[Any] = set()
     for index, (layer, (x, want)) in enumerate(zip(decoder.layers, passes, strict=True)):
         require(index == 0 or torch.equal(x, passes[index - 1][1]), "it changes the residual stream between layers")
@@ -208,7 +236,8 @@ def _try(model: Any, gain: float, called_layers: set[int]) -> Rotations:
             called_layers.add(index)
             called = _described(light, called_layers, rotations).layers[index]
             is_right = wrong_rows(called.finish(mixed, tokens) - x, want - x) <= 1
-            require(is_right, f"layer {index} computes something else than ours" + " on large values" * (gain != 1))
+            where = " on large values" * (gain != 1) + " on long texts" * short_periods
+            require(is_right, f"layer {index} computes something else than ours{where}")
     return rotations
 
 
@@ -220,11 +249,14 @@ def try_fusing(model: Any, on_cuda: bool) -> Fused | str:
     called_layers: set[int] = set()
     try:
         require(table.dtype in (HALF_DTYPES if on_cuda else FLOAT_DTYPES), f"its dtype is {table.dtype}")
-        states = describe(model, Parts(table.dtype)).states
+        parts = Parts(table.dtype)
+        states = describe(model, parts).states
         require(any(state.window != RECURRENT for state in states), "it has no attention")
         with trial_conditions():
             rotations = _try(model, 1.0, called_layers)
             _try(model, _LARGE, called_layers)
+            if parts.has_periods:
+                _try(model, 1.0, called_layers, short_periods=True)
         mixers = describe(model, Parts(table.dtype, rotations=rotations)).mixers
         widest = max(table.shape[1], *(mixer.widest for mixer in mixers))
         fused = Fused(tuple(states), rotations, frozenset(called_layers), widest)

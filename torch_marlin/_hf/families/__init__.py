@@ -5,24 +5,39 @@ from itertools import islice
 from typing import Any
 
 from ..._decoder.decoder import Decoder, Layer
-from ..wrappers import lm_head
+from ..wrappers import lm_head, text_decoder
 from . import gemma, granite, others, usual
 from .parts import Parts, require
 
 # By the text config's `model_type`. Any other is tried as the usual kind.
 FAMILIES: dict[str, Callable[[Any, Parts], Layer]] = {
     "afmoe": others.afmoe,
+    "ernie4_5": others.ernie,
     "ernie4_5_moe": others.ernie,
+    "exaone4": others.exaone4,
     "exaone_moe": others.exaone,
     "flex_olmo": others.flex_olmo,
+    "flint": others.flint,
+    "gemma3_text": gemma.layer_of_gemma3,
     "gemma4_text": gemma.layer,
+    "granite_swa": granite.dense_layer,
+    "granitemoe_swa": granite.layer,
     "granitemoehybrid": granite.layer,
     "granitemoeshared": granite.layer,
+    "hunyuan_v1_dense": others.hunyuan,
+    "hunyuan_v1_moe": others.hunyuan,
+    "inkling_text": others.inkling,
     "kolibri1": others.kolibri,
     "laguna": others.laguna,
     "lara_mini": others.lara,
+    "lfm2": others.lfm2,
     "lfm2_moe": others.lfm2,
+    "llama4_text": others.llama4,
+    "mimo_v2_flash": others.mimo,
     "nemotron_h": others.nemotron,
+    "olmo2": others.flex_olmo,
+    "olmo3": others.flex_olmo,
+    "smollm3": others.smollm3,
 }
 _LAST_NORM_NAMES = ("norm", "norm_f", "embedding_norm")
 
@@ -72,11 +87,9 @@ def describe(model: Any, parts: Parts, lazily: bool = False) -> Decoder:
     lazily: a pass describes each layer as it reaches it, while a GPU still runs the earlier ones.
     """
     config = model.config.get_text_config()
-    decoder = model.get_decoder()
+    decoder = text_decoder(model)
     norm = next((name for name in _LAST_NORM_NAMES if name in decoder._modules), "")
     require({"layers", norm} <= decoder._modules.keys(), f"its decoder has the parts {', '.join(decoder._modules)}")
-    rope = getattr(config, "rope_parameters", None) or {}
-    require(not rope.get("llama_4_scaling_beta"), "it scales its queries by their position")
     layers = _layers(decoder.layers, config, parts)
     return Decoder(
         embedding=parts.embedding(model.get_input_embeddings(), _replaced_tokens(model.config)),

@@ -1,4 +1,4 @@
-"""Gemma-4: a norm before and after each branch, and experts beside a dense block."""
+"""Gemma: a norm before and after each branch, and in Gemma-4 experts beside a dense block."""
 
 from typing import Any
 
@@ -19,6 +19,15 @@ def _experts(module: Any, parts: Parts) -> Moe:
     moe.router_norm = Norm(gains, eps_of(router.norm))
     moe.expert_scales = router.per_expert_scale
     return parts.with_adapters(moe)
+
+
+def layer_of_gemma3(module: Any, parts: Parts) -> Layer:
+    attention = parts.attention(module.self_attn, module.input_layernorm)
+    feed_forward = parts.gated_mlp(module.mlp, module.pre_feedforward_layernorm, activation=module.mlp.act_fn)
+    return Layer(
+        Normed(attention, parts.norm(module.post_attention_layernorm)),
+        Normed(feed_forward, parts.norm(module.post_feedforward_layernorm)),
+    )
 
 
 def layer(module: Any, parts: Parts) -> Layer:

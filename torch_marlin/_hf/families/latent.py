@@ -29,7 +29,8 @@ def _matrix_of(module: Any, parts: Parts, device: torch.device) -> Tensor:
 
 def latent_attention(module: Any, norm: Any, parts: Parts) -> LatentAttention:
     has_low_rank = module.q_lora_rank is not None
-    require_children(module, _KEYS | (_LOW_RANK_QUERIES if has_low_rank else {"q_proj"}), "its attention has")
+    gate = module._modules.keys() & {"g_proj"}
+    require_children(module, _KEYS | gate | (_LOW_RANK_QUERIES if has_low_rank else {"q_proj"}), "its attention has")
     require(parts.window() is None, "its latent attention has a window")
     latent_norm = parts.norm(module.kv_a_layernorm)
     require(latent_norm.weight.dtype == parts.dtype, f"its kv_a_layernorm is in {latent_norm.weight.dtype}")
@@ -48,4 +49,6 @@ def latent_attention(module: Any, norm: Any, parts: Parts) -> LatentAttention:
         interleaved=getattr(parts.config, "rope_interleave", True),
         score_scale=module.scaling,
         angles=parts.angles(),
+        query_scale=parts.query_scale(),
+        gate=parts.projection(module.g_proj) if gate else None,
     )

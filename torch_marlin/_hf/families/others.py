@@ -2,13 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch.nn.functional import softplus
 
+from ..._decoder.blocks import Attention, Router
 from ..._decoder.decoder import Layer
+from ..._decoder.positions import QueryScale
 from ..._decoder.recurrent import GatedConvolution
 from ..._decoder.wiring import Normed
 from . import usual
-from .parts import Parts
+from .parts import Parts, Unfit
 from .recurrent import convolution, mamba
 
 
@@ -33,11 +36,40 @@ def exaone(module: Any, parts: Parts) -> Layer:
     return usual.layer(module, parts, rotates=_rotates_in_exaone(module.self_attn))
 
 
+def exaone4(module: Any, parts: Parts) -> Layer:
+    attention = parts.attention(module.self_attn, None, rotates=_rotates_in_exaone(module.self_attn))
+    return Layer(
+        Normed(attention, parts.norm(module.post_attention_layernorm)),
+        Normed(parts.feed_forward(module.mlp, None), parts.norm(module.post_feedforward_layernorm)),
+    )
+
+
 def flex_olmo(module: Any, parts: Parts) -> Layer:
     return Layer(
         Normed(parts.attention(module.self_attn, None), parts.norm(module.post_attention_layernorm)),
         Normed(parts.feed_forward(module.mlp, None), parts.norm(module.post_feedforward_layernorm)),
     )
+
+
+def flint(module: Any, parts: Parts) -> Layer:
+    return usual.layer(module, parts, rotates=module.self_attn.sliding_window is not None)
+
+
+def _router_over(linear: Any, top_k: int, scoring: str, renormalize: bool) -> Router | None:
+    """None for a layer that is packed or adapted."""
+    if not isinstance(linear, torch.nn.Linear) or linear._modules:
+        return None
+    return Router(linear.weight, top_k, linear.bias, None, scoring, renormalize, 1, 1, 1.0, False)
+
+
+def hunyuan(module: Any, parts: Parts) -> Layer:
+    gate = module.mlp._modules.get("gate")
+    router = None if gate is None else _router_over(gate.wg, gate.top_k, "softmax", renormalize=True)
+    return usual.layer(module, parts, router, rotates_first=True)
+
+
+def inkling(module: Any, parts: Parts) -> Layer:
+    raise Unfit("its attention adds a bias by distance to the scores")
 
 
 def kolibri(module: Any, parts: Parts) -> Layer:
@@ -71,6 +103,31 @@ def lfm2(module: Any, parts: Parts) -> Layer:
     return Layer(mixer, parts.feed_forward(module.feed_forward, module.ffn_norm))
 
 
+def llama4(module: Any, parts: Parts) -> Layer:
+    """Its norm of q and k has no weight, so it may come before the rotation."""
+    from ..llama4 import PackedLlama4TextMoe
+
+    block = module.feed_forward
+    router = None
+    if type(block) is PackedLlama4TextMoe:  # transformers' own experts take no ids
+        router = _router_over(block.router, block.top_k, "sigmoid", renormalize=False)
+    attention = module.self_attn
+    rotates = bool(attention.use_rope)
+    layer = usual.layer(module, parts, router, rotates=rotates, interleaved=rotates)
+    if attention.attn_temperature_tuning and not rotates:
+        assert isinstance(layer.mixer, Attention)
+        layer.mixer.query_scale = QueryScale(attention.attn_scale, attention.floor_scale, offset=1)
+        parts.has_periods = True
+    return layer
+
+
+def mimo(module: Any, parts: Parts) -> Layer:
+    layer = usual.layer(module, parts)
+    assert isinstance(layer.mixer, Attention)
+    layer.mixer.value_scale = module.self_attn.v_scale
+    return layer
+
+
 def nemotron(module: Any, parts: Parts) -> Layer:
     """Each layer has one branch."""
     if "conv1d" in module.mixer._modules:
@@ -78,3 +135,7 @@ def nemotron(module: Any, parts: Parts) -> Layer:
     if "q_proj" in module.mixer._modules:
         return Layer(parts.attention(module.mixer, module.norm), None)
     return Layer(None, parts.feed_forward(module.mixer, module.norm))
+
+
+def smollm3(module: Any, parts: Parts) -> Layer:
+    return usual.layer(module, parts, rotates=bool(module.self_attn.use_rope))

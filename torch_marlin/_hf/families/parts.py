@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ..._decoder.blocks import Attention, Block, GatedMlp, ModuleCall, Moe, OutputGate, SharedExpert
-from ..._decoder.cache import Window
+from ..._decoder.blocks import Attention, Block, GatedMlp, ModuleCall, Moe, OutputGate, Router, SharedExpert
+from ..._decoder.cache import PAGE_TOKENS, Window
 from ..._decoder.passes import Angles, Heads
+from ..._decoder.positions import QueryScale
 from ..._decoder.products import Norm, Product, Projection
 from ..._decoder.wiring import Parallel
 from ..._peft import inference as lora
@@ -21,15 +22,16 @@ from ..routers import ROUTER_NAMES, op_takes, rule_of
 from ..skeleton import Skeletons, trial_conditions
 
 NewTensor = Callable[[Sequence[int], torch.dtype, torch.device], Tensor]
-_SHARED_EXPERTS = ("shared_experts", "shared_expert")
+_SHARED_EXPERTS = ("shared_experts", "shared_expert", "shared_mlp")
 # The names that an attention layer's parts have.
 _ATTENTION_NAMES = {
     "q": ("q_proj", "q_gate_proj"),
     "k": ("k_proj",),
     "v": ("v_proj",),
     "out": ("o_proj", "out_proj"),
-    "q_norm": ("q_norm", "q_layernorm"),
-    "k_norm": ("k_norm", "k_layernorm"),
+    "q_norm": ("q_norm", "q_layernorm", "query_layernorm"),
+    "k_norm": ("k_norm", "k_layernorm", "key_layernorm"),
+    "qk_norm": ("qk_norm",),
     "v_norm": ("v_norm",),
     "gate": ("gate_proj", "g_proj"),
 }
@@ -121,6 +123,7 @@ class Parts:
         self._states = 0
         self.preparations: list[Callable[[], None]] = []
         self.calls_modules = False
+        self.has_periods = False  # something changes every so many positions, which a short text does not reach
 
     def begin_layer(self, index: int, kind: str, config: Any) -> None:
         self._index = index
@@ -133,27 +136,43 @@ class Parts:
         return self._states - 1
 
     def window(self) -> Window:
+        if self._kind == "chunked_attention":
+            length = self.config.attention_chunk_size
+            require(length % PAGE_TOKENS == 0, f"its attention chunks of {length} tokens are not of whole pages")
+            self.has_periods = True
+            return length
         require(self._kind in ("full_attention", "sliding_attention"), f"it has {self._kind} layers")
         return self.config.sliding_window if self._kind == "sliding_attention" else None
 
-    def angles(self, rotates: bool = True) -> Angles:
+    def query_scale(self) -> QueryScale | None:
+        """Mistral's, which its config gives."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if not rope.get("llama_4_scaling_beta"):
+            return None
+        self.has_periods = True
+        return QueryScale(rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"])
+
+    def angles(self, rotates: bool = True, rotation: str | None = None) -> Angles:
+        """rotation: its name among the `rotations`, if that is not the layer's kind."""
         if not rotates:
             return 0, 0
         if not self._rotations or None in self._rotations:
             return None
         start = 0
         for kind, count in self._rotations.items():
-            if kind == self._kind:
+            if kind == (rotation or self._kind):
                 return start, start + count
             start += count
         return 0, 0
 
-    def prepared(self, shape: Sequence[int], device: torch.device, derive: Callable[[], Tensor]) -> Tensor:
-        """A tensor in the model's dtype, which `preparations` fill."""
+    def prepared(
+        self, shape: Sequence[int], device: torch.device, derive: Callable[[], Tensor], dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """A tensor which `preparations` fill, by default in the model's dtype."""
         if self._new_tensor is None:
-            tensor = torch.empty(shape, dtype=self.dtype, device=device)
+            tensor = torch.empty(shape, dtype=dtype or self.dtype, device=device)
         else:
-            tensor = self._new_tensor(shape, self.dtype, device)
+            tensor = self._new_tensor(shape, dtype or self.dtype, device)
 
         def fill() -> None:
             tensor.copy_(derive())
@@ -180,7 +199,8 @@ class Parts:
     def _optional_norm(self, module: Any) -> Norm | None:
         return None if module is None else self.norm(module)
 
-    def _value_norm(self, module: Any, width: int, device: torch.device) -> Norm:
+    def _head_norm(self, module: Any, width: int, device: torch.device) -> Norm:
+        """It may have no weight."""
         if getattr(module, "weight", None) is not None:
             return self.norm(module)
         return Norm(self.prepared((width,), device, partial(torch.ones, width, device=device)), eps_of(module))
@@ -209,6 +229,8 @@ class Parts:
         scale: float = 1.0,
         *,
         rotates: bool = True,
+        rotation: str | None = None,
+        rotates_first: bool = False,
         interleaved: bool = False,
         gate_activation: Callable[[Tensor], Tensor] = torch.sigmoid,
     ) -> Attention:
@@ -223,33 +245,39 @@ class Parts:
             f"its attention has the parts {', '.join(module._modules)}",
         )
         norms = [self._optional_norm(found.get(part)) for part in ("q_norm", "k_norm")]
+        width = module.head_dim
+        if "qk_norm" in found:
+            norms = [self._head_norm(found["qk_norm"], width, norm.weight.device)] * 2
         epsilons = {each.eps for each in norms if each is not None}
         require(len(epsilons) <= 1, "its q and k norms differ")
         q_norm, k_norm = (None if each is None else each.weight for each in norms)
         sinks = module._parameters.get("sinks", module._buffers.get("sinks"))
-        width = module.head_dim
-        require(
-            found.get("v", found["k"]).out_features == found["k"].out_features, "its values and keys differ in width"
-        )
+        key_heads = found["k"].out_features // width
+        value_width = found.get("v", found["k"]).out_features // key_heads
+        require(value_width <= width, "its values are wider than its keys")
         attention = Attention(
             index=self.next_state(),
             norm=self._optional_norm(norm),
             qkv=tuple(self.projection(found[part]) for part in "qkv" if part in found),
             out=self.projection(found["out"]),
-            query_heads=found["out"].in_features // width,
-            key_heads=found["k"].out_features // width,
+            query_heads=found["out"].in_features // value_width,
+            key_heads=key_heads,
             width=width,
             heads=Heads(q_norm, k_norm, max(epsilons, default=0.0), sinks, window, module.scaling),
             scale=scale,
-            angles=self.angles(rotates),
+            angles=self.angles(rotates, rotation),
             interleaved=interleaved,
+            value_width=None if value_width == width else value_width,
+            query_scale=self.query_scale(),
+            rotates_first=rotates_first,
+            segmented=self._kind == "chunked_attention",
         )
         if "gate" in found:
             attention.gate = OutputGate(self.projection(found["gate"]), gate_activation)
-        elif found["q"].out_features == 2 * found["out"].in_features:
+        elif found["q"].out_features == 2 * attention.query_heads * width:
             attention.gate = OutputGate(None)
         if "v_norm" in found:
-            attention.value_norm = self._value_norm(found["v_norm"], width, norm.weight.device)
+            attention.value_norm = self._head_norm(found["v_norm"], width, norm.weight.device)
         return attention
 
     def gated_mlp(
@@ -258,24 +286,30 @@ class Parts:
         gate, up, down = (self.projection(module._modules[name]) for name in _GATED)
         return GatedMlp(self._optional_norm(norm), gate, up, down, scale, activation)
 
-    def feed_forward(self, module: Any, norm: Any, scale: float = 1.0, shared: Any = None) -> Block:
-        """A router with its experts, or a gated MLP with SiLU, or else a call. shared: an expert outside the module."""
+    def feed_forward(
+        self, module: Any, norm: Any, scale: float = 1.0, shared: Any = None, router: Router | None = None
+    ) -> Block:
+        """A router with its experts, or a gated MLP with SiLU, or else a call.
+
+        shared: an expert outside the module. router: the module's, where trying its code cannot show the rule.
+        """
         if self._index not in self._called_layers:
-            if (moe := self._moe(module, norm, scale, shared)) is not None:
+            if (moe := self._moe(module, norm, scale, shared, router)) is not None:
                 return moe
-            if shared is None and module._modules.keys() - {"act_fn"} == set(_GATED):
+            if shared is None and module._modules.keys() - {"act_fn", "activation_fn"} == set(_GATED):
                 return self.gated_mlp(module, norm, scale)
         call = ModuleCall(self._optional_norm(norm), self._called(module), scale)
         return call if shared is None else Parallel(call, ModuleCall(call.norm, shared, scale))
 
-    def _moe(self, module: Any, norm: Any, scale: float, outside: Any) -> Moe | None:
+    def _moe(self, module: Any, norm: Any, scale: float, outside: Any, router: Router | None) -> Moe | None:
         children = children_of(module)
         name = next((name for name in ROUTER_NAMES if name in children), None)
         known = {name, "experts", "shared_expert_gate", *_SHARED_EXPERTS}
         if name is None or "experts" not in children or not children.keys() <= known:
             return None
-        router = children[name]
-        if (rule := rule_of(router)) is None or not op_takes(router, self.dtype):
+        if router is None and (rule := rule_of(children[name])) is not None:
+            router = rule.of(children[name])
+        if router is None or not op_takes(router, self.dtype):
             return None
         inside = (children.get(name) for name in _SHARED_EXPERTS)
         shared = [
@@ -283,7 +317,7 @@ class Parts:
         ]
         if outside is not None:
             shared.append(SharedExpert(self._called(outside)))
-        moe = Moe(self._optional_norm(norm), rule.of(router), children["experts"], shared=tuple(shared), scale=scale)
+        moe = Moe(self._optional_norm(norm), router, children["experts"], shared=tuple(shared), scale=scale)
         return self.with_adapters(moe)
 
     def with_adapters(self, moe: Moe) -> Moe:

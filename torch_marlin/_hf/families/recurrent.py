@@ -15,13 +15,18 @@ from .parts import Parts, eps_of, require, require_children
 _DELTA_NET = {"conv1d", "norm", "out_proj"}
 _SPLIT = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b")
 _JOINED = ("in_proj_qkvz", "in_proj_ba")
+_LINEAR_RANGE = 2.0**30  # softplus(x * this) / this is x to within 1e-9, for x >= 0
 
 
-def convolution(module: Any, parts: Parts, silu: bool = True) -> Convolution:
+def convolution(module: Any, parts: Parts, silu: bool = True, rounds: bool = False) -> Convolution:
+    """rounds: a weight in another dtype is brought into the model's."""
     require(type(module) is torch.nn.Conv1d, f"its convolution is a {type(module).__name__}")
-    require(module.weight.dtype == parts.dtype, f"its convolution is in {module.weight.dtype}")
     require(2 <= module.weight.shape[2] <= MAX_TAPS, f"its convolution has {module.weight.shape[2]} taps")
-    return Convolution(module.weight.flatten(1), module.bias, silu)
+    weight = module.weight.flatten(1)
+    if weight.dtype != parts.dtype:
+        require(rounds and module.bias is None, f"its convolution is in {weight.dtype}")
+        weight = parts.prepared(weight.shape, weight.device, partial(module.weight.flatten, 1))
+    return Convolution(weight, module.bias, silu)
 
 
 def _by_key_head(module: Any, qkvz: Tensor, ba: Tensor) -> Projected:
@@ -79,6 +84,58 @@ def kimi_delta(module: Any, norm: Any, parts: Parts) -> Recurrent:
         out=parts.projection(module.o_proj),
         inner_projections=inner,
     )
+
+
+def _at_full_rank(*projected: Tensor) -> Projected:
+    q, k, v, forget, gate, beta = projected
+    return Projected(torch.cat((q, k, v), 1), gate, forget.unflatten(1, (beta.shape[1], -1)), beta)
+
+
+def _with_bounded_decay(rates: Tensor, shifts: Tensor, *projected: Tensor) -> Projected:
+    """The op takes the softplus of dt, so the sigmoid goes in where that is linear, and `a_log` scales it back."""
+    mixed, gate, forget, beta = _at_full_rank(*projected)
+    dt = torch.addcmul(shifts, forget, rates).sigmoid() * _LINEAR_RANGE
+    return Projected(mixed, gate, dt.to(forget.dtype), beta)
+
+
+def _bound_decay(mixer: Recurrent, lower_bound: float, parts: Parts) -> None:
+    """Makes the log of its decay lower_bound * sigmoid(exp(a_log) * (dt + dt_bias))."""
+    require(parts.dtype != torch.float16, "its bounded decay needs more range than float16 has")
+    require(lower_bound < 0, f"its decay has the lower bound {lower_bound}")
+    a_log = mixer.a_log
+    dt_bias = mixer.dt_bias
+    prepared = partial(parts.prepared, device=a_log.device, dtype=torch.float32)
+    rates = prepared((len(a_log), 1), derive=lambda: a_log.float().exp()[:, None])
+    shifts = prepared(dt_bias.shape, derive=lambda: rates * dt_bias)
+    mixer.arrange = partial(_with_bounded_decay, rates, shifts)
+    level = math.log(-lower_bound / _LINEAR_RANGE)
+    mixer.a_log = prepared(a_log.shape, derive=partial(torch.full_like, a_log, level, dtype=torch.float32))
+    mixer.dt_bias = prepared(dt_bias.shape, derive=partial(torch.zeros_like, dt_bias))
+
+
+def bailing_delta(module: Any, norm: Any, parts: Parts) -> Recurrent:
+    """Kimi's, with gates of full rank, and perhaps with a bound on the decay."""
+    forget = module.forget_gate
+    known = {"conv1d", "forget_gate", "o_norm", *(f"{name}_proj" for name in "qkvbgo")}
+    require_children(module, known, "its delta attention has")
+    require_children(forget, {"f_proj"}, "its forget gate has")
+    first = (module.q_proj, module.k_proj, module.v_proj, forget.f_proj, module.g_proj, module.b_proj)
+    mixer = Recurrent(
+        index=parts.next_state(),
+        norm=parts.norm(norm),
+        projections=tuple(map(parts.projection, first)),
+        arrange=_at_full_rank,
+        convolution=convolution(module.conv1d, parts, rounds=True),
+        key_width=module.head_dim,
+        value_width=module.head_dim,
+        a_log=forget.A_log,
+        dt_bias=forget.dt_bias.view(module.num_heads, -1),
+        output_norm=OutputNorm(module.o_norm.weight, eps_of(module.o_norm), "sigmoid"),
+        out=parts.projection(module.o_proj),
+    )
+    if forget.safe_gate:
+        _bound_decay(mixer, forget.lower_bound, parts)
+    return mixer
 
 
 def _mamba_columns(module: Any, projected: Tensor) -> Projected:
