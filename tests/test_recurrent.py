@@ -117,6 +117,19 @@ def test_padding_gets_zeros_and_a_lost_state_nan(kernels_on):
     assert got[1:3].isnan().all() and not got[4].any()
 
 
+@pytest.mark.parametrize(("ends", "wrong"), [([3, 2], "2 after 3 for run 1"), ([2, 6], "6 after 2"), ([-1, 5], "-1")])
+def test_the_cpu_refuses_ends_out_of_order_or_range(ends, wrong):
+    layer = Layer("delta", "cpu", torch.float32, 5)
+    conv = tm.nn.CausalConv(3, torch.ones(16, 4))
+    places = {"slots": torch.tensor([0, 1]), "positions": torch.tensor([0, 0]), "ends": torch.tensor(ends)}
+    message = f"ends: must not decrease or pass the 5 tokens, got {wrong}"
+    with pytest.raises(ValueError, match=message):
+        conv(torch.ones(5, 16), **places)
+    with pytest.raises(ValueError, match=message):
+        layer.module(**{name: tensor[0] for name, tensor in layer.inputs.items()}, **places)
+    assert not conv.inputs.any() and (layer.module.log_bits == -1).all()
+
+
 @pytest.mark.parametrize(("taps", "channels", "silu"), [(4, 1032, True), (3, 8, False)])
 def test_convolution(kernels_on, dtype, taps, channels, silu):
     x = torch.randn(3, 600, 2 * channels).to(kernels_on, dtype)[..., channels:]

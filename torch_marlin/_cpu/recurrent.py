@@ -4,6 +4,7 @@ Tokens go through a state in chunks, by the formulas of Yang, Kautz and Hatamiza
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -20,11 +21,14 @@ _LAST_POSITION = 1 << 30
 
 def _runs(out: Tensor, call: CausalConv | GatedRecurrence, slots: int) -> Iterator[tuple[slice, int, int]]:
     """The tokens, slot and position of each run that has work. The others' results are written here."""
+    bounds = list(pairwise([0, *call.ends.tolist()]))
+    for run, (start, end) in enumerate(bounds):  # before any state changes
+        if not start <= end <= len(out):
+            raise ValueError(
+                f"ends: must not decrease or pass the {len(out)} tokens, got {end} after {start} for run {run}"
+            )
     out.zero_()
-    end = 0
-    for slot, position, given_end in zip(call.slots.tolist(), call.positions.tolist(), call.ends.tolist(), strict=True):
-        start = end
-        end = min(max(given_end, start), len(out))
+    for slot, position, (start, end) in zip(call.slots.tolist(), call.positions.tolist(), bounds, strict=True):
         if position < 0 or start == end:
             continue
         if 0 <= slot < slots:

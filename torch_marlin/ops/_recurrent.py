@@ -24,6 +24,8 @@ def causal_conv(
     slots, positions, ends: int64 [runs]. Run r is the tokens from ends[r - 1] to ends[r], of the request in slots[r],
         from positions[r] on. No two runs have one slot. Position 0 starts a slot anew. A run at a negative position,
         and tokens after the last run, are padding and get 0. A run whose slot does not exist gets NaN.
+        The ends lie in 0..T and do not decrease. The CPU refuses others. CUDA cannot: it cuts an end to that range,
+        and after one that decreases, the results and the state of the call's runs are undefined.
     settled: as in `fused_linear`, for the weights and those three.
     """
     return torch.ops.marlin.causal_conv.default(x, weight, inputs, slots, positions, ends, bias, silu, settled)
