@@ -6,12 +6,18 @@ import transformers
 from emulator import IS_AVAILABLE, emulated
 from generating import Oracle, assert_follows_the_model, ours_with_stats, theirs, with_lora
 from models import drafter_config
+from stand_in import standing_in
 from test_blocks import floats
 from test_scheduler import least_memory
 
 import torch_marlin as tm
 from torch_marlin._decoder import passes
+from torch_marlin._decoder.blocks import Build
+from torch_marlin._decoder.cache import PagedCache
+from torch_marlin._hf.families import describe
+from torch_marlin._hf.families.parts import Parts
 from torch_marlin._hf.trial import try_fusing
+from torch_marlin._runtime.target import target_of
 
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 20}
@@ -111,6 +117,38 @@ def test_through_the_emulated_kernels(family, monkeypatch):
     texts = [prompt + tokens[row, -4:-1].tolist() for row, prompt in enumerate(prompts)]
     _, want = tm.generate(model, texts, 1, **options)
     torch.testing.assert_close(got.top[:, 3], want.top[:, 0], atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize("family", NEW_BLOCKS)
+@torch.no_grad()
+def test_a_pass_launches_only_what_is_listed(family):
+    model = packed(family)
+    fused = try_fusing(model, on_cuda=True)
+    decoder = describe(model, Parts(torch.bfloat16, rotations=fused.rotations))
+    tables = {state.window: torch.zeros(2, 16, dtype=torch.int32) for state in fused.states}
+    cache = PagedCache(fused.states_for(5), dict.fromkeys(tables, 1), torch.bfloat16, model.device)
+    ids = torch.ones(80, dtype=torch.int64)
+    steps = passes.Steps(ids[:2], 5)
+    chunks = passes.Chunks(ids[:70], ids[:70], bounds=torch.tensor([[1], [0], [70]]))
+    runs = passes.runs_of(tables, steps, chunks)
+    with standing_in("H100") as stand_in:
+        listed = decoder.kernels(Build(torch.bfloat16, target_of(-1), fused.angles, (5,)))
+        decoder.run(
+            decoder.embed(ids), passes.Pass(cache, tables, torch.zeros(2, 80, fused.angles), steps, chunks, runs)
+        )
+    assert {launch.spec for launch in stand_in.take()} <= set(listed)
+
+
+def test_llama4_with_an_image():
+    model = tiny("llama4", **LLAMA4)
+    vision = model.config.vision_config
+    vision.update({"image_size": 8, "patch_size": 2, "intermediate_size": 128})
+    model = type(model)(model.config).eval()
+    model.config.image_token_id = 120
+    inputs = {"input_ids": torch.tensor([[*range(3, 33), *[120] * 4, 7]]), "pixel_values": torch.randn(1, 3, 8, 8)}
+    want = model.generate(**inputs, max_new_tokens=6, do_sample=False, disable_compile=True, eos_token_id=None)
+    got, stats = tm.generate(model, inputs, 6, stop_tokens=[], return_stats=True)
+    assert stats.path == "fused" and torch.equal(got, want)
 
 
 def test_long_prompts_are_cut_at_llama4s_chunks(monkeypatch):
