@@ -13,15 +13,14 @@ from typing import Any
 
 import torch
 from models import MODELS, Model
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 import torch_marlin as tm
 
 
 def floats(kind: Model, layers: int, device: str) -> Any:
-    config = AutoConfig.for_model(kind.model_type, **kind.sizes | kind.experts | {"num_hidden_layers": layers})
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(kind.config(layers), dtype=torch.bfloat16)
     model.get_input_embeddings().weight.data.normal_(std=30)  # tokens then stay distinct, and routing even
     return model.eval().cpu()
 
@@ -43,6 +42,7 @@ def main() -> None:
     on_cuda = torch.device(args.device).type == "cuda"
     ids = torch.randint(kind.sizes["vocab_size"], (args.tokens // args.window, args.window))
     options = {"format": args.format or kind.format, "linears": kind.linears, "device": args.device, "progress": False}
+    options["group_size"] = None if args.format else kind.group_size
 
     if on_cuda:
         tm.quantize_model(floats(kind, 2, args.device), calibration=ids[:2], **options)

@@ -5,7 +5,8 @@ import csv
 import random
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ STEPS = 128
 POINTS = ["1x128", "1x8192", "1x32768", "8x1024", "32x4096", "128x512"]
 MODES = ("greedy", "sampled", "samples", "speculative", "in-transformers", "lora", "fp8-cache")
 MIXED_LIMITS = {"max_concurrent": 128, "cache_memory": 14.5e9}
+BY_LAYER = ("layer_types", "hybrid_override_pattern")
 
 
 class Model(NamedTuple):
@@ -27,6 +29,17 @@ class Model(NamedTuple):
     linears: bool  # whether attention is quantized too, as in the published checkpoints
     sizes: dict[str, Any]
     experts: dict[str, Any]
+    others: Mapping[str, Any] = {}
+    group_size: int | None = None  # by default the format's
+
+    def config(self, layers: int | None = None) -> Any:
+        """Its LM head is not tied, or a random model would repeat one token."""
+        settings = {**self.sizes, **self.experts, **self.others}
+        settings |= {"max_position_embeddings": 131072, "eos_token_id": None, "tie_word_embeddings": False}
+        if layers is not None:
+            settings["num_hidden_layers"] = layers
+            settings |= {name: settings[name][:layers] for name in BY_LAYER if name in settings}
+        return AutoConfig.for_model(self.model_type, **settings)
 
 
 def _sizes(vocab: int, hidden: int, heads: int, key_heads: int, width: int, layers: int) -> dict[str, int]:
@@ -49,18 +62,107 @@ MODELS = {
         _sizes(vocab=201088, hidden=2880, heads=64, key_heads=8, width=64, layers=24),
         {"num_local_experts": 32, "num_experts_per_tok": 4, "intermediate_size": 2880},
     ),
+    "qwen3.5-35b": Model(
+        "qwen3_5_moe_text",
+        "int4",
+        False,
+        _sizes(vocab=248320, hidden=2048, heads=16, key_heads=2, width=256, layers=40),
+        {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512},
+        {
+            "shared_expert_intermediate_size": 512,
+            "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 10,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 32,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        },
+    ),
+    "gemma-4-26b": Model(
+        "gemma4_text",
+        "int4",
+        False,
+        _sizes(vocab=262144, hidden=2816, heads=16, key_heads=8, width=256, layers=30),
+        {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+        {
+            "intermediate_size": 2112,
+            "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 5,
+            "sliding_window": 1024,
+            "global_head_dim": 512,
+            "num_global_key_value_heads": 2,
+            "attention_k_eq_v": True,
+            "hidden_size_per_layer_input": 0,
+            "final_logit_softcapping": 30.0,
+        },
+        group_size=64,
+    ),
+    "glm-4.7-flash": Model(
+        "glm4_moe_lite",
+        "int4",
+        False,
+        _sizes(vocab=154880, hidden=2048, heads=20, key_heads=20, width=64, layers=47),
+        {"n_routed_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 1536, "n_shared_experts": 1},
+        {
+            "intermediate_size": 10240,
+            "q_lora_rank": 768,
+            "kv_lora_rank": 512,
+            "qk_nope_head_dim": 192,
+            "qk_rope_head_dim": 64,
+            "v_head_dim": 256,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+        },
+    ),
+    "nemotron-3-nano": Model(
+        "nemotron_h",
+        "int4",
+        False,
+        _sizes(vocab=131072, hidden=2688, heads=32, key_heads=2, width=128, layers=52),
+        {"n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856},
+        {
+            "moe_shared_expert_intermediate_size": 3712,
+            "routed_scaling_factor": 2.5,
+            "hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME",
+            "mamba_num_heads": 64,
+            "mamba_head_dim": 64,
+            "n_groups": 8,
+            "ssm_state_size": 128,
+        },
+        group_size=64,
+    ),
 }
 DRAFTER = {"architectures": ["Qwen3DSparkModel"], "num_hidden_layers": 5, "intermediate_size": 6144, "block_size": 7}
 
 
-def build(kind: Model, packed: bool = True, attention_format: str | None = None) -> Any:
-    settings = kind.sizes | kind.experts | {"max_position_embeddings": 131072, "eos_token_id": None}
-    config = AutoConfig.for_model(kind.model_type, **settings)
-    with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+@contextmanager
+def one_layer_of_experts() -> Iterator[None]:
+    """All layers start from the same float experts, so that those fit the card. Each still gets its own packed copy."""
+    first: dict[str, torch.Tensor] = {}
+
+    def share(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter:
+        if not type(module).__name__.endswith("Experts"):
+            return parameter
+        return torch.nn.Parameter(
+            first.setdefault(name, parameter.data)
+        )  # layers with one parameter would be packed once
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(share):
+        yield
+
+
+def build(
+    kind: Model,
+    packed: bool = True,
+    attention_format: str | None = None,
+    layers: int | None = None,
+    device: str = "cuda",
+) -> Any:
+    with torch.device(device), one_layer_of_experts() if packed else nullcontext():
+        model = AutoModelForCausalLM.from_config(kind.config(layers), dtype=torch.bfloat16)
     model.get_input_embeddings().weight.data.normal_(std=30)  # tokens then stay distinct, and routing even
     attention = {"self_attn": attention_format or kind.format} if kind.linears else None
-    return tm.quantize_model(model.eval(), kind.format, overrides=attention, progress=False) if packed else model
+    if not packed:
+        return model
+    return tm.quantize_model(model.eval(), kind.format, kind.group_size, overrides=attention, progress=False)
 
 
 def mixed_lengths(count: int = 512) -> list[tuple[int, int]]:
@@ -72,10 +174,12 @@ def mixed_lengths(count: int = 512) -> list[tuple[int, int]]:
 def with_lora(model: Any) -> Any:
     import peft
 
+    names = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+    first = "up_proj" if model.config.model_type == "nemotron_h" else "gate_up_proj"
     config = peft.LoraConfig(
         r=16,
-        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
-        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+        target_modules=sorted(names & {"q_proj", "q_b_proj", "k_proj", "v_proj", "o_proj"}),
+        target_parameters=[f"experts.{first}", "experts.down_proj"],
     )
     return peft.get_peft_model(model, config).eval()
 
@@ -94,9 +198,9 @@ def generator(model: Any, kind: Model, mode: str) -> Callable[..., torch.Tensor]
     if mode == "fp8-cache":
         return partial(tm.generate, model, cache_dtype="fp8")
     # A random drafter is always wrong, so each token takes a step. That step costs what a trained drafter's does.
-    taps = [1 + index * (kind.sizes["num_hidden_layers"] - 4) // 4 for index in range(5)]
+    taps = [1 + index * (model.config.num_hidden_layers - 4) // 4 for index in range(5)]
     own = {"markov_rank": 256, "mask_token_id": 1, "target_layer_ids": taps}
-    with torch.device("cuda"):
+    with model.device:
         return partial(tm.generate, model, drafter=tm.Drafter(kind.sizes | DRAFTER | own).bfloat16())
 
 
