@@ -8,6 +8,7 @@ from models import tiny_model
 import torch_marlin as tm
 from torch_marlin._engine.drafters import Draft
 from torch_marlin._engine.drafters.block import BlockDrafter
+from torch_marlin._engine.drafters.costs import DrafterCost
 from torch_marlin._hf.wrappers import decoder_layers
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [3], [20, 21, 22]]
@@ -16,11 +17,11 @@ EXPERTS = 12
 
 def described_as(kind, drafter):
     """A subclass of `BlockDrafter` over the same blocks."""
-    return kind(*(getattr(drafter, field.name) for field in dataclasses.fields(drafter)))
+    return kind(**{field.name: getattr(drafter, field.name) for field in dataclasses.fields(drafter)})
 
 
 class Oracle(tm.Drafter):
-    """Knows the right continuations, but spoils each token whose position is a multiple of `every`."""
+    """Knows the right continuations for nothing, but spoils each token whose position is a multiple of `every`."""
 
     def __init__(self, config, sequences, every=10**6):
         super().__init__(config)
@@ -28,17 +29,18 @@ class Oracle(tm.Drafter):
         self.register_buffer("texts", known)
         self.register_buffer("known", torch.where(torch.arange(2048) % every == 0, (known + 1) % 100, known))
 
-    def _describe(self, target):
+    def _describe(self, pairing):
         texts, known = self.texts, self.known
 
         class Knowing(BlockDrafter):
-            def propose(self, cache, anchors, positions, sampling):
-                positions = positions.clamp(min=0)
-                text = (texts[:, positions] == anchors).int().argmax(0)  # a request may be in any row
-                ahead = positions[:, None] + 1 + torch.arange(self.draft_tokens, device=positions.device)
+            def propose(self, cache, anchors, count, sampling):
+                positions = anchors.positions.clamp(min=0)
+                text = (texts[:, positions] == anchors.ids).int().argmax(0)  # a request may be in any row
+                ahead = positions[:, None] + 1 + torch.arange(count, device=positions.device)
                 return Draft(known[text[:, None], ahead])
 
-        return described_as(Knowing, super()._describe(target))
+        described = described_as(Knowing, super()._describe(pairing))
+        return dataclasses.replace(described, cost=DrafterCost(), has_confidence=False)
 
 
 def theirs(model, prompts, count, **options):
@@ -48,8 +50,13 @@ def theirs(model, prompts, count, **options):
     return [model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)[0].tolist() for ids in inputs]
 
 
+def whole_blocks(drafter=None):
+    """Or a random block drafter would soon draft nothing."""
+    return {"draft_tokens": drafter.slots} if isinstance(drafter, tm.Drafter) else {}
+
+
 def ours_with_stats(model, prompts, count, *args, **options):
-    options = {"compile": False, "pad_token_id": -7, "return_stats": True} | options
+    options = {"compile": False, "pad_token_id": -7, "return_stats": True} | whole_blocks(*args) | options
     tokens, stats = tm.generate(model, prompts, count, *args, **options)
     return [[token for token in row if token != -7] for row in tokens.tolist()], stats
 
@@ -138,7 +145,9 @@ def with_lora(model, rank=4, **options):
 @torch.no_grad()
 def assert_follows_the_model(model, prompts, count, *args, tolerance=0.03, **options):
     """The logits behind each new token are those of the model's own pass over the whole text. Returns the stats."""
-    options = {"compile": False, "stop_tokens": [], "logprobs": 64, "return_stats": True} | options
+    options = (
+        {"compile": False, "stop_tokens": [], "logprobs": 64, "return_stats": True} | whole_blocks(*args) | options
+    )
     tokens, logprobs, stats = tm.generate(model, prompts, count, *args, **options)
     start = max(map(len, prompts))
     for row, prompt in enumerate(prompts):

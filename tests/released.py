@@ -25,12 +25,18 @@ MODELS = {
 }
 
 
+def own_members(kind):
+    """With those of its private bases."""
+    bases = (base for base in kind.__mro__ if base is kind or base.__name__ == "StoredDrafter")
+    return {key: member for base in bases for key, member in vars(base).items()}
+
+
 def public_callables():
     for prefix, space in (("", tm), ("nn.", tm.nn), ("ops.", tm.ops)):
         for name in space.__all__:
             if callable(item := getattr(space, name)):
                 yield prefix + name, item
-                for key in vars(item) if inspect.isclass(item) else ():
+                for key in own_members(item) if inspect.isclass(item) else ():
                     if not key.startswith("_"):
                         yield f"{prefix}{name}.{key}", getattr(item, key)
 

@@ -13,8 +13,9 @@ from vectors import FOLDER, load_case
 
 import torch_marlin as tm
 from torch_marlin._decoder.passes import Steps
-from torch_marlin._engine.drafters import DraftSampling
+from torch_marlin._engine.drafters import Anchors, DraftSampling, Seen
 from torch_marlin._hf.drafter.layers import Convolution
+from torch_marlin._hf.drafter.pairing import Pairing
 from torch_marlin._hf.own_code.session import new_drafter_cache
 
 
@@ -29,12 +30,15 @@ def block(drafter, taps, table, anchors):
     target = SimpleNamespace(
         config=transformers.Qwen3Config(),
         get_input_embeddings=lambda: SimpleNamespace(weight=table),
-        get_output_embeddings=torch.nn.Identity,
+        get_output_embeddings=lambda: torch.nn.Linear(1, 1),
     )
-    described = drafter._describe(target)
+    described = drafter._describe(Pairing(target, "it is a stand-in"))
     cache = new_drafter_cache(described, len(taps), 32, table.dtype, table.device)
-    described.append(cache, taps.flatten(0, 1), Steps(torch.zeros_like(anchors), taps.shape[1]).as_chunks())
-    return described.hidden(cache, anchors, torch.full_like(anchors, taps.shape[1]))
+    anchors = Anchors(anchors, torch.full_like(anchors, taps.shape[1]))
+    described.observe(
+        cache, Seen(Steps(torch.zeros_like(anchors.ids), taps.shape[1]), None, taps.flatten(0, 1)), anchors
+    )
+    return described.hidden(cache, anchors)
 
 
 @torch.no_grad()
@@ -106,8 +110,8 @@ def test_loading_and_copying(kind, tmp_path):
     loaded = tm.Drafter.from_pretrained(write(tmp_path, config, drafter.state_dict()))
     for other in (loaded, copy.deepcopy(drafter), pickle.loads(pickle.dumps(drafter))):
         assert torch.equal(block(other, *inputs), block(drafter, *inputs))
-    with pytest.raises(ValueError, match="d2t: .* does not use it"):
-        tm.Drafter.from_pretrained(write(tmp_path, config, drafter.state_dict() | {"d2t": torch.ones(1)}))
+    with pytest.raises(ValueError, match="other: .* does not use it"):
+        tm.Drafter.from_pretrained(write(tmp_path, config, drafter.state_dict() | {"other": torch.ones(1)}))
 
 
 @pytest.mark.parametrize(
@@ -142,7 +146,7 @@ def test_nested_config(tmp_path):
     taps = [each + 1 for each in flat.pop("target_layer_ids")]
     nested = flat | {"transformer_layer_config": sizes, "aux_hidden_state_layer_ids": taps, "draft_vocab_size": 128}
     assert tm.Drafter.from_pretrained(write(tmp_path, nested, drafter.state_dict()))._config == drafter._config
-    for key, value in (("draft_vocab_size", 64), ("hidden_act", "gelu"), ("attention_mode", "mla")):
+    for key, value in (("draft_vocab_size", 256), ("hidden_act", "gelu"), ("attention_mode", "mla")):
         with pytest.raises(ValueError, match=f"config.{key}: .*got '?{value}"):
             tm.Drafter.from_pretrained(write(tmp_path, nested | {key: value}, drafter.state_dict()))
 
@@ -166,11 +170,12 @@ def test_own_lm_head(tmp_path):
     weights = tm.Drafter(config).state_dict()
     weights["lm_head.weight"].zero_()  # so that it drafts only token 0
     drafter, model = tm.Drafter.from_pretrained(write(tmp_path, config, weights)), tiny_model("mixtral")
-    cache = new_drafter_cache(drafter._describe(model), 1, 32, model.dtype, model.device)
-    arguments = (cache, torch.tensor([7]), torch.tensor([0]), DraftSampling(None, None, None, 128, False))
-    assert not drafter._describe(model).propose(*arguments).tokens.any()
+    pairing = Pairing(model, "it is not asked for")
+    cache = new_drafter_cache(drafter._describe(pairing), 1, 32, model.dtype, model.device)
+    arguments = (cache, Anchors(torch.tensor([7]), torch.tensor([0])), 3, DraftSampling(None, None, None, 128, False))
+    assert not drafter._describe(pairing).propose(*arguments).tokens.any()
     drafter.lm_head = None
-    assert drafter._describe(model).propose(*arguments).tokens.any()
+    assert drafter._describe(pairing).propose(*arguments).tokens.any()
     assert pickle.loads(pickle.dumps(drafter)).lm_head is None  # as release 0.1 saved it
 
 

@@ -22,6 +22,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import torch_marlin as tm
 from torch_marlin._engine.drafters.block import BlockDrafter
+from torch_marlin._engine.drafters.policy import Choice, DraftPolicy
 
 SMALL = {"hidden_size": 128, "vocab_size": 128, "target_layer_ids": [-1, 1]}
 
@@ -46,7 +47,7 @@ def test_any_drafter_leaves_greedy_output_alone(device, kind, broken):
 def test_acceptance_length(device):
     model = target("olmoe", device)
     oracle = Oracle(drafter_config("dspark"), theirs(model, PROMPTS, 21)).to(device)
-    _, stats = tm.generate(model, PROMPTS, 21, oracle, compile=False, return_stats=True)
+    _, stats = tm.generate(model, PROMPTS, 21, oracle, draft_tokens=4, compile=False, return_stats=True)
     assert (stats.steps, stats.acceptance_length) == (3 * 4, 5.0)
 
 
@@ -98,9 +99,10 @@ def test_the_drafter_reads_the_residual_stream(device, family, monkeypatch):
     seen = torch.zeros(3, 64, 2 * 192, dtype=torch.bfloat16, device=device)
 
     class Noting(BlockDrafter):
-        def append(self, cache, tapped, chunks):
-            seen[chunks.rows, chunks.positions.clamp(min=-1)] = tapped
-            BlockDrafter.append(self, cache, tapped, chunks)
+        def observe(self, cache, what, anchors):
+            chunks = what.chunks or what.steps.as_chunks()
+            seen[chunks.rows, chunks.positions.clamp(min=-1)] = what.tapped
+            BlockDrafter.observe(self, cache, what, anchors)
 
     def describe(self, target, own=tm.Drafter._describe):
         return described_as(Noting, own(self, target))
@@ -247,8 +249,8 @@ def test_rope_scaling_in_16_bits(device, kind):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("kind", [None, *DRAFTERS])
-def test_sampling_follows_the_target(device, kind):
+@pytest.mark.parametrize("kind", [None, *DRAFTERS, "reduced", "confident", "lookup", "model", "eagle"])
+def test_sampling_follows_the_target(device, kind, monkeypatch):
     sizes = {
         "vocab_size": 8,
         "hidden_size": 16,
@@ -258,9 +260,23 @@ def test_sampling_follows_the_target(device, kind):
     }
     config = AutoConfig.for_model("llama", num_hidden_layers=1, initializer_range=0.3, eos_token_id=None, **sizes)
     model = AutoModelForCausalLM.from_config(config).to(device)
-    drafter = kind and tm.Drafter(
-        drafter_config(kind, mask_token_id=7, target_layer_ids=[0], block_size=2, **sizes)
-    ).to(device)
+    block = {"mask_token_id": 7, "target_layer_ids": [0], "block_size": 2, "confidence_head_with_markov": True} | sizes
+    drafter = {
+        **{name: lambda: tm.Drafter(drafter_config(kind, **block)) for name in DRAFTERS},
+        "reduced": lambda: tm.Drafter(drafter_config("dspark", draft_vocab_size=5, **block)),
+        "confident": lambda: tm.Drafter(drafter_config("dspark", enable_confidence_head=True, **block)),
+        "model": lambda: AutoModelForCausalLM.from_config(config),
+        "eagle": lambda: tm.Eagle3Drafter(sizes | {"draft_vocab_size": 5, "eagle_aux_hidden_state_layer_ids": [0, 1]}),
+    }.get(kind, lambda: kind)()
+    if kind in ("reduced", "eagle"):
+        drafter.d2t.copy_(torch.tensor([0, 1, 1, 2, 3]))
+    if kind == "confident":  # half of its drafts are verified, by a confidence that depends on its tokens
+        drafter.confidence_head.proj.weight.normal_()
+        monkeypatch.setattr(DraftPolicy, "choose", lambda _, rows: Choice(2, len(rows), [(1, 1)] * len(rows)))
+    if device == "cuda" and kind in ("model", "eagle"):
+        pytest.skip("these need the fused path, and so 16 bits on a GPU")
+    drafter = drafter.to(device) if isinstance(drafter, torch.nn.Module) else drafter
+    fixed = {} if kind in (None, "confident") else {"draft_tokens": 1 if kind == "dflash" or kind == "dflash2" else 2}
 
     def law(prefix):
         best, ids = (model(torch.tensor([prefix], device=device)).logits[0, -1, :6].cpu() / 1.5).topk(4)
@@ -269,7 +285,7 @@ def test_sampling_follows_the_target(device, kind):
 
     pairs = torch.stack([chance * law([1, a]) for a, chance in enumerate(law([1]))])
     want = torch.stack([pairs[a, b] * law([1, a, b]) for a in range(6) for b in range(6)]).flatten()
-    options = {"temperature": 1.5, "top_k": 4, "top_p": 0.85, "valid_vocab": 6, "compile": False}
+    options = {"temperature": 1.5, "top_k": 4, "top_p": 0.85, "valid_vocab": 6, "compile": False} | fixed
     tokens, other, again = (
         tm.generate(model, [[1]] * 4000, 3, drafter, seed=seed, **options).cpu() for seed in (0, 1, 0)
     )

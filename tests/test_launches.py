@@ -16,8 +16,10 @@ from torch_marlin._cuda.routing.routing import RoutingParams
 from torch_marlin._cuda.routing.sort_routes import sort_routes
 from torch_marlin._decoder.cache import PagedCache
 from torch_marlin._decoder.passes import Chunks, Pass, Steps
+from torch_marlin._engine.drafters import Anchors, Seen
 from torch_marlin._engine.workspace import Buffers
 from torch_marlin._generation.kernels import fused_kernels
+from torch_marlin._hf.drafter.pairing import Pairing
 from torch_marlin._hf.families import describe
 from torch_marlin._hf.families.parts import Parts
 from torch_marlin._hf.own_code.session import new_drafter_cache
@@ -294,7 +296,7 @@ def test_generation_launches_only_what_it_has_listed(card, family, linears, adap
     model = packed(family, "cpu", linears=linears, head_dim=64)
     if adapted:
         with_lora(model)
-    drafter = tm.Drafter(drafter_config("dspark")).bfloat16()._describe(model)
+    drafter = tm.Drafter(drafter_config("dspark")).bfloat16()._describe(Pairing(model, "it is not asked for"))
     decoder = describe(model, Parts(torch.bfloat16, new_tensor=Buffers().handing_out()))
     angles = 16 if family == "glm4_moe" else 32
     for rows, columns in ((1, 16), (40, 64)):
@@ -308,6 +310,6 @@ def test_generation_launches_only_what_it_has_listed(card, family, linears, adap
             for count, parts in ((5 * rows, (steps, None)), (len(ids), (steps, chunks))):
                 tokens = Pass(cache, tables, torch.zeros(2, count, angles), *parts)
                 _, tapped = decoder.run(decoder.embed(ids[:count]), tokens, taps=drafter.taps)
-            drafter.append(own, tapped[:70], chunks)
-            drafter.hidden(own, ids[:rows], ids[:rows])
+            drafter.observe(own, Seen(steps, chunks, tapped), Anchors(ids[:rows], ids[:rows]))
+            drafter.hidden(own, Anchors(ids[:rows], ids[:rows]))
         assert {launch.spec for launch in stand_in.take()} <= set(listed)

@@ -138,7 +138,7 @@ def test_a_file_of_their_own_that_no_index_lists(how, tmp_path):
     assert all(torch.equal(tensors[name], each) for name, each in extra.items())
 
 
-def test_use_mtp_drafts_with_the_stored_values(tmp_path, monkeypatch):
+def test_transformers_own_loop_drafts_with_the_stored_values(tmp_path, monkeypatch):
     from transformers.modeling_layers import MtpModel
 
     extra = write(tmp_path / "source", "index", FP8, fp8())
@@ -149,7 +149,7 @@ def test_use_mtp_drafts_with_the_stored_values(tmp_path, monkeypatch):
         "from_pretrained",
         lambda *args, **options: drafters.append(from_pretrained(*args, **options)) or drafters[0],
     )
-    options = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}
+    options = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None, "no_repeat_ngram_size": 3}
     assert torch.equal(model.generate(IDS[:1], use_mtp=True, **options), model.generate(IDS[:1], **options))
     layer = drafters[0].layers[0]
     assert error(layer.mtp_block.mlp.experts.down_proj[3], extra["model.layers.2.mlp.experts.3.down_proj.weight"]) == 0

@@ -8,6 +8,8 @@ from ._checkpoints.stored import read_weight
 from ._generation.generate import GenerationStats, Logprobs, generate
 from ._generation.kept import free_caches
 from ._hf.compare import Comparison, compare
+from ._hf.drafter.eagle import Eagle3Drafter
+from ._hf.drafter.load import load_drafter
 from ._hf.drafter.module import Drafter
 from ._hf.load import from_pretrained
 from ._hf.quantize import quantize_model
@@ -23,6 +25,7 @@ from ._weights.weight import QuantizedWeight, UnpackedWeight, pack, quantize
 __all__ = [
     "Comparison",
     "Drafter",
+    "Eagle3Drafter",
     "GenerationStats",
     "Logprobs",
     "QuantizedWeight",
@@ -32,6 +35,7 @@ __all__ = [
     "from_pretrained",
     "generate",
     "load_adapter",
+    "load_drafter",
     "nn",
     "offload_experts",
     "ops",
@@ -46,4 +50,5 @@ __all__ = [
 ]
 
 # Pickles then name the public place, which stays.
-Comparison.__module__ = Drafter.__module__ = Logprobs.__module__ = UnpackedWeight.__module__ = __name__
+for _public in (Comparison, Drafter, Eagle3Drafter, Logprobs, UnpackedWeight):
+    _public.__module__ = __name__

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from .._generation.kernels import adapter_kernels, fused_kernels, own_code_kernels
-from .._hf.drafter.module import Drafter
+from .._hf.drafter import checked_drafter, describe_drafter
+from .._hf.drafter.pairing import Pairing
 from .._hf.families import describe
 from .._hf.families.parts import Parts
 from .._hf.load import from_pretrained
@@ -19,7 +20,7 @@ from .._runtime.spec import Spec
 from .._runtime.target import Target
 from .._warm_up import common_kernels, kernels_of
 from .._weights.formats import ACTIVATION_FORMATS
-from .options import add_linears
+from .options import add_drafter, add_linears, drafter_for
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dtype", nargs="+", choices=_DTYPES, help="of the activations; by default the model's")
     parser.add_argument("--activation-format", choices=ACTIVATION_FORMATS)
-    parser.add_argument("--drafter", help="the folder or Hub name of a drafter that generate will get")
+    add_drafter(parser)
     parser.add_argument("--cache-dtype", choices=["fp8"], help="also for generate with this cache_dtype")
     parser.add_argument("--training", action="store_true", help="also for backward passes, and for adapters")
     parser.add_argument("--nvcc", action="store_true", help="compile with nvcc and ninja, not NVRTC")
@@ -50,8 +51,11 @@ def _generation_kernels(
     model: Any, dtype: torch.dtype, targets: list[Target], args: argparse.Namespace
 ) -> list[tuple[Spec, Target]]:
     model.to(dtype)
-    drafter = Drafter.from_pretrained(args.drafter, "meta", dtype)._describe(model) if args.drafter else None
     fused = try_fusing(model, on_cuda=True)
+    drafter = None
+    if args.drafter:
+        given = checked_drafter(drafter_for(model, args.drafter), model, 1, None)
+        drafter = describe_drafter(given, Pairing(model, fused))
     if isinstance(fused, str):
         return [(spec, target) for target in targets for spec in own_code_kernels(model, drafter, dtype, target)]
     decoder = describe(model, Parts(dtype, fused.called_layers, rotations=fused.rotations))

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from .._generation.drafters import check_drafter
 from .._generation.generate import generate
-from .._hf.drafter.module import Drafter
 from .._hf.experts import require_transformers
 from .._hf.load import from_pretrained
 from .._hf.rotation import position_limit
 from .._hf.tokenizer import load_tokenizer
-from .options import add_linears
+from .options import add_drafter, add_linears, drafter_for
 
 _SAMPLING = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "repetition_penalty": float}
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", help="quantizes a float checkpoint while it loads: int4, int8, fp8, ...")
     parser.add_argument("--group-size", type=int, help="with --format: the weights that share a scale, or -1 for a row")
     add_linears(parser)
-    parser.add_argument("--drafter", help="a drafter's folder or Hub name")
+    add_drafter(parser)
     parser.add_argument("--system", help="the system message")
     parser.add_argument("--max-new-tokens", type=int, default=2048, help="of one answer")
     parser.add_argument("--seed", type=int)
@@ -69,7 +69,8 @@ def _chat(args: argparse.Namespace) -> None:
     model: Any = from_pretrained(
         args.model, device, format=args.format, group_size=args.group_size, linears=args.linears
     )
-    drafter = args.drafter and Drafter.from_pretrained(args.drafter, model.device, model.dtype)
+    drafter = drafter_for(model, args.drafter)
+    check_drafter(model, drafter)
     positions = position_limit(model.config.get_text_config()) or sys.maxsize
     options = {name: getattr(args, name) for name in (*_SAMPLING, "seed") if getattr(args, name) is not None}
     options |= {"use_generation_config": True, "reuse_cache": True, "tokenizer": tokenizer}

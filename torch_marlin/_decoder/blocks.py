@@ -287,6 +287,8 @@ class Moe:
         if self.low_rank is not None:
             return run_low_rank(self.experts, *self.low_rank, x, ids, weights, residual)
         if type(self.experts) is Experts:
+            if tokens.unverified is not None:
+                ids = ids.masked_fill(tokens.unverified, -1)
             return self.experts(x, ids, weights, residual=residual)
         return _added(residual, self.experts(x, ids.long(), weights.to(x.dtype)), 1.0)
 

@@ -87,6 +87,7 @@ class PagedCache:
         self, shapes: Sequence[StateShape], counts: Mapping[Window, int], dtype: torch.dtype, device: torch.device
     ) -> None:
         self._tensors: list[tuple[Window, Tensor]] = []  # each [layers, pages, ...], so that one copy serves them all
+        self.windows = list(dict.fromkeys(shape.window for shape in shapes))
         unused = {}
         for shape, layers in Counter(shapes).items():
             lead = (layers, counts[shape.window])

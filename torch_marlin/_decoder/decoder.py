@@ -87,6 +87,13 @@ class Decoder:
                 x = x.index_add(0, addition.tokens, addition.values)
         return self.logits(x if wanted is None else x[wanted]), torch.cat(tapped, 1) if tapped else None
 
+    def mix_all(self, x: Tensor, tokens: Pass) -> Tensor:
+        """As far as the last mixer, which is all that the cache needs."""
+        *earlier, last = self.layers
+        for layer in earlier:
+            x = layer.finish(layer.mix(x, tokens), tokens)
+        return last.mix(x, tokens)
+
     def logits(self, x: Tensor) -> Tensor:
         logits = project(self.head, x, self.norm)
         if self.logits_cap is not None:

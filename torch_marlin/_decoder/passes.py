@@ -154,6 +154,7 @@ class Pass:
     chunks: Chunks | None = None
     runs: Runs | None = None
     settled: bool = True  # its tables and positions were written well before the first layer
+    unverified: Tensor | None = None  # bool [tokens, 1]: drafts whose results nobody reads, which need no experts
     _derived: dict[Hashable, Any] = field(default_factory=dict)
     _step_chunks: Chunks | None = None
 
@@ -208,9 +209,9 @@ class Pass:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def store(self, layer: int, heads: Heads, k: Tensor, v: Tensor) -> None:
-        """Adds the keys and values of chunks that ask nothing themselves."""
-        assert self.chunks is not None
-        self._store(self._chunk_group(self.chunks, heads.window), layer, heads, k[:, :0], k, v)
+        """Adds the keys and values of tokens that ask nothing themselves."""
+        for group in self.groups(heads.window):
+            self._store(group, layer, heads, k[group.tokens, :0], k[group.tokens], v[group.tokens])
 
     def _store(self, group: Group, layer: int, heads: Heads, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the rotated q and k."""

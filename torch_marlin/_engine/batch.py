@@ -39,6 +39,8 @@ class Batch:
         self._columns = 2 if kind.logprobs is None else 3 + 2 * kind.logprobs
         self._report = torch.zeros(rows * (draft_tokens + 1) * self._columns, dtype=torch.float64, device=device)
         self._held_logits = torch.empty(0, device=device)
+        self.budget = torch.zeros(1, dtype=torch.int64, device=device)  # of the drafts that a step verifies
+        self.outlooks = torch.zeros(rows, 1 + draft_tokens, dtype=torch.float32, device=device)  # after its verify_len
 
     @property
     def nbytes(self) -> int:

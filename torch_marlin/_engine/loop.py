@@ -1,6 +1,6 @@
 """The host's side of a call. On a GPU it starts each pass before it looks at the last one's tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -18,6 +18,7 @@ class Launch(NamedTuple):
     rows: int
     tokens: int  # the most that a request gets
     emitting: Emitting
+    feedback: Callable[[Mapping[Request, int]], None] | None = None  # gets the drafts that each request accepted
 
 
 class Runner(Protocol):
@@ -54,18 +55,22 @@ def _process(launch: Launch, processors: Processors) -> Launch | None:
 class _InFlight:
     def __init__(self, launch: Launch) -> None:
         self._emitting = launch.emitting
+        self._feedback = launch.feedback
         self._report = Download(launch.batch.report(launch.rows, launch.tokens))
         for _, request in launch.emitting:
             request.in_flight += 1
 
     def collect(self, runner: Runner, observer: Observer | None) -> None:
         report = self._report.wait().tolist()
+        accepted = {}
         for row, request in self._emitting:
             request.in_flight -= 1
             if not request.is_finished:
-                request.take(report[row])
+                accepted[request] = request.take(report[row])
                 if request.is_finished:
                     runner.retire(request)
+        if self._feedback is not None:
+            self._feedback(accepted)
         for request in observer() if observer else ():
             runner.retire(request)
 

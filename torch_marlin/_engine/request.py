@@ -50,6 +50,7 @@ class Request:
     in_flight: int = 0  # the passes that will give it tokens, and whose results have not come
     logprobs: list[Sequence[float]] = field(default_factory=list)  # for each new token, as `Batch` reports them
     steps: int = 0
+    drafts: int = 0
     accepted_drafts: int = 0
     reused_tokens: int = 0
     _draws: random.Random | None = None
@@ -76,11 +77,12 @@ class Request:
             self._draws = random.Random(self.seed)
         return [self._draws.getrandbits(24) / (1 << 24) for _ in range(count)]
 
-    def take(self, report: Sequence[Sequence[float]]) -> None:
-        """Adds the tokens of one pass, up to one that ends the request."""
+    def take(self, report: Sequence[Sequence[float]]) -> int:
+        """Adds the tokens of one pass, up to one that ends the request. Returns how many drafts it accepted."""
         emitted = [row for row in report if row[0] >= 0]
         if self.new_count:
             self.steps += 1
+            self.drafts += len(report) - 1
             self.accepted_drafts += len(emitted) - 1
         for token, score, *logprobs in emitted:
             if not math.isfinite(score):
@@ -97,4 +99,5 @@ class Request:
             )
             if is_stop or len(self.tokens) == self.max_length:
                 self.is_finished = True
-                return
+                break
+        return len(emitted) - 1

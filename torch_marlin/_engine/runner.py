@@ -7,14 +7,17 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._decoder.cache import PAGE_TOKENS, RECURRENT
 from .._decoder.decoder import Addition, Decoder
 from .._decoder.passes import Chunk, Chunks, Pass, Steps, runs_of
 from .._decoder.sizes import bucket, coarse_bucket, row_bucket
 from .batch import BatchKind
-from .drafters import DrafterCache, Proposer
-from .loop import Launch
+from .drafters import Proposer, Seen
+from .drafters.policy import Choice, DraftPolicy
+from .drafting import Drafting, unverified_tokens
+from .loop import Emitting, Launch
 from .request import Request
 from .scheduler import Plan, PromptChunk, Scheduler
 from .transfer import upload, upload_into
@@ -56,19 +59,25 @@ def positions_bucket(length: int) -> int:
 
 
 class PagedRunner:
-    """together: no request emits a token until all prompts have run."""
+    """together: no request emits a token until all prompts have run. policy: as in `Drafting`."""
 
     def __init__(
-        self, model: Model, workspace: Workspace, scheduler: Scheduler, kind: BatchKind, together: bool
+        self,
+        model: Model,
+        workspace: Workspace,
+        scheduler: Scheduler,
+        kind: BatchKind,
+        together: bool,
+        policy: DraftPolicy | None = None,
     ) -> None:
         self._model = model
         self._space = workspace
         self._scheduler = scheduler
         self._together = together
         self._batch = workspace.batch(kind)
-        self._draft_tokens = workspace.layout.draft_tokens
+        self._policy = policy
         self._most_positions = positions_bucket(
-            max(seat.request.max_length for seat in scheduler.waiting) + self._draft_tokens
+            max(seat.request.max_length for seat in scheduler.waiting) + workspace.layout.draft_tokens
         )
         self._used_rows = 0
         self._last_step: Hashable = None
@@ -86,6 +95,10 @@ class PagedRunner:
     @property
     def obstacle(self) -> str | None:
         return self._space.replays.obstacle(self._last_step)
+
+    @property
+    def has_given_up_drafting(self) -> bool:
+        return self._policy is not None and self._policy.has_given_up
 
     def retire(self, request: Request) -> None:
         self._scheduler.retire(request)
@@ -108,6 +121,10 @@ class PagedRunner:
         self._space.replays.run(("prepare", self._most_positions), prepare)
         if not self._model.has_constant_angles:
             self._model.fill_angles(angles)
+        self._drafting = None
+        if (drafter := self._model.drafter) is not None and not self.has_given_up_drafting:
+            self._drafting = Drafting(drafter, self._policy)
+            drafter.fill_angles(self._space.drafter_cache.angles[:, : self._most_positions])
 
     def launch(self, is_idle: bool) -> Launch | None:
         plan = self._scheduler.next_plan(is_idle)
@@ -122,21 +139,31 @@ class PagedRunner:
             if self._scheduler.waiting or not seats[-1].is_decoding:
                 seats = []
         emitting = [(seat.row, seat.request) for seat in seats]
-        self._batch.sampler.draw(rows, emitting)
         if plan.chunks:
+            self._batch.sampler.draw(rows, emitting)
             self._launch_prompts(plan, rows)
             for source, target in plan.saves:
-                self._space.cache.copy_slot(source, target)
-            return Launch(self._batch, rows, 1, emitting)
+                self._copy_slot(source, target)
+            return self._launched(rows, emitting, None)
+        choice = Choice(0) if self._drafting is None else self._drafting.choose(self._batch, emitting)
+        if self.has_given_up_drafting:
+            self._drafting = None
+        self._batch.sampler.draw(rows, emitting, choice.drafts)
         positions = self._positions_for(plan, rows)
-        tokens = self._draft_tokens + 1
-        self._last_step = (self._batch.kind, rows, positions)
-        self._replay(self._last_step, partial(self._step, rows, positions), rows * tokens)
-        return Launch(self._batch, rows, tokens, emitting)
+        self._last_step = (*self._family, rows, positions, choice.drafts)
+        self._replay(self._last_step, partial(self._step, rows, positions, choice.drafts), rows * (choice.drafts + 1))
+        return self._launched(rows, emitting, choice)
+
+    def _launched(self, rows: int, emitting: Emitting, choice: Choice | None) -> Launch:
+        feedback = None if self._drafting is None else self._drafting.feedback(self._batch, rows, emitting, choice)
+        return Launch(self._batch, rows, 1 if choice is None else choice.drafts + 1, emitting, feedback)
+
+    @property
+    def _family(self) -> tuple[Hashable, ...]:
+        return self._batch.kind, None if self._drafting is None else self._drafting.key
 
     def _replay(self, key: Hashable, work: partial[None], tokens: int | None = None) -> None:
-        family = self._batch.kind
-        self._space.replays.run(key, work, lambda: not self._model.calls_modules, tokens, family=family)
+        self._space.replays.run(key, work, lambda: not self._model.calls_modules, tokens, family=self._family)
 
     def _positions_for(self, plan: Plan, rows: int) -> int:
         """The positions for which the decoding rows' tables have room, which sets how attention splits their keys."""
@@ -155,6 +182,8 @@ class PagedRunner:
             sources, targets = upload((row for move in plan.moves for row in move), device).view(-1, 2).T
             self._batch.move(sources, targets)
             space.tables[:, targets] = space.tables[:, sources]
+            if self._drafting is not None:
+                space.drafter_cache.carried[targets] = space.drafter_cache.carried[sources]
         if self._used_rows > self._scheduler.rows:
             self._batch.clear(self._scheduler.rows, self._used_rows)
         self._used_rows = self._scheduler.rows
@@ -163,19 +192,22 @@ class PagedRunner:
             if not (last := plan.joined[-1]).is_decoding:
                 self._batch.clear(last.row, last.row + 1)
         if plan.started:
-            self._batch.start([seat.row for seat in plan.started], [seat.request for seat in plan.started])
+            started = ([seat.row for seat in plan.started], [seat.request for seat in plan.started])
+            self._batch.start(*started)
+            if self._drafting is not None:
+                self._drafting.drafter.start(space.drafter_cache, *started)
 
     def _update_pages(self, plan: Plan) -> None:
         space = self._space
         device = space.layout.device
         for window, source, target in plan.copies:
             if window == RECURRENT:
-                space.cache.copy_slot(source, target)
+                self._copy_slot(source, target)
         for window in dict.fromkeys(window for window, _, _ in plan.copies if window != RECURRENT):
             pairs = (page for own, *pages in plan.copies if own == window for page in pages)
             sources, targets = upload(pairs, device).view(-1, 2).T
             space.cache.copy_pages(window, sources, targets)
-            space.drafter_cache.copy_pages(window, sources, targets)
+            space.drafter_cache.pages.copy_pages(window, sources, targets)
         if plan.entries:
             _, rows, columns = space.tables.shape
             first_rows = {window: index * rows for index, window in enumerate(space.windows)}
@@ -183,29 +215,37 @@ class PagedRunner:
             both = upload(places + [page for *_, page in plan.entries], device).view(2, -1)
             space.tables.view(-1).index_copy_(0, both[0], both[1].int())
 
+    def _copy_slot(self, source: int, target: int) -> None:
+        self._space.cache.copy_slot(source, target)
+        self._space.drafter_cache.pages.copy_slot(source, target)
+
     def _angles_at(self, rotary_positions: Tensor) -> Tensor:
         return self._space.angles.index_select(1, rotary_positions.clamp(0, self._space.sizes.positions - 1))
 
     # A step of the decoding requests. Without a drafter it is a speculative step that has no drafts.
 
-    def _step(self, rows: int, positions: int) -> None:
+    def _step(self, rows: int, positions: int, count: int) -> None:
         batch = self._batch
+        space = self._space
         decoder = self._model.decoder
-        drafter = self._model.drafter
-        drafter_cache = DrafterCache(self._space.drafter_cache, self._space.by_window, positions // PAGE_TOKENS)
+        drafting = self._drafting
         ids = batch.anchors[:rows]
-        steps = Steps(batch.positions[:rows], self._draft_tokens + 1, positions // PAGE_TOKENS)
-        runs = runs_of(self._space.by_window, steps, None)
+        steps = Steps(batch.positions[:rows], count + 1, positions // PAGE_TOKENS)
         draft = batch.no_draft(rows)
-        if drafter is not None:
-            draft = drafter.propose(drafter_cache, ids, steps.positions, batch.sampler.for_drafter(rows))
+        if drafting is not None:
+            steps = steps._replace(positions=steps.positions.clone())  # the verdict moves the batch's on
+        runs = runs_of(space.by_window, steps, None)
+        if drafting is not None:
+            draft = drafting.propose(space.drafter_cache, batch, rows, count, steps.columns)
             ids = torch.cat((ids[:, None], draft.tokens), 1).flatten()
         angles = self._angles_at(Steps(batch.rotary_positions[:rows], steps.tokens).token_positions())
-        tokens = Pass(self._space.cache, self._space.by_window, angles, steps, runs=runs)
-        logits, tapped = decoder.run(decoder.embed(ids), tokens, taps=drafter.taps if drafter else ())
-        if drafter is not None and tapped is not None:
-            drafter.append(drafter_cache, tapped, steps.as_chunks())
-        batch.take(draft, logits.unflatten(0, (rows, steps.tokens)))
+        tokens = Pass(space.cache, space.by_window, angles, steps, runs=runs, unverified=unverified_tokens(draft))
+        logits, tapped = decoder.run(decoder.embed(ids), tokens, taps=drafting.drafter.taps if drafting else ())
+        accepted = batch.take(draft, logits.unflatten(0, (rows, steps.tokens)))
+        if drafting is not None and accepted is not None:
+            newest = torch.arange(0, len(ids), steps.tokens, device=ids.device) + accepted
+            seen = Seen(steps, None, tapped, pad(ids, (0, 1)), newest, draft)
+            drafting.observe(space.drafter_cache, batch, rows, seen, steps.columns)
 
     # A pass over chunks of prompts, after the decoding requests' tokens if those go along.
 
@@ -225,7 +265,7 @@ class PagedRunner:
             self._space.inputs[len(packed)] = torch.empty(len(packed), dtype=torch.int64, device=device)
         inputs = self._space.inputs[len(packed)]
         upload_into(inputs, packed)
-        key = (self._batch.kind, rows, positions, step_rows, tokens)
+        key = (*self._family, rows, positions, step_rows, tokens)
         self._replay(key, partial(self._run_prompts, inputs, rows, step_rows, positions, ()))
 
     def _run_prompts(
@@ -233,10 +273,11 @@ class PagedRunner:
     ) -> None:
         batch = self._batch
         decoder = self._model.decoder
-        drafter = self._model.drafter
+        drafting = self._drafting
         last_tokens = inputs[:rows]
         bounds = inputs[rows : 4 * rows].view(3, -1)[:, : len(listed) or rows]
-        ids, chunk_rows, chunk_positions = inputs[4 * rows :].view(3, -1)
+        chunk_tokens = (len(inputs) - 4 * rows) // 3
+        chunk_rows, chunk_positions, ids = inputs[4 * rows :].tensor_split((chunk_tokens, 2 * chunk_tokens))
         on_host = [Chunk(seat.row, start, length) for seat, start, length in listed]
         chunks = Chunks(chunk_rows, chunk_positions, on_host, bounds)
         rotary_positions = chunk_positions
@@ -247,14 +288,15 @@ class PagedRunner:
             ids = torch.cat((batch.anchors[:rows], ids))
             rotary_positions = torch.cat((batch.rotary_positions[:rows], chunk_positions))
         runs = runs_of(self._space.by_window, steps, chunks)
-        x = decoder.embed(ids)
+        x = decoder.embed(ids[:-1])
         angles = self._angles_at(rotary_positions)
         additions = self._use_own_inputs(listed, x[step_rows:], angles[:, step_rows:], step_rows)
         tokens = Pass(self._space.cache, self._space.by_window, angles, steps, chunks, runs)
-        logits, tapped = decoder.run(x, tokens, last_tokens.clamp(min=0), drafter.taps if drafter else (), additions)
-        if drafter is not None and tapped is not None:
-            drafter.append(DrafterCache(self._space.drafter_cache, self._space.by_window), tapped, chunks)
+        taps = drafting.drafter.taps if drafting else ()
+        logits, tapped = decoder.run(x, tokens, last_tokens.clamp(min=0), taps, additions)
         batch.take(batch.no_draft(rows), logits[:, None], active=last_tokens >= 0)
+        if drafting is not None:
+            drafting.observe(self._space.drafter_cache, batch, rows, Seen(steps, chunks, tapped, ids, last_tokens))
 
     def _use_own_inputs(
         self, listed: Sequence[PromptChunk], x: Tensor, angles: Tensor, step_rows: int
@@ -282,7 +324,7 @@ class PagedRunner:
 def _packed(plan: Plan, rows: int, step_rows: int, tokens: int) -> "array[int]":
     """For each row the token whose logits it takes, or -1. Then the chunks' bounds, with room for one for each row.
 
-    Then the ids, rows and positions of the chunks' tokens, up to `tokens`.
+    Then the rows, positions and ids of the chunks' tokens, up to `tokens`. One id follows the last chunk's.
     """
     last_tokens = array("q", [-1]) * rows
     for seat in plan.decoding:
@@ -300,7 +342,8 @@ def _packed(plan: Plan, rows: int, step_rows: int, tokens: int) -> "array[int]":
             last_tokens[seat.row] = step_rows + len(ids) - 1
     padding = tokens - step_rows - len(ids)
     zeros = array("q", [0]) * padding
-    return last_tokens + bounds + ids + zeros + chunk_rows + zeros + positions + array("q", [-1]) * padding
+    ids += array("q", [0]) if seat.is_decoding else seat.request.tokens[start + length : start + length + 1]
+    return last_tokens + bounds + chunk_rows + zeros + positions + array("q", [-1]) * padding + ids + zeros
 
 
 _numbers = array("q")

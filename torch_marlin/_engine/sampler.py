@@ -60,13 +60,12 @@ class Sampler:
 
     def __init__(self, kind: SamplerKind, rows: int, draft_tokens: int, device: torch.device) -> None:
         self.kind = kind
-        self._draft_tokens = draft_tokens
         floats: dict[str, Any] = {"dtype": torch.float32, "device": device}
         self._settings = torch.ones(rows, 9, **floats)
         columns = self._settings[:, None, None].unbind(3)
         self._temperature, self._last_kept, self._top_p, self._min_p = columns[:4]
         self._repetition, self._presence, self._frequency, self._method, self._is_greedy = columns[4:]
-        self._uniforms = torch.zeros(rows, 2 * draft_tokens + 1, **floats)  # for the drafts, the verdicts and the bonus
+        self._uniforms = torch.zeros(rows, 2 * draft_tokens + 1, **floats)  # for the bonus, the drafts and the verdicts
         self._counts = torch.zeros(rows, kind.vocab * kind.penalized, **floats)  # of the new tokens
         self._in_prompt = torch.zeros_like(self._counts, dtype=torch.bool)
         self._settings[:, 1] = 0
@@ -107,18 +106,18 @@ class Sampler:
         self._in_prompt.index_fill_(0, on_device, False).view(-1).index_fill_(0, upload(in_prompts, device), True)
         self._counts.index_fill_(0, on_device, 0).view(-1).index_add_(0, new, torch.ones_like(new, dtype=torch.float32))
 
-    def draw(self, rows: int, emitting: Sequence[tuple[int, Request]]) -> None:
+    def draw(self, rows: int, emitting: Sequence[tuple[int, Request]], drafts: int = 0) -> None:
         """Takes the random numbers for the next choice."""
         if not self.kind.methods:
             return
         width = self._uniforms.shape[1]
         uniforms = array("f", bytes(4 * rows * width))
         for row, request in emitting:
-            uniforms[row * width : (row + 1) * width] = array("f", request.uniforms(width))
+            uniforms[row * width : row * width + 2 * drafts + 1] = array("f", request.uniforms(2 * drafts + 1))
         upload_into(self._uniforms[:rows], uniforms)
 
-    def for_drafter(self, rows: int) -> DraftSampling:
-        uniforms = self._uniforms[:rows, : self._draft_tokens]
+    def for_drafter(self, rows: int, drafts: int) -> DraftSampling:
+        uniforms = self._uniforms[:rows, 1 : 1 + drafts]
         is_greedy = self._is_greedy[:rows, 0, 0] > 0
         return DraftSampling(
             uniforms, self._temperature[:rows, 0, 0], is_greedy, self.kind.vocab, bool(self.kind.methods)
@@ -166,16 +165,16 @@ class Sampler:
         """As `ops.verify_greedy` returns them; and for each token a number that is finite if its scores were sound."""
         rows, drafts = draft.tokens.shape
         if not self.kind.methods:
-            accepted, bonus, new = ops.verify_greedy(draft.tokens, scores, valid_vocab=self.kind.vocab)
+            accepted, bonus, new = ops.verify_greedy(draft.tokens, scores, draft.verify_lens, self.kind.vocab)
             return accepted, bonus, new, scores.gather(2, (new.clamp(min=0) if drafts else new)[..., None])[..., 0]
         probs = self._probabilities(scores, self.kind.methods[0])
         for method in self.kind.methods[1:]:
             probs = torch.where(self._method[:rows] == method, self._probabilities(scores, method), probs)
-        if draft.probs is not None and draft.ids is None and draft.probs.shape[2] != probs.shape[2]:
-            probs = pad(probs, (0, draft.probs.shape[2] - probs.shape[2]))
-        verdicts = self._uniforms[:rows, self._draft_tokens : self._draft_tokens + drafts]
+        if draft.probs is not None and draft.ids is None and (extra := draft.probs.shape[2] - probs.shape[2]):
+            draft = draft._replace(probs=pad(draft.probs, (0, -extra)))  # it is 0 past the real tokens
+        verdicts = self._uniforms[:rows, 1 + drafts : 1 + 2 * drafts]
         accepted, bonus, new = ops.verify_sampling(
-            draft.tokens, probs, verdicts, self._uniforms[:rows, -1], draft.probs, draft.ids
+            draft.tokens, probs, verdicts, self._uniforms[:rows, 0], draft.probs, draft.ids, draft.verify_lens
         )
         return accepted, bonus, new, probs.gather(2, new.clamp(min=0)[..., None])[..., 0].log()
 

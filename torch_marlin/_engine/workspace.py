@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._decoder.cache import PAGE_TOKENS, KeyShape, PagedCache, StateShape, Window, page_bytes
+from .._decoder.cache import PAGE_TOKENS, PagedCache, StateShape, Window, page_bytes
 from .batch import Batch, BatchKind
+from .drafters import DrafterCache, DrafterLayout
 from .pages import PagePool
 from .replay import new_replays
 
@@ -21,7 +22,7 @@ class Layout:
     """What a model's cache is made of."""
 
     states: tuple[StateShape, ...]
-    drafter_states: tuple[KeyShape, ...]
+    drafter: DrafterLayout
     draft_tokens: int
     angles: int
     dtype: torch.dtype
@@ -31,10 +32,15 @@ class Layout:
     def page_bytes(self) -> dict[Window, int]:
         """Over all the layers of each window."""
         sizes: dict[Window, int] = {}
-        for shapes, dtype in ((self.states, self.cache_dtype), (self.drafter_states, self.dtype)):
+        for shapes, dtype in ((self.states, self.cache_dtype), (self.drafter.states, self.dtype)):
             for shape, layers in Counter(shapes).items():
                 sizes[shape.window] = sizes.get(shape.window, 0) + layers * page_bytes(shape, dtype)
         return sizes
+
+    @property
+    def token_bytes(self) -> float:
+        """Those that the model reads at each step for each earlier token, in the layers without a window."""
+        return sum(page_bytes(shape, self.cache_dtype) for shape in self.states if shape.window is None) / PAGE_TOKENS
 
 
 class Sizes(NamedTuple):
@@ -74,12 +80,15 @@ class Workspace:
         self.sizes = sizes
         device = layout.device
         self.cache = PagedCache(layout.states, sizes.pages, layout.cache_dtype, device)
-        self.drafter_cache = PagedCache(layout.drafter_states, sizes.pages, layout.dtype, device)
         self.windows = list(sizes.pages)
         shape = (len(self.windows), sizes.rows, sizes.positions // PAGE_TOKENS)
         self.tables = torch.full(shape, -1, dtype=torch.int32, device=device)
         self.by_window = dict(zip(self.windows, self.tables, strict=True))
         self.angles = torch.zeros(2, sizes.positions, layout.angles, dtype=torch.float32, device=device)
+        self.drafter_cache = DrafterCache.new(
+            layout.drafter, sizes.rows, sizes.positions, sizes.pages, self.by_window, layout.dtype, device
+        )
+        self.drafter_cache.model_pages = self.cache
         self.buffers = Buffers()
         self.replays = new_replays(device)
         self.inputs: dict[int, Tensor] = {}  # of the captured passes over prompts, by their size
@@ -89,11 +98,12 @@ class Workspace:
 
     @property
     def cache_bytes(self) -> int:
-        return self.cache.nbytes + self.drafter_cache.nbytes
+        return self.cache.nbytes + self.drafter_cache.pages.nbytes
 
     @property
     def nbytes(self) -> int:
-        return self.cache_bytes + self.buffers.nbytes + sum(batch.nbytes for batch in self._batches.values())
+        rows_bytes = self.drafter_cache.carried.nbytes + sum(batch.nbytes for batch in self._batches.values())
+        return self.cache_bytes + self.buffers.nbytes + rows_bytes
 
     def batch(self, kind: BatchKind) -> Batch:
         if kind not in self._batches:

@@ -10,7 +10,8 @@ from .._decoder.cache import FP8, RECURRENT, KeyShape, LatentShape, Window
 from .._decoder.decoder import Decoder
 from .._decoder.sizes import bucket, power_of_two, row_bucket
 from .._engine import loop
-from .._engine.drafters import Proposer
+from .._engine.drafters import DrafterLayout, Proposer
+from .._engine.drafters.policy import DraftPolicy
 from .._engine.pages import PagePool
 from .._engine.prefixes import any_start_alike
 from .._engine.request import PromptInputs
@@ -18,6 +19,8 @@ from .._engine.runner import PagedRunner, positions_bucket
 from .._engine.scheduler import Limits, Scheduler, Seat
 from .._engine.sizing import CacheTooSmall, fitted_pages, free_memory, nbytes_of, set_stops, wanted_pages
 from .._engine.workspace import Buffers, Layout, Sizes, Workspace
+from .._hf.drafter import describe_drafter
+from .._hf.drafter.pairing import DrafterStore, Pairing
 from .._hf.families import describe
 from .._hf.families.parts import Parts
 from .._hf.fingerprint import Fingerprint, checksum
@@ -40,6 +43,7 @@ _LOGITS_ELEMENTS = 1 << 26  # of a step, by default
 _MAX_DEFAULT_ROWS = 1024
 _LEAST_PAGES = 128  # so that short calls all fit one workspace
 _SMALL_BYTES = 1 << 30
+_GIVEN_UP = "the drafter cost more than it gave, and was let go"
 
 
 def fusing(model: Any, drafter: Any, kept: ModelCache, prints: list[Fingerprint]) -> Fused | str:
@@ -50,7 +54,7 @@ def fusing(model: Any, drafter: Any, kept: ModelCache, prints: list[Fingerprint]
         return "autocast is on"
     if has_foreign_attention(model):
         return "its attention function is not transformers' own"
-    if drafter is not None and drafter.slots >= MAX_NEW_TOKENS:
+    if getattr(drafter, "slots", 0) >= MAX_NEW_TOKENS:
         return f"the drafter has more than {MAX_NEW_TOKENS - 1} slots"
     if kept.fused is None:
         kept.fused = try_fusing(model, model.device.type == "cuda")
@@ -60,11 +64,16 @@ def fusing(model: Any, drafter: Any, kept: ModelCache, prints: list[Fingerprint]
 class Described:
     """A model as the engine asks for it, for one call."""
 
-    def __init__(self, job: Job, fused: Fused) -> None:
+    def __init__(self, job: Job, fused: Fused, kept: ModelCache, prints: list[Fingerprint]) -> None:
         self._model = job.model
         self._fused = fused
         self._longest = max(request.max_length for request in job.requests)
-        self.drafter: Proposer | None = None if job.drafter is None else job.drafter._describe(job.model)
+        self.store: DrafterStore | None = None
+        self.drafter: Proposer | None = None
+        if job.drafter is not None:
+            self.store = kept.store_for(job.drafter, prints)
+            self.pairing = Pairing(job.model, fused, self.store, job.draft_tokens)
+            self.drafter = describe_drafter(job.drafter, self.pairing)
         self.rotation = Rotation(job.model, fused.rotations)
         self.has_constant_angles = self.rotation.fixed_length is None
         self.buffers = Buffers()
@@ -72,7 +81,7 @@ class Described:
         draft_tokens = self.drafter.draft_tokens if self.drafter else 0
         self.layout = Layout(
             states=fused.states_for(draft_tokens + 1),
-            drafter_states=tuple(self.drafter.states) if self.drafter else (),
+            drafter=self.drafter.layout if self.drafter else DrafterLayout(),
             draft_tokens=draft_tokens,
             angles=fused.angles,
             dtype=table.dtype,
@@ -129,8 +138,9 @@ def _limits(job: Job, model: Described, widest: int) -> Limits:
     layout = model.layout
     if model.drafter is not None:
         widest = max(widest, len(model.drafter.taps) * table_like(job.model).shape[1])
-    rows = job.rows(min(_MAX_DEFAULT_ROWS, max(8, _LOGITS_ELEMENTS // (job.valid_vocab * (layout.draft_tokens + 1)))))
-    puts_prompts_first = model.drafter is not None or (job.processing is not None and job.processing.needs_all_requests)
+    fixed_drafts = 0 if model.drafter is None else job.draft_tokens or 0
+    rows = job.rows(min(_MAX_DEFAULT_ROWS, max(8, _LOGITS_ELEMENTS // (job.valid_vocab * (fixed_drafts + 1)))))
+    puts_prompts_first = fixed_drafts > 0 or (job.processing is not None and job.processing.needs_all_requests)
     fixed = model.rotation.fixed_length
     stretches = fixed is not None and any(request.max_length - 1 > fixed for request in job.requests)
     return Limits(
@@ -143,8 +153,16 @@ def _limits(job: Job, model: Described, widest: int) -> Limits:
     )
 
 
+def _policy(job: Job, model: Described) -> DraftPolicy | None:
+    if model.drafter is None or job.draft_tokens is not None:
+        return None
+    weights = model.pairing.model_weights()
+    most_tokens = _LOGITS_ELEMENTS // job.valid_vocab
+    return DraftPolicy(model.drafter, weights, model.pairing.machine, model.layout.token_bytes, most_tokens)
+
+
 def _workspace(
-    job: Job, model: Described, kept: ModelCache, drafter_print: Any, seats: list[Seat], limits: Limits
+    job: Job, model: Described, kept: ModelCache, seats: list[Seat], limits: Limits
 ) -> tuple[Workspace, dict[Window, int]]:
     """Takes the kept one if it serves, and returns the pages that this call may use. They depend on no earlier call."""
     layout = model.layout
@@ -152,7 +170,7 @@ def _workspace(
     if RECURRENT in page_bytes:
         set_stops(seats, limits)
     wanted = wanted_pages(seats, list(page_bytes), limits)
-    old = kept.workspace[0] if kept.workspace and kept.workspace[1] == drafter_print else None
+    old = kept.workspace[0] if kept.workspace and kept.workspace[1] is model.store else None
     if old is not None and old.layout != layout:
         old = None
     budget = job.cache_memory
@@ -201,21 +219,20 @@ def _check_fp8_cache(layout: Layout) -> None:
 
 
 def run_fused(job: Job, fused: Fused, kept: ModelCache, prints: list[Fingerprint]) -> Outcome:
-    model = Described(job, fused)
+    model = Described(job, fused, kept, prints)
     if job.fp8_cache:
         _check_fp8_cache(model.layout)
     _give_long_prompts_their_angles(job, model.rotation)
-    drafter_print = prints[1].value if job.drafter is not None else None
     windows = list(model.layout.page_bytes())
     seats = [Seat(request, windows) for request in job.unfinished]
     try:
         limits = _limits(job, model, fused.widest)
-        space, pages = _workspace(job, model, kept, drafter_print, seats, limits)
+        space, pages = _workspace(job, model, kept, seats, limits)
     except CacheTooSmall:
         if job.processing is None or not job.processing.go_by_request():
             raise
         limits = _limits(job, model, fused.widest)
-        space, pages = _workspace(job, model, kept, drafter_print, seats, limits)
+        space, pages = _workspace(job, model, kept, seats, limits)
 
     weights = checksum(prints) if limits.keeps_pages else 0
     if limits.keeps_pages and space.kept_pools is not None and space.kept_pools[1] == weights:
@@ -225,12 +242,12 @@ def run_fused(job: Job, fused: Fused, kept: ModelCache, prints: list[Fingerprint
         pools = {window: PagePool(count) for window, count in counts.items()}
     space.kept_pools = (pools, weights) if limits.keeps_pages else None
     together = job.processing is not None and job.processing.needs_all_requests
-    runner = PagedRunner(model, space, Scheduler(seats, pools, limits), job.kind(), together)
+    runner = PagedRunner(model, space, Scheduler(seats, pools, limits), job.kind(), together, _policy(job, model))
 
     def go_on(changed: list[Fingerprint]) -> None:
         kept.follow(job.model, changed[0])
         verdict = fusing(job.model, job.drafter, kept, changed)
-        new = None if isinstance(verdict, str) else Described(job, verdict)
+        new = None if isinstance(verdict, str) else Described(job, verdict, kept, changed)
         if new is None or new.layout != space.layout:
             reason = verdict if isinstance(verdict, str) else "its dtype, device or heads are others"
             raise RuntimeError(
@@ -247,6 +264,8 @@ def run_fused(job: Job, fused: Fused, kept: ModelCache, prints: list[Fingerprint
         watch if job.has_foreign_code else None,
     )
     space.replays.end_call()
+    if runner.has_given_up_drafting:  # so its own pages lack the last tokens
+        space.kept_pools = None
     if not watch.has_seen_a_change:
-        kept.workspace = (space, drafter_print)
-    return Outcome("fused", runner.is_graph, [runner.obstacle])
+        kept.workspace = (space, model.store)
+    return Outcome("fused", runner.is_graph, [runner.obstacle, _GIVEN_UP if runner.has_given_up_drafting else None])

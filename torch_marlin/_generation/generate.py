@@ -11,14 +11,14 @@ from torch import Tensor
 
 from .._engine.request import Request
 from .._engine.stop_strings import StopStrings
-from .._hf.drafter.module import Drafter
+from .._hf.drafter import checked_drafter
 from .._hf.families.parts import Unfit
 from .._hf.images import embed_prompts
-from .._hf.own_code.passes import is_causal, keywords
+from .._hf.own_code.passes import keywords
 from .._hf.rotation import Rotation, position_limit
 from .._hf.trial import Fused
 from .._hf.vocabulary import table_like
-from .._hf.wrappers import decoder_layers, is_from_transformers, unwrap
+from .._hf.wrappers import is_from_transformers, unwrap
 from .config import config_processors, with_generation_config
 from .fused import fusing, run_fused
 from .job import Job, Outcome
@@ -42,6 +42,7 @@ class GenerationStats:
     cuda_graph: bool = False  # whether the steps were replayed as one
     reason: str | None = None  # why the step is not fused, or on CUDA not a graph
     reused_tokens: int = 0  # of the prompts, that another request or an earlier call had run
+    drafts: int = 0  # that were proposed, summed over the steps
 
 
 class Logprobs(NamedTuple):
@@ -56,8 +57,9 @@ def generate(
     model: Any,
     input_ids: Tensor | Sequence[Sequence[int]] | Mapping[str, Any],
     max_new_tokens: int | Sequence[int],
-    drafter: Drafter | None = None,
+    drafter: torch.nn.Module | str | None = None,
     *,
+    draft_tokens: int | None = None,
     attention_mask: Tensor | None = None,
     temperature: Numbers = _GREEDY,
     top_k: int | Sequence[int] | None = None,
@@ -91,7 +93,9 @@ def generate(
     input_ids: [B, T] with an `attention_mask` of 0 at padding; a tokenizer's output, or a processor's with
         images; or lists of ids, which are padded on the left. In a tensor without a mask, the padding token is padding
         unless it is a stop token.
-    drafter: makes the steps speculative. The output's distribution stays the model's own.
+    drafter: makes the steps speculative: "lookup", "mtp", what `load_drafter` gives, or a smaller model with the same
+        tokenizer. The output's distribution stays the model's own.
+    draft_tokens: fixes the drafts of each step. By default their number follows what is accepted, down to none.
     temperature: 0 is greedy. Otherwise `top_k`, `top_p` and `min_p` filter the tokens, and `seed` fixes the draws.
     repetition_penalty: as in transformers, for the tokens of the prompt and the new ones.
     presence_penalty, frequency_penalty: taken from a new token's logit once, and for each time that it came.
@@ -134,6 +138,7 @@ def generate(
         "cache_memory": cache_memory,
         "cache_dtype": cache_dtype,
         "logprobs": logprobs,
+        "draft_tokens": draft_tokens,
         "valid_vocab": _real_vocab(config) if valid_vocab is None else valid_vocab,
     }
     if use_generation_config:
@@ -142,7 +147,10 @@ def generate(
     prompts = Prompts.read(input_ids, attention_mask, pad, masks_pad, len(table_like(model)))
     options = Options.read(given, len(prompts.given), config.vocab_size)
     requests = _requests(prompts, options, tokenizer)
-    _check_call(model, drafter, prompts, requests, options)
+    _check_call(model, prompts, requests)
+    drafter = checked_drafter(drafter, model, options.valid_vocab, options.draft_tokens)
+    if options.draft_tokens == 0:
+        drafter = None
     if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
         raise ValueError(f"streamer: must have the methods put and end, got {streamer!r:.80}")
     shared, own = _processors(logits_processor, len(requests))
@@ -168,6 +176,7 @@ def generate(
         fp8_cache=options.fp8_cache,
         reuses_cache=reuse_cache,
         compiles=compile,
+        draft_tokens=options.draft_tokens,
     )
 
     rows = prompts.given.repeat_interleave(options.samples, 0)
@@ -245,7 +254,7 @@ def _processors(given: Any, rows: int) -> tuple[list[Processor], list[list[Proce
     )
 
 
-def _check_call(model: Any, drafter: Any, prompts: Prompts, requests: list[Request], options: Options) -> None:
+def _check_call(model: Any, prompts: Prompts, requests: list[Request]) -> None:
     limit = position_limit(model.config.get_text_config())
     longest = max(requests, key=lambda request: request.max_length)
     if limit is not None and longest.max_length > limit:
@@ -255,12 +264,6 @@ def _check_call(model: Any, drafter: Any, prompts: Prompts, requests: list[Reque
         )
     if prompts.others and (unknown := sorted(prompts.others.keys() - keywords(model))):
         raise ValueError(f"input_ids: must hold only text, or what the model's processor adds to it, got {unknown}")
-    if drafter is not None:
-        if not isinstance(drafter, Drafter):
-            raise ValueError(f"drafter: must be a Drafter or None, got {type(drafter).__name__}")
-        if not is_causal(model):
-            raise ValueError("drafter: needs a model whose tokens do not see later ones, got one with is_causal=False")
-        drafter._check_fits(model, len(decoder_layers(model)), options.valid_vocab)
 
 
 def _add_images(job: Job, fused: Fused | str, prompts: Prompts, samples: int) -> None:
@@ -280,7 +283,7 @@ def _add_images(job: Job, fused: Fused | str, prompts: Prompts, samples: int) ->
 
 
 def _run(job: Job, prompts: Prompts, samples: int) -> Outcome:
-    with using(job.model, job.drafter) as (kept, prints):
+    with using(job.model, job.drafter_module) as (kept, prints):
         fused = fusing(job.model, job.drafter, kept, prints)
         if prompts.others:
             _add_images(job, fused, prompts, samples)
@@ -302,4 +305,5 @@ def _stats(requests: list[Request], outcome: Outcome | None, dropped_drafter: bo
         cuda_graph=outcome.cuda_graph,
         reason="; ".join(dict.fromkeys(filter(None, reasons))) or None,
         reused_tokens=sum(request.reused_tokens for request in requests),
+        drafts=sum(request.drafts for request in requests),
     )

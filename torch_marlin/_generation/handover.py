@@ -1,7 +1,8 @@
 """Takes a call of transformers' `generate` over, whole, where the engine gives what transformers' own loop would.
 
 transformers has read and checked the arguments by then, and made its processors and stopping criteria. The engine calls
-those, and draws as transformers does, so the same seed gives the same tokens.
+those, and draws as transformers does, so the same seed gives the same tokens. With a drafter it draws by itself, from
+the same distribution.
 """
 
 from array import array
@@ -13,18 +14,21 @@ from torch import Tensor
 
 from .._engine.request import Request
 from .._engine.sizing import CacheTooSmall
+from .._hf.drafter import checked_drafter, describe_drafter
+from .._hf.drafter.pairing import DrafterStore, Pairing
 from .._hf.experts import require_transformers
 from .._hf.families.parts import Unfit
 from .._hf.fingerprint import Fingerprint
 from .._hf.images import embed_prompts
 from .._hf.rotation import Rotation, fixed_rope_length
+from .._hf.trial import Fused
 from .._hf.vocabulary import table_like
 from .._hf.wrappers import is_from_transformers, lm_head
 from .fused import fusing, run_fused
 from .job import Job
-from .kept import SeveralDevices, using
+from .kept import SeveralDevices, kept_for, using
 from .outputs import Columns, new_tokens
-from .processors import Processing, is_known
+from .processors import Processing, is_known, sampling_of
 
 _LOOP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
 _PLAIN_ARGUMENTS = (
@@ -117,10 +121,37 @@ class _Stopping:
         return ended
 
 
+def asked_drafter(config: Any, assistant_model: Any, assistant_tokenizer: Any) -> Any:
+    """What transformers would draft with, in its order. None if the engine has no such drafter."""
+    others = ("assistant_early_exit", "speculation_type", "assistant_ensemble_weight")
+    if assistant_tokenizer is not None or any(getattr(config, name, None) is not None for name in others):
+        return None
+    if config.prompt_lookup_num_tokens is not None:
+        return "lookup"
+    return "mtp" if config.use_mtp else assistant_model
+
+
+def _takes(job: Job, fused: Fused, store: DrafterStore) -> bool:
+    """transformers may run a drafter that we refuse."""
+    try:
+        job.drafter = checked_drafter(job.drafter, job.model, job.valid_vocab, None)
+        describe_drafter(job.drafter, Pairing(job.model, fused, store))
+    except ValueError:
+        return False
+    return True
+
+
 def hand_over(
-    model: Any, input_ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any, arguments: dict[str, Any]
+    model: Any,
+    input_ids: Tensor,
+    processors: Any,
+    criteria: Any,
+    config: Any,
+    streamer: Any,
+    arguments: dict[str, Any],
+    drafter: Any = None,
 ) -> Tensor | None:
-    """The result of transformers' `_sample` for these arguments. None, before any token, leaves the call to that."""
+    """The result of transformers' loop for these arguments. None, before any token, leaves the call to that."""
     if not _is_plain_call(model, processors, criteria, config, streamer, arguments) or not input_ids.numel():
         return None
     ids = input_ids.cpu().long()
@@ -161,15 +192,27 @@ def hand_over(
         for index, (row, length) in enumerate(zip(ids, mask.long().sum(1).tolist(), strict=True))
     ]
     job = Job(model, None, requests, lm_head(model).out_features)
-    if shared := [*processors, *([_draw] if config.do_sample else [])]:
+    is_asked = drafter is not None
+    drafter = drafter if is_asked else kept_for(model).default_drafter
+    if drafter is not None and (sampling := sampling_of(processors, config.do_sample, bool(mask.all()))) is not None:
+        seed = int(torch.randint(1 << 62, (), device="cpu")) if config.do_sample else 0
+        for request in requests:
+            request.sampling = sampling
+            request.seed = f"{seed} {request.index}"
+        job.drafter = drafter
+    elif is_asked:
+        return None
+    elif shared := [*processors, *([_draw] if config.do_sample else [])]:
         job.processing = Processing(requests, pad, shared)
     if others or streamer is not None:
         job.observer = Columns(requests, pad, _Stopping(requests, pad, others, streamer))
 
     try:
-        with using(model, None) as (kept, prints):
-            fused = fusing(model, None, kept, prints)
+        with using(model, job.drafter_module) as (kept, prints):
+            fused = fusing(model, job.drafter, kept, prints)
             if isinstance(fused, str) or _acts_in_training(prints[0]):
+                return None
+            if is_asked and not _takes(job, fused, kept.store_for(drafter, prints)):
                 return None
             if has_images:
                 given = images if positions is None else images | {"position_ids": positions}

@@ -13,7 +13,7 @@ from .processors import Processing
 @dataclass
 class Job:
     model: Any
-    drafter: Any
+    drafter: Any  # None, a name or a module
     requests: list[Request]
     valid_vocab: int
     logprobs: int | None = None
@@ -25,10 +25,15 @@ class Job:
     fp8_cache: bool = False
     reuses_cache: bool = False
     compiles: bool = True
+    draft_tokens: int | None = None  # None lets a policy choose
 
     @property
     def unfinished(self) -> list[Request]:
         return [request for request in self.requests if not request.is_finished]
+
+    @property
+    def drafter_module(self) -> Any:
+        return None if isinstance(self.drafter, str) else self.drafter
 
     def kind(self) -> BatchKind:
         return BatchKind(SamplerKind.of(self.unfinished, self.valid_vocab), self.logprobs, self.processing is not None)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .._engine.workspace import Workspace
+from .._hf.drafter.pairing import DrafterStore
 from .._hf.fingerprint import Fingerprint, fingerprint
 from .._hf.own_code.runner import CacheCost
 from .._hf.own_code.session import Session, Setup
@@ -30,7 +31,9 @@ class ModelCache:
     fingerprint: Any = None
     fused: Fused | str | None = None  # the trial's verdict
     cache_cost: CacheCost | None = None  # of the model's own code
-    workspace: tuple[Workspace, Any] | None = None  # with its drafter's fingerprint
+    workspace: tuple[Workspace, Any] | None = None  # with its drafter's store
+    drafter_store: DrafterStore | None = None  # of the last drafter
+    default_drafter: Any = None  # for transformers' `generate`
     sessions: list[Session] = field(default_factory=list)
     uncompilable: list[Setup] = field(default_factory=list)
     _finalizer: Any = None
@@ -43,13 +46,23 @@ class ModelCache:
         self.workspace = None
         self.sessions = []
 
+    def free_all(self) -> None:
+        self.free()
+        self.drafter_store = None
+
+    def store_for(self, drafter: Any, prints: list[Fingerprint]) -> DrafterStore:
+        key = drafter if isinstance(drafter, str) else prints[1].value
+        if self.drafter_store is None or self.drafter_store.key != key:
+            self.drafter_store = DrafterStore(key)
+        return self.drafter_store
+
     def follow(self, model: Any, found: Fingerprint) -> None:
         """Forgets what a change of the model has outdated."""
         if found.value == self.fingerprint:
             return
         if len(devices := {tensor.device for tensor in found.tensors}) > 1:
             raise SeveralDevices(f"model: must be on one device, got {sorted(map(str, devices))}")
-        self.free()
+        self.free_all()
         self.fingerprint = found.value
         self.fused = None
         self.cache_cost = None
@@ -62,7 +75,7 @@ class ModelCache:
 
 def _free(reference: "weakref.ref[ModelCache]") -> None:
     if (kept := reference()) is not None:
-        kept.free()
+        kept.free_all()
 
 
 _kept: weakref.WeakKeyDictionary[torch.nn.Module, ModelCache] = weakref.WeakKeyDictionary()
@@ -75,13 +88,13 @@ def kept_for(model: Any) -> ModelCache:
 
 
 def free_caches(model: Any) -> None:
-    """Frees the caches and graphs that `generate` has kept for a model, once its running call has ended.
+    """Frees the caches, graphs and drafting weights that `generate` has kept, once the model's running call has ended.
 
     The memory returns to torch's allocator; `torch.cuda.empty_cache()` hands it on to other processes.
     """
     kept = kept_for(unwrap(model))
     with kept.lock:
-        kept.free()
+        kept.free_all()
 
 
 @contextmanager

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 
 from .._cuda.low_rank.add_low_rank import AddLowRank
+from .._cuda.sampling.schedule_verify_lens import ScheduleVerifyLens
 from .._decoder.blocks import Build
 from .._decoder.decoder import Decoder
 from .._decoder.products import module_kernels
 from .._engine.drafters import Proposer
+from .._engine.drafters.policy import draft_counts
 from .._engine.sampler import SAMPLER_KERNELS
 from .._runtime.spec import Spec
 from .._runtime.target import Target
@@ -18,7 +20,8 @@ from ..nn._low_rank import low_rank_kernels, takes_low_rank
 def fused_kernels(
     decoder: Decoder, drafter: Proposer | None, angles: int, dtype: torch.dtype, target: Target, fp8_cache: bool = False
 ) -> list[Spec]:
-    build = Build(dtype, target, angles, (1 if drafter is None else drafter.draft_tokens + 1,), fp8_cache)
+    counts = draft_counts(drafter.draft_tokens if drafter else 0)
+    build = Build(dtype, target, angles, tuple(count + 1 for count in counts), fp8_cache)
     return _with_the_rest(decoder.kernels(build), drafter, build)
 
 
@@ -34,4 +37,6 @@ def adapter_kernels(model: Any, dtype: torch.dtype, target: Target) -> list[Spec
 
 
 def _with_the_rest(specs: list[Spec], drafter: Proposer | None, build: Build) -> list[Spec]:
-    return list(dict.fromkeys([*specs, *(drafter.kernels(build) if drafter else ()), *SAMPLER_KERNELS]))
+    if drafter is not None:
+        specs = [*specs, *drafter.kernels(build), ScheduleVerifyLens()]
+    return list(dict.fromkeys([*specs, *SAMPLER_KERNELS]))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._engine.request import Sampling
+from ..meta.attention import MAX_NEW_TOKENS
 from ..meta.speculative import MAX_CANDIDATES
 
 
@@ -101,6 +102,7 @@ class Options:
     max_concurrent: int | None
     cache_memory: int | None
     fp8_cache: bool
+    draft_tokens: int | None
 
     @staticmethod
     def read(given: dict[str, Any], batch: int, vocab_size: int) -> "Options":
@@ -142,4 +144,10 @@ class Options:
             max_concurrent=_optional_count("max_concurrent", given["max_concurrent"]),
             cache_memory=None if memory is None else int(memory),
             fp8_cache=cache_dtype is not None,
+            draft_tokens=check(
+                "draft_tokens",
+                given["draft_tokens"],
+                f"None or in 0..{MAX_NEW_TOKENS - 1}",
+                lambda n: n is None or (_is_integer(n) and not isinstance(n, bool) and 0 <= n < MAX_NEW_TOKENS),
+            ),
         )

@@ -5,7 +5,11 @@ import sys
 import torch
 
 from .._engine import loop
+from .._engine.drafters.policy import DraftPolicy
+from .._engine.drafting import Drafting
 from .._engine.sizing import CacheTooSmall, free_memory
+from .._hf.drafter import describe_drafter
+from .._hf.drafter.pairing import Pairing
 from .._hf.fingerprint import Fingerprint, checksum, fingerprint
 from .._hf.own_code.runner import CacheCost, LockstepRunner, into_waves
 from .._hf.own_code.session import Setup
@@ -31,10 +35,17 @@ def run_own_code(job: Job, reason: str, kept: ModelCache, prints: list[Fingerpri
     requests = job.unfinished
     fixed = fixed_rope_length(model.config.get_text_config())
     stretches = fixed is not None and any(request.max_length - 1 > fixed for request in requests)
-    # The model's own code would give a whole block of drafts the RoPE frequencies of its last position.
-    drafter = None if job.drafter is None or stretches else job.drafter._describe(model)
+    drafter = policy = store = None
+    if job.drafter is not None:
+        store = kept.store_for(job.drafter, prints)
+        pairing = Pairing(model, reason, store, job.draft_tokens)
+        drafter = describe_drafter(job.drafter, pairing)
+        if stretches:  # the model's own code would give all drafts the RoPE frequencies of the last one's position
+            drafter = None
+        elif job.draft_tokens is None:
+            policy = DraftPolicy(drafter, pairing.model_weights(), pairing.machine, 0, sys.maxsize, lockstep=True)
     setup = Setup(
-        drafter=None if drafter is None else prints[1].value,
+        drafter=None if drafter is None else (store, drafter.draft_tokens, policy is None),
         grows="RoPE changes with the length" if stretches else static_obstacle(model),
         hooked=next((each.hooked for each in prints if each.hooked), None),
         compiles=job.compiles,
@@ -60,12 +71,13 @@ def run_own_code(job: Job, reason: str, kept: ModelCache, prints: list[Fingerpri
         waves = into_waves(requests, job.rows(len(requests)), draft_tokens, cost, budget, together=False)
 
     reuses = job.reuses_cache and not (setup.hooked or setup.grows) and len(requests) == 1
-    runner = LockstepRunner(
-        model, drafter, setup, job.kind(), waves, kept.sessions, kept.uncompilable, checksum(prints) if reuses else None
-    )
+    drafting = None if drafter is None else Drafting(drafter, policy)
+    weights = checksum(prints) if reuses else None
+    runner = LockstepRunner(model, drafting, setup, job.kind(), waves, kept.sessions, kept.uncompilable, weights)
 
     def go_on(changed: list[Fingerprint]) -> None:
-        runner.go_on_with(None if drafter is None else job.drafter._describe(model))
+        pairing = Pairing(model, reason, None, job.draft_tokens)
+        runner.go_on_with(None if drafter is None else Drafting(describe_drafter(job.drafter, pairing), policy))
 
     with runner.attached():
         watch = None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._engine.loop import Emitting
-from .._engine.request import Request
+from .._engine.request import Request, Sampling
 from .._engine.transfer import as_tensor, staged, upload
 from .._hf.wrappers import is_from_transformers
 
@@ -55,6 +55,35 @@ def _is_by_row(processor: Any) -> bool:
 def is_known(processor: Any) -> bool:
     """Whether it is known to leave the model alone."""
     return is_from_transformers(processor) and type(processor).__name__ in _BY_ROW | _BY_BATCH
+
+
+# Those that the sampler has too, in its order, each with its setting there and here.
+_SAMPLERS = {
+    "RepetitionPenaltyLogitsProcessor": ("penalty", "repetition_penalty"),
+    "TemperatureLogitsWarper": ("temperature", "temperature"),
+    "TopKLogitsWarper": ("top_k", "top_k"),
+    "TopPLogitsWarper": ("top_p", "top_p"),
+    "MinPLogitsWarper": ("min_p", "min_p"),
+}
+
+
+def sampling_of(processors: Sequence[Any], is_sampled: bool, is_unpadded: bool) -> Sampling | None:
+    """The settings with which the sampler does what these would, if there are any."""
+    names = [type(each).__name__ for each in processors]
+    if names != [name for name in _SAMPLERS if name in names] or not all(map(is_from_transformers, processors)):
+        return None
+    settings = {"temperature": 1.0}
+    for processor, name in zip(processors, names, strict=True):
+        is_usual = getattr(processor, "min_tokens_to_keep", 1) == 1 and not getattr(
+            processor, "prompt_ignore_length", 0
+        )
+        if not is_usual or getattr(processor, "filter_value", -torch.inf) != -torch.inf:
+            return None
+        theirs, ours = _SAMPLERS[name]
+        settings[ours] = getattr(processor, theirs)
+    if "repetition_penalty" in settings and not is_unpadded:  # transformers counts the padding
+        return None
+    return Sampling(**settings if is_sampled else settings | {"temperature": 0.0})  # type: ignore[arg-type]
 
 
 def _applied(processors: Sequence[Processor], ids: Tensor, scores: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ class Watch:
     """on_change: gets the new fingerprints."""
 
     def __init__(self, job: Job, prints: list[Fingerprint], on_change: Callable[[list[Fingerprint]], None]) -> None:
-        self._roots = [root for root in (job.model, job.drafter) if root is not None]
+        self._roots = [root for root in (job.model, job.drafter_module) if root is not None]
         self._prints = prints
         self._on_change = on_change
         self._snapshot: Snapshot | None = None

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from .._generation.handover import hand_over
+from .._generation.handover import asked_drafter, hand_over
 from .._peft.hook import attach_to_peft
 from ..nn import Embedding, Experts, Linear
 from .merged import merged_formats
@@ -84,6 +84,28 @@ class PackedModel(PreTrainedModel):
         if not synced_gpus and (tokens := hand_over(self, *loop, streamer, arguments)) is not None:
             return tokens
         return super()._sample(*loop, synced_gpus=synced_gpus, streamer=streamer, **arguments)
+
+    def _assisted_decoding(
+        self,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        inputs_tensor: torch.Tensor | None = None,
+        assistant_model: Any = None,
+        assistant_tokenizer: Any = None,
+        **arguments: Any,
+    ) -> Any:
+        """Its loop for calls with `use_mtp`, `prompt_lookup_num_tokens` or an `assistant_model`."""
+        loop = (input_ids, logits_processor, stopping_criteria, generation_config)
+        drafter = None if synced_gpus else asked_drafter(generation_config, assistant_model, assistant_tokenizer)
+        if drafter is not None and (tokens := hand_over(self, *loop, streamer, arguments, drafter)) is not None:
+            return tokens
+        return super()._assisted_decoding(
+            *loop, synced_gpus, streamer, inputs_tensor, assistant_model, assistant_tokenizer, **arguments
+        )
 
     def _get_candidate_generator(self, generation_config: Any, *args: Any, **options: Any) -> Any:
         model = with_readable_prediction_layers(self) if generation_config.use_mtp else self

@@ -111,6 +111,14 @@ class Rotation:
     def at(self, positions: Tensor) -> Tensor:
         return angles_at(self._as_new(), positions, self._rotations)
 
+    def fill_all(self, table: Tensor) -> None:
+        """For a drafter. Past the fixed length it takes the frequencies of the table's, since it need not be exact."""
+        rotary = self._as_new()
+        end = table.shape[1] if self.fixed_length is None else min(table.shape[1], self.fixed_length)
+        table[:, :end] = self._between(rotary, 0, end)
+        if end < table.shape[1]:
+            table[:, end:] = self._between(rotary, end, table.shape[1])
+
     def fill(self, table: Tensor, longest: int) -> None:
         """longest: the length of the longest request, past which a row may be left as it is."""
         rotary = self._as_new()

@@ -8,6 +8,8 @@ from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
 from transformers.utils.import_utils import is_serve_available
 
+from .._commands.options import drafter_for
+from .._generation.drafters import set_default_drafter
 from .._hf.load import from_pretrained
 
 # The class that loads models, which the server looks up when it starts. Older releases have the second alone.
@@ -19,11 +21,13 @@ class Loader(_Theirs):
     """The server may send it to another process."""
 
     given_options: ClassVar[dict[str, Any]] = {}
+    given_drafter: ClassVar[str | None] = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("quantization") is not None:
             raise ValueError(f"--quantization: must be left out in favour of --format, got {kwargs['quantization']!r}")
         self._options = dict(self.given_options)
+        self._drafter = self.given_drafter
         super().__init__(*args, **kwargs)
 
     def _load_model(self, model_id: str, *args: Any, **kwargs: Any) -> Any:
@@ -31,7 +35,7 @@ class Loader(_Theirs):
         device = self.device
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
-        return from_pretrained(
+        model = from_pretrained(
             name,
             device,
             self.dtype,
@@ -39,13 +43,17 @@ class Loader(_Theirs):
             revision=revision or None,
             **self._options,
         )
+        if self._drafter is not None:
+            set_default_drafter(model, drafter_for(model, self._drafter))
+        return model
 
 
-def serve(arguments: list[str], options: dict[str, Any]) -> None:
+def serve(arguments: list[str], options: dict[str, Any], drafter: str | None = None) -> None:
     """arguments: those of `transformers serve`. options: those of `from_pretrained`."""
     if not is_serve_available():
         raise ImportError("serve needs the server's libraries: pip install '.[serve]' in a clone")
     Loader.given_options = options
+    Loader.given_drafter = drafter
     setattr(model_manager, _LOADER, Loader)
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command()(Serve)

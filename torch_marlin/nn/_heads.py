@@ -88,12 +88,15 @@ class CandidateSelector(torch.nn.Module):
 
 
 class MarkovHead(torch.nn.Module):
-    """DSpark's low-rank correction of each slot's logits by the token before it. See `ops.markov_walk`."""
+    """DSpark's low-rank correction of each slot's logits by the token before it. See `ops.markov_walk`.
 
-    def __init__(self, vocab_size: int, rank: int) -> None:
+    columns: of the logits, if they are fewer than the tokens. Such a head takes one slot at a time.
+    """
+
+    def __init__(self, vocab_size: int, rank: int, columns: int | None = None) -> None:
         super().__init__()
         self.markov_w1 = torch.nn.Embedding(vocab_size, rank)
-        self.markov_w2 = torch.nn.Linear(rank, vocab_size, bias=False)
+        self.markov_w2 = torch.nn.Linear(rank, columns or vocab_size, bias=False)
 
     def embed(self, anchor_ids: Tensor, tokens: Tensor) -> Tensor:
         """[B, S, rank]: the row of the token before each slot, which `ConfidenceHead` reads."""

@@ -1,4 +1,4 @@
-"""The block drafter's tensors, named as in its checkpoints. `Drafter` makes the decoder's blocks of them."""
+"""A drafter's tensors, named as in its checkpoints. Its description makes the decoder's blocks of them."""
 
 from collections.abc import Callable
 
@@ -7,27 +7,30 @@ from torch import Tensor
 from torch.nn import Linear, Module, RMSNorm
 from torch.nn.functional import pad
 
-from .config import DrafterConfig
+from .config import AttentionShape, DrafterConfig
 
 
 class Attention(Module):
-    def __init__(self, config: DrafterConfig) -> None:
+    def __init__(self, inputs: int, hidden: int, shape: AttentionShape, eps: float) -> None:
         super().__init__()
-        hidden = config.hidden_size
-        self.q_proj = Linear(hidden, config.heads * config.head_dim, config.attention_bias)
-        self.k_proj = Linear(hidden, config.key_value_heads * config.head_dim, config.attention_bias)
-        self.v_proj = Linear(hidden, config.key_value_heads * config.head_dim, config.attention_bias)
-        self.o_proj = Linear(config.heads * config.head_dim, hidden, config.attention_bias)
-        self.q_norm = RMSNorm(config.head_dim, config.rms_norm_eps)
-        self.k_norm = RMSNorm(config.head_dim, config.rms_norm_eps)
+        self.q_proj = Linear(inputs, shape.heads * shape.width, shape.has_bias)
+        self.k_proj = Linear(inputs, shape.key_heads * shape.width, shape.has_bias)
+        self.v_proj = Linear(inputs, shape.key_heads * shape.width, shape.has_bias)
+        self.o_proj = Linear(shape.heads * shape.width, hidden, shape.has_bias)
+        self.q_norm = RMSNorm(shape.width, eps) if shape.has_norms else None
+        self.k_norm = RMSNorm(shape.width, eps) if shape.has_norms else None
+        self.attention_sink_bias = torch.nn.Parameter(torch.zeros(shape.heads)) if shape.has_sinks else None
+
+    def norm_weights(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        return (None, None) if self.q_norm is None or self.k_norm is None else (self.q_norm.weight, self.k_norm.weight)
 
 
 class Mlp(Module):
-    def __init__(self, config: DrafterConfig) -> None:
+    def __init__(self, hidden: int, inner: int) -> None:
         super().__init__()
-        self.gate_proj = Linear(config.hidden_size, config.intermediate_size, bias=False)
-        self.up_proj = Linear(config.hidden_size, config.intermediate_size, bias=False)
-        self.down_proj = Linear(config.intermediate_size, config.hidden_size, bias=False)
+        self.gate_proj = Linear(hidden, inner, bias=False)
+        self.up_proj = Linear(hidden, inner, bias=False)
+        self.down_proj = Linear(inner, hidden, bias=False)
 
 
 class Convolution(Module):
@@ -55,7 +58,7 @@ class DrafterLayer(Module):
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = Attention(config)
-        self.mlp = Mlp(config)
+        self.self_attn = Attention(config.hidden_size, config.hidden_size, config.attention, config.rms_norm_eps)
+        self.mlp = Mlp(config.hidden_size, config.intermediate_size)
         self.attention_conv = Convolution(config.hidden_size, *config.conv) if config.conv else None
         self.mlp_conv = Convolution(config.hidden_size, *config.conv) if config.conv else None

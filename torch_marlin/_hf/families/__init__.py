@@ -59,13 +59,26 @@ class _LazyLayers(Sequence[Layer]):
         return self._layers[index]
 
 
-def _layers(modules: Any, config: Any, parts: Parts) -> Iterator[Layer]:
-    describe_layer = FAMILIES.get(config.model_type, usual.layer)
+def layer_kinds(model: Any) -> list[str]:
+    config = model.config.get_text_config()
     everywhere = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
-    kinds = getattr(config, "layer_types", None) or [everywhere] * len(modules)
+    return getattr(config, "layer_types", None) or [everywhere] * len(text_decoder(model).layers)
+
+
+def describe_layer(module: Any, index: int, kind: str, config: Any, parts: Parts) -> Layer:
+    parts.begin_layer(index, kind, config)
+    return FAMILIES.get(config.model_type, usual.layer)(module, parts)
+
+
+def _layers(modules: Any, kinds: list[str], config: Any, parts: Parts) -> Iterator[Layer]:
     for index, (module, kind) in enumerate(zip(modules, kinds, strict=True)):
-        parts.begin_layer(index, kind, config)
-        yield describe_layer(module, parts)
+        yield describe_layer(module, index, kind, config, parts)
+
+
+def last_norm(model: Any) -> Any:
+    """Or None."""
+    children = text_decoder(model)._modules
+    return next((children[name] for name in _LAST_NORM_NAMES if name in children), None)
 
 
 def _replaced_tokens(config: Any) -> dict[int, int]:
@@ -88,14 +101,15 @@ def describe(model: Any, parts: Parts, lazily: bool = False) -> Decoder:
     """
     config = model.config.get_text_config()
     decoder = text_decoder(model)
-    norm = next((name for name in _LAST_NORM_NAMES if name in decoder._modules), "")
-    require({"layers", norm} <= decoder._modules.keys(), f"its decoder has the parts {', '.join(decoder._modules)}")
-    layers = _layers(decoder.layers, config, parts)
+    norm = last_norm(model)
+    is_known = "layers" in decoder._modules and norm is not None
+    require(is_known, f"its decoder has the parts {', '.join(decoder._modules)}")
+    layers = _layers(decoder.layers, layer_kinds(model), config, parts)
     return Decoder(
         embedding=parts.embedding(model.get_input_embeddings(), _replaced_tokens(model.config)),
         head=parts.projection(lm_head(model)),
         layers=_LazyLayers(layers, len(decoder.layers)) if lazily else list(layers),
-        norm=parts.norm(decoder._modules[norm]),
+        norm=parts.norm(norm),
         embedding_scale=getattr(decoder, "embedding_multiplier", 1),
         logits_divisor=getattr(config, "logits_scaling", 1),
         logits_cap=getattr(config, "final_logit_softcapping", None),

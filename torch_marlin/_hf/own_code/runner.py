@@ -11,9 +11,11 @@ from torch import Tensor
 
 from ..._decoder.cache import PAGE_TOKENS, page_bytes
 from ..._decoder.sizes import bucket
-from ..._engine.batch import BatchKind
+from ..._engine.batch import Batch, BatchKind
 from ..._engine.drafters import Proposer
-from ..._engine.loop import Launch
+from ..._engine.drafters.policy import Choice
+from ..._engine.drafting import Drafting
+from ..._engine.loop import Emitting, Launch
 from ..._engine.request import Request
 from ..._engine.sizing import CacheTooSmall
 from ..._taps import tapped
@@ -48,7 +50,7 @@ class CacheCost(NamedTuple):
         return CacheCost(sizes[0] - _PROBED_TOKENS * for_each_token, for_each_token)
 
     def with_drafter(self, drafter: Proposer, model: Any) -> "CacheCost":
-        nbytes = sum(page_bytes(state, model.dtype) for state in drafter.states)
+        nbytes = sum(page_bytes(state, model.dtype) for state in drafter.layout.states)
         return CacheCost(self.fixed, self.for_each_token + nbytes // PAGE_TOKENS)
 
 
@@ -98,7 +100,7 @@ class LockstepRunner:
     def __init__(
         self,
         model: Any,
-        drafter: Proposer | None,
+        drafting: Drafting | None,
         setup: Setup,
         kind: BatchKind,
         waves: Sequence[list[Request]],
@@ -107,14 +109,14 @@ class LockstepRunner:
         checksum: int | None,
     ) -> None:
         self._model = model
-        self._drafter = drafter
+        self._drafting = drafting
         self._setup = setup
         self._kind = kind
         self._waves = deque(waves)
         self._idle = sessions
         self._uncompilable = uncompilable
         self._checksum = checksum
-        self._draft_tokens = 0 if drafter is None else drafter.draft_tokens
+        self._draft_tokens = 0 if drafting is None else drafting.drafter.draft_tokens
         self._wave: list[Request] = []
         self._rows: dict[Request, int] = {}  # of those that have not ended
         self._session: Session | None = None
@@ -134,8 +136,8 @@ class LockstepRunner:
         with ExitStack() as stack:
             if not self._setup.grows:
                 stack.enter_context(prepared_attention(self._model))
-            if self._drafter is not None:
-                stack.enter_context(tapped(decoder_layers(self._model), self._drafter.taps, self._note_tap))
+            if self._drafting is not None:
+                stack.enter_context(tapped(decoder_layers(self._model), self._drafting.drafter.taps, self._note_tap))
             yield
 
     def _note_tap(self, layer_id: int, hidden: Tensor) -> None:
@@ -144,9 +146,9 @@ class LockstepRunner:
         if is_ours and self._session is not None:
             self._session.note_tap(layer_id, hidden)
 
-    def go_on_with(self, drafter: Proposer | None) -> None:
+    def go_on_with(self, drafting: Drafting | None) -> None:
         """For a model that has changed during the call, and may now have hooks."""
-        self._drafter = drafter
+        self._drafting = drafting
         self._is_kept = False
         self._idle = []
         if self._session is not None:
@@ -160,9 +162,15 @@ class LockstepRunner:
         if not emitting:
             return None
         batch = self._session.batch(self._kind)
-        batch.sampler.draw(len(self._wave), emitting)
-        self._session.step(self._model, self._drafter, batch, self._uncompilable)
-        return Launch(batch, len(self._wave), self._draft_tokens + 1, emitting)
+        choice = Choice(0) if self._drafting is None else self._drafting.choose(batch, emitting)
+        batch.sampler.draw(len(self._wave), emitting, choice.drafts)
+        self._session.step(self._model, self._drafting, batch, choice.drafts, self._uncompilable)
+        return self._launched(batch, emitting, choice)
+
+    def _launched(self, batch: Batch, emitting: Emitting, choice: Choice | None) -> Launch:
+        rows = len(self._wave)
+        feedback = None if self._drafting is None else self._drafting.feedback(batch, rows, emitting, choice)
+        return Launch(batch, rows, 1 if choice is None else choice.drafts + 1, emitting, feedback)
 
     def retire(self, request: Request) -> None:
         assert self._session is not None
@@ -181,14 +189,14 @@ class LockstepRunner:
         batch = session.batch(self._kind)
         emitting = list(enumerate(self._wave))
         batch.sampler.draw(len(self._wave), emitting)
-        session.prefill(self._model, self._drafter, batch, self._wave, kept)
-        return Launch(batch, len(self._wave), 1, emitting)
+        session.prefill(self._model, self._drafting, batch, self._wave, kept)
+        return self._launched(batch, emitting, None)
 
     def _end_wave(self, session: Session) -> None:
-        self.is_graph = session.replays.is_graph(self._kind)
+        self.is_graph = session.replays.is_graph(session.last_step)
         if session.device.type == "cuda":
             hooked = self._setup.hooked and f"a {self._setup.hooked} has a hook"
-            self.obstacle = hooked or self._setup.grows or session.replays.obstacle(self._kind)
+            self.obstacle = hooked or self._setup.grows or session.replays.obstacle(session.last_step)
         session.cache.finish()
         if self._checksum is not None:
             session.held = (self._wave[0].tokens[:-1], self._checksum)
@@ -212,7 +220,8 @@ class LockstepRunner:
         alike = usable = []
         while len(self._idle) > _MAX_IDLE_SESSIONS or sum(each.nbytes for each in self._idle) > _MAX_IDLE_BYTES:
             del self._idle[0]
-        session = Session(self._model, self._drafter, self._setup, len(self._wave), capacity)
+        drafter = None if self._drafting is None else self._drafting.drafter
+        session = Session(self._model, drafter, self._setup, len(self._wave), capacity)
         if not self._is_kept:
             session.forget_graphs(may_capture=False)
         return session

@@ -1,18 +1,20 @@
 """A wave of requests on a model's own code: its cache, its rows, and the graphs of its step."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ..._decoder.cache import PAGE_TOKENS, PagedCache
+from ..._decoder.cache import PAGE_TOKENS
 from ..._decoder.passes import Chunks, Steps
 from ..._engine.batch import Batch, BatchKind
-from ..._engine.drafters import DrafterCache, Proposer
+from ..._engine.drafters import DrafterCache, Proposer, Seen
+from ..._engine.drafting import Drafting
 from ..._engine.replay import Graphs, Replays
 from ..._engine.request import Request
 from .growing import GrowingCache
@@ -26,7 +28,7 @@ Forward = Callable[[Any, Tensor, Tensor], Tensor]  # as `OwnCache.step`
 class Setup:
     """All that a session depends on, besides the model and its sizes."""
 
-    drafter: Any  # its fingerprint
+    drafter: Any  # its store, and how its drafts are counted
     grows: str | None  # why the model runs on the cache that it makes itself
     hooked: str | None
     compiles: bool
@@ -52,13 +54,14 @@ class Session:
         self.batches: dict[BatchKind, Batch] = {}
         self.held: tuple[array[int], int] | None = None  # the tokens in the cache, and the weights' checksum
         self.tapped: list[Tensor] = []
+        self.last_step: Hashable = None
         self._is_in_pass = False  # between passes, a streamer may run the model for its own ends
         self.forget_graphs()
 
     def forget_graphs(self, may_capture: bool = True) -> None:
         captures = may_capture and self.device.type == "cuda" and not (self.setup.grows or self.setup.hooked)
         self.replays = Graphs(self.device) if captures else Replays()
-        self._compiled: set[BatchKind] = set()
+        self._compiled: set[Hashable] = set()
 
     @property
     def nbytes(self) -> int:
@@ -82,53 +85,65 @@ class Session:
         if self._is_in_pass:
             self.tapped.append(hidden.clone())
 
-    def _hand_over_taps(self, drafter: Proposer | None, positions: Tensor, mask: Tensor | None) -> None:
-        if drafter is None or self._drafter_cache is None:
-            return
+    def _taps(self) -> Tensor | None:
+        if not self.tapped:
+            return None
         hidden = torch.cat(self.tapped, -1)
         self.tapped.clear()
         if hidden.dim() != 3:
             raise ValueError(f"drafter: needs one residual stream, got the shape {list(hidden.shape)}")
+        return hidden.flatten(0, 1)
+
+    def _observe(self, drafting: Drafting, batch: Batch, seen: Seen) -> None:
+        assert self._drafter_cache is not None
+        drafting.observe(self._drafter_cache, batch, self.rows, seen)
+
+    def _hand_over_taps(self, drafting: Drafting | None, batch: Batch, positions: Tensor, mask: Tensor | None) -> None:
+        if drafting is None or (tapped := self._taps()) is None:
+            return
         if mask is not None:
             positions = positions.masked_fill(mask == 0, -1)
         rows = torch.arange(positions.numel(), device=positions.device) // positions.shape[1]
-        drafter.append(self._drafter_cache, hidden.flatten(0, 1), Chunks(rows, positions.flatten()))
+        self._observe(drafting, batch, Seen(None, Chunks(rows, positions.flatten()), tapped))
 
     def prefill(
-        self, model: Any, drafter: Proposer | None, batch: Batch, requests: Sequence[Request], kept: int
+        self, model: Any, drafting: Drafting | None, batch: Batch, requests: Sequence[Request], kept: int
     ) -> None:
         self.held = None
         self.running.fill_(True)
         batch.start(range(self.rows), requests)
+        if drafting is not None and self._drafter_cache is not None:
+            drafting.drafter.start(self._drafter_cache, range(self.rows), requests)
         total = max(request.max_length for request in requests)
-        after_pass = partial(self._hand_over_taps, drafter)
+        after_pass = partial(self._hand_over_taps, drafting, batch)
         self._is_in_pass = True
-        logits = self.cache.prefill(model, Padded.of(requests, model), kept, total, drafter is not None, after_pass)
+        logits = self.cache.prefill(model, Padded.of(requests, model), kept, total, drafting is not None, after_pass)
         self._is_in_pass = False
         batch.take(batch.no_draft(self.rows), logits)
+        if drafting is not None and not drafting.drafter.taps:
+            self._observe(drafting, batch, Seen(None, None, None))
 
-    def _step(self, model: Any, drafter: Proposer | None, batch: Batch, forward: Forward) -> None:
+    def _step(self, model: Any, drafting: Drafting | None, batch: Batch, count: int, forward: Forward) -> None:
         ids = batch.anchors[:, None].clone()
         draft = batch.no_draft(self.rows)
-        if drafter is not None and self._drafter_cache is not None:
-            draft = drafter.propose(
-                self._drafter_cache, batch.anchors, batch.positions, batch.sampler.for_drafter(self.rows)
-            )
+        if drafting is not None and self._drafter_cache is not None:
+            draft = drafting.propose(self._drafter_cache, batch, self.rows, count)
             ids = torch.cat((ids, draft.tokens), 1)
-        positions = Steps(batch.positions, ids.shape[1]).token_positions().reshape(ids.shape).clone()
+        positions = Steps(batch.positions, count + 1).token_positions().reshape(ids.shape).clone()
         self._is_in_pass = True
         logits = forward(model, ids, positions)
         self._is_in_pass = False
-        self._hand_over_taps(drafter, positions, None)
         accepted = batch.take(draft, logits, running=self.running)
-        if drafter is not None and accepted is not None:
-            self.cache.take_back(self._draft_tokens - accepted[0])
+        if drafting is not None and accepted is not None:
+            self.cache.take_back(count - accepted[0])
+            steps = Steps(positions[:, 0].contiguous(), count + 1)
+            self._observe(drafting, batch, Seen(steps, None, self._taps(), pad(ids.flatten(), (0, 1)), draft=draft))
 
-    def step(self, model: Any, drafter: Proposer | None, batch: Batch, uncompilable: list[Setup]) -> None:
+    def step(self, model: Any, drafting: Drafting | None, batch: Batch, count: int, uncompilable: list[Setup]) -> None:
         """uncompilable: the model's setups whose step torch.compile has refused, which are not tried again."""
-        key = batch.kind
+        key = self.last_step = (batch.kind, count)
         replays = self.replays
-        work = partial(self._step, model, drafter, batch)
+        work = partial(self._step, model, drafting, batch, count)
         compiles = self.setup.compiles and self.setup not in uncompilable and key not in self._compiled
         if compiles and isinstance(replays, Graphs) and isinstance(self.cache, StaticCache) and replays.is_graph(key):
             self._compiled.add(key)
@@ -145,7 +160,9 @@ def new_drafter_cache(
 ) -> DrafterCache:
     """Each row has its own pages, for good."""
     columns = capacity // PAGE_TOKENS
-    windows = {state.window for state in drafter.states}
+    windows = {state.window for state in drafter.layout.states}
     table = torch.arange(rows * columns, dtype=torch.int32, device=device).view(rows, columns)
-    pages = PagedCache(drafter.states, dict.fromkeys(windows, rows * columns), dtype, device)
-    return DrafterCache(pages, dict.fromkeys(windows, table))
+    counts = dict.fromkeys(windows, rows * columns)
+    cache = DrafterCache.new(drafter.layout, rows, capacity, counts, dict.fromkeys(windows, table), dtype, device)
+    drafter.fill_angles(cache.angles)
+    return cache

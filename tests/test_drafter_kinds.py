@@ -1,0 +1,407 @@
+"""Each kind of drafter's own logits, against an independent reference. A wrong drafter would change no output."""
+
+import copy
+import json
+import pickle
+
+import pytest
+import torch
+import transformers
+from families import tiny_family
+from generating import assert_follows_the_model, on_own_code, ours, ours_with_stats, theirs
+from models import drafter_config, tiny_model
+from safetensors.torch import load_file, save_file
+from test_blocks import floats, in_16_bits
+from test_loading import FP8, GPTQ, fp8, gptq
+from test_scheduler import least_memory, load
+from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+
+import torch_marlin as tm
+from torch_marlin._engine.drafters import heads
+from torch_marlin._engine.drafting import Drafting
+from torch_marlin._engine.replay import Replays
+from torch_marlin._generation.kept import kept_for
+
+DRAFTS = 3
+PROMPTS = [list(range(3, 48)), [9, 4, 7]]
+# The family, the prefixes of its layers with the model's layers that they are like, and its other tensors' names.
+QWEN = ({"mtp.layers.0.": 1}, ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm", "mtp.fc"))
+GLM = ({"model.layers.2.": 1}, [f"model.layers.2.{name}" for name in ("enorm", "hnorm", "shared_head.norm", "eh_proj")])
+NEMOTRON_PARTS = [f"mtp.layers.{name}" for name in ("0.enorm", "0.hnorm", "1.final_layernorm", "0.eh_proj")]
+MTP = {"qwen3_5_moe_text": QWEN, "qwen3_next": QWEN, "glm4_moe": GLM, "glm4_moe_lite": GLM, "deepseek_v3": GLM}
+MTP["nemotron_h"] = (None, NEMOTRON_PARTS)
+
+
+def shaken(module):
+    module = copy.deepcopy(module)
+    for parameter in module.parameters():
+        parameter.data += 0.3 * parameter.data.std().nan_to_num().clamp(min=0.05) * torch.randn_like(parameter)
+    return module
+
+
+def write_with_mtp(folder, family, encode=None, settings=None, model=None):
+    """Returns the model, and in another of its kind the layers whose tensors were stored as the prediction layer's."""
+    model = model or floats(family)
+    likes, names = MTP[family]
+    if likes is None:
+        kinds = [type(layer.mixer).__name__ for layer in model.model.layers]
+        likes = {"mtp.layers.0.": kinds.index("NemotronHAttention"), "mtp.layers.1.": kinds.index("NemotronHMoE")}
+    other = shaken(model)
+    other.save_pretrained(folder)
+    stored = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    extra = {
+        prefix + name.split(f"layers.{index}.")[1]: each
+        for prefix, index in likes.items()
+        for name, each in stored.items()
+        if f"layers.{index}." in name
+    }
+    parts = [shaken(list(model.model.children())[2]) for _ in range(3)]
+    parts.append(torch.nn.Linear(2 * model.config.hidden_size, model.config.hidden_size, bias=False))
+    extra |= {f"{name}.weight": part.weight.detach() for name, part in zip(names, parts, strict=True)}
+    model.save_pretrained(folder)
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()} | extra
+    for name in [name for name in tensors if encode and name.endswith("_proj.weight")]:
+        tensors |= {name[:-6] + key: part.contiguous() for key, part in encode(tensors.pop(name))[0].items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text()) | {"num_nextn_predict_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config | ({"quantization_config": settings} if settings else {})))
+    return model, [other.model.layers[index] for index in likes.values()], parts
+
+
+def run_layers(model, layers, x):
+    """transformers' own code for these layers, from position 0 and without the last norm."""
+    stack = copy.copy(model.model)
+    stack._modules = dict(stack._modules)
+    stack.layers = torch.nn.ModuleList(layers)
+    setattr(stack, list(stack._modules)[2], torch.nn.Identity())
+    stack.config = copy.deepcopy(stack.config)
+    if getattr(stack.config, "layer_types", None) and model.config.model_type != "nemotron_h":
+        stack.config.layer_types = ["full_attention"] * len(stack.config.layer_types)
+    return stack(inputs_embeds=x[None], use_cache=False).last_hidden_state[0]
+
+
+@pytest.fixture
+def check_drafts(monkeypatch):
+    """reference(text, drafts): the logits of the draft that follows those. The text ends with the anchor."""
+    steps = []
+
+    def propose(self, cache, batch, rows, count, columns=None, own=Drafting.propose):
+        steps.append({"positions": batch.positions[:rows].tolist(), "best": []})
+        draft = own(self, cache, batch, rows, count, columns)
+        steps[-1]["drafts"] = draft.tokens.tolist()
+        return draft
+
+    def draw(head, hidden, depth, sampling, own=heads._draw):
+        steps[-1]["best"].append(head.best(hidden, 8, sampling.valid_vocab))
+        return own(head, hidden, depth, sampling)
+
+    monkeypatch.setattr(Drafting, "propose", propose)
+    monkeypatch.setattr(heads, "_draw", draw)
+    monkeypatch.setattr("torch_marlin._engine.workspace.new_replays", lambda device: Replays())
+    monkeypatch.setattr("torch_marlin._generation.fused._CPU_PASS_TOKENS", 20)
+
+    def verify(drafts, logits, verify_lens=None, valid_vocab=None, own=tm.ops.verify_greedy):
+        """Accepts any first two drafts at every other step, as if the drafter were good."""
+        if drafts.shape[1] and len(steps) % 2:
+            logits = logits.scatter(2, drafts[:, :2, None], 1e4)
+        return own(drafts, logits, verify_lens, valid_vocab)
+
+    monkeypatch.setattr(tm.ops, "verify_greedy", verify)
+
+    @torch.no_grad()
+    def check(model, drafter, reference):
+        texts, stats = ours_with_stats(model, PROMPTS, 9, drafter, draft_tokens=DRAFTS, stop_tokens=[])
+        assert stats.path == "fused" and stats.acceptance_length > 1.9
+        for step in steps[:3]:
+            for row, position in enumerate(step["positions"]):
+                for depth, (values, ids) in enumerate(step["best"]):
+                    want = reference(texts[row][: position + 1], step["drafts"][row][:depth])
+                    assert ids[row, 0] == want.argmax() == step["drafts"][row][depth]
+                    torch.testing.assert_close(values[row], want[ids[row]], atol=1e-3, rtol=1e-3)
+
+    return check
+
+
+@pytest.mark.parametrize("family", MTP)
+def test_prediction_layer(family, tmp_path, check_drafts):
+    model, layers, (embedding_norm, hidden_norm, norm, join) = write_with_mtp(tmp_path, family)
+
+    def reference(text, drafts):
+        states = model.model(torch.tensor([text[:-1]]), use_cache=False).last_hidden_state[0]
+        for depth in range(len(drafts) + 1):
+            embedded = model.get_input_embeddings()(torch.tensor(text[1:] + drafts[:depth]))
+            x = join(torch.cat((embedding_norm(embedded), hidden_norm(states)), 1))
+            states = torch.cat((states, norm(run_layers(model, layers, x))[-1:]))
+        return model.lm_head(states[-1])
+
+    check_drafts(tm.from_pretrained(tmp_path, progress=False), "mtp", reference)
+
+
+def test_prediction_layer_as_transformers_runs_it(tmp_path, check_drafts):
+    write_with_mtp(tmp_path, "glm4_moe")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2\."]  # where it looks for them
+    theirs = transformers.modeling_layers.MtpModel.from_pretrained(model)
+
+    def reference(text, drafts):
+        states = model.model(torch.tensor([text[:-1]]), use_cache=False).last_hidden_state
+        for depth in range(len(drafts) + 1):
+            ids = torch.tensor([text[1:] + drafts[:depth]])
+            positions = torch.arange(1, ids.shape[1] + 1)[None]
+            embedded = theirs.embed_tokens(ids)
+            mask = torch.full((ids.shape[1],) * 2, -torch.inf).triu(1)[None, None]
+            made = theirs.layers[0](embedded, states, theirs.rotary_emb(embedded, positions), mask, positions, None)
+            states = torch.cat((states, made[:, -1:]), 1)
+        return theirs.shared_head(states[0, -1])
+
+    check_drafts(tm.from_pretrained(tmp_path, progress=False), "mtp", reference)
+
+
+@pytest.mark.parametrize(("settings", "encode"), [(FP8, fp8()), (GPTQ, gptq())])
+def test_a_quantized_prediction_layer_stays_packed(settings, encode, tmp_path):
+    write_with_mtp(tmp_path, "glm4_moe", encode, settings)
+    model = tm.from_pretrained(tmp_path, progress=False)
+    assert kept_for(model).drafter_store is None
+    assert ours(model, PROMPTS, 6, "mtp", draft_tokens=2) == ours(model, PROMPTS, 6)
+    module = kept_for(model).drafter_store.once("module", None)
+    _, stored = model._prediction_layers.read()
+    gate_up, _ = module.layers[0].mlp.experts.dequantize()
+    assert torch.equal(gate_up[1, 128:], stored["model.layers.2.mlp.experts.1.up_proj.weight"].dequantize())
+    assert torch.equal(module.join.weight.dequantize(), stored["model.layers.2.eh_proj.weight"].dequantize())
+    tm.free_caches(model)
+    assert kept_for(model).drafter_store is None
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe_text", "nemotron_h", "granitemoe"])
+def test_small_model(family, check_drafts):
+    small = floats(family)
+    check_drafts(floats("mixtral"), small, lambda text, drafts: small(torch.tensor([text + drafts])).logits[0, -1])
+
+
+EAGLE = {"architectures": ["LlamaForCausalLMEagle3"], "hidden_size": 192, "intermediate_size": 64, "vocab_size": 128}
+EAGLE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1, "rope_theta": 500.0}
+
+
+def eagle(**options):
+    drafter = shaken(tm.Eagle3Drafter(EAGLE | options))
+    if drafter.d2t is not None:
+        drafter.d2t.copy_(torch.randperm(128)[: len(drafter.d2t)] - torch.arange(len(drafter.d2t)))
+    return drafter
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"draft_vocab_size": 40},
+        {"norm_before_residual": True, "norm_before_fc": True, "has_own_embedding": True},
+        {"fc_norm": True, "norm_output": True, "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 5]}},
+    ],
+)
+def test_eagle3(options, tmp_path, check_drafts):
+    model = tiny_model("mixtral", num_hidden_layers=8)
+    weights = eagle(**options).state_dict()
+    stored = {
+        name.replace("midlayer.", "layers.0." if "fc_norm" in options else "midlayer."): each
+        for name, each in weights.items()
+    }
+    save_file(stored, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(EAGLE | options | {"has_own_embedding": None}))
+
+    def norm(name, x):
+        return rms_norm(x, x.shape[-1:], weights[f"{name}.weight"], 1e-6)
+
+    def linear(name, x):
+        return x @ weights[f"{name}.weight"].T
+
+    def turned(x):
+        angles = torch.arange(x.shape[1])[:, None] * 500 ** -(torch.arange(24) / 24)
+        pairs = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones(()), angles)
+        return torch.cat((pairs.real, pairs.imag), -1)
+
+    def reference(text, drafts):
+        entering = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+        taps = [entering[index][0] for index in ((0, 5) if "fc_norm" in options else (2, 4, 5))]
+        taps = torch.cat([norm(f"fc_norm.{i}", tap) if "fc_norm" in options else tap for i, tap in enumerate(taps)], 1)
+        states = linear("fc", norm("input_norm", taps) if "norm_before_fc" in options else taps)
+        table = weights.get("embed_tokens.weight", model.get_input_embeddings().weight)
+        for depth in range(len(drafts) + 1):
+            normed = norm("midlayer.hidden_norm", states)
+            x = torch.cat((norm("midlayer.input_layernorm", table[text[1:] + drafts[:depth]]), normed), 1)
+            q, k, v = (linear(f"midlayer.self_attn.{n}_proj", x).unflatten(1, (-1, 48)).transpose(0, 1) for n in "qkv")
+            attended = scaled_dot_product_attention(turned(q), turned(k), v, is_causal=True, enable_gqa=True)
+            r = normed if "norm_before_residual" in options else states
+            r = r + linear("midlayer.self_attn.o_proj", attended.transpose(0, 1).flatten(1))
+            x = norm("midlayer.post_attention_layernorm", r)
+            inner = silu(linear("midlayer.mlp.gate_proj", x)) * linear("midlayer.mlp.up_proj", x)
+            r = (r + linear("midlayer.mlp.down_proj", inner))[-1:]
+            states = torch.cat((states, norm("norm", r) if "norm_output" in options else r))
+        logits = linear("lm_head", norm("norm", r))[0]
+        ids = torch.arange(len(logits)) + weights.get("d2t", 0)
+        return torch.full((128,), -torch.inf).index_put((ids,), logits)
+
+    check_drafts(model, pickle.loads(pickle.dumps(tm.load_drafter(tmp_path))), reference)
+
+
+def assistant_for(model, ordered=False):
+    text = model.config.to_dict() | {"hidden_size": 32, "enable_moe_block": False, "vocab_size_per_layer_input": 0}
+    text |= {"num_kv_shared_layers": text["num_hidden_layers"], "kv_sharing_modes": None}
+    text = {key: value for key, value in text.items() if value is not None}
+    clusters = {"use_ordered_embeddings": ordered, "num_centroids": 16, "centroid_intermediate_top_k": 3}
+    config = transformers.Gemma4AssistantConfig(text_config=text, backbone_hidden_size=128, **clusters)
+    drafter = shaken(transformers.Gemma4AssistantForCausalLM(config)).eval()
+    if ordered:
+        drafter.masked_embedding.token_ordering.copy_(torch.randperm(128))
+    return drafter
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_gemmas_assistant(ordered, tmp_path, check_drafts):
+    model = floats("gemma4_text", sliding_window=8)
+    drafter = assistant_for(model, ordered)
+    drafter.save_pretrained(tmp_path)
+
+    def reference(text, drafts):
+        seen = model.model(torch.tensor([text[:-1]]), use_cache=False, return_shared_kv_states=True)
+        keys = dict(seen.shared_kv_states)
+        keys["sliding_attention"] = tuple(each[:, :, -7:] for each in keys["sliding_attention"])  # as its cache has
+        state = seen.last_hidden_state[:, -1:]
+        for token in (text[-1], *drafts):
+            x = torch.cat((model.get_input_embeddings()(torch.tensor([[token]])), state), 2)
+            out = drafter(inputs_embeds=x, position_ids=torch.tensor([[len(text) - 1]]), shared_kv_states=keys)
+            state = out.last_hidden_state
+        return out.logits[0, 0]
+
+    check_drafts(model, tm.load_drafter(tmp_path), reference)
+
+
+def test_lookup_proposes_what_followed_the_longest_and_latest_match(monkeypatch):
+    seen = []
+
+    def propose(self, cache, batch, rows, *args, own=Drafting.propose):
+        seen.append((int(batch.positions[0]), (draft := own(self, cache, batch, rows, *args)).tokens[0].tolist()))
+        return draft
+
+    monkeypatch.setattr(Drafting, "propose", propose)
+    monkeypatch.setattr("torch_marlin._engine.workspace.new_replays", lambda device: Replays())
+    prompt = torch.randint(3, (60,)).tolist()
+    options = {"draft_tokens": 6, "valid_vocab": 3, "temperature": 3.0, "seed": 0, "stop_tokens": []}
+    for model in (tiny_model("mixtral"), on_own_code(tiny_model("mixtral"))):
+        seen.clear()
+        whole = ours(model, [prompt], 60, "lookup", **options)[0]
+        for position, drafts in seen:
+            text = whole[: position + 1]
+            _, end = max(
+                (length, end)
+                for end in range(position)
+                for length in range(1, min(end + 1, 16) + 1)
+                if text[end + 1 - length : end + 1] == text[-length:]
+            )
+            assert drafts == (text[end + 1 :] * 6)[:6]
+        assert 10 < len(seen) < 59
+
+
+def pair(kind, folder, device="cpu"):
+    """A model in floats, or in 16 bits on a device, and its drafter."""
+    family = {"assistant": "gemma4_text", "eagle": "glm4_moe_lite"}.get(kind, "qwen3_5_moe_text")
+    model = floats(family) if device is None else in_16_bits(family, "cpu")
+    if kind == "mtp":
+        write_with_mtp(folder, family, model=model if device is None else model.dequantize())
+        model = tm.from_pretrained(folder, format=device and "int4", group_size=device and 32, progress=False)
+    drafter = {
+        "model": lambda: floats("qwen3_next", head_dim=64),
+        "assistant": lambda: assistant_for(model),
+        "eagle": lambda: eagle(hidden_size=128, draft_vocab_size=40, eagle_aux_hidden_state_layer_ids=[0, 1]),
+        "dspark": lambda: tm.Drafter(
+            drafter_config("dspark", hidden_size=128, target_layer_ids=[0], enable_confidence_head=True)
+        ),
+    }.get(kind, lambda: kind)()
+    if device is None:
+        return model, drafter
+    return model.to(device), drafter if isinstance(drafter, str) else drafter.to(device, torch.bfloat16)
+
+
+KINDS = ["lookup", "mtp", "model", "assistant", "eagle", "dspark"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_limits_give_the_models_tokens(kind, tmp_path, monkeypatch):
+    model, drafter = pair(kind, tmp_path, None)
+    prompts, counts = load(6)
+    want = ours(model, prompts, counts)
+    monkeypatch.setattr("torch_marlin._generation.fused._MIXED_TOKENS", 24)
+    least = least_memory(model, prompts, counts, drafter)
+    for options in ({"draft_tokens": 2}, {"max_concurrent": 3}, {"cache_memory": 1.5 * least}):
+        got, stats = ours_with_stats(model, prompts, counts, drafter, **{"draft_tokens": None} | options)
+        assert got == want and stats.path == "fused"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_in_16_bits(kind, device, tmp_path):
+    model, drafter = pair(kind, tmp_path, device)
+    for draft_tokens in (3, None):
+        stats = assert_follows_the_model(model, PROMPTS, 12, drafter, draft_tokens=draft_tokens)
+        assert stats.path == "fused" and stats.cuda_graph == (device == "cuda")
+
+
+def test_a_model_drafts_for_itself_without_a_miss(monkeypatch):
+    """Through rows that move, prompts in chunks beside steps, shared starts and a conversation's next turn."""
+    model = floats("qwen3_5_moe_text")
+    prompts, counts = load(6)
+    monkeypatch.setattr("torch_marlin._generation.fused._CPU_PASS_TOKENS", 24)
+    for _ in range(2):
+        texts, stats = ours_with_stats(
+            model, prompts, counts, model, draft_tokens=3, max_concurrent=3, reuse_cache=True
+        )
+        assert stats.acceptance_length == 4
+        prompts = [[*text, 5] for text in texts]
+    assert stats.reused_tokens
+
+
+def test_a_large_head_is_copied_into_4_bits(monkeypatch):
+    monkeypatch.setattr("torch_marlin._hf.drafter.pairing._LEAST_PACKED_VALUES", 1)
+    model = floats("qwen3_moe", vocab_size=131)
+    got, stats = ours_with_stats(model, PROMPTS, 30, model, draft_tokens=1)
+    assert got == theirs(model, PROMPTS, 30) and stats.acceptance_length > 1.5
+    assert kept_for(model).drafter_store.once("head", None).weight.format == "int4"
+
+
+@pytest.mark.parametrize(
+    ("drafter", "options", "message"),
+    [
+        (lambda: "mtp", {}, "drafter: 'mtp' needs a multi-token-prediction layer, got a model without one"),
+        (lambda: "eagle", {}, r"drafter: must be one of \['lookup', 'mtp'\].* got 'eagle'. load_drafter"),
+        (lambda: None, {"draft_tokens": 3}, "draft_tokens: needs a drafter, got 3"),
+        (lambda: "lookup", {"draft_tokens": 32}, r"draft_tokens: must be None or in 0..31, got 32"),
+        (lambda: tm.Drafter(drafter_config("dflash")), {"draft_tokens": 4}, "at most the drafter's 3, got 4"),
+        (lambda: tiny_model("mixtral", vocab_size=200), {}, "must have the target's tokenizer.* got 200"),
+        (lambda: tiny_model("mixtral").bfloat16(), {}, "drafter: must be .* like the target"),
+        (lambda: on_own_code(tiny_model("mixtral")), {}, "drafter: must be a model for the fused path"),
+        (lambda: assistant_for(tiny_family("gemma4_text")), {}, "assistant needs a Gemma-4, got mixtral"),
+        (eagle, {}, r"eagle_aux_hidden_state_layer_ids must rise strictly.* got \[2, 1, 0\]"),
+        (lambda: eagle(target_hidden_size=64), {}, "target_hidden_size must be the target's 192, got 64"),
+    ],
+)
+def test_refusals(drafter, options, message):
+    with pytest.raises(ValueError, match=message):
+        tm.generate(tiny_model("mixtral"), [[1]], 2, drafter(), **options)
+
+
+def test_a_reduced_vocabulary_must_name_each_token_once():
+    drafter = eagle(draft_vocab_size=40, eagle_aux_hidden_state_layer_ids=[0, 1])
+    drafter.d2t[1] = drafter.d2t[0] - 1
+    with pytest.raises(ValueError, match="d2t must lead to 40 tokens, got 39"):
+        tm.generate(tiny_model("mixtral"), [[1]], 2, drafter)
+
+
+@pytest.mark.parametrize("asked", ["use_mtp", "prompt_lookup_num_tokens", "assistant_model"])
+def test_transformers_generate_hands_its_drafters_over(asked, tmp_path, monkeypatch):
+    write_with_mtp(tmp_path, "qwen3_5_moe_text")
+    model = tm.from_pretrained(tmp_path, format="int8", progress=False)
+    drafter = {asked: {"use_mtp": True, "prompt_lookup_num_tokens": 4, "assistant_model": floats("mixtral")}[asked]}
+    ids = torch.tensor(PROMPTS[:1])
+    options = {"max_new_tokens": 9, "repetition_penalty": 1.3}
+    want = model.generate(ids, **options)
+    monkeypatch.setattr(type(model), "_get_candidate_generator", None)
+    assert torch.equal(model.generate(ids, **options, **drafter), want)
+    assert torch.equal(model.generate(ids, do_sample=True, top_k=1, temperature=0.7, **options, **drafter), want)
+    assert kept_for(model).drafter_store is not None
