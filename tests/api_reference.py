@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 import torch
+from released import own_members
 
 import torch_marlin as tm
 import torch_marlin.integrations.transformers
@@ -49,7 +50,7 @@ def describe_class(name, kind):
     else:
         heading = wrapped(f"{name}({', '.join(kind.__annotations__)})")
     yield described(heading, kind)
-    for key, member in vars(kind).items():
+    for key, member in own_members(kind).items():
         if key.startswith("_") or key in ("extra_repr", "state_dict", "to_dict", "from_dict", "get_loading_attributes"):
             continue
         if isinstance(member, property):
