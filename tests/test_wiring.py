@@ -30,6 +30,7 @@ NEW_BLOCKS = {
     "mimo_v2_flash": {"head_dim": 192, "v_head_dim": 128},
     "bailing_hybrid": {},
     "granitemoe_swa": {"layer_rope_theta": [1e4, 50.0]},
+    "cohere2_moe": {},
 }
 VARIANTS = [
     ("llama4", LLAMA4 | {"attention_chunk_size": 96, "use_qk_norm": False, "moe_layers": [1]}),
@@ -37,6 +38,8 @@ VARIANTS = [
     ("bailing_hybrid", {"kda_safe_gate": False}),
     ("granite_swa", SLIDING | {"layer_rope_theta": [50.0, 0]}),
     ("hunyuan_v1_dense", {}),
+    ("cohere2_moe", {"num_shared_experts": 1, "shared_expert_combination_strategy": "average", "rms_norm_eps": 1e-5}),
+    ("cohere2", SLIDING),
     ("flint", {}),
     ("gemma3_text", SLIDING),
     ("olmo2", {}),

@@ -11,7 +11,7 @@ from .._runtime.spec import Spec
 from .blocks import Block, Build, Mixer
 from .cache import StateShape
 from .passes import Pass
-from .products import Norm, Projection, project, projection_kernels
+from .products import Norm, Projection, centered, project, projection_kernels
 
 
 @dataclass(slots=True)
@@ -49,6 +49,7 @@ class Decoder:
     embedding_scale: float = 1.0
     logits_divisor: float = 1.0
     logits_cap: float | None = None
+    centers: bool = False  # its last norm is a LayerNorm
 
     @property
     def mixers(self) -> list[Mixer]:
@@ -95,7 +96,7 @@ class Decoder:
         return last.mix(x, tokens)
 
     def logits(self, x: Tensor) -> Tensor:
-        logits = project(self.head, x, self.norm)
+        logits = project(self.head, centered(x) if self.centers else x, self.norm)
         if self.logits_cap is not None:
             logits = (logits / self.logits_cap).tanh() * self.logits_cap
         return logits if self.logits_divisor == 1 else logits / self.logits_divisor

@@ -40,6 +40,11 @@ class Norm:
         return functional.rms_norm(x, weight.shape, weight, self.eps)
 
 
+def centered(x: Tensor) -> Tensor:
+    """An RMS norm of this is a LayerNorm of x."""
+    return x - x.mean(-1, keepdim=True)
+
+
 def norm_options(norm: Norm | None, dtype: torch.dtype) -> dict[str, Any]:
     """As the fused ops take a norm. A cast or a copy of its weight may still be running, so they cannot prefetch it."""
     if norm is None:

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from .._cuda.gemm.rms_norm import RmsNorm
 from .._runtime.spec import Spec
-from .blocks import Block, Build
+from .blocks import Block, Build, Mixer
 from .cache import StateShape
 from .passes import Pass
-from .products import Norm
+from .products import Norm, centered
 
 
 @dataclass(slots=True)
@@ -51,3 +51,31 @@ class Parallel:
 
     def kernels(self, build: Build) -> list[Spec]:
         return [*self.first.kernels(build), *self.second.kernels(build)]
+
+
+@dataclass(slots=True)
+class SideBySide:
+    """A mixer and a feed-forward block of the same input, which together count as a mixer."""
+
+    mixer: Mixer
+    feed_forward: Block
+    centers: bool  # their norms are LayerNorms
+
+    @property
+    def state(self) -> StateShape:
+        return self.mixer.state
+
+    @property
+    def widest(self) -> int:
+        return self.mixer.widest
+
+    def cuda_obstacle(self, angles: int) -> str | None:
+        return self.mixer.cuda_obstacle(angles)
+
+    def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
+        if self.centers:
+            x = centered(x)
+        return self.feed_forward.run(x, self.mixer.run(x, residual, tokens), tokens)
+
+    def kernels(self, build: Build) -> list[Spec]:
+        return [*self.mixer.kernels(build), *self.feed_forward.kernels(build)]

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .._decoder.blocks import Mixer
 from .._decoder.cache import PAGE_TOKENS, RECURRENT, PagedCache, SlotShape, StateShape
-from .._decoder.decoder import Decoder
+from .._decoder.decoder import Decoder, Layer
 from .._decoder.passes import Chunks, Pass, Steps, runs_of
 from .._weights.formats import ceil_div
 from ..meta.checks import FLOAT_DTYPES, HALF_DTYPES
@@ -191,6 +191,12 @@ def _through_cache(mixer: Mixer, x: Tensor, angles: Tensor, cache: PagedCache, t
     return torch.cat((prompt, with_wrong_drafts[:1], step(x[end + 1 : end + 2], end + 1), step(x[end + 2 :], end + 2)))
 
 
+def _is_right(layer: Layer, x: Tensor, want: Tensor, angles: Tensor, cache: PagedCache, takes_steps: bool) -> bool:
+    mixed = x if layer.mixer is None else _through_cache(layer.mixer, x, angles, cache, takes_steps)
+    # One token's choice of experts, or of a key, may be a near-tie.
+    return wrong_rows(layer.finish(mixed, Pass(cache, {}, angles)) - x, want - x) <= 1
+
+
 def _described(light: Any, called_layers: set[int], rotations: Rotations) -> Decoder:
     parts = Parts(torch.float32, called_layers, rotations=rotations)
     decoder = describe(light, parts)
@@ -225,17 +231,13 @@ def _try(model: Any, gain: float, called_layers: set[int], short_periods: bool =
     stepped: set[Any] = set()
     for index, (layer, (x, want)) in enumerate(zip(decoder.layers, passes, strict=True)):
         require(index == 0 or torch.equal(x, passes[index - 1][1]), "it changes the residual stream between layers")
-        mixed = x
-        if layer.mixer is not None:
-            kind = (type(layer.mixer), layer.mixer.state)
-            mixed = _through_cache(layer.mixer, x, angles, cache, takes_steps=kind not in stepped)
-            stepped.add(kind)
-        tokens = Pass(cache, {}, angles)
-        # One token's choice of experts, or of a key, may be a near-tie.
-        if wrong_rows(layer.finish(mixed, tokens) - x, want - x) > 1:
+        kind = None if layer.mixer is None else (type(layer.mixer), layer.mixer.state)
+        takes_steps = kind not in stepped
+        stepped.add(kind)
+        if not _is_right(layer, x, want, angles, cache, takes_steps):
             called_layers.add(index)
             called = _described(light, called_layers, rotations).layers[index]
-            is_right = wrong_rows(called.finish(mixed, tokens) - x, want - x) <= 1
+            is_right = _is_right(called, x, want, angles, cache, takes_steps)
             where = " on large values" * (gain != 1) + " on long texts" * short_periods
             require(is_right, f"layer {index} computes something else than ours{where}")
     return rotations

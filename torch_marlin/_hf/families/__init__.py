@@ -7,11 +7,13 @@ from typing import Any
 from ..._decoder.decoder import Decoder, Layer
 from ..wrappers import lm_head, text_decoder
 from . import gemma, granite, others, usual
-from .parts import Parts, require
+from .parts import Parts, centers, require
 
 # By the text config's `model_type`. Any other is tried as the usual kind.
 FAMILIES: dict[str, Callable[[Any, Parts], Layer]] = {
     "afmoe": others.afmoe,
+    "cohere2": others.cohere,
+    "cohere2_moe": others.cohere,
     "ernie4_5": others.ernie,
     "ernie4_5_moe": others.ernie,
     "exaone4": others.exaone4,
@@ -111,6 +113,7 @@ def describe(model: Any, parts: Parts, lazily: bool = False) -> Decoder:
         layers=_LazyLayers(layers, len(decoder.layers)) if lazily else list(layers),
         norm=parts.norm(norm),
         embedding_scale=getattr(decoder, "embedding_multiplier", 1),
-        logits_divisor=getattr(config, "logits_scaling", 1),
+        logits_divisor=getattr(config, "logits_scaling", 1) / getattr(model, "logit_scale", 1),
         logits_cap=getattr(config, "final_logit_softcapping", None),
+        centers=centers(decoder._modules[norm]),
     )

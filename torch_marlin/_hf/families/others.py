@@ -9,9 +9,9 @@ from ..._decoder.blocks import Attention, Router
 from ..._decoder.decoder import Layer
 from ..._decoder.positions import QueryScale
 from ..._decoder.recurrent import GatedConvolution
-from ..._decoder.wiring import Normed
+from ..._decoder.wiring import Normed, SideBySide
 from . import usual
-from .parts import Parts, Unfit
+from .parts import Parts, Unfit, centers, require_children
 from .recurrent import convolution, mamba
 
 
@@ -22,6 +22,14 @@ def afmoe(module: Any, parts: Parts) -> Layer:
         Normed(attention, parts.norm(module.post_attention_layernorm)),
         Normed(parts.feed_forward(module.mlp, module.pre_mlp_layernorm), parts.norm(module.post_mlp_layernorm)),
     )
+
+
+def cohere(module: Any, parts: Parts) -> Layer:
+    require_children(module, {"input_layernorm", "self_attn", "mlp"}, "its layers have")
+    norm = module.input_layernorm
+    rotates = module.self_attn.sliding_window is not None or getattr(module.self_attn, "force_rope", False)
+    attention = parts.attention(module.self_attn, norm, rotates=rotates, interleaved=rotates)
+    return Layer(SideBySide(attention, parts.feed_forward(module.mlp, norm), centers(norm)), None)
 
 
 def ernie(module: Any, parts: Parts) -> Layer:

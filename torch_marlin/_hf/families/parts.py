@@ -66,6 +66,11 @@ def norm_of(module: Any) -> Norm:
     return Norm(module.weight, eps_of(module))
 
 
+def centers(norm: Any) -> bool:
+    """Whether it is Cohere's LayerNorm, which has no bias."""
+    return type(norm).__name__ in ("Cohere2LayerNorm", "Cohere2MoeLayerNorm")
+
+
 _adds_one: dict[Any, bool] = {}
 
 
