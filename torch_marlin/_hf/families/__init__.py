@@ -115,5 +115,5 @@ def describe(model: Any, parts: Parts, lazily: bool = False) -> Decoder:
         embedding_scale=getattr(decoder, "embedding_multiplier", 1),
         logits_divisor=getattr(config, "logits_scaling", 1) / getattr(model, "logit_scale", 1),
         logits_cap=getattr(config, "final_logit_softcapping", None),
-        centers=centers(decoder._modules[norm]),
+        centers=centers(norm),
     )
