@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from emulator import IS_AVAILABLE, emulated
-from generating import Oracle, assert_follows_the_model, ours_with_stats, theirs, with_lora
+from generating import Oracle, assert_follows_the_model, ours_with_stats, theirs, whole_blocks, with_lora
 from models import drafter_config
 from stand_in import standing_in
 from test_blocks import floats
@@ -111,12 +111,14 @@ def test_in_16_bits(device, family):
 @pytest.mark.parametrize("family", ["llama4_text", "hunyuan_v1_moe", "mimo_v2_flash", "bailing_hybrid"])
 def test_through_the_emulated_kernels(family, monkeypatch):
     model = packed(family)
-    drafter = tm.Drafter(drafter_config("dflash", hidden_size=128, target_layer_ids=[0])).bfloat16()
+    drafter = None
+    if family == "llama4_text":  # whose step then crosses into the next chunk
+        drafter = tm.Drafter(drafter_config("dflash", hidden_size=128, target_layer_ids=[0])).bfloat16()
     prompts = prompts_of(30, 2)
     options = {"logprobs": 64, "stop_tokens": []}
     monkeypatch.setattr("torch_marlin._cpu.native.MAX_ROUTES_AN_EXPERT", 0)  # which turns the CPU's replay off
     with emulated():
-        tokens, got = tm.generate(model, prompts, 4, drafter if family == "llama4_text" else None, **options)
+        tokens, got = tm.generate(model, prompts, 4, drafter, **whole_blocks(drafter), **options)
     texts = [prompt + tokens[row, -4:-1].tolist() for row, prompt in enumerate(prompts)]
     _, want = tm.generate(model, texts, 1, **options)
     torch.testing.assert_close(got.top[:, 3], want.top[:, 0], atol=0.1, rtol=0)
