@@ -10,6 +10,7 @@ from test_scheduler import least_memory, load
 
 import torch_marlin as tm
 from torch_marlin._decoder import passes
+from torch_marlin._engine.replay import Replays
 from torch_marlin._hf.trial import try_fusing
 
 HYBRIDS = ["qwen3_5_moe_text", "qwen3_next", "nemotron_h", "granitemoehybrid", "kimi_linear", "lfm2_moe"]
@@ -114,7 +115,7 @@ def test_through_the_emulated_kernels(family, monkeypatch):
     prompts = [[5, 6, 7, 8, 9, 10, 11, 12, 13, 14], [3, 4]]
     options = {"logprobs": 64, "stop_tokens": []}
     _, want = tm.generate(model, prompts, 1, **options)
-    monkeypatch.setattr("torch_marlin._cpu.native.MAX_ROUTES_AN_EXPERT", 0)  # which turns the CPU's replay off
+    monkeypatch.setattr("torch_marlin._engine.workspace.new_replays", lambda device: Replays())
     with emulated():
         tokens, got = tm.generate(model, prompts, 3, **options)
     torch.testing.assert_close(got.top[:, 0], want.top[:, 0], atol=0.1, rtol=0)

@@ -14,6 +14,7 @@ import torch_marlin as tm
 from torch_marlin._decoder import passes
 from torch_marlin._decoder.blocks import Build
 from torch_marlin._decoder.cache import PagedCache
+from torch_marlin._engine.replay import Replays
 from torch_marlin._hf.families import describe
 from torch_marlin._hf.families.parts import Parts
 from torch_marlin._hf.trial import try_fusing
@@ -116,7 +117,7 @@ def test_through_the_emulated_kernels(family, monkeypatch):
         drafter = tm.Drafter(drafter_config("dflash", hidden_size=128, target_layer_ids=[0])).bfloat16()
     prompts = prompts_of(30, 2)
     options = {"logprobs": 64, "stop_tokens": []}
-    monkeypatch.setattr("torch_marlin._cpu.native.MAX_ROUTES_AN_EXPERT", 0)  # which turns the CPU's replay off
+    monkeypatch.setattr("torch_marlin._engine.workspace.new_replays", lambda device: Replays())
     with emulated():
         tokens, got = tm.generate(model, prompts, 4, drafter, **whole_blocks(drafter), **options)
     texts = [prompt + tokens[row, -4:-1].tolist() for row, prompt in enumerate(prompts)]

@@ -19,6 +19,11 @@ struct AttentionCall {
 
 namespace {
 
+constexpr int kBlockKeys = 32;  // are turned into floats at a time
+constexpr int kChains = 64 / kLanes > 8 ? 8 : 64 / kLanes;  // of sums, so that none waits for its last addition
+
+i64 round_up(i64 size, i64 step) { return (size + step - 1) / step * step; }
+
 // One request's key head, and the query heads that share it. A row is one of those heads of one new token.
 class HeadGroup {
  public:
@@ -31,7 +36,9 @@ class HeadGroup {
         start(std::clamp<i64>(call.positions.integer(request), 0, 1 << 30)),
         end(start + call.tokens),
         oldest(std::max(i64(0), start - call.window + 1)),
-        value_offset(call.page_table.data ? call.capacity * call.width : 0) {}
+        value_offset(call.page_table.data ? call.capacity * call.width : 0),
+        padded(round_up(call.width, kChains * kLanes)),
+        stride(round_up(end - oldest, kBlockKeys)) {}
 
   void run() const {
     if (call.page_table.data && call.positions.integer(request) < 0) return fill(0.0f);
@@ -74,18 +81,40 @@ class HeadGroup {
   }
 
   void attend() const {
-    std::vector<float> weights = scores(), sums(rows * call.width), value(call.width);
-    for (i64 row = 0; row < rows; ++row) to_shares(row, &weights[row * (end - oldest)]);
-    for (i64 position = oldest; position < end; ++position) {
-      call.value_cache.read(slot_of(position) + value_offset, call.width, value.data());
+    std::vector<float> weights = scores(), sums(rows * padded), block(kBlockKeys * padded);
+    for (i64 row = 0; row < rows; ++row) to_shares(row, &weights[row * stride]);
+    for (i64 first = oldest; first < end; first += kBlockKeys) {
+      read_block(call.value_cache, value_offset, first, block.data());
       for (i64 row = 0; row < rows; ++row) {
-        if (!sees(row, position)) continue;
-        const float weight = weights[row * (end - oldest) + position - oldest];
-        for (i64 i = 0; i < call.width; ++i) sums[row * call.width + i] += weight * value[i];
+        const i64 from = std::max(first, first_seen(row)), to = std::min(first + kBlockKeys, seen_end(row));
+        if (from < to)
+          add_values(&weights[row * stride + from - oldest], &block[(from - first) * padded], to - from, &sums[row * padded]);
       }
     }
     for (i64 row = 0; row < rows; ++row)
-      call.out.write(place_of(call.heads, row / group, head_of(row)), call.width, &sums[row * call.width]);
+      call.out.write(place_of(call.heads, row / group, head_of(row)), call.width, &sums[row * padded]);
+  }
+
+  // The keys or values of up to kBlockKeys positions. Rows past the last position keep what they held.
+  void read_block(const Tensor& cache, i64 offset, i64 first, float* block) const {
+    const i64 last = std::min(first + kBlockKeys, end);
+    for (i64 position = first; position < last;) {
+      const i64 slot = slot_of(position) + offset;
+      const i64 neighbours = std::min(last - position, call.capacity - position % call.capacity);
+      for (i64 i = 0; i < neighbours; ++i, ++position)
+        cache.read(slot + i * call.width, call.width, block + (position - first) * padded);
+    }
+  }
+
+  void add_values(const float* weights, const float* values, i64 count, float* sums) const {
+    for (i64 column = 0; column < padded; column += kChains * kLanes) {
+      Floats own[kChains];
+      for (int i = 0; i < kChains; ++i) own[i] = floats_at(sums + column + i * kLanes);
+      for (i64 key = 0; key < count; ++key) {
+        for (int i = 0; i < kChains; ++i) own[i] += weights[key] * floats_at(values + key * padded + column + i * kLanes);
+      }
+      for (int i = 0; i < kChains; ++i) store(sums + column + i * kLanes, own[i]);
+    }
   }
 
   i64 head_of(i64 row) const { return key_head * group + row % group; }
@@ -99,11 +128,9 @@ class HeadGroup {
     return ((call.page_table.data ? 2 * head : head) * call.capacity + position % call.capacity) * call.width;
   }
 
-  bool sees(i64 row, i64 position) const {
-    if (call.tokens == 1) return true;
-    const i64 own = start + row / group;
-    return position > own - call.window && (position <= own || !call.is_causal);
-  }
+  i64 first_seen(i64 row) const { return std::max(oldest, start + row / group - call.window + 1); }
+
+  i64 seen_end(i64 row) const { return call.is_causal ? start + row / group + 1 : end; }
 
   // A head of q or k, with its norm and its rotation.
   void prepare(const Tensor& source, const Tensor& norm, i64 heads, i64 token, i64 head, float* out) const {
@@ -124,27 +151,52 @@ class HeadGroup {
     }
   }
 
-  // [row][position - oldest]
+  // [row][position - oldest], with -infinity for what a row does not see.
   std::vector<float> scores() const {
-    std::vector<float> queries(rows * call.width), key(call.width), scores(rows * (end - oldest));
+    std::vector<float> queries(rows * padded), block(kBlockKeys * padded), scores(rows * stride);
     for (i64 row = 0; row < rows; ++row)
-      prepare(call.q, call.q_norm, call.heads, row / group, head_of(row), &queries[row * call.width]);
-    for (i64 position = oldest; position < end; ++position) {
-      call.key_cache.read(slot_of(position), call.width, key.data());
+      prepare(call.q, call.q_norm, call.heads, row / group, head_of(row), &queries[row * padded]);
+    for (i64 first = oldest; first < end; first += kBlockKeys) {
+      read_block(call.key_cache, 0, first, block.data());
       for (i64 row = 0; row < rows; ++row) {
-        scores[row * (end - oldest) + position - oldest] =
-            sees(row, position) ? float(call.scale) * dot(&queries[row * call.width], key.data(), call.width)
-                                : -INFINITY;
+        for (int key = 0; key < kBlockKeys; key += 8)
+          score_eight(&queries[row * padded], &block[key * padded], &scores[row * stride + first - oldest + key]);
       }
+    }
+    for (i64 row = 0; row < rows; ++row) {
+      float* own = &scores[row * stride];
+      std::fill(own, own + first_seen(row) - oldest, -INFINITY);
+      std::fill(own + seen_end(row) - oldest, own + stride, -INFINITY);
     }
     return scores;
   }
 
+  TM_INLINE void score_eight(const float* query, const float* keys, float* scores) const {
+    Floats sums[2][4] = {};
+    for (i64 column = 0; column < padded; column += kLanes) {
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i) sums[i / 4][i % 4] += floats_at(query + column) * floats_at(keys + i * padded + column);
+    }
+    for (int i = 0; i < 2; ++i) store(scores + 4 * i, float(call.scale) * sum_lanes_of_each(sums[i]));
+  }
+
   void to_shares(i64 row, float* scores) const {
-    const float largest = *std::max_element(scores, scores + end - oldest);
+    Floats largests = floats_at(scores);
+    for (i64 i = kLanes; i < stride; i += kLanes) largests = floats_at(scores + i) > largests ? floats_at(scores + i) : largests;
+    float largest = largests[0];
+    for (int i = 1; i < kLanes; ++i) largest = std::max(largest, largests[i]);
     double total = call.sinks.data ? std::exp(call.sinks[head_of(row)] - largest) : 0.0;
-    for (i64 i = 0; i < end - oldest; ++i) total += scores[i] = std::exp(scores[i] - largest);
-    for (i64 i = 0; i < end - oldest; ++i) scores[i] /= float(total);
+    for (i64 first = 0; first < stride; first += kBlockKeys) {
+      Floats sums = {};
+      for (i64 i = first; i < first + kBlockKeys; i += kLanes) {
+        const Floats weights = exp_of(floats_at(scores + i) - largest);
+        store(scores + i, weights);
+        sums += weights;
+      }
+      total += sum_lanes(sums);
+    }
+    const float inverse = 1.0 / total;
+    for (i64 i = 0; i < stride; ++i) scores[i] *= inverse;
   }
 
   const AttentionCall& call;
@@ -152,6 +204,7 @@ class HeadGroup {
   const i64 start, end;  // the new tokens' positions
   const i64 oldest;      // that any of them sees
   const i64 value_offset;
+  const i64 padded, stride;  // the floats of a head, and of a row's scores
 };
 
 }  // namespace

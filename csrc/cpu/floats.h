@@ -24,9 +24,20 @@ struct Tensor {
     return type == int64 ? static_cast<const i64*>(data)[index] : static_cast<const int*>(data)[index];
   }
 
-  // The compiler makes a vector loop of these for each type.
   void read(i64 first, i64 count, float* __restrict__ out) const {
-    for (i64 i = 0; i < count; ++i) out[i] = (*this)[first + i];
+    if (type == float32) {
+      std::memcpy(out, static_cast<const float*>(data) + first, count * sizeof(float));
+    } else if (type == bfloat16) {
+      for (i64 i = 0; i < count; ++i) out[i] = float_of(static_cast<const u16*>(data)[first + i]);
+    } else {
+      for (i64 i = 0; i < count; ++i) out[i] = from_float16(static_cast<const u16*>(data)[first + i]);
+    }
+  }
+
+  // Nothing, if it is null.
+  void add_to(i64 first, i64 count, float* __restrict__ sums) const {
+    const Tensor own = *this;
+    for (i64 i = 0; i < count && own.data; ++i) sums[i] += own[first + i];
   }
 
   float dot(i64 first, i64 count, const float* values) const {

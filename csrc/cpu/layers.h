@@ -25,16 +25,22 @@ struct ExpertsCall {
 namespace {
 
 // Unlike std::min, it keeps a NaN, as torch.clamp does.
-float at_most(float value, float limit) { return value > limit ? limit : value; }
+Floats at_most(Floats values, float limit) { return values > limit ? Floats{} + limit : values; }
 
-float times_sigmoid(float value, float argument) { return value / (1.0f + std::exp(-argument)); }
+Floats times_sigmoid(Floats values, Floats arguments) { return values / (1.0f + exp_of(-arguments)); }
 
-float activate(const ExpertsCall& call, float gate, float up) {
-  const float limit = call.limit, held = at_most(gate, limit);
+Floats gelu(Floats values) {
+  for (int i = 0; i < kLanes; ++i) values[i] *= 0.5f * (1.0f + std::erf(values[i] * 0.70710678f));
+  return values;
+}
+
+TM_INLINE Floats activate(const ExpertsCall& call, Floats gate, Floats up) {
+  const float limit = call.limit;
+  const Floats held = at_most(gate, limit);
   up = -at_most(-at_most(up, limit), limit);
   switch (call.activation) {
-    case Activation::relu2: return gate < 0.0f ? 0.0f : gate * gate;
-    case Activation::gelu: return 0.5f * gate * (1.0f + std::erf(gate * 0.70710678f)) * up;
+    case Activation::relu2: return gate < 0.0f ? Floats{} : gate * gate;
+    case Activation::gelu: return gelu(gate) * up;
     case Activation::gelu_tanh: return times_sigmoid(gate, gate * (1.59576912f + 0.07135481f * gate * gate)) * up;
     case Activation::swiglu_oai: return times_sigmoid(held, float(call.alpha) * held) * (up + 1.0f);
     case Activation::swiglu_step: return at_most(times_sigmoid(gate, gate), limit) * up;
@@ -53,25 +59,31 @@ std::vector<i64> local_experts(const ExpertsCall& call, i64 count) {
   return experts;
 }
 
-// products [rows] -> inner [width], for one route.
-void activate_route(const ExpertsCall& call, const float* products, i64 rows, i64 route, i64 expert, float* inner,
-                    i64 width) {
-  const float gain = call.gains_on_input ? call.gains[route] : 1.0f;
-  const auto value = [&](i64 row) { return products[row] * gain + call.first_bias.or_zero(expert * rows + row); };
-  for (i64 i = 0; i < width; ++i) inner[i] = activate(call, value(i), value(rows - width + i));
+// products [rows] -> inner [width], for one route. It overwrites the products.
+void activate_route(const ExpertsCall& call, float* products, i64 rows, i64 route, i64 expert, float* inner, i64 width) {
+  if (call.gains_on_input) {
+    const float gain = call.gains[route];
+    for (i64 row = 0; row < rows; ++row) products[row] *= gain;
+  }
+  call.first_bias.add_to(expert * rows, rows, products);
+  const float* ups = products + rows - width;
+  i64 i = 0;
+  for (; i + kLanes <= width; i += kLanes) store(inner + i, activate(call, floats_at(products + i), floats_at(ups + i)));
+  for (; i < width; ++i) inner[i] = activate(call, Floats{} + products[i], Floats{} + ups[i])[0];
 }
 
-// One token's routes, in the order of its slots.
-void sum_routes(const ExpertsCall& call, const float* routes, const i64* experts, i64 token, i64 hidden) {
+// One token's routes, in the order of its slots. It overwrites them.
+void sum_routes(const ExpertsCall& call, float* routes, const i64* experts, i64 token, i64 hidden) {
   std::vector<float> sums(hidden);
   for (i64 route = token * call.top_k; route < (token + 1) * call.top_k; ++route) {
     if (experts[route] < 0) continue;
     const float gain = call.gains_on_input ? 1.0f : call.gains[route];
-    for (i64 i = 0; i < hidden; ++i)
-      sums[i] +=
-          (routes[route % call.top_k * hidden + i] + call.second_bias.or_zero(experts[route] * hidden + i)) * gain;
+    float* own = routes + route % call.top_k * hidden;
+    call.second_bias.add_to(experts[route] * hidden, hidden, own);
+    for (i64 i = 0; i < hidden; ++i) sums[i] += own[i] * gain;
   }
-  for (i64 i = 0, at = token * hidden; i < hidden; ++i, ++at) call.out.set(at, sums[i] + call.residual.or_zero(at));
+  call.residual.add_to(token * hidden, hidden, sums.data());
+  call.out.write(token * hidden, hidden, sums.data());
 }
 
 }  // namespace

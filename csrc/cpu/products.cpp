@@ -5,11 +5,12 @@
 #include <memory>
 
 #include "blocks.h"
+#include "integers.h"
 #include "layers.h"
 
 namespace {
 
-constexpr i64 kPieceTokens = 256;  // at a time, which bounds the scratch
+constexpr i64 kPieceTokens = 512;  // at a time, which bounds the scratch
 
 Routes rows_of(const Tensor& x, i64 start, const i64* experts, i64 count, i64 per_row) {
   const bool is_bfloat16 = x.type == Tensor::bfloat16;
@@ -50,19 +51,40 @@ void multiply_routes(const Matrix* matrix, const Routes* routes, float* out, i64
   });
 }
 
+// As `multiply_routes`, with errors that vanish in a result of this type.
+void multiply_for(Tensor::Type result, const Matrix* matrix, const Routes* routes, float* out, i64 threads) {
+  if constexpr (kTakesIntegers) {
+    if (result == Tensor::bfloat16) {
+      for (const i64 route : multiply_as_integers(*matrix, *routes, out, threads)) {
+        Routes alone = *routes;
+        alone.experts = routes->experts ? routes->experts + route : nullptr;
+        alone.numbers = &route;
+        alone.count = 1;
+        multiply_routes(matrix, &alone, out + route * matrix->rows, threads);
+      }
+      return;
+    }
+  }
+  multiply_routes(matrix, routes, out, threads);
+}
+
 void run_dense(const Matrix* matrix, const DenseCall* call, int threads) {
   const i64 rows = matrix->rows;
   const std::unique_ptr<float[]> y(new float[std::min(call->tokens, kPieceTokens) * rows]);
   for (i64 first = 0; first < call->tokens; first += kPieceTokens) {
     const Routes routes =
         rows_of(call->x, first * matrix->columns, nullptr, std::min(kPieceTokens, call->tokens - first), 1);
-    multiply_routes(matrix, &routes, y.get(), threads);
-    for (i64 token = 0; token < routes.count; ++token) {
-      for (i64 row = 0, at = (first + token) * rows; row < rows; ++row, ++at) {
-        const float value = y[token * rows + row] + call->bias.or_zero(row);
-        call->out.set(at, call->residual.data ? call->residual[at] + float(call->scale) * value : value);
+    multiply_for(call->out.type, matrix, &routes, y.get(), threads);
+    parallel_for(routes.count, routes.count > 16 ? threads : 1, [&](i64 token, i64) {
+      float* own = &y[token * rows];
+      const i64 at = (first + token) * rows;
+      call->bias.add_to(0, rows, own);
+      if (call->residual.data) {
+        for (i64 row = 0; row < rows; ++row) own[row] *= float(call->scale);
+        call->residual.add_to(at, rows, own);
       }
-    }
+      call->out.write(at, rows, own);
+    });
   }
 }
 
@@ -75,16 +97,17 @@ void run_experts(const Matrix* first, const Matrix* second, const ExpertsCall* c
     const i64 tokens = std::min(kPieceTokens, call->tokens - start), count = tokens * top_k;
     const i64* own = owners.data() + start * top_k;
     const Routes inputs = rows_of(call->x, start * first->columns, own, count, top_k);
-    multiply_routes(first, &inputs, products.get(), threads);
+    multiply_for(call->out.type, first, &inputs, products.get(), threads);
     parallel_for(count, threads, [&](i64 i, i64) {
       if (own[i] >= 0)
         activate_route(*call, &products[i * first->rows], first->rows, start * top_k + i, own[i], &inner[i * width],
                        width);
     });
     const Routes activations = {inner.get(), false, own, nullptr, count, 1};
-    multiply_routes(second, &activations, products.get(), threads);
-    for (i64 i = 0; i < tokens; ++i)
+    multiply_for(call->out.type, second, &activations, products.get(), threads);
+    parallel_for(tokens, tokens > 4 ? threads : 1, [&](i64 i, i64) {
       sum_routes(*call, &products[i * top_k * second->rows], owners.data(), start + i, second->rows);
+    });
   }
 }
 
@@ -94,6 +117,10 @@ extern "C" {
 
 Status multiply(const Matrix* matrix, const Routes* routes, float* out, i64 threads) {
   return status_of([&] { multiply_routes(matrix, routes, out, threads); });
+}
+
+Status multiply_for_bfloat16(const Matrix* matrix, const Routes* routes, float* out, i64 threads) {
+  return status_of([&] { multiply_for(Tensor::bfloat16, matrix, routes, out, threads); });
 }
 
 // As `multiply`, for routes that are sorted by expert.

@@ -27,21 +27,26 @@ namespace {
 
 bool has(const Matrix& matrix, i64 expert) { return expert >= 0 && expert < matrix.experts; }
 
+// The route's values for the 64 stored columns from `first` on.
+TM_INLINE void read_tile(const Matrix& matrix, const Routes routes, i64 route, i64 first, float* __restrict__ tile) {
+  const u8* order = matrix.data + routes.expert(route) * matrix.expert_bytes + matrix.order;
+  const i64 start = (routes.numbers ? routes.numbers[route] : route) / routes.per_row * matrix.columns;
+  if (!matrix.order && first + kTileK <= matrix.columns) {
+    for (int i = 0; i < kTileK; ++i) tile[i] = routes.value(start + first + i);
+    return;
+  }
+  for (i64 i = 0, column = first; i < kTileK; ++i, ++column) {
+    const i64 source = matrix.order && column < matrix.stored_columns ? load<u16>(order + 2 * column) : column;
+    tile[i] = column < matrix.stored_columns && source < matrix.columns ? routes.value(start + source) : 0.0f;
+  }
+}
+
 template <typename Element>
 void arrange_route(const Matrix& matrix, const Routes routes, i64 route, Element* __restrict__ out) {
   if (!has(matrix, routes.expert(route))) return;
-  const u8* order = matrix.data + routes.expert(route) * matrix.expert_bytes + matrix.order;
-  const i64 start = (routes.numbers ? routes.numbers[route] : route) / routes.per_row * matrix.columns;
   for (i64 first = 0; first < matrix.k_tiles * kTileK; first += kTileK) {
     float tile[kTileK];
-    if (!matrix.order && first + kTileK <= matrix.columns) {
-      for (int i = 0; i < kTileK; ++i) tile[i] = routes.value(start + first + i);
-    } else {
-      for (i64 i = 0, column = first; i < kTileK; ++i, ++column) {
-        const i64 source = matrix.order && column < matrix.stored_columns ? load<u16>(order + 2 * column) : column;
-        tile[i] = column < matrix.stored_columns && source < matrix.columns ? routes.value(start + source) : 0.0f;
-      }
-    }
+    read_tile(matrix, routes, route, first, tile);
     float arranged[kTileK];
 #pragma GCC unroll 64
     for (int place = 0; place < kTileK; ++place) arranged[place] = tile[column_of(place)];

@@ -58,9 +58,11 @@ struct Piece {
   }
 
   // Of an e2m1 code: see `_e2m1_table`.
-  TM_INLINE Words size_bits(int half, int code) const {
+  TM_INLINE Words size_bits(int half, int code) const { return rows[half] >> size_bit(half, code); }
+
+  static constexpr int size_bit(int half, int code) {
     constexpr int kSizes[] = {6, 3, 0, 9};
-    return rows[half] >> (code / 2 * 16 + kSizes[code % 2 * 2 + half]);
+    return code / 2 * 16 + kSizes[code % 2 * 2 + half];
   }
 
   static constexpr int sign_bit(int half, int code) {
@@ -134,6 +136,17 @@ class Slab {
     }
   }
 
+  TM_INLINE void read_span(i64 span) {
+    for (int i = 0; i < kSpanScales; i += kLanes) {
+      const i64 place = span * kSpanScales + i;
+      store(scales + i, joined(stored_scales + place * kScaleBytes, load<Floats>(row_scales + i)));
+      if (kHasZeros) store(zeros + i, to_floats(widen(load<Bytes>(stored_zeros + place))));
+    }
+  }
+
+  const u8* codes;
+  alignas(64) float scales[kSpanScales + kLanes], zeros[kSpanScales + kLanes];  // of the span: [line][group][half]
+
  private:
   // As `ScaleType.join` in _weights/scales.py.
   TM_INLINE static Floats joined(const u8* stored, Floats of_rows) {
@@ -149,16 +162,7 @@ class Slab {
     return Floats(exponents == 0 ? Words{} + (1 << 22) : exponents << 23);
   }
 
-  TM_INLINE void read_span(i64 span) {
-    for (int i = 0; i < kSpanScales; i += kLanes) {
-      const i64 place = span * kSpanScales + i;
-      store(scales + i, joined(stored_scales + place * kScaleBytes, load<Floats>(row_scales + i)));
-      if (kHasZeros) store(zeros + i, to_floats(widen(load<Bytes>(stored_zeros + place))));
-    }
-  }
-
   const i64 k_tiles;
-  const u8 *codes, *stored_scales, *stored_zeros;
-  alignas(64) float row_scales[kSpanScales], scales[kSpanScales + kLanes],
-      zeros[kSpanScales + kLanes];  // [line][group][half]
+  const u8 *stored_scales, *stored_zeros;
+  alignas(64) float row_scales[kSpanScales];
 };

@@ -3,12 +3,14 @@
 
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 #include <memory>
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
 using u8 = std::uint8_t;
+using i16 = std::int16_t;
 using u16 = std::uint16_t;
 using u32 = std::uint32_t;
 using i64 = std::int64_t;
@@ -31,6 +33,8 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = u32 __attribute__((vector_size(4 * kLanes)));
 using Ints = int __attribute__((vector_size(4 * kLanes)));
 using Shorts = u16 __attribute__((vector_size(2 * kLanes)));
+using Pairs = u16 __attribute__((vector_size(4 * kLanes)));  // two for each lane
+using SignedPairs = i16 __attribute__((vector_size(4 * kLanes)));
 using Four = float __attribute__((vector_size(16)));
 using Bytes = u8 __attribute__((vector_size(kLanes)));
 
@@ -69,6 +73,49 @@ TM_INLINE Words every_other(Words a, Words b) {
 #undef TM_RUN
 }
 
+// Each run of four lanes takes the 16 bytes at place(run).
+template <typename Place>
+TM_INLINE Words load_runs(Place place) {
+#ifdef __AVX2__
+  const auto two = [&](int run) {
+    return _mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(place(run))), load<__m128i>(place(run + 1)), 1);
+  };
+#endif
+#if defined(__AVX512F__)
+  return Words(_mm512_inserti64x4(_mm512_castsi256_si512(two(0)), two(2), 1));
+#elif defined(__AVX2__)
+  return Words(two(0));
+#else
+  return load<Words>(place(0));
+#endif
+}
+
+// Each lane of the sums gets the two products of its signed pairs.
+TM_INLINE void add_pair_products(Ints& sums, Pairs a, Pairs b) {
+#if defined(__AVX512F__)
+  sums += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#else
+  for (int i = 0; i < 2 * kLanes; ++i) sums[i / 2] += i16(a[i]) * i16(b[i]);
+#endif
+#ifdef __AVX2__
+  asm("" : "+v"(sums));  // or the compiler puts all the additions last, and spills the products
+#endif
+}
+
+// Each index is below 8, and byte 0 of the table is 0.
+TM_INLINE Pairs look_up_bytes(Pairs indexes, i64 table) {
+#if defined(__AVX512F__)
+  return Pairs(_mm512_shuffle_epi8(_mm512_set1_epi64(table), __m512i(indexes)));
+#elif defined(__AVX2__)
+  return Pairs(_mm256_shuffle_epi8(_mm256_set1_epi64x(table), __m256i(indexes)));
+#else
+  for (int i = 0; i < 2 * kLanes; ++i) indexes[i] = table >> 8 * indexes[i] & 255;
+  return indexes;
+#endif
+}
+
 // Each run of four lanes takes kCount values, which lie two floats apart.
 template <int kCount>
 TM_INLINE Floats spread(const float* values) {
@@ -90,6 +137,17 @@ TM_INLINE Floats small_floats(Words codes) {
   const Floats as_normal = Floats(((codes & ((1 << kBits) - 1)) << (23 - kMantissa)) + ((127 - kBias) << 23));
   const Floats size = as_normal < kLeastNormal ? 2.0f * as_normal - kLeastNormal : as_normal;
   return Floats(Words(size) | (codes >> kBits << 31));
+}
+
+// Within two units of the last place. It is 0 below e^-87, and infinite above e^88.
+TM_INLINE Floats exp_of(Floats x) {
+  const Floats shifted = x * 1.44269504f + 0x1.8p23f;  // which leaves the nearest integer in the low bits
+  const Floats twos = shifted - 0x1.8p23f;
+  const Floats rest = x - twos * 0.693359375f + twos * 2.12194440e-4f;
+  Floats series = rest * (1.0f / 5040) + 1.0f / 720;
+  for (const float coefficient : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * rest + coefficient;
+  const Floats value = series * Floats((Words(shifted) + 127) << 23);
+  return x < -87.0f ? Floats{} : x > 88.0f ? Floats{} + __builtin_inff() : value;
 }
 
 TM_INLINE void store_floats(float* target, Floats values) { store(target, values); }

@@ -5,7 +5,7 @@ import functools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -111,8 +111,10 @@ def _run(
     return True
 
 
-def _takes(out: Tensor, tokens: int, row_by_row: bool) -> bool:
-    return out.dtype != torch.float16 and (tokens <= native.MAX_ROUTES_AN_EXPERT or row_by_row)
+def _takes(product: native.Product | None, out: Tensor, tokens: int, row_by_row: bool) -> TypeGuard[native.Product]:
+    return (
+        product is not None and out.dtype != torch.float16 and (row_by_row or product.takes_whole_op(tokens, out.dtype))
+    )
 
 
 def dense(
@@ -126,7 +128,8 @@ def dense(
     row_by_row: bool = False,
 ) -> bool:
     tokens = x.numel() // x.shape[-1]
-    if not _takes(out, tokens, row_by_row) or (product := native.product_for(layout)) is None:
+    product = native.product_for(layout)
+    if not _takes(product, out, tokens, row_by_row):
         return False
     inputs, weights = (x, bias, residual), ((product, packed),)
     return _run(product.library.dense, _DenseCall, (out,), inputs, weights, tokens=tokens, scale=scale)
@@ -134,10 +137,8 @@ def dense(
 
 def experts(out: Tensor, call: FusedMoe) -> bool:
     tokens, top_k = call.topk_ids.shape
-    if not _takes(out, tokens, call.batch_invariant):
-        return False
     first, second = native.product_for(call.gate_up_layout), native.product_for(call.down_layout)
-    if first is None or second is None or first.library is not second.library:
+    if not _takes(first, out, tokens, call.batch_invariant) or second is None or first.library is not second.library:
         return False
     alpha, limit = _activations.resolve(call.activation, call.alpha, call.limit)
     biases = call.gate_up_bias, call.down_bias
@@ -168,7 +169,9 @@ def _decoder() -> Any:
 
 def floats(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None, residual: Tensor | None, scale: float) -> bool:
     (rows, columns), tokens = matrix.shape, x.numel() // x.shape[-1]
-    if not _takes(out, tokens, row_by_row=False) or (library := _decoder()) is None:
+    is_slow_in_torch = matrix.dtype == torch.bfloat16 and host.instruction_set() == "AVX2"  # by six times
+    is_faster = tokens <= native.FEW_TOKENS // 2 or is_slow_in_torch
+    if torch.float16 in (out.dtype, matrix.dtype) or not is_faster or (library := _decoder()) is None:
         return False
     sizes = {"tokens": tokens, "rows": rows, "columns": columns}
     return _run(library.float_product, _FloatsCall, (out,), (x, matrix, bias, residual), (), **sizes, scale=scale)
@@ -234,7 +237,7 @@ def paged_attention(out: Tensor, call: PagedAttention) -> bool:
 
 def router(out: tuple[Tensor, ...], x: Tensor, call: FusedRouter) -> bool:
     has_groups = call.kept_groups is not None and call.kept_groups < call.groups
-    if not _takes(out[2], x.shape[0], row_by_row=False) or has_groups or (library := _decoder()) is None:
+    if out[2].dtype == torch.float16 or len(x) > native.FEW_TOKENS or has_groups or (library := _decoder()) is None:
         return False
     (count, columns), is_softmax = call.weight.shape, call.scoring == "softmax"
     inputs = (x, call.weight, call.bias, call.correction_bias)

@@ -11,6 +11,7 @@ from .._runtime import host
 from .._weights.layout import SLAB_ROWS, TILE_K, Layout, parse_layout
 
 MAX_ROUTES_AN_EXPERT = 6  # on average; with more, decoding once pays for writing the floats
+FEW_TOKENS = 32  # up to here an op is one native call, if its routes share the reading of the weights
 _EXPANDED_ELEMENTS = 1 << 20  # at a time, so that they stay in the caches
 
 
@@ -45,6 +46,7 @@ class Product:
         self.library, self._width = library, layout.k_tiles * TILE_K
         self._has_bfloat16 = instructions == "AVX512" and torch.cpu._is_avx512_bf16_supported()
         self._is_portable = instructions == "portable"
+        self._has_integers = not self._is_portable and layout.format.code.name != "e4m3"  # see integers.h
         starts = {name: layout.sections[name].start for name in ("scales", "zeros", "row_scales")}
         self._matrix = _Matrix(
             **starts,
@@ -60,9 +62,16 @@ class Product:
         )
         matrix, routes, integer = ctypes.POINTER(_Matrix), ctypes.POINTER(_Routes), ctypes.c_int64
         library.arrange.argtypes = library.multiply.argtypes = [matrix, routes, integer, integer]
+        library.multiply_for_bfloat16.argtypes = library.multiply.argtypes
         library.multiply_many.argtypes = [matrix, routes, *3 * [integer]]
         library.place.argtypes = [matrix, *8 * [integer]]
         library.expand.argtypes = [matrix, *7 * [integer]]
+
+    def takes_whole_op(self, tokens: int, dtype: torch.dtype) -> bool:
+        """Whether one native call is the fastest way."""
+        if self._has_integers and dtype == torch.bfloat16:
+            return tokens <= FEW_TOKENS or not self._has_bfloat16
+        return tokens <= MAX_ROUTES_AN_EXPERT
 
     def matrix_of(self, packed: Tensor) -> _Matrix:
         matrix = _Matrix.from_buffer_copy(self._matrix)
@@ -81,6 +90,10 @@ class Product:
         if row_by_row or count <= MAX_ROUTES_AN_EXPERT * (1 if experts is None else len(set(experts.tolist()))):
             routes.experts = 0 if experts is None else experts.data_ptr()
             self.library.multiply(matrix, routes, out.data_ptr(), threads)
+            return out
+        if self.takes_whole_op(count, dtype):
+            routes.experts = 0 if experts is None else experts.data_ptr()
+            self.library.multiply_for_bfloat16(matrix, routes, out.data_ptr(), threads)
             return out
         is_narrow = dtype == torch.bfloat16 and self._has_bfloat16 and not self._has_tiny_rows(packed)
         experts, numbers = (x.new_zeros(count, dtype=torch.int64) if experts is None else experts).sort(stable=True)

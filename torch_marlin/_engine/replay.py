@@ -67,7 +67,7 @@ class _Recordings(Replays):
         python_state: Callable[[], Any] = lambda: None,
         family: Hashable = None,
     ) -> None:
-        if tokens is None or tokens > native.MAX_ROUTES_AN_EXPERT:
+        if tokens is None or tokens > native.FEW_TOKENS:
             work()
         elif key not in self._recorded:
             self._recorded[key] = record(work)

@@ -1,0 +1,299 @@
+// Products in 16-bit integers, for results that are rounded to bfloat16. One instruction multiplies twice as many of
+// those as of floats, and the codes need no conversion.
+//
+// A *unit* is the columns of one group, 128 at most. A route's values in a unit are rounded to 15 bits and a sign under
+// the power of two above the largest. Its sum over a unit is then exact, and the units are added up in order, in
+// float32. So a route gets the same bits among any others.
+//
+// A vector holds a pair of neighbouring columns for each of kLanes lines of a slab, and a route's pair is broadcast.
+#pragma once
+
+#include <numeric>
+#include <vector>
+
+#include "routes.h"
+
+#ifdef __AVX2__
+constexpr bool kTakesIntegers = kCode != Code::e4m3;
+#else
+constexpr bool kTakesIntegers = false;
+#endif
+
+namespace {
+
+constexpr int kStepColumns = 16, kSteps = kTileK / kStepColumns;
+constexpr int kStageTiles = kSpanTiles > 1 ? 2 : 1;  // k tiles that are decoded together
+constexpr int kStageColumns = kStageTiles * kTileK, kUnitColumns = kStageColumns / kGroups;
+constexpr int kMostTogether = kLanes == 16 ? 12 : 6;  // routes whose sums fill the registers
+constexpr i64 kMostInTask = 48;                       // routes that share one decoding
+constexpr int kCoarseBits = 11;  // a value that lies so far below its unit's largest keeps four bits at most
+
+struct Unit {
+  float scale;
+  int sum;
+};
+
+// The routes' rows as integers.
+class RoundedRoutes {
+ public:
+  RoundedRoutes(const Matrix& matrix, i64 count)
+      : width((matrix.k_tiles + kStageTiles - 1) / kStageTiles * kStageColumns),
+        values(count * width),
+        all_units(new Unit[count * width / kUnitColumns]) {}
+
+  const i16* row(i64 route) const { return values.data() + route * width; }
+  const Unit* units(i64 route) const { return all_units.get() + route * width / kUnitColumns; }
+
+  // False if outliers leave most values of a unit too few bits.
+  bool set(const Matrix& matrix, const Routes& routes, i64 source, i64 route) {
+    bool is_fine = true;
+    for (i64 first = 0; first < width; first += kStageColumns) {
+      alignas(64) float stage[kStageColumns];
+      for (int tile = 0; tile < kStageTiles; ++tile)
+        read_tile(matrix, routes, source, first + tile * kTileK, stage + tile * kTileK);
+      for (int start = 0; start < kStageColumns; start += kUnitColumns) {
+        const i64 place = route * width + first + start;
+        is_fine &= round_unit(stage + start, values.data() + place, all_units[place / kUnitColumns]);
+      }
+    }
+    return is_fine;
+  }
+
+  const i64 width;
+
+ private:
+  static bool round_unit(const float* __restrict__ x, i16* __restrict__ out, Unit& unit) {
+    constexpr int kInfinity = 0x7F800000, kLeast = 15 << 23;
+    const auto size = [&](int i) { return load<int>(x + i) & 0x7FFFFFFF; };
+    int largest = 0;
+    for (int i = 0; i < kUnitColumns; ++i) largest = std::max(largest, size(i));
+    if (largest >= kInfinity || (largest && largest < kLeast)) return false;
+    const int scale_bits = std::max(largest & kInfinity, kLeast) - (14 << 23);
+    const int inverse_bits = (254 << 23) - scale_bits;
+    const float inverse = load<float>(&inverse_bits);
+    int sum = 0, balance = 0;
+    for (int i = 0; i < kUnitColumns; ++i) {
+      const float shifted = x[i] * inverse + 0x1.8p23f;  // which leaves the nearest integer in the low bits
+      const int value = std::min(load<int>(&shifted) - 0x4B400000, 32767);
+      out[i] = value;
+      sum += value;
+      balance += size(i) == 0 ? 0 : size(i) < largest - (kCoarseBits << 23) ? -1 : 1;
+    }
+    unit = {load<float>(&scale_bits), sum};
+    return balance >= 0;
+  }
+
+  Aligned<i16> values;
+  std::unique_ptr<Unit[]> all_units;
+};
+
+// Lane l of out[i] is word i of the four that lie at place(l).
+template <typename Place>
+TM_INLINE void load_transposed(Place place, Words (&out)[4]) {
+  Words in[4];
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) in[i] = load_runs([&](int run) { return place(4 * run + i); });
+  const Words evens[] = {every_other<0>(in[0], in[1]), every_other<0>(in[2], in[3])};
+  const Words odds[] = {every_other<1>(in[0], in[1]), every_other<1>(in[2], in[3])};
+  out[0] = every_other<0>(evens[0], evens[1]);
+  out[1] = every_other<0>(odds[0], odds[1]);
+  out[2] = every_other<1>(evens[0], evens[1]);
+  out[3] = every_other<1>(odds[0], odds[1]);
+}
+
+// Codes `pair` and `pair + 2` of each word. Those of e2m1 are twice their values.
+TM_INLINE Pairs codes_of(Words words, int half, int pair) {
+  const Pairs bits = Pairs(words);
+  if constexpr (kPlanes == 2) return pair ? bits >> 8 : bits & 255;
+  if constexpr (kCode == Code::int4) return bits >> (8 * pair + 4 * half) & 15;
+  const Pairs sizes = look_up_bytes(bits >> Piece::size_bit(half, pair) & 7, 0x0C08060403020100);
+  const Pairs signs = Pairs(SignedPairs(bits << (15 - Piece::sign_bit(half, pair))) >> 15);
+  return (sizes ^ signs) - signs;
+}
+
+// Calls visit(step, pair of columns in the k tile, half, codes) for kLanes lines, which start at `lines`.
+template <typename Visit>
+TM_INLINE void decode_lines(const u8* lines, Visit visit) {
+#pragma GCC unroll 1
+  for (int lane = 0; lane < 4; ++lane) {
+#pragma GCC unroll 2
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      Words words[4];
+      load_transposed([&](int line) { return lines + (line / 8 * kPlanes + plane) * 512 + line % 8 * 64 + 16 * lane; },
+                      words);
+#pragma GCC unroll 16
+      for (int i = 0; i < 16 / kPlanes; ++i) {
+        const int word = i / (4 / kPlanes), pair = i % 2;
+        const int step = kPlanes == 1 ? word : 2 * plane + word / 2;
+        const int half = kPlanes == 1 ? i / 2 % 2 : word % 2;
+        visit(step, 8 * step + 4 * pair + lane, half, codes_of(words[word], half, pair));
+      }
+    }
+  }
+}
+
+TM_INLINE Pairs broadcast_pair(const i16* x) { return Pairs(Words{} + load<u32>(x)); }
+
+// The scales and zero points of kLanes lines in one span.
+class Sides {
+ public:
+  TM_INLINE Sides(const Slab& slab, int first_line) {
+    read(slab.scales, first_line, scales);
+    if constexpr (kHasZeros) read(slab.zeros, first_line, zeros);
+  }
+
+  TM_INLINE void add(Ints products, int group, int half, Unit unit, float* sums) const {
+    if constexpr (kHasZeros) products -= __builtin_convertvector(zeros[2 * group + half], Ints) * unit.sum;
+    else if constexpr (kIsInteger) products -= int(kTop / 2 + 1) * unit.sum;
+    const float scale = kIsInteger ? unit.scale : 0.5f * unit.scale;
+    store(sums, load<Floats>(sums) + __builtin_convertvector(products, Floats) * scales[2 * group + half] * scale);
+  }
+
+ private:
+  TM_INLINE static void read(const float* values, int first_line, Floats (&out)[2 * kGroups]) {
+    for (int first = 0; first < 2 * kGroups; first += 4) {
+      Words words[4];
+      load_transposed([&](int line) { return values + (first_line + line) * 2 * kGroups + first; }, words);
+      for (int i = 0; i < std::min(4, 2 * kGroups); ++i) out[first + i] = Floats(words[i]);
+    }
+  }
+
+  Floats scales[2 * kGroups], zeros[2 * kGroups];  // [group][half]
+};
+
+using SlabSums = float[2][kLines];  // [half][line]
+
+// A slab times some routes.
+class SlabProduct {
+ public:
+  SlabProduct(Slab& slab, const RoundedRoutes& x, i64 first, i64 count, SlabSums* sums)
+      : slab(slab), x(x), first(first), count(count), sums(sums) {}
+
+  void run() {
+    constexpr int kStageBytes = kStageTiles * kTileBytes, kLinesBytes = kTileBytes / kLines * kLanes;
+    for (i64 column = 0; column < x.width; column += kStageColumns) {
+      const i64 k_tile = column / kTileK;
+      if (k_tile % kSpanTiles == 0) slab.read_span(k_tile / kSpanTiles);
+      const u8* stage = slab.codes + k_tile * kTileBytes;
+      for (int line = 0; line < kLines; line += kLanes) {
+        const u8* ahead = stage + kStageBytes + line * (kStageBytes / kLines);
+        for (int byte = 0; byte < kStageTiles * kLinesBytes; byte += 64) __builtin_prefetch(ahead + byte);
+        if (count == 1) multiply_one(stage + line / kLanes * kLinesBytes, column, line);
+        else multiply_several(stage + line / kLanes * kLinesBytes, column, line);
+      }
+    }
+  }
+
+ private:
+  TM_INLINE void multiply_one(const u8* lines, i64 column, int line) {
+    Ints products[kGroups][2] = {};
+    for (int tile = 0; tile < kStageTiles; ++tile) {
+      const i16* own = x.row(first) + column + tile * kTileK;
+      decode_lines(lines + tile * kTileBytes, [&](int step, int pair, int half, Pairs codes) {
+        add_pair_products(products[step * kGroups / kSteps][half], codes, broadcast_pair(own + 2 * pair));
+      });
+    }
+    const Sides sides(slab, line);
+    const Unit* units = x.units(first) + column / kUnitColumns;
+#pragma GCC unroll 8
+    for (int i = 0; i < 2 * kGroups; ++i)
+      sides.add(products[i / 2][i % 2], i / 2, i % 2, units[i / 2], sums[0][i % 2] + line);
+  }
+
+  TM_INLINE void multiply_several(const u8* lines, i64 column, int line) {
+    for (int tile = 0; tile < kStageTiles; ++tile) {
+      decode_lines(lines + tile * kTileBytes,
+                   [&](int, int pair, int half, Pairs codes) { decoded[tile * kTileK / 2 + pair][half] = codes; });
+    }
+    const Sides sides(slab, line);
+    i64 route = 0;
+    for (; route + kMostTogether <= count; route += kMostTogether)
+      multiply_together<kMostTogether>(sides, column, line, route);
+    multiply_rest<kMostTogether - 1>(sides, column, line, route);
+  }
+
+  template <int kRoutes>
+  TM_INLINE void multiply_rest(const Sides& sides, i64 column, int line, i64 route) {
+    if (count - route == kRoutes) multiply_together<kRoutes>(sides, column, line, route);
+    else if constexpr (kRoutes > 1) multiply_rest<kRoutes - 1>(sides, column, line, route);
+  }
+
+  template <int kRoutes>
+  __attribute__((noinline)) void multiply_together(const Sides& sides, i64 column, int line, i64 route) {
+    const i64 width = x.width;
+    const i16* rows = x.row(first + route) + column;
+    const Unit* units = x.units(first + route) + column / kUnitColumns;
+#pragma GCC unroll 1
+    for (int group = 0; group < kGroups; ++group) {
+      Ints products[kRoutes][2] = {};
+#pragma GCC unroll 2
+      for (int pair = group * kUnitColumns / 2; pair < (group + 1) * kUnitColumns / 2; ++pair) {
+        const Pairs codes[] = {decoded[pair][0], decoded[pair][1]};
+#pragma GCC unroll 12
+        for (int i = 0; i < kRoutes; ++i) {
+          const Pairs values = broadcast_pair(rows + i * width + 2 * pair);
+          add_pair_products(products[i][0], codes[0], values);
+          add_pair_products(products[i][1], codes[1], values);
+        }
+      }
+#pragma GCC unroll 24
+      for (int i = 0; i < 2 * kRoutes; ++i) {
+        const Unit unit = units[i / 2 * (width / kUnitColumns) + group];
+        sides.add(products[i / 2][i % 2], group, i % 2, unit, sums[route + i / 2][i % 2] + line);
+      }
+    }
+  }
+
+  Slab& slab;
+  const RoundedRoutes& x;
+  const i64 first, count;
+  SlabSums* const sums;
+  Pairs decoded[kStageColumns / 2][2];  // [pair][half]
+};
+
+void place_sums(const Matrix& matrix, const SlabSums& sums, i64 index, float* out) {
+  float rows[kSlabRows];
+  for (int line = 0; line < kLines; line += 16) {
+    for (int i = 0; i < 8; ++i) {
+      for (int j = 0; j < 4; ++j) rows[2 * line + 4 * i + j] = sums[j % 2][line + j / 2 * 8 + i];
+    }
+  }
+  place_rows(matrix, rows, false, index * kSlabRows, kSlabRows, out);
+}
+
+// out [routes, rows], with the gate's rows first. Returns the routes whose values are not fit for this way.
+std::vector<i64> multiply_as_integers(const Matrix& matrix, const Routes& routes, float* out, i64 threads) {
+  std::vector<i64> order(routes.count);
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](i64 a, i64 b) { return routes.expert(a) < routes.expert(b); });
+  RoundedRoutes x(matrix, routes.count);
+  std::vector<char> is_fit(routes.count, true);
+  parallel_for(routes.count, routes.count > 16 ? threads : 1, [&](i64 i, i64) {
+    if (has(matrix, routes.expert(order[i]))) is_fit[i] = x.set(matrix, routes, order[i], i);
+    else std::fill_n(out + order[i] * matrix.rows, matrix.rows, 0.0f);
+  });
+
+  std::vector<i64> unfit;
+  std::vector<std::pair<i64, i64>> tasks;  // the first in the order, and the count
+  for (i64 i = 0; i < routes.count; ++i) {
+    const i64 expert = routes.expert(order[i]);
+    if (!is_fit[i]) unfit.push_back(order[i]);
+    if (!is_fit[i] || !has(matrix, expert)) continue;
+    const bool joins = !tasks.empty() && tasks.back().first + tasks.back().second == i &&
+                       tasks.back().second < kMostInTask && routes.expert(order[i - 1]) == expert;
+    if (joins) ++tasks.back().second;
+    else tasks.emplace_back(i, 1);
+  }
+  parallel_for(i64(tasks.size()) * matrix.slabs, threads, [&](i64 item, i64) {
+    const auto [first, count] = tasks[item / matrix.slabs];
+    const i64 index = item % matrix.slabs;
+    alignas(64) SlabSums sums[kMostInTask];
+    std::memset(sums, 0, count * sizeof(SlabSums));
+    Slab slab(matrix, routes.expert(order[first]), index);
+    SlabProduct(slab, x, first, count, sums).run();
+    for (i64 i = 0; i < count; ++i) place_sums(matrix, sums[i], index, out + order[first + i] * matrix.rows);
+  });
+  return unfit;
+}
+
+}  // namespace
