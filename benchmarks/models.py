@@ -201,7 +201,7 @@ def generator(model: Any, kind: Model, mode: str) -> Callable[..., torch.Tensor]
     taps = [1 + index * (model.config.num_hidden_layers - 4) // 4 for index in range(5)]
     own = {"markov_rank": 256, "mask_token_id": 1, "target_layer_ids": taps}
     with model.device:
-        return partial(tm.generate, model, drafter=tm.Drafter(kind.sizes | DRAFTER | own).bfloat16())
+        return partial(tm.generate, model, drafter=tm.Drafter(kind.sizes | DRAFTER | own).bfloat16(), draft_tokens=7)
 
 
 def timed(call: Callable[[], torch.Tensor]) -> float:

@@ -13,7 +13,7 @@ import torch_marlin as tm
 device = "cuda" if torch.cuda.is_available() else "cpu"
 if len(sys.argv) == 3:
     model = tm.from_pretrained(sys.argv[1], device)
-    drafter = tm.Drafter.from_pretrained(sys.argv[2], device, model.dtype)
+    drafter = tm.load_drafter(sys.argv[2], device, model.dtype)
     prompt = AutoTokenizer.from_pretrained(sys.argv[1])("def fibonacci(n):")["input_ids"]
 else:
     sizes = {"vocab_size": 1000, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}

@@ -19,7 +19,7 @@ struct AttentionCall {
 
 namespace {
 
-constexpr int kBlockKeys = 32;  // are turned into floats at a time
+constexpr int kBlockKeys = 32;                              // are turned into floats at a time
 constexpr int kChains = 64 / kLanes > 8 ? 8 : 64 / kLanes;  // of sums, so that none waits for its last addition
 
 i64 round_up(i64 size, i64 step) { return (size + step - 1) / step * step; }
@@ -88,7 +88,8 @@ class HeadGroup {
       for (i64 row = 0; row < rows; ++row) {
         const i64 from = std::max(first, first_seen(row)), to = std::min(first + kBlockKeys, seen_end(row));
         if (from < to)
-          add_values(&weights[row * stride + from - oldest], &block[(from - first) * padded], to - from, &sums[row * padded]);
+          add_values(&weights[row * stride + from - oldest], &block[(from - first) * padded], to - from,
+                     &sums[row * padded]);
       }
     }
     for (i64 row = 0; row < rows; ++row)
@@ -111,7 +112,8 @@ class HeadGroup {
       Floats own[kChains];
       for (int i = 0; i < kChains; ++i) own[i] = floats_at(sums + column + i * kLanes);
       for (i64 key = 0; key < count; ++key) {
-        for (int i = 0; i < kChains; ++i) own[i] += weights[key] * floats_at(values + key * padded + column + i * kLanes);
+        for (int i = 0; i < kChains; ++i)
+          own[i] += weights[key] * floats_at(values + key * padded + column + i * kLanes);
       }
       for (int i = 0; i < kChains; ++i) store(sums + column + i * kLanes, own[i]);
     }
@@ -175,14 +177,16 @@ class HeadGroup {
     Floats sums[2][4] = {};
     for (i64 column = 0; column < padded; column += kLanes) {
 #pragma GCC unroll 8
-      for (int i = 0; i < 8; ++i) sums[i / 4][i % 4] += floats_at(query + column) * floats_at(keys + i * padded + column);
+      for (int i = 0; i < 8; ++i)
+        sums[i / 4][i % 4] += floats_at(query + column) * floats_at(keys + i * padded + column);
     }
     for (int i = 0; i < 2; ++i) store(scores + 4 * i, float(call.scale) * sum_lanes_of_each(sums[i]));
   }
 
   void to_shares(i64 row, float* scores) const {
     Floats largests = floats_at(scores);
-    for (i64 i = kLanes; i < stride; i += kLanes) largests = floats_at(scores + i) > largests ? floats_at(scores + i) : largests;
+    for (i64 i = kLanes; i < stride; i += kLanes)
+      largests = floats_at(scores + i) > largests ? floats_at(scores + i) : largests;
     float largest = largests[0];
     for (int i = 1; i < kLanes; ++i) largest = std::max(largest, largests[i]);
     double total = call.sinks.data ? std::exp(call.sinks[head_of(row)] - largest) : 0.0;

@@ -88,11 +88,13 @@ class FloatProduct {
     }
     float totals[kFloatRows][kTokens];
 #pragma GCC unroll 20
-    for (int i = 0; i < kFloatRows * kTokens; ++i) totals[i / kTokens][i % kTokens] = sum_lanes(sums[i / kTokens][i % kTokens]);
+    for (int i = 0; i < kFloatRows * kTokens; ++i)
+      totals[i / kTokens][i % kTokens] = sum_lanes(sums[i / kTokens][i % kTokens]);
     for (i64 i = 0, row = first_row; i < kFloatRows && row < call.rows; ++i, ++row) {
       for (int token = 0; token < kTokens; ++token) {
         float sum = totals[i][token];
-        for (i64 column = whole; column < call.columns; ++column) sum += float_of(rows[i][column]) * own[token * width + column];
+        for (i64 column = whole; column < call.columns; ++column)
+          sum += float_of(rows[i][column]) * own[token * width + column];
         const float value = sum + call.bias.or_zero(row);
         const i64 at = (first_token + token) * call.rows + row;
         call.out.set(at, call.residual.data ? call.residual[at] + float(call.scale) * value : value);

@@ -60,7 +60,8 @@ std::vector<i64> local_experts(const ExpertsCall& call, i64 count) {
 }
 
 // products [rows] -> inner [width], for one route. It overwrites the products.
-void activate_route(const ExpertsCall& call, float* products, i64 rows, i64 route, i64 expert, float* inner, i64 width) {
+void activate_route(const ExpertsCall& call, float* products, i64 rows, i64 route, i64 expert, float* inner,
+                    i64 width) {
   if (call.gains_on_input) {
     const float gain = call.gains[route];
     for (i64 row = 0; row < rows; ++row) products[row] *= gain;
@@ -68,7 +69,8 @@ void activate_route(const ExpertsCall& call, float* products, i64 rows, i64 rout
   call.first_bias.add_to(expert * rows, rows, products);
   const float* ups = products + rows - width;
   i64 i = 0;
-  for (; i + kLanes <= width; i += kLanes) store(inner + i, activate(call, floats_at(products + i), floats_at(ups + i)));
+  for (; i + kLanes <= width; i += kLanes)
+    store(inner + i, activate(call, floats_at(products + i), floats_at(ups + i)));
   for (; i < width; ++i) inner[i] = activate(call, Floats{} + products[i], Floats{} + ups[i])[0];
 }
 

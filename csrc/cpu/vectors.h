@@ -145,7 +145,8 @@ TM_INLINE Floats exp_of(Floats x) {
   const Floats twos = shifted - 0x1.8p23f;
   const Floats rest = x - twos * 0.693359375f + twos * 2.12194440e-4f;
   Floats series = rest * (1.0f / 5040) + 1.0f / 720;
-  for (const float coefficient : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * rest + coefficient;
+  for (const float coefficient : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = series * rest + coefficient;
   const Floats value = series * Floats((Words(shifted) + 127) << 23);
   return x < -87.0f ? Floats{} : x > 88.0f ? Floats{} + __builtin_inff() : value;
 }
