@@ -5,9 +5,14 @@ little between Python versions.
 """
 
 import argparse
+import colorsys
+import inspect
+import shutil
 import time
 from functools import partial
 from pydoc_data.topics import topics
+from statistics import median
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +21,13 @@ from torch import Tensor
 import torch_marlin as tm
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_EDIT = "Rename `{}` to `{}` in this function. Answer with the whole function.\n\n```python\n{}```"
+QUESTIONS = {
+    "edit of shutil.copyfileobj": _EDIT.format("fsrc", "source", inspect.getsource(shutil.copyfileobj)),
+    "edit of colorsys.rgb_to_hsv": _EDIT.format("maxc", "largest", inspect.getsource(colorsys.rgb_to_hsv)),
+    "story": "Write a short story about a lighthouse keeper.",
+    "explanation": "Explain why the sky is blue, and why sunsets are red.",
+}
 
 
 def load(device: str, dtype: torch.dtype = torch.bfloat16) -> tuple[Any, Tensor]:
@@ -83,6 +95,37 @@ def linears(args: argparse.Namespace) -> None:
         print(f"{name}: prefill {128 / first:.0f}, decoding {32 / (whole - first):.1f} tokens a second on one thread")
 
 
+def _chat(tokenizer: Any, question: str) -> list[int]:
+    chat = [{"role": "user", "content": question}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+
+
+def _decoding(model: Any, prompt: list[int], count: int, *drafter: str) -> tuple[float, Any]:
+    """The tokens a second after the first, and the call's stats."""
+    times: list[float] = []
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+    streamer = SimpleNamespace(put=lambda _: times.append(clock()), end=lambda: None)
+    tokens, stats = tm.generate(model, [prompt], count, *drafter, streamer=streamer, return_stats=True)
+    return (tokens.shape[1] - len(prompt) - 1) / (times[-1] - times[1]), stats
+
+
+def lookup(args: argparse.Namespace) -> None:
+    """By turns. On one thread it takes the process's own time, so that other work on the machine counts little."""
+    from transformers import AutoTokenizer
+
+    model = tm.from_pretrained(args.model, progress=False, **({"format": "int4"} if args.model == MODEL else {}))
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    torch.set_num_threads(args.threads)
+    tm.generate(model, [[1, 2]], 2)  # builds the kernels
+    for name, question in QUESTIONS.items():
+        prompt = _chat(tokenizer, question)
+        runs = [[_decoding(model, prompt, 200, *each) for each in ((), ("lookup",))] for _ in range(args.rounds)]
+        plain, drafted = (median(rate for rate, _ in own) for own in zip(*runs, strict=True))
+        length = runs[0][1][1].acceptance_length
+        gain = drafted / plain
+        print(f"{name}: {plain:.1f} -> {drafted:.1f} tokens a second, {gain:.2f}, acceptance length {length:.2f}")
+
+
 def record_layer(args: argparse.Namespace) -> None:
     model, input_ids = load("cpu")
     experts = tm.quantize_model(model).model.layers[12].block_sparse_moe.experts
@@ -115,6 +158,11 @@ def main() -> None:
     commands = parser.add_subparsers(required=True)
     commands.add_parser("speed").set_defaults(run=speed)
     commands.add_parser("linears", help="what 8-bit attention costs on the CPU").set_defaults(run=linears)
+    command = commands.add_parser("lookup", help="what drafting by lookup gains on the CPU")
+    command.set_defaults(run=lookup)
+    command.add_argument("--model", default=MODEL, help="or a quantized save of it")
+    command.add_argument("--threads", type=int, default=torch.get_num_threads())
+    command.add_argument("--rounds", type=int, default=3)
     command = commands.add_parser("perplexity")
     command.set_defaults(run=perplexity)
     command.add_argument("--format", default="int4", help="a weight format, or none")

@@ -8,6 +8,7 @@ from .registry import op
 
 MAX_CANDIDATES = 64
 MAX_VOCAB = 1 << 22
+_MAX_POSITIONS = 1 << 30
 _IDS, _FLOAT32 = (torch.int64,), (torch.float32,)
 
 
@@ -78,6 +79,18 @@ def markov_walk(
             raise ValueError(f"{name}: must have a row for each of the {valid} tokens, got {table.shape[0]}")
     _check_sampling(base_logits, uniforms, temperatures, greedy_mask)
     return anchor_ids.new_empty(uniforms.shape), uniforms.new_empty(base_logits.shape if return_q else (0,))
+
+
+@op("(Tensor text, Tensor positions, int count, int longest=16) -> (Tensor, Tensor)")
+def lookup_drafts(text: Tensor, positions: Tensor, count: int, longest: int = 16) -> tuple[Tensor, Tensor]:
+    check_tensor("text", text, _IDS, ("requests", "positions"), text.device)
+    check_tensor("positions", positions, _IDS, text.shape[:1], text.device)
+    if not 1 <= text.shape[1] <= _MAX_POSITIONS:
+        raise ValueError(f"text: must have 1..{_MAX_POSITIONS} columns, got {text.shape[1]}")
+    for name, value in (("count", count), ("longest", longest)):
+        if not 1 <= value <= _MAX_POSITIONS:
+            raise ValueError(f"{name}: must lie in 1..{_MAX_POSITIONS}, got {value}")
+    return text.new_empty(text.shape[0], count), text.new_empty(text.shape[0])
 
 
 @op("(Tensor confidence, Tensor budget, float survival_eps=1e-06) -> Tensor")

@@ -85,6 +85,13 @@ def _markov_walk(device):
     return lambda logits, anchors, *draws: tm.ops.markov_walk(logits, anchors, w1, w2, *draws), inputs
 
 
+def _lookup_drafts(device):
+    return lambda text, positions: tm.ops.lookup_drafts(text, positions, 3), lambda n: (
+        torch.randint(3, (n, 20), device=device),
+        torch.randint(20, (n,), device=device),
+    )
+
+
 def _schedule_verify_lens(device):
     return lambda confidence: tm.ops.schedule_verify_lens(confidence, 9), lambda n: (torch.rand(n, 3, device=device),)
 

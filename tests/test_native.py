@@ -11,6 +11,7 @@ import pytest
 import torch
 from reference import LIMITS, SCHEMES, Scheme, error, random_weight
 
+import torch_marlin as tm
 from torch_marlin._cpu import calls, native
 from torch_marlin._cpu.products import project_plainly
 from torch_marlin._runtime import cache, host
@@ -48,6 +49,44 @@ def test_products(instructions, scheme, gated):
         assert torch.equal(product(torch.eye(columns), weight.packed, None, 1, torch.float32, row_by_row).T, values[0])
 
 
+def for_bfloat16(product, x, packed, experts):
+    """The float32 sums from which the whole ops round their bfloat16 results."""
+    routes = native._Routes(x.data_ptr(), True, experts.data_ptr(), 0, len(x), 1)
+    out = torch.empty(len(x), product._matrix.rows)
+    product.library.multiply_for_bfloat16(product.matrix_of(packed), routes, out.data_ptr(), 2)
+    return out
+
+
+@needs_compiler
+@pytest.mark.parametrize(("instructions", "scheme"), CASES, ids=str)
+def test_products_in_integers(instructions, scheme):
+    instructions = SETS[max(SETS.index(instructions), SETS.index(host.instruction_set()))]
+    columns = 384 if scheme.group_size > 32 else 288
+    weight, values = random_weight((14, 304, columns), scheme)
+    weight = weight.with_gating(scheme.group_size > 32)
+    library = host.library("products.cpp", native._settings(weight._layout), instructions)
+    product = native.Product(library, weight._layout, instructions)
+    experts = torch.arange(-1, 15).repeat_interleave(torch.tensor([2, *range(1, 14), 50, 2]))[torch.randperm(145)]
+    x = (torch.randn(145, columns) * torch.logspace(-20, 20, 145)[:, None]).bfloat16()
+    got = for_bfloat16(product, x, weight.packed, experts)
+    for row, expert in enumerate(experts.tolist()):
+        if 0 <= expert < 14:  # a value is rounded by at most 2^-15 of its unit's largest
+            assert error(got[row], values[expert].double() @ x[row].double()) < 2**-15
+        assert torch.equal(got[row], for_bfloat16(product, x[row, None], weight.packed, experts[row, None])[0])
+    assert not got[(experts < 0) | (experts > 13)].any()
+
+
+@needs_compiler
+@pytest.mark.parametrize("outlier", [1e3, 3e3, 1e5, torch.inf, torch.nan])
+def test_an_outlier_leaves_its_neighbours_their_bits(outlier):
+    floats = torch.randn(128, 1024).index_fill_(1, torch.tensor(5), 0)  # so that the outlier itself adds nothing
+    weight, x = tm.quantize(floats), torch.randn(3, 1024).bfloat16()
+    x[1, 5] = outlier
+    got, want = tm.ops.marlin_gemm(x, weight), x.double() @ weight.dequantize().double().T
+    assert error(got[::2], want[::2]) < LIMITS[torch.bfloat16]
+    assert error(got[1], want[1]) < LIMITS[torch.bfloat16] if outlier < 1e38 else got[1].isnan().all()
+
+
 @needs_compiler
 @pytest.mark.parametrize("has_amx", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -64,7 +103,7 @@ def test_experts_with_many_routes(has_amx, dtype, monkeypatch):
 
 @needs_compiler
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 1, 7), (6, 37, 83), (2, 300, 256)])
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 1, 7), (6, 37, 83), (2, 300, 256), (16, 33, 100)])
 def test_a_matrix_of_floats(dtype, tokens, rows, columns):
     sizes = (tokens, columns), (rows, columns), (rows,), (tokens, rows)
     x, matrix, bias, residual = (torch.randn(size).to(dtype) for size in sizes)

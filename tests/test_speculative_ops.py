@@ -236,3 +236,16 @@ def test_capture_hidden_from_its_own_buffer(device):
     want = hidden.clone()
     tm.ops.capture_hidden(buffer, 1, hidden)
     assert torch.equal(buffer[:-1, 32:], want)
+
+
+@pytest.mark.parametrize(("vocab", "columns", "longest"), [(2, 70, 16), (40, 2500, 2), (1, 9, 4), (1000, 30, 16)])
+def test_lookup_drafts(kernels_on, vocab, columns, longest):
+    text = torch.randint(vocab, (6, columns + 3))[:, 3:]
+    positions = torch.tensor([-(2**40), 0, 1, columns // 2, columns - 1, 2**40])
+    tokens, lengths = tm.ops.lookup_drafts(text.to(kernels_on), positions.to(kernels_on), 300, longest)
+    for row, position in enumerate(positions.clamp(0, columns - 1).tolist()):
+        own = text[row, : position + 1].tolist()
+        sizes = [(size, end) for end in range(position) for size in range(1, min(end + 1, longest) + 1)]
+        matches = [(size, end) for size, end in sizes if own[end + 1 - size : end + 1] == own[-size:]]
+        length, end = max(matches, default=(0, position - 1))
+        assert lengths[row] == length and tokens[row].tolist() == (own[end + 1 :] * 300)[:300]

@@ -38,10 +38,11 @@ class RoundedRoutes {
  public:
   RoundedRoutes(const Matrix& matrix, i64 count)
       : width((matrix.k_tiles + kStageTiles - 1) / kStageTiles * kStageColumns),
-        values(count * width),
+        stride(width + 32),
+        values(count * stride),
         all_units(new Unit[count * width / kUnitColumns]) {}
 
-  const i16* row(i64 route) const { return values.data() + route * width; }
+  const i16* row(i64 route) const { return values.data() + route * stride; }
   const Unit* units(i64 route) const { return all_units.get() + route * width / kUnitColumns; }
 
   // False if outliers leave most values of a unit too few bits.
@@ -52,14 +53,15 @@ class RoundedRoutes {
       for (int tile = 0; tile < kStageTiles; ++tile)
         read_tile(matrix, routes, source, first + tile * kTileK, stage + tile * kTileK);
       for (int start = 0; start < kStageColumns; start += kUnitColumns) {
-        const i64 place = route * width + first + start;
-        is_fine &= round_unit(stage + start, values.data() + place, all_units[place / kUnitColumns]);
+        Unit& unit = all_units[(route * width + first + start) / kUnitColumns];
+        is_fine &= round_unit(stage + start, values.data() + route * stride + first + start, unit);
       }
     }
     return is_fine;
   }
 
   const i64 width;
+  const i64 stride;  // at a power of two, the rows would share their places in L1
 
  private:
   static bool round_unit(const float* __restrict__ x, i16* __restrict__ out, Unit& unit) {
@@ -71,15 +73,19 @@ class RoundedRoutes {
     const int scale_bits = std::max(largest & kInfinity, kLeast) - (14 << 23);
     const int inverse_bits = (254 << 23) - scale_bits;
     const float inverse = load<float>(&inverse_bits);
-    int sum = 0, balance = 0;
-    for (int i = 0; i < kUnitColumns; ++i) {
-      const float shifted = x[i] * inverse + 0x1.8p23f;  // which leaves the nearest integer in the low bits
-      const int value = std::min(load<int>(&shifted) - 0x4B400000, 32767);
-      out[i] = value;
-      sum += value;
-      balance += size(i) == 0 ? 0 : size(i) < largest - (kCoarseBits << 23) ? -1 : 1;
+    Ints sums = {}, balances = {};  // a comparison gives -1 where it holds
+    for (int i = 0; i < kUnitColumns; i += kLanes) {
+      const Floats given = floats_at(x + i);
+      const Ints nearest = Ints(given * inverse + 0x1.8p23f) - 0x4B400000;
+      const Ints rounded = nearest > 32767 ? Ints{} + 32767 : nearest;
+      store(out + i, __builtin_convertvector(rounded, Shorts));
+      sums += rounded;
+      const Ints sizes = Ints(given) & 0x7FFFFFFF;
+      balances += ((sizes < largest - (kCoarseBits << 23)) | 1) & (sizes != 0);
     }
-    unit = {load<float>(&scale_bits), sum};
+    int balance = 0;
+    unit = {load<float>(&scale_bits), 0};
+    for (int i = 0; i < kLanes; ++i) unit.sum += sums[i], balance += balances[i];
     return balance >= 0;
   }
 
@@ -101,38 +107,50 @@ TM_INLINE void load_transposed(Place place, Words (&out)[4]) {
   out[3] = every_other<1>(odds[0], odds[1]);
 }
 
-// Codes `pair` and `pair + 2` of each word. Those of e2m1 are twice their values.
+// Codes `pair` and `pair + 2` of each word. Those of e2m1 are twice their values. Half 1 of int4 gets the whole bytes,
+// and `Sides` takes half 0 out of its sums.
 TM_INLINE Pairs codes_of(Words words, int half, int pair) {
   const Pairs bits = Pairs(words);
-  if constexpr (kPlanes == 2) return pair ? bits >> 8 : bits & 255;
-  if constexpr (kCode == Code::int4) return bits >> (8 * pair + 4 * half) & 15;
+  if constexpr (kCode == Code::int4) {
+    if (half == 0) return (pair ? bits >> 8 : bits) & 15;
+  }
+  if constexpr (kIsInteger) return pair ? bits >> 8 : bits & 255;
   const Pairs sizes = look_up_bytes(bits >> Piece::size_bit(half, pair) & 7, 0x0C08060403020100);
   const Pairs signs = Pairs(SignedPairs(bits << (15 - Piece::sign_bit(half, pair))) >> 15);
   return (sizes ^ signs) - signs;
 }
 
-// Calls visit(step, pair of columns in the k tile, half, codes) for kLanes lines, which start at `lines`.
+// Calls visit(group, pair of columns in the k tile, codes of half 0, of half 1) for kLanes lines from `lines` on.
 template <typename Visit>
 TM_INLINE void decode_lines(const u8* lines, Visit visit) {
-#pragma GCC unroll 1
+#pragma GCC unroll 4
   for (int lane = 0; lane < 4; ++lane) {
-#pragma GCC unroll 2
-    for (int plane = 0; plane < kPlanes; ++plane) {
+    for_each<kPlanes>([&](auto plane) TM_INLINED {
       Words words[4];
       load_transposed([&](int line) { return lines + (line / 8 * kPlanes + plane) * 512 + line % 8 * 64 + 16 * lane; },
                       words);
-#pragma GCC unroll 16
-      for (int i = 0; i < 16 / kPlanes; ++i) {
-        const int word = i / (4 / kPlanes), pair = i % 2;
-        const int step = kPlanes == 1 ? word : 2 * plane + word / 2;
-        const int half = kPlanes == 1 ? i / 2 % 2 : word % 2;
-        visit(step, 8 * step + 4 * pair + lane, half, codes_of(words[word], half, pair));
-      }
-    }
+      for_each<8 / kPlanes>([&](auto i) TM_INLINED {
+        constexpr int kStep = 2 * decltype(plane)::value + decltype(i)::value / 2, kPair = decltype(i)::value % 2;
+        const Words first = words[i / 2 * kPlanes], second = words[i / 2 * kPlanes + kPlanes - 1];
+        visit(std::integral_constant<int, kStep * kGroups / kSteps>(), 8 * kStep + 4 * kPair + lane,
+              codes_of(first, 0, kPair), codes_of(second, 1, kPair));
+      });
+    });
   }
 }
 
-TM_INLINE Pairs broadcast_pair(const i16* x) { return Pairs(Words{} + load<u32>(x)); }
+// A route's sums over a unit, for both halves of kLanes lines.
+struct UnitSums {
+  Ints first = {}, second = {};
+
+  TM_INLINE void add(Pairs first_codes, Pairs second_codes, const i16* pair) {
+    const Pairs values = Pairs(Words{} + load<u32>(pair));
+    first = add_pair_products(first, first_codes, values);
+    second = add_pair_products(second, second_codes, values);
+  }
+};
+
+using SlabSums = float[2][kLines];  // [half][line]
 
 // The scales and zero points of kLanes lines in one span.
 class Sides {
@@ -142,14 +160,20 @@ class Sides {
     if constexpr (kHasZeros) read(slab.zeros, first_line, zeros);
   }
 
-  TM_INLINE void add(Ints products, int group, int half, Unit unit, float* sums) const {
-    if constexpr (kHasZeros) products -= __builtin_convertvector(zeros[2 * group + half], Ints) * unit.sum;
-    else if constexpr (kIsInteger) products -= int(kTop / 2 + 1) * unit.sum;
-    const float scale = kIsInteger ? unit.scale : 0.5f * unit.scale;
-    store(sums, load<Floats>(sums) + __builtin_convertvector(products, Floats) * scales[2 * group + half] * scale);
+  TM_INLINE void add(UnitSums own, int group, Unit unit, SlabSums& sums, int line) const {
+    if constexpr (kCode == Code::int4) own.second = (own.second - own.first) >> 4;
+    add_half(own.first, 2 * group, unit, sums[0] + line);
+    add_half(own.second, 2 * group + 1, unit, sums[1] + line);
   }
 
  private:
+  TM_INLINE void add_half(Ints products, int side, Unit unit, float* sums) const {
+    if constexpr (kHasZeros) products -= __builtin_convertvector(zeros[side], Ints) * unit.sum;
+    else if constexpr (kIsInteger) products -= int(kTop / 2 + 1) * unit.sum;
+    const float scale = kIsInteger ? unit.scale : 0.5f * unit.scale;
+    store(sums, load<Floats>(sums) + __builtin_convertvector(products, Floats) * scales[side] * scale);
+  }
+
   TM_INLINE static void read(const float* values, int first_line, Floats (&out)[2 * kGroups]) {
     for (int first = 0; first < 2 * kGroups; first += 4) {
       Words words[4];
@@ -160,8 +184,6 @@ class Sides {
 
   Floats scales[2 * kGroups], zeros[2 * kGroups];  // [group][half]
 };
-
-using SlabSums = float[2][kLines];  // [half][line]
 
 // A slab times some routes.
 class SlabProduct {
@@ -186,24 +208,24 @@ class SlabProduct {
 
  private:
   TM_INLINE void multiply_one(const u8* lines, i64 column, int line) {
-    Ints products[kGroups][2] = {};
-    for (int tile = 0; tile < kStageTiles; ++tile) {
-      const i16* own = x.row(first) + column + tile * kTileK;
-      decode_lines(lines + tile * kTileBytes, [&](int step, int pair, int half, Pairs codes) {
-        add_pair_products(products[step * kGroups / kSteps][half], codes, broadcast_pair(own + 2 * pair));
-      });
-    }
     const Sides sides(slab, line);
     const Unit* units = x.units(first) + column / kUnitColumns;
-#pragma GCC unroll 8
-    for (int i = 0; i < 2 * kGroups; ++i)
-      sides.add(products[i / 2][i % 2], i / 2, i % 2, units[i / 2], sums[0][i % 2] + line);
+    UnitSums products[kGroups];
+#pragma GCC unroll 2
+    for (int tile = 0; tile < kStageTiles; ++tile) {
+      const i16* own = x.row(first) + column + tile * kTileK;
+      decode_lines(lines + tile * kTileBytes, [&](auto group, int pair, Pairs first, Pairs second)
+                                                  TM_INLINED { products[group].add(first, second, own + 2 * pair); });
+    }
+    for_each<kGroups>([&](auto group) TM_INLINED { sides.add(products[group], group, units[group], sums[0], line); });
   }
 
   TM_INLINE void multiply_several(const u8* lines, i64 column, int line) {
     for (int tile = 0; tile < kStageTiles; ++tile) {
-      decode_lines(lines + tile * kTileBytes,
-                   [&](int, int pair, int half, Pairs codes) { decoded[tile * kTileK / 2 + pair][half] = codes; });
+      decode_lines(lines + tile * kTileBytes, [&](int, int pair, Pairs first, Pairs second) TM_INLINED {
+        decoded[tile * kTileK / 2 + pair][0] = first;
+        decoded[tile * kTileK / 2 + pair][1] = second;
+      });
     }
     const Sides sides(slab, line);
     i64 route = 0;
@@ -220,27 +242,23 @@ class SlabProduct {
 
   template <int kRoutes>
   __attribute__((noinline)) void multiply_together(const Sides& sides, i64 column, int line, i64 route) {
-    const i64 width = x.width;
+    const i64 stride = x.stride, row_units = x.width / kUnitColumns;
     const i16* rows = x.row(first + route) + column;
     const Unit* units = x.units(first + route) + column / kUnitColumns;
+    SlabSums* own_sums = sums + route;
 #pragma GCC unroll 1
     for (int group = 0; group < kGroups; ++group) {
-      Ints products[kRoutes][2] = {};
-#pragma GCC unroll 2
-      for (int pair = group * kUnitColumns / 2; pair < (group + 1) * kUnitColumns / 2; ++pair) {
-        const Pairs codes[] = {decoded[pair][0], decoded[pair][1]};
-#pragma GCC unroll 12
-        for (int i = 0; i < kRoutes; ++i) {
-          const Pairs values = broadcast_pair(rows + i * width + 2 * pair);
-          add_pair_products(products[i][0], codes[0], values);
-          add_pair_products(products[i][1], codes[1], values);
-        }
+      UnitSums products[kRoutes];
+#pragma GCC unroll 4
+      for (int i = 0; i < kUnitColumns / 2; ++i) {
+        const int pair = group * kUnitColumns / 2 + i;
+        for_each<kRoutes>([&](auto own) TM_INLINED {
+          products[own].add(decoded[pair][0], decoded[pair][1], rows + own * stride + 2 * pair);
+        });
       }
-#pragma GCC unroll 24
-      for (int i = 0; i < 2 * kRoutes; ++i) {
-        const Unit unit = units[i / 2 * (width / kUnitColumns) + group];
-        sides.add(products[i / 2][i % 2], group, i % 2, unit, sums[route + i / 2][i % 2] + line);
-      }
+      for_each<kRoutes>([&](auto own) TM_INLINED {
+        sides.add(products[own], group, units[own * row_units + group], own_sums[own], line);
+      });
     }
   }
 

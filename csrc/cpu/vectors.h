@@ -5,6 +5,7 @@
 #include <cstring>
 #include <initializer_list>
 #include <memory>
+#include <type_traits>
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
@@ -16,6 +17,7 @@ using u32 = std::uint32_t;
 using i64 = std::int64_t;
 
 #define TM_INLINE inline __attribute__((always_inline))
+#define TM_INLINED __attribute__((always_inline))  // after a lambda's parameters
 
 // TM_EACH_FOUR(f) lists f(first lane) for each run of four lanes.
 #if defined(__AVX512F__)
@@ -50,6 +52,15 @@ TM_INLINE void store(void* target, T value) {
   std::memcpy(target, &value, sizeof(T));
 }
 
+// Calls body(i) for each i below kCount, as a constant. Sums that are indexed by it stay in registers.
+template <int kCount, typename Body>
+TM_INLINE void for_each(Body body) {
+  if constexpr (kCount > 0) {
+    for_each<kCount - 1>(body);
+    body(std::integral_constant<int, kCount - 1>());
+  }
+}
+
 // Elements that start on a vector's boundary. `count` fills whole vectors.
 template <typename Element>
 class Aligned {
@@ -61,16 +72,27 @@ class Aligned {
   std::unique_ptr<Floats[]> vectors;
 };
 
-TM_INLINE Words widen(Shorts values) { return __builtin_convertvector(values, Words); }
+TM_INLINE Words widen(Shorts values) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return Words(_mm256_cvtepu16_epi32(__m128i(values)));  // GCC would widen each half by itself
+#else
+  return __builtin_convertvector(values, Words);
+#endif
+}
+
 TM_INLINE Words widen(Bytes values) { return widen(__builtin_convertvector(values, Shorts)); }
 TM_INLINE Floats to_floats(Words integers) { return __builtin_convertvector(Ints(integers), Floats); }
 
 // Each run of four lanes takes elements kFirst and kFirst + 2 of its run in `a`, then the same in `b`.
 template <int kFirst>
 TM_INLINE Words every_other(Words a, Words b) {
-#define TM_RUN(at) a[at + kFirst], a[at + kFirst + 2], b[at + kFirst], b[at + kFirst + 2]
-  return Words{TM_EACH_FOUR(TM_RUN)};
-#undef TM_RUN
+#if defined(__AVX512F__)
+  return Words(_mm512_shuffle_ps(Floats(a), Floats(b), kFirst ? 0xDD : 0x88));
+#elif defined(__AVX2__)
+  return Words(_mm256_shuffle_ps(Floats(a), Floats(b), kFirst ? 0xDD : 0x88));  // GCC would make three of it
+#else
+  return Words{a[kFirst], a[kFirst + 2], b[kFirst], b[kFirst + 2]};
+#endif
 }
 
 // Each run of four lanes takes the 16 bytes at place(run).
@@ -91,7 +113,7 @@ TM_INLINE Words load_runs(Place place) {
 }
 
 // Each lane of the sums gets the two products of its signed pairs.
-TM_INLINE void add_pair_products(Ints& sums, Pairs a, Pairs b) {
+TM_INLINE Ints add_pair_products(Ints sums, Pairs a, Pairs b) {
 #if defined(__AVX512F__)
   sums += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 #elif defined(__AVX2__)
@@ -102,6 +124,7 @@ TM_INLINE void add_pair_products(Ints& sums, Pairs a, Pairs b) {
 #ifdef __AVX2__
   asm("" : "+v"(sums));  // or the compiler puts all the additions last, and spills the products
 #endif
+  return sums;
 }
 
 // Each index is below 8, and byte 0 of the table is 0.

@@ -1,5 +1,9 @@
 """Drafting and verifying on the CPU."""
 
+from contextlib import suppress
+from itertools import cycle, islice, takewhile
+from operator import eq
+
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
@@ -77,6 +81,28 @@ def markov_walk(
         tokens[:, slot] = previous
         if return_q:
             q[:, slot, :valid] = law
+
+
+def _best_match(text: list[int], longest: int) -> tuple[int, int]:
+    """Its length, and how far before the text's end it ends."""
+    backwards = text[::-1]
+    best = (0, 1)
+    distance = 0
+    with suppress(ValueError):
+        while best[0] < longest:
+            distance = backwards.index(backwards[0], distance + 1)
+            same = map(eq, backwards, backwards[distance : distance + longest])
+            if (length := sum(takewhile(bool, same))) > best[0]:
+                best = (length, distance)
+    return best
+
+
+@on_cpu
+def lookup_drafts(out: tuple[Tensor, Tensor], text: Tensor, positions: Tensor, count: int, longest: int = 16) -> None:
+    for row, position in enumerate(positions.tolist()):
+        own = text[row, : max(position, 0) + 1].tolist()
+        out[1][row], period = _best_match(own, longest)
+        out[0][row] = torch.tensor(list(islice(cycle(own[-period:]), count)), device="cpu")
 
 
 @on_cpu

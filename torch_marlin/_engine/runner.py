@@ -1,13 +1,13 @@
 """Runs the scheduler's plans on a decoder."""
 
 from array import array
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .._decoder.cache import PAGE_TOKENS, RECURRENT
 from .._decoder.decoder import Addition, Decoder
@@ -26,6 +26,7 @@ from .workspace import Workspace
 GRAPH_TOKENS = 2048  # a pass of fewer takes longer to launch than to run
 LEAST_POSITIONS = 512
 _FEW_ROWS = 32  # beyond these, keys are split alike at any length
+_RARE_USES = 4  # on the CPU, recording a step takes as long as replaying it saves in so many
 
 
 class Model(Protocol):
@@ -81,6 +82,7 @@ class PagedRunner:
         )
         self._used_rows = 0
         self._last_step: Hashable = None
+        self._uses: Counter[Hashable] = Counter()
         self._batch.clear()
         self._prepare()
 
@@ -151,7 +153,10 @@ class PagedRunner:
         self._batch.sampler.draw(rows, emitting, choice.drafts)
         positions = self._positions_for(plan, rows)
         self._last_step = (*self._family, rows, positions, choice.drafts)
-        self._replay(self._last_step, partial(self._step, rows, positions, choice.drafts), rows * (choice.drafts + 1))
+        self._uses[self._last_step] += 1
+        is_rare = choice.drafts > 0 and self._policy is not None and self._uses[self._last_step] <= _RARE_USES
+        tokens = None if is_rare else rows * (choice.drafts + 1)
+        self._replay(self._last_step, partial(self._step, rows, positions, choice.drafts), tokens)
         return self._launched(rows, emitting, choice)
 
     def _launched(self, rows: int, emitting: Emitting, choice: Choice | None) -> Launch:
@@ -243,8 +248,7 @@ class PagedRunner:
         logits, tapped = decoder.run(decoder.embed(ids), tokens, taps=drafting.drafter.taps if drafting else ())
         accepted = batch.take(draft, logits.unflatten(0, (rows, steps.tokens)))
         if drafting is not None and accepted is not None:
-            newest = torch.arange(0, len(ids), steps.tokens, device=ids.device) + accepted
-            seen = Seen(steps, None, tapped, pad(ids, (0, 1)), newest, draft)
+            seen = Seen(steps, None, tapped, ids, draft, accepted)
             drafting.observe(space.drafter_cache, batch, rows, seen, steps.columns)
 
     # A pass over chunks of prompts, after the decoding requests' tokens if those go along.
@@ -296,7 +300,8 @@ class PagedRunner:
         logits, tapped = decoder.run(x, tokens, last_tokens.clamp(min=0), taps, additions)
         batch.take(batch.no_draft(rows), logits[:, None], active=last_tokens >= 0)
         if drafting is not None:
-            drafting.observe(self._space.drafter_cache, batch, rows, Seen(steps, chunks, tapped, ids, last_tokens))
+            seen = Seen(steps, chunks, tapped, ids[:-1], last_tokens=last_tokens, following=ids[1:])
+            drafting.observe(self._space.drafter_cache, batch, rows, seen)
 
     def _use_own_inputs(
         self, listed: Sequence[PromptChunk], x: Tensor, angles: Tensor, step_rows: int

@@ -6,7 +6,7 @@ from ._decoder import FusedLinear, FusedQKV, FusedRouter
 from ._embedding import Embedding
 from ._experts import Experts
 from ._group_quant import GroupQuant
-from ._heads import CandidateSelector, ConfidenceHead, MarkovHead
+from ._heads import CandidateSelector, ConfidenceHead, MarkovHead, PromptLookup
 from ._linear import Linear
 from ._low_rank import LowRankExperts
 from ._moe import MoE, Router
@@ -32,6 +32,7 @@ __all__ = [
     "MarkovHead",
     "MoE",
     "PagedAttention",
+    "PromptLookup",
     "Router",
 ]
 

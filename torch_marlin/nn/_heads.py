@@ -1,4 +1,4 @@
-"""The heads that turn a drafter's hidden states into drafts. docs/speculative.md gives their formulas."""
+"""What turns a drafter's states, or the text itself, into drafts. docs/speculative.md gives their formulas."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import ops
 from .._cuda.sampling.draw_tokens import DrawTokens
+from .._cuda.sampling.lookup_drafts import LookupDrafts
 from .._cuda.sampling.markov_scores import MarkovScores
 from .._cuda.sampling.selector_walk import SelectorWalk
 from .._cuda.sampling.summarize_rows import SummarizeRows
@@ -16,6 +17,10 @@ from .._runtime.target import Target
 from ..meta.checks import check_finite, require_tensors
 from ..meta.speculative import MAX_CANDIDATES
 from ._shared import without_autocast
+
+# That the next token continues a match, by the match's length. Roughly as in Granite's answers to varied questions.
+_MATCH_CONFIDENCE = (0.0, 0.2, 0.35, 0.45, 0.55, 0.6, 0.7, 0.7, 0.75, 0.75, 0.75, 0.75, 0.9, 0.9, 0.9, 0.9, 0.95)
+_LONGEST_MATCH = len(_MATCH_CONFIDENCE) - 1
 
 
 def _look_up(table: Tensor, ids: Tensor) -> Tensor:
@@ -138,3 +143,28 @@ class ConfidenceHead(torch.nn.Module):
                 f"hidden and previous: must have {self.proj.in_features} features, got {features.shape[-1]}"
             )
         return torch.sigmoid(((features * self.proj.weight.float()).sum(-1) + self.proj.bias.float()) / tau)
+
+
+class PromptLookup(torch.nn.Module):
+    """Drafts what followed the text's last tokens earlier in the text. See `ops.lookup_drafts`."""
+
+    confidences: Tensor
+
+    def __init__(self, draft_tokens: int) -> None:
+        super().__init__()
+        self.draft_tokens = draft_tokens
+        longer = torch.arange(_LONGEST_MATCH + 1)[:, None] + torch.arange(draft_tokens)  # with each accepted draft
+        confidences = torch.tensor(_MATCH_CONFIDENCE, dtype=torch.float32)[longer.clamp(max=_LONGEST_MATCH)]
+        confidences[0] = 0
+        self.register_buffer("confidences", confidences, persistent=False)
+
+    def forward(self, text: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns tokens [B, S], and an estimate [B, S] that each is accepted if all before it are."""
+        tokens, lengths = ops.lookup_drafts(text, positions, self.draft_tokens, _LONGEST_MATCH)
+        return tokens, self.confidences.index_select(0, lengths)
+
+    def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
+        return [LookupDrafts()]
+
+    def extra_repr(self) -> str:
+        return f"draft_tokens={self.draft_tokens}"

@@ -12,6 +12,7 @@ from ._quantization import per_token_group_quant
 from ._recurrent import causal_conv, gated_norm, gated_recurrence
 from ._speculative import (
     capture_hidden,
+    lookup_drafts,
     markov_walk,
     schedule_verify_lens,
     selector_walk,
@@ -32,6 +33,7 @@ __all__ = [
     "fused_router",
     "gated_norm",
     "gated_recurrence",
+    "lookup_drafts",
     "low_rank_moe",
     "markov_walk",
     "marlin_gemm",

@@ -47,6 +47,14 @@ def markov_walk(
     )
 
 
+def lookup_drafts(text: Tensor, positions: Tensor, count: int, longest: int = 16) -> tuple[Tensor, Tensor]:
+    """Finds the tokens of text [B, T] that end at positions [B] earlier in their row, and copies what followed there.
+
+    Returns tokens [B, count], and each match's length [B] in int64, from 0 to `longest`.
+    """
+    return torch.ops.marlin.lookup_drafts.default(text, positions, count, longest)
+
+
 def schedule_verify_lens(confidence: Tensor, budget: Tensor | int, survival_eps: float = 1e-6) -> Tensor:
     """Gives `budget` draft tokens to the slots of confidence [B, S] that are likeliest to be reached.
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._decoder.blocks import Build
-from ..._decoder.cache import PAGE_TOKENS, PagedCache, StateShape, Window
+from ..._decoder.cache import PagedCache, StateShape, Window
 from ..._decoder.passes import Chunks, Pass, Steps, runs_of
 from ..._runtime.spec import Spec
 from ..request import Request
@@ -45,10 +45,6 @@ class Anchors(NamedTuple):
     positions: Tensor  # a negative one marks a row that takes no part
     columns: int | None = None  # as in `Steps`
 
-    @property
-    def length(self) -> int | None:
-        return None if self.columns is None else self.columns * PAGE_TOKENS
-
 
 class Seen(NamedTuple):
     """A pass of the model. Its tokens are those of the steps, and then those of the chunks."""
@@ -56,14 +52,25 @@ class Seen(NamedTuple):
     steps: Steps | None
     chunks: Chunks | None
     tapped: Tensor | None  # [tokens, taps * hidden]
-    ids: Tensor | None = None  # [tokens + 1]: the last follows a chunk whose prompt goes on
-    newest: Tensor | None = None  # [rows]: the token from which each row's new anchor came, or -1
+    ids: Tensor | None = None
     draft: Draft | None = None
+    accepted: Tensor | None = None  # [rows], in a pass of steps alone
+    last_tokens: Tensor | None = None  # [rows], in any other: the token from which each new anchor came, or -1
+    following: Tensor | None = None  # there too, each token's next, as far as the prompts tell it
 
-    def next_ids(self, anchors: Anchors) -> Tensor:
+    def newest(self) -> Tensor:
+        """As `last_tokens`, for any pass."""
+        if self.last_tokens is not None:
+            return self.last_tokens
+        assert self.steps is not None and self.accepted is not None
+        tokens = self.steps.tokens
+        return torch.arange(0, len(self.accepted) * tokens, tokens, device=self.accepted.device) + self.accepted
+
+    def next_ids(self, newest: Tensor, anchors: Anchors) -> Tensor:
         """The token that follows each. Those of rejected drafts mean nothing."""
-        assert self.ids is not None and self.newest is not None
-        return pad(self.ids[1:], (0, 1)).index_put_((self.newest,), anchors.ids)[:-1]
+        assert self.ids is not None
+        known = pad(self.ids[1:], (0, 2)) if self.following is None else pad(self.following, (0, 1))
+        return known.index_put_((newest,), anchors.ids)[:-1]
 
 
 class Carried(NamedTuple):
@@ -114,11 +121,10 @@ class DrafterCache:
         positions = parts[0] if len(parts) == 1 else torch.cat(parts)
         return Pass(self.pages, self.tables, self.angles_at(positions), steps, chunks, runs)
 
-    def carry(self, values: Tensor, seen: Seen) -> None:
+    def carry(self, values: Tensor, newest: Tensor) -> None:
         """Keeps, for each row that has a new anchor, the values [tokens, width] of the token before that."""
-        assert seen.newest is not None
-        carried = self.carried[: len(seen.newest)]
-        carried.copy_(values[seen.newest].where(seen.newest[:, None] >= 0, carried))
+        carried = self.carried[: len(newest)]
+        carried.copy_(values[newest].where(newest[:, None] >= 0, carried))
 
 
 @dataclass(kw_only=True)

@@ -78,7 +78,7 @@ class Assistant(Proposer):
 
     def observe(self, cache: DrafterCache, seen: Seen, anchors: Anchors) -> None:
         assert seen.tapped is not None
-        cache.carry(seen.tapped, seen)
+        cache.carry(seen.tapped, seen.newest())
 
     def propose(self, cache: DrafterCache, anchors: Anchors, count: int, sampling: DraftSampling) -> Draft:
         assert cache.model_pages is not None

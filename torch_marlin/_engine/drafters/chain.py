@@ -41,8 +41,9 @@ class Chain(Proposer):
     def observe(self, cache: DrafterCache, seen: Seen, anchors: Anchors) -> None:
         assert seen.tapped is not None
         tokens = cache.pass_over(seen.steps, seen.chunks)
-        embedded = self.embedding_norm(self.embed(seen.next_ids(anchors)))
-        cache.carry(self._attend(embedded, self._state_of(seen.tapped), tokens), seen)
+        newest = seen.newest()
+        embedded = self.embedding_norm(self.embed(seen.next_ids(newest, anchors)))
+        cache.carry(self._attend(embedded, self._state_of(seen.tapped), tokens), newest)
 
     def propose(self, cache: DrafterCache, anchors: Anchors, count: int, sampling: DraftSampling) -> Draft:
         state = cache.carried[: len(anchors.ids)]

@@ -9,12 +9,13 @@ from typing import NamedTuple
 class Machine(NamedTuple):
     layer: float  # the time of a layer's launches
     product: float  # that of one token times one weight
+    attention: float  # that of one token attending to one byte of keys, besides reading it
 
 
 # From Qwen3-30B's steps on an H100, at 1 to 128 requests.
-GPU = Machine(layer=45e6, product=1 / 75)
-# From Granite 1B's steps on two cores with AVX-512, at 1 to 16 tokens.
-CPU = Machine(layer=2e6, product=0.25)
+GPU = Machine(layer=45e6, product=1 / 75, attention=0.0)
+# From Granite 1B's steps on a Zen 3 with AVX2, at 1 to 16 tokens.
+CPU = Machine(layer=3e6, product=0.45, attention=1.0)
 
 
 class Weights(NamedTuple):

@@ -7,7 +7,7 @@ has fallen out of use is tried again after a while.
 
 from bisect import bisect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
@@ -81,14 +81,20 @@ class DraftPolicy:
         self._lost_steps = 0.0
         self.has_given_up = False
 
-    def _rates(self) -> list[float]:
-        counts = enumerate(zip(self._accepted, self._tried, strict=True))
-        return [(hits + _PRIOR_DRAFTS * grade / _GRADES) / (tried + _PRIOR_DRAFTS) for grade, (hits, tried) in counts]
+    def _rate(self, grade: int, prior: float) -> float:
+        return (self._accepted[grade] + _PRIOR_DRAFTS * prior) / (self._tried[grade] + _PRIOR_DRAFTS)
+
+    def _rates(self, outlook: Outlook) -> Iterator[float]:
+        """Without a confidence, a depth that has seldom been reached is taken to fare like the one before it."""
+        trust = 1.0
+        for grade in outlook:
+            yield (rate := self._rate(grade, min(1.0, trust * grade / _GRADES)))
+            if outlook is self._usual:
+                trust = rate * _GRADES / grade
 
     def _survivals(self, outlooks: Sequence[Outlook]) -> list[tuple[list[float], int]]:
         """The chance that each draft is accepted, and how many requests have those chances."""
-        rates = self._rates()
-        groups = [(list(accumulate(map(rates.__getitem__, own), mul)), n) for own, n in Counter(outlooks).items()]
+        groups = [(list(accumulate(self._rates(own), mul)), alike) for own, alike in Counter(outlooks).items()]
         if not self._lockstep:
             return groups
         together = [1.0] * len(self._usual)
@@ -102,7 +108,7 @@ class DraftPolicy:
         outlooks = [self._outlooks.get(request, self._usual) for request in requests]
         groups = self._survivals(outlooks)
         keys = self._token_bytes * sum(len(request.tokens) for request in requests)
-        plain = keys + self._model.time(machine, rows)
+        plain = keys * (1 + machine.attention) + self._model.time(machine, rows)
         upkeep = self._cost.following(machine, rows) / plain
         if upkeep > _DEAR_UPKEEP and self._lost_steps > _MAX_LOST_STEPS and not self._lockstep:
             self.has_given_up = True
@@ -119,13 +125,16 @@ class DraftPolicy:
                 place = bisect(bars, survivals[depth])
                 drafts[place] += alike
                 gains[place] += alike * survivals[depth] * (depth < wanted)
+            if not sum(drafts[1:]):
+                break
             if (count := depth + 1) not in self._counts:
                 continue
             tokens = rows * (count + 1)
-            drafter = self._cost.drafting(machine, rows, count) + self._cost.following(machine, tokens)
+            fixed = self._cost.drafting(machine, rows, count) + self._cost.following(machine, tokens)
+            fixed += keys * (1 + machine.attention * (count + 1))
             for bar in range(1, len(drafts)):
                 budget = sum(drafts[bar:])
-                steps = (keys + drafter + self._model.time(machine, tokens, rows + budget)) / plain
+                steps = (fixed + self._model.time(machine, tokens, rows + budget)) / plain
                 if (speed := (rows + sum(gains[bar:])) / steps) > best_speed:
                     best_speed = speed
                     best = Choice(count, budget if self.has_budget else None, outlooks, steps)

@@ -37,7 +37,7 @@ class SmallModel(Proposer):
     def observe(self, cache: DrafterCache, seen: Seen, anchors: Anchors) -> None:
         assert seen.ids is not None
         tokens = cache.pass_over(seen.steps, seen.chunks)
-        self.decoder.mix_all(self._embed(seen.ids[:-1]), tokens)
+        self.decoder.mix_all(self._embed(seen.ids), tokens)
 
     def kernels(self, build: Build) -> list[Spec]:
         step_tokens = tuple(range(1, self.draft_tokens + 2))

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..._engine.drafters import Proposer
 from ..._engine.drafters.lookup import Lookup
+from ...nn import PromptLookup
 from ..experts import require_transformers
 from ..own_code.passes import is_causal
 from ..wrappers import unwrap
@@ -54,7 +55,7 @@ def describe_drafter(drafter: Any, pairing: Pairing) -> Proposer:
     elif drafter == "lookup":
         count = pairing.draft_tokens or (_LOOKUP_DRAFTS if pairing.is_fused else _LOCKSTEP_LOOKUP_DRAFTS)
         device = pairing.table.device
-        proposer = Lookup.of(pairing.store.once(("lookup", count), lambda: Lookup.new_confidences(count, device)))
+        proposer = Lookup.of(pairing.store.once(("lookup", count), lambda: PromptLookup(count).to(device)))
     elif drafter == "mtp":
         proposer = prediction.describe_prediction_layer(pairing)
     elif assistant.is_assistant(drafter):

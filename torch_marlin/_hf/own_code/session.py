@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..._decoder.cache import PAGE_TOKENS
 from ..._decoder.passes import Chunks, Steps
@@ -137,7 +136,7 @@ class Session:
         if drafting is not None and accepted is not None:
             self.cache.take_back(count - accepted[0])
             steps = Steps(positions[:, 0].contiguous(), count + 1)
-            self._observe(drafting, batch, Seen(steps, None, self._taps(), pad(ids.flatten(), (0, 1)), draft=draft))
+            self._observe(drafting, batch, Seen(steps, None, self._taps(), ids.flatten(), draft))
 
     def step(self, model: Any, drafting: Drafting | None, batch: Batch, count: int, uncompilable: list[Setup]) -> None:
         """uncompilable: the model's setups whose step torch.compile has refused, which are not tried again."""
