@@ -165,6 +165,12 @@ def test_gated_norm(kernels_on, dtype, groups, width, weight_shape, options):
     assert_right(tm.ops.gated_norm(x, gate, weight, 0.1, **options), want, LIMITS[dtype])
 
 
+def test_one_gate_for_all_groups(kernels_on, dtype):
+    x, gate = torch.randn(5, 300, 8).to(kernels_on, dtype), torch.randn(5, 1, 8).to(kernels_on, dtype)
+    got = tm.ops.gated_norm(x, gate.expand(x.shape), activation="sigmoid")
+    assert_right(got, x.float() * gate.float().sigmoid(), LIMITS[dtype])
+
+
 def test_a_change_of_dtype_keeps_the_state_in_float32():
     layer = Layer("delta", "cpu", torch.float32, 20)
     run(layer.module, layer.inputs, [(0, 0, 20)])

@@ -11,6 +11,10 @@ Status rms_norm(const NormCall* call, int) {
   });
 }
 
+Status gated_norm(const GatedNormCall* call, int) {
+  return status_of([&] { normalize_with_gate(*call); });
+}
+
 Status float_product(const FloatsCall* call, int threads) {
   return status_of([&] { multiply_floats(*call, threads); });
 }

@@ -16,6 +16,7 @@ from ..meta.registry import on_cpu
 from . import calls
 from .decoder import normalize
 
+_QUERY_BLOCK = 192  # each block skips the keys after it
 _MASK_ELEMENTS = 1 << 20  # of a prompt's mask at a time
 
 
@@ -48,7 +49,7 @@ def attend_causally(q: Tensor, k: Tensor, v: Tensor, window: int, scale: float, 
     k, v = (each.float().transpose(0, 1)[:, None].expand(-1, group, -1, -1) for each in (k, v))
     start = k.shape[2] - len(q)
     parts = []
-    for queries in q.split(max(16, _MASK_ELEMENTS // k.shape[2])):
+    for queries in q.split(max(16, min(_QUERY_BLOCK, _MASK_ELEMENTS // k.shape[2]))):
         first = max(0, start - window + 1)
         end = start + len(queries)
         behind = torch.arange(start, end, device="cpu")[:, None] - torch.arange(first, end, device="cpu")

@@ -16,6 +16,7 @@ from ..meta.attention import DecodeAttention, norms_whole_tokens, score_scale, w
 from ..meta.decoder import FusedRouter
 from ..meta.experts import FusedMoe
 from ..meta.pages import PagedAttention
+from ..meta.recurrent import GatedNorm
 from . import native
 
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3, torch.int64: 4}
@@ -41,6 +42,7 @@ _RouterCall = _struct(
     "ids weights logits x matrix bias correction", "tokens experts columns top_k is_softmax renormalizes", "scale"
 )
 _NormCall = _struct("out x weight", "tokens columns", "eps")
+_GatedNormCall = _struct("out x gate weight", "rows width weight_rows is_silu gates_first", "eps")
 _AttentionCall = _struct(
     "out q k v key_cache value_cache positions cos sin q_norm k_norm sinks page_table",
     "requests tokens heads key_heads width capacity pages table_columns tables table_rows angles norms_whole_tokens "
@@ -182,6 +184,24 @@ def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> bool:
         return False
     columns = x.shape[-1]
     return _run(library.rms_norm, _NormCall, (out,), (x, weight), tokens=x.numel() // columns, columns=columns, eps=eps)
+
+
+def gated_norm(out: Tensor, call: GatedNorm) -> bool:
+    if out.dtype == torch.float16 or out.numel() > _MAX_NORM_ELEMENTS or (library := _decoder()) is None:
+        return False
+    tokens, groups, width = out.shape
+    return _run(
+        library.gated_norm,
+        _GatedNormCall,
+        (out,),
+        (call.x, call.gate, call.weight),
+        rows=tokens * groups,
+        width=width,
+        weight_rows=1 if call.weight is None else call.weight.numel() // width,
+        is_silu=call.activation == "silu",
+        gates_first=call.gate_first,
+        eps=call.eps,
+    )
 
 
 def _attention(

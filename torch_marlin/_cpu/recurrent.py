@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from ..meta.recurrent import CausalConv, GatedNorm, GatedRecurrence
 from ..meta.registry import on_cpu
+from . import calls
 
 _CHUNK_TOKENS = 64
 _CHANNEL_CHUNK_TOKENS = 16  # each pair of tokens then has a decay for each channel
@@ -161,6 +162,8 @@ def gated_recurrence(out: Tensor, call: GatedRecurrence) -> None:
 
 @on_cpu
 def gated_norm(out: Tensor, call: GatedNorm) -> None:
+    if calls.gated_norm(out, call):
+        return
     gate = call.gate.float()
     gate = functional.silu(gate) if call.activation == "silu" else gate.sigmoid()
     x = call.x.float() * gate if call.gate_first else call.x.float()

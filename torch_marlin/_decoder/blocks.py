@@ -25,7 +25,19 @@ from ..ops._moe import LowRank
 from .cache import PAGE_TOKENS, KeyShape, StateShape
 from .passes import Angles, Heads, Pass
 from .positions import QueryScale, attend_in_segments, rotate
-from .products import Norm, Projection, module_kernels, norm_options, project, project_all, projection_kernels
+from .products import (
+    Norm,
+    Projection,
+    module_kernels,
+    norm_options,
+    ops_take,
+    out_features,
+    project,
+    project_all,
+    projection_kernels,
+)
+
+WEIGHER_COLUMNS = 8  # the fewest that `gated_norm` takes
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,14 +202,33 @@ class GatedMlp:
     down: Projection
     scale: float = 1.0
     activation: Callable[[Tensor], Tensor] = silu
+    weigher: Projection | None = None  # the sigmoid of its result, which comes WEIGHER_COLUMNS times, scales the branch
+
+    @property
+    def _first(self) -> tuple[Projection, ...]:
+        return (self.gate, self.up) if self.weigher is None else (self.gate, self.up, self.weigher)
 
     def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
-        inner = self.activation(project(self.gate, x, self.norm)) * project(self.up, x, self.norm)
+        gate, up, *weights = project_all(self._first, x, self.norm)
+        if self.activation is silu and ops_take(up):
+            inner = ops.gated_norm(up[:, None], gate[:, None])[:, 0]
+        else:
+            inner = self.activation(gate) * up
+        if weights:
+            groups = inner.unflatten(1, (-1, WEIGHER_COLUMNS))
+            inner = ops.gated_norm(groups, weights[0][:, None].expand(groups.shape), activation="sigmoid").flatten(1)
+        if residual is None and self.scale != 1:
+            return self.scale * project(self.down, inner)
         return project(self.down, inner, residual=residual, scale=self.scale)
 
     def kernels(self, build: Build) -> list[Spec]:
-        parts = ((self.gate, self.norm), (self.up, self.norm), (self.down, None))
-        return [spec for part, norm in parts for spec in projection_kernels([part], norm, build.dtype, build.target)]
+        specs = projection_kernels(self._first, self.norm, build.dtype, build.target)
+        specs += projection_kernels([self.down], None, build.dtype, build.target)
+        if self.activation is silu and (width := out_features(self.up)) % 8 == 0:
+            specs.append(GatedNormKernel.of(build.dtype, width, "silu", gate_first=False))
+        if self.weigher is not None:
+            specs.append(GatedNormKernel.of(build.dtype, WEIGHER_COLUMNS, "sigmoid", gate_first=False))
+        return specs
 
 
 @dataclass(slots=True)
@@ -252,15 +283,20 @@ class Router:
 
 
 @dataclass(slots=True)
-class SharedExpert:
-    """A module that takes every token, with another whose sigmoid weighs it."""
+class WeighedCall:
+    """A module that is called as it is, with another whose sigmoid weighs it."""
 
     module: Any
-    gate: Any = None
+    gate: Any
+    scale: float = 1.0
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
         y = self.module(x)
-        return y if self.gate is None else self.gate(x).sigmoid() * y
+        return _added(residual, y if self.gate is None else self.gate(x).sigmoid() * y, self.scale)
+
+    def kernels(self, build: Build) -> list[Spec]:
+        modules = (module for module in (self.module, self.gate) if module is not None)
+        return [spec for module in modules for spec in module_kernels(module, build.dtype, build.target)]
 
 
 @dataclass(slots=True)
@@ -269,7 +305,7 @@ class Moe:
     router: Router
     experts: Any  # `nn.Experts`, or a module with transformers' interface
     low_rank: tuple[LowRank | None, LowRank | None] | None = None  # of gate_up and of down
-    shared: tuple[SharedExpert, ...] = ()
+    shared: tuple[Block, ...] = ()  # experts that take every token, after the norm
     scale: float = 1.0
     router_norm: Norm | None = None  # where the router has another than the experts
     expert_scales: Tensor | None = None
@@ -283,7 +319,7 @@ class Moe:
         if self.expert_scales is not None:
             weights = weights * self.expert_scales[ids]
         for shared in self.shared:
-            residual = _added(residual, shared(x), self.scale)
+            residual = shared.run(x, residual, tokens)
         if self.low_rank is not None:
             return run_low_rank(self.experts, *self.low_rank, x, ids, weights, residual)
         if type(self.experts) is Experts:
@@ -294,9 +330,7 @@ class Moe:
 
     def kernels(self, build: Build) -> list[Spec]:
         specs = self.router.kernels(build.dtype, build.target, normed=self.norm is not None)
-        modules = [module for shared in self.shared for module in (shared.module, shared.gate) if module is not None]
+        specs += (spec for shared in self.shared for spec in shared.kernels(build))
         if self.low_rank is None:
-            modules.append(self.experts)
-        else:
-            specs += [*low_rank_kernels(self.experts, build.dtype, build.target), FetchExperts()]
-        return specs + [spec for module in modules for spec in module_kernels(module, build.dtype, build.target)]
+            return specs + module_kernels(self.experts, build.dtype, build.target)
+        return [*specs, *low_rank_kernels(self.experts, build.dtype, build.target), FetchExperts()]

@@ -21,7 +21,7 @@ from ..meta.checks import HALF_DTYPES
 from ..ops._moe import LowRank
 
 
-def _ops_take(x: Tensor) -> bool:
+def ops_take(x: Tensor) -> bool:
     """A drafter may be in float32 on a GPU, or have any width."""
     return x.is_cpu or (x.dtype in HALF_DTYPES and x.shape[-1] % 8 == 0)
 
@@ -35,7 +35,7 @@ class Norm:
 
     def __call__(self, x: Tensor) -> Tensor:
         weight = self.weight.to(x.dtype)
-        if _ops_take(x):
+        if ops_take(x):
             return ops.rms_norm(x, weight, self.eps)
         return functional.rms_norm(x, weight.shape, weight, self.eps)
 
@@ -75,8 +75,12 @@ class Product:
 Projection = Callable[[Tensor], Tensor]
 
 
+def out_features(projection: Any) -> int:
+    return projection.weight.shape[0] if isinstance(projection, Product) else projection.out_features
+
+
 def _is_fused(projection: Projection, x: Tensor) -> bool:
-    if not isinstance(projection, Product) or not _ops_take(x):
+    if not isinstance(projection, Product) or not ops_take(x):
         return False
     return isinstance(projection.weight, QuantizedWeight) or projection.weight.dtype == x.dtype  # autocast parts them
 

@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ..._decoder.blocks import Attention, Block, GatedMlp, ModuleCall, Moe, OutputGate, Router, SharedExpert
+from ..._decoder.blocks import (
+    WEIGHER_COLUMNS,
+    Attention,
+    Block,
+    GatedMlp,
+    ModuleCall,
+    Moe,
+    OutputGate,
+    Router,
+    WeighedCall,
+)
 from ..._decoder.cache import PAGE_TOKENS, Window
 from ..._decoder.passes import Angles, Heads
 from ..._decoder.positions import QueryScale
@@ -102,6 +112,15 @@ def _embed_replacing(module: Any, replaced: Mapping[int, int], ids: Tensor) -> T
     for token, other in replaced.items():
         ids = ids.masked_fill(ids == token, other)
     return module(ids)
+
+
+class _Repeated(torch.nn.Module):
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.module(x).repeat(1, WEIGHER_COLUMNS)
 
 
 class Parts:
@@ -306,6 +325,23 @@ class Parts:
         call = ModuleCall(self._optional_norm(norm), self._called(module), scale)
         return call if shared is None else Parallel(call, ModuleCall(call.norm, shared, scale))
 
+    def _weigher(self, module: Any) -> Projection:
+        product = self.projection(module)
+        is_plain = isinstance(product, Product) and product.bias is None and product.low_rank is None
+        if is_plain and isinstance(weight := module.weight, Tensor):
+            return Product(self.prepared((WEIGHER_COLUMNS, weight.shape[1]), weight.device, lambda: weight))
+        return _Repeated(self._called(module))
+
+    def _shared_expert(self, module: Any, gate: Any, scale: float) -> Block:
+        activation = type(getattr(module, "act_fn", None)).__name__
+        is_clamped = any("limit" in name for name in vars(module))
+        is_usual = module._modules.keys() == {*_GATED, "act_fn"} and activation.startswith("SiLU") and not is_clamped
+        if not is_usual or module.down_proj.in_features % WEIGHER_COLUMNS:
+            return WeighedCall(self._called(module), gate, scale)
+        mlp = self.gated_mlp(module, None, scale)
+        mlp.weigher = None if gate is None else self._weigher(gate)
+        return mlp
+
     def _moe(self, module: Any, norm: Any, scale: float, outside: Any, router: Router | None) -> Moe | None:
         children = children_of(module)
         name = next((name for name in ROUTER_NAMES if name in children), None)
@@ -316,12 +352,10 @@ class Parts:
             router = rule.of(children[name])
         if router is None or not op_takes(router, self.dtype):
             return None
-        inside = (children.get(name) for name in _SHARED_EXPERTS)
-        shared = [
-            SharedExpert(self._called(each), children.get("shared_expert_gate")) for each in inside if each is not None
-        ]
+        inside = [children[name] for name in _SHARED_EXPERTS if name in children]
+        shared = [self._shared_expert(each, children.get("shared_expert_gate"), scale) for each in inside]
         if outside is not None:
-            shared.append(SharedExpert(self._called(outside)))
+            shared.append(self._shared_expert(outside, None, scale))
         moe = Moe(self._optional_norm(norm), router, children["experts"], shared=tuple(shared), scale=scale)
         return self.with_adapters(moe)
 
