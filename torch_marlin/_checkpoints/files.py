@@ -57,7 +57,8 @@ class Tensors:
 
     def __init__(self, names: Collection[str], entry: Callable[[str], Entry], where: str) -> None:
         self.names, self._entry, self.where = names, entry, where
-        self.stored_twice: set[str] = set()
+        self.not_for_transformers: set[str] = set()  # since it would take another copy, or has no file for them
+        self.reader: Callable[..., Any] | None = None  # a `Reader` after these tensors, where no settings choose one
         self.other_names: Callable[[str], list[str]] = lambda name: []  # a stored projection's, in the model
         self._claimed: set[str] = set()
 
@@ -96,7 +97,7 @@ class Tensors:
                 header = file.get_slice(name)
                 entries[name] = Entry(name, file.get_tensor, header.get_dtype(), tuple(header.get_shape()))
         tensors = Tensors(entries, entries.__getitem__, str(where))
-        tensors.stored_twice = copied
+        tensors.not_for_transformers = copied
         return tensors
 
     def __contains__(self, name: str) -> bool:

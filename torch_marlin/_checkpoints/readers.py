@@ -1,6 +1,7 @@
 """Chooses the reader for a checkpoint."""
 
 from collections.abc import Callable
+from functools import partial
 
 from .compressed_tensors import compressed_tensors_reader
 from .engines import without_refusals
@@ -32,6 +33,8 @@ METHODS = (*READERS, *_SAME_METHOD)
 
 def choose_reader(tensors: Tensors, settings: Settings) -> Reader:
     """Raises for any setting that would be ignored."""
+    if tensors.reader is not None:
+        return partial(tensors.reader, tensors)
     if not settings.values:
         return _no_reader(tensors, settings)
     implied = {"quant_method": "modelopt"} if "quant_algo" in settings.values else {}

@@ -21,6 +21,7 @@ _SAMPLING = {"temperature": float, "top_k": int, "top_p": float, "min_p": float,
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_chat)
     parser.add_argument("model", help="a checkpoint's folder or Hub name")
+    parser.add_argument("--tokenizer", help="the folder or Hub name of another than the model's, as for a GGUF file")
     parser.add_argument("--device", help="by default the GPU, if there is one")
     parser.add_argument("--format", help="quantizes a float checkpoint while it loads: int4, int8, fp8, ...")
     parser.add_argument("--group-size", type=int, help="with --format: the weights that share a scale, or -1 for a row")
@@ -62,7 +63,7 @@ def _stop_tokens(model: Any, tokenizer: Any) -> list[int]:
 def _chat(args: argparse.Namespace) -> None:
     transformers = require_transformers()
     read = _line_reader()
-    tokenizer = load_tokenizer(args.model)
+    tokenizer = load_tokenizer(args.tokenizer or args.model)
     if not tokenizer.chat_template:
         raise ValueError(f"model: its tokenizer must have a chat template, and that of {args.model} has none")
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")

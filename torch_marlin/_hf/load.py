@@ -1,15 +1,19 @@
 """`from_pretrained`."""
 
+import json
 import os
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from .._checkpoints.files import Tensors
-from .._checkpoints.folder import ADAPTER_FILE, CONFIG_FILE, Folder, find_folder
+from .._checkpoints.folder import ADAPTER_FILE, CONFIG_FILE, Folder, find_folder, single_file
+from .._checkpoints.gguf.paths import find_parts, is_gguf
 from .._checkpoints.readers import choose_reader
 from .._checkpoints.settings import take_settings
 from .._offload import check_budget
@@ -66,7 +70,7 @@ def from_pretrained(
 ) -> Any:
     """Loads a checkpoint as an ordinary transformers model, of the class that saved it, whose weights stay packed.
 
-    name_or_folder: a folder, or a name on the Hugging Face Hub.
+    name_or_folder: a folder, or a name on the Hugging Face Hub; or a GGUF file, on the Hub as OWNER/REPOSITORY/FILE.
     device: torch's default device unless given. Modules are read and packed there one at a time.
     dtype: of the activations and the unquantized weights. By default, or with "auto", it is the checkpoint's,
         except that a CUDA device gets bfloat16 in place of float32.
@@ -114,11 +118,16 @@ def from_pretrained(
     share = None if mesh is None else Share.of(mesh, parallel)
 
     hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
-    folder = find_folder(name_or_folder, subfolder, variant, revision=revision, **hub_options)
     if attn_implementation is not None:
         options["attn_implementation"] = attn_implementation
     request = _Request(recipe, device, device_map, dtype, share, gpu_memory, progress, calibration, options)
-    model = folder.read_whole(partial(_load, request))
+    if is_gguf(name_or_folder):
+        if subfolder or variant:
+            raise ValueError(f"subfolder and variant: must be left out for a GGUF file, got {subfolder or variant!r}")
+        model = _load_gguf(request, find_parts(name_or_folder, revision=revision, **hub_options))
+    else:
+        folder = find_folder(name_or_folder, subfolder, variant, revision=revision, **hub_options)
+        model = folder.read_whole(partial(_load, request))
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
     return model
 
@@ -136,7 +145,20 @@ def _check_calibration(recipe: Recipe, device: torch.device | str | None, gpu_me
             )
 
 
-def _load(request: _Request, folder: Folder) -> Any:
+def _load_gguf(request: _Request, paths: list[Path]) -> Any:
+    """transformers wants a folder, and gets one that has the config and no tensors."""
+    from safetensors.torch import save_file
+
+    from .gguf import read_gguf
+
+    config, tensors = read_gguf(paths, may_round=request.recipe.format is not None)
+    with tempfile.TemporaryDirectory() as name:
+        Path(name, CONFIG_FILE).write_text(json.dumps(config))
+        save_file({}, Path(name, single_file()), {"format": "pt"})
+        return _load(request, Folder(Path(name)), tensors)
+
+
+def _load(request: _Request, folder: Folder, tensors: Tensors | None = None) -> Any:
     from .config import model_class, read_config, read_generation_config
     from .quantizer import Located, MarlinConfig
 
@@ -162,7 +184,8 @@ def _load(request: _Request, folder: Folder) -> Any:
 
     if device.type == "meta":
         options["use_kernels"] = False
-    tensors = Tensors.in_files(files, folder.path, folder.weight_map())
+    if tensors is None:
+        tensors = Tensors.in_files(files, folder.path, folder.weight_map())
     place = device if device_map is None else None
     located = Located(tensors, files, settings, folder, place, share, progress, gpu_memory, texts)
     config.transformers_weights = files[0].relative_to(folder.path).as_posix()

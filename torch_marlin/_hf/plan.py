@@ -192,7 +192,7 @@ class Plan:
 
         targets = self._checked_targets(source, stored) if source.converter else [source.target]
         self.floats |= dict.fromkeys(targets, read)
-        if any(isinstance(each, Matrix) or each.name in self.tensors.stored_twice for each in stored.values()):
+        if any(isinstance(each, Matrix) or each.name in self.tensors.not_for_transformers for each in stored.values()):
             self.withheld.update(targets)
         else:
             self.passed_on |= dict.fromkeys(targets, tuple(stored))

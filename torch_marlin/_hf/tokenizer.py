@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from .._checkpoints.gguf.paths import is_gguf
 from .experts import require_transformers
 
 _FILES = ("tokenizer*", "vocab.*", "*.model", "tekken.json")
@@ -12,6 +13,11 @@ _FILES = ("tokenizer*", "vocab.*", "*.model", "tekken.json")
 def load_tokenizer(name_or_folder: str | os.PathLike[str], **options: Any) -> Any:
     """The checkpoint's own. Without its files, transformers would make up one that has no words."""
     transformers = require_transformers()
+    if is_gguf(name_or_folder):
+        raise ValueError(
+            f"name_or_folder: must hold a tokenizer's files, got the GGUF file {os.fspath(name_or_folder)!r}. "
+            "Take the tokenizer of the model that it was made from, for chat with --tokenizer"
+        )
     path = Path(name_or_folder).expanduser()
     absent = FileNotFoundError(
         f"name_or_folder: must hold a tokenizer, got {os.fspath(name_or_folder)!r} without its files. "

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..._checkpoints.folder import CONFIG_FILE, find_folder
+from ..._checkpoints.gguf.paths import is_gguf
 from ..experts import require_transformers
 from ..load import from_pretrained
 from . import assistant
@@ -26,6 +27,8 @@ def load_drafter(
     It is a `Drafter`, an `Eagle3Drafter`, Gemma-4's assistant, or else a model as `from_pretrained` gives it.
     Its device and dtype must be its target's. `dtype` is the checkpoint's unless given.
     """
+    if is_gguf(name_or_folder):
+        return from_pretrained(name_or_folder, device, dtype, revision=revision, progress=False)
     folder = find_folder(name_or_folder, revision=revision)
     raw = folder.json(CONFIG_FILE)
     if is_eagle3(raw):

@@ -1,0 +1,162 @@
+"""GGUF files. Those in data/gguf are what llama.cpp's converter wrote; the tests round them with the gguf package."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from generating import ours, theirs
+from safetensors.torch import load_file
+
+import torch_marlin as tm
+from torch_marlin._checkpoints.files import CPU
+from torch_marlin._checkpoints.stored import StoredWeight
+
+gguf = pytest.importorskip("gguf")
+Type = gguf.GGMLQuantizationType
+DATA = Path(__file__).parent / "data" / "gguf"
+EXPECTED = load_file(DATA / "expected.safetensors")
+IDS = EXPECTED.pop("ids")
+
+
+def load(path, **options):
+    return tm.from_pretrained(path, dtype=torch.float32, progress=False, **options)
+
+
+def rewritten(family, path, kind_of=lambda name: None, settings=(), extra=(), as_floats=False, **writing):
+    """With each matrix in the type that `kind_of` gives its name, or with `as_floats` in that type's values."""
+    reader = gguf.GGUFReader(DATA / f"{family}.gguf")
+    settings = dict(settings)
+    architecture = settings.pop("general.architecture", reader.fields["general.architecture"].contents())
+    writer = gguf.GGUFWriter(path, architecture, **writing)
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.")) and name not in settings:
+            writer.add_key_value(name, field.contents(), *field.types)
+    for name, value in settings.items():
+        writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    for tensor in reader.tensors:
+        values, kind = gguf.dequantize(tensor.data, tensor.tensor_type), kind_of(tensor.name)
+        if kind is None or tensor.tensor_type == Type.F32 or values.shape[-1] % 32:
+            writer.add_tensor(tensor.name, values)
+        elif as_floats:
+            writer.add_tensor(tensor.name, gguf.dequantize(gguf.quantize(values, kind), kind))
+        else:
+            writer.add_tensor(tensor.name, gguf.quantize(values, kind), raw_dtype=kind)
+    for name in extra:
+        writer.add_tensor(name, np.ones(32, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", EXPECTED)
+def test_families_as_llama_cpp_writes_them(family):
+    torch.testing.assert_close(load(DATA / f"{family}.gguf")(IDS).logits, EXPECTED[family], atol=2e-4, rtol=1e-4)
+
+
+def mixed(name):
+    return Type.MXFP4 if "down" in name else Type.Q4_0 if "ffn" in name else Type.Q5_0 if "_k" in name else Type.Q8_0
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", EXPECTED)
+def test_packed_layers_have_the_files_values(family, tmp_path):
+    model = load(rewritten(family, tmp_path / "packed.gguf", mixed))
+    want = load(rewritten(family, tmp_path / "floats.gguf", mixed, as_floats=True))(IDS).logits
+    torch.testing.assert_close(model(IDS).logits, want, atol=2e-4, rtol=1e-4)
+    experts = [module for module in model.modules() if type(module).__name__.endswith("Experts")]
+    assert all((each.gate_up.format, each.down.format) == ("int4", "mxfp4") for each in experts)
+    assert any(isinstance(module, tm.nn.Linear) for module in model.modules())
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "MXFP4", "Q5_0", "IQ4_NL", "IQ4_XS"])
+def test_kept_types_decode_as_the_gguf_package_does(kind):
+    from torch_marlin._checkpoints.gguf.weights import Weight
+
+    block, block_bytes = gguf.GGML_QUANT_SIZES[Type[kind]]
+    blocks = torch.randint(256, (16, 512 // block, block_bytes), dtype=torch.uint8)
+    if kind == "MXFP4":
+        blocks[..., 0] = 120 + blocks[..., 0] % 9
+    else:
+        blocks[..., :2] = torch.randn(*blocks.shape[:2], 1).half().view(torch.uint8)
+    data = blocks.flatten(1).numpy()
+    rows, columns = torch.randperm(16), (32 * torch.randperm(16)[:, None] + torch.arange(32)).flatten()
+    matrix = Weight("w", Type[kind], data, rows, columns).matrix()
+    want = torch.from_numpy(gguf.dequantize(data, Type[kind]))[rows][:, columns]
+    assert torch.equal(StoredWeight([matrix], CPU).read().dequantize(), want)
+
+
+@torch.no_grad()
+def test_other_types_of_experts_need_a_format(tmp_path):
+    path = rewritten("qwen3_moe", tmp_path / "model.gguf", lambda name: Type.Q4_1)
+    with pytest.raises(ValueError, match=r"format: must be given for a file whose blk.0.ffn_\w+_exps.weight is Q4_1"):
+        load(path)
+    want = load(rewritten("qwen3_moe", tmp_path / "floats.gguf", lambda name: Type.Q4_1, as_floats=True))
+    options = {"format": "int8", "group_size": 32}
+    assert torch.equal(
+        load(path, **options)(IDS).logits, tm.quantize_model(want, progress=False, **options)(IDS).logits
+    )
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gpt_oss", "granitemoe"])
+def test_it_generates_and_saves(family, tmp_path):
+    model = load(rewritten(family, tmp_path / "model.gguf", mixed))
+    assert ours(model, IDS.tolist(), 5) == theirs(model, IDS.tolist(), 5)
+    model.save_pretrained(tmp_path / "saved", progress=False)
+    assert torch.equal(load(tmp_path / "saved")(IDS).logits, model(IDS).logits)
+
+
+def test_split_files_and_a_vocabulary(tmp_path):
+    tokens = {"tokenizer.ggml.tokens": [str(each) for each in range(5000)], "tokenizer.ggml.token_type": [1] * 5000}
+    stops = {"tokenizer.ggml.eos_token_id": 7, "tokenizer.ggml.eot_token_id": 9}
+    rewritten("mixtral", tmp_path / "model.gguf", settings=tokens | stops, split_max_tensors=10)
+    first, second, third = sorted(tmp_path.iterdir())
+    model = load(second)
+    torch.testing.assert_close(model(IDS).logits, EXPECTED["mixtral"], atol=2e-4, rtol=1e-4)
+    assert model.generation_config.eos_token_id == [7, 9]
+    third.unlink()
+    with pytest.raises(FileNotFoundError, match="model-00003-of-00003.gguf: is missing"):
+        load(first)
+    with pytest.raises(ValueError, match="must be named like NAME-00001-of-00003.gguf"):
+        load(first.rename(tmp_path / "alone.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"settings": {"general.architecture": "mamba"}}, "general.architecture must be one of .* got 'mamba'"),
+        ({"settings": {"llama.attention.temperature_scale": 0.5}}, "llama.attention.temperature_scale must be absent"),
+        ({"settings": {"fork.rotation": True}}, "fork.rotation must be absent"),
+        ({"settings": {"llama.rope.scaling.type": "longrope"}}, "must be none, linear or yarn, got longrope"),
+        ({"settings": {"llama.block_count": 2**31 - 1}}, "block_count must be in 1..4096"),
+        ({"settings": {"llama.block_count": 1}}, "blk.1.* does not use it"),
+        ({"settings": {"llama.embedding_length": 64}}, "must be .* got"),
+        ({"extra": ["rope_freqs.weight"]}, "rope_freqs.weight: .* does not use it"),
+    ],
+)
+def test_what_is_not_understood_is_refused(options, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        load(rewritten("mixtral", tmp_path / "model.gguf", **options))
+
+
+def test_damaged_files(tmp_path):
+    whole = (DATA / "mixtral.gguf").read_bytes()
+    kind_at = whole.index(b"token_embd.weight") + len("token_embd.weight") + 4 + 16
+    header = b"GGUF" + struct.pack("=IQQ", 3, 0, 1)
+    for content, message in (
+        (whole[:-100], "its header needs [0-9,]+ bytes, and it has"),
+        (whole[:200], "its header needs"),
+        (b"", "empty"),
+        (b"version https://git-lfs.github.com/spec/v1", "magic invalid"),
+        (whole[:8] + struct.pack("Q", 2**60) + whole[16:], "its header counts [0-9,]+ tensors"),
+        (header + struct.pack("=QcIIQ", 1, b"k", 9, 0, 2**50), "its header counts [0-9,]+ items"),
+        (header + struct.pack("Q", 2**62), "its header needs"),
+        (whole[:kind_at] + struct.pack("I", 142) + whole[kind_at + 4 :], "token_embd.weight has the type 142"),
+    ):
+        (path := tmp_path / "model.gguf").write_bytes(content)
+        with pytest.raises(ValueError, match=f"must be a whole GGUF file .*{message}"):
+            load(path)

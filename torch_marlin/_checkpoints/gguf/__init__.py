@@ -1,0 +1,1 @@
+"""GGUF files, through the `gguf` package: the container, and the codes of its tensors."""

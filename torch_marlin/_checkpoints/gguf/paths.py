@@ -1,0 +1,32 @@
+"""Finds a GGUF file's parts, on disk or on the Hub. It needs no package of GGUF's."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
+
+
+def is_gguf(name_or_file: str | os.PathLike[str]) -> bool:
+    return os.fspath(name_or_file).lower().endswith(".gguf") and not Path(name_or_file).expanduser().is_dir()
+
+
+def _part_names(name: str) -> list[str]:
+    """Any part stands for all."""
+    if not (match := _PART.fullmatch(name)):
+        return [name]
+    return [f"{match[1]}-{part:05}-of-{match[2]}{match[3]}" for part in range(1, max(1, int(match[2])) + 1)]
+
+
+def find_parts(name_or_file: str | os.PathLike[str], **hub_options: Any) -> list[Path]:
+    """name_or_file: a path, or OWNER/REPOSITORY/FILE on the Hub."""
+    name = os.fspath(name_or_file)
+    path = Path(name).expanduser()
+    is_local = not isinstance(name_or_file, str) or name.startswith((".", "/", "~")) or name.count("/") < 2
+    if is_local or path.parent.is_dir():
+        return [path.with_name(part) for part in _part_names(path.name)]
+    from huggingface_hub import hf_hub_download
+
+    owner, repository, file = name.split("/", 2)
+    return [Path(hf_hub_download(f"{owner}/{repository}", part, **hub_options)) for part in _part_names(file)]

@@ -1,0 +1,24 @@
+"""A GGUF file as one more checkpoint: a transformers config, and tensors under that model's names.
+
+The facts of each family are those of llama.cpp's converter.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..._checkpoints.files import Tensors
+
+try:
+    from ..._checkpoints.gguf.container import read_parts
+except ImportError as error:
+    raise ImportError("GGUF files need the gguf package: pip install 'gguf>=0.19'") from error
+from .configs import config_of
+from .tensors import tensors_of
+
+
+def read_gguf(paths: Sequence[Path], may_round: bool) -> tuple[dict[str, Any], Tensors]:
+    """may_round: experts of a type that no format of ours holds are given as floats, rather than refused."""
+    settings, weights = read_parts(paths)
+    config = config_of(settings, weights, paths[0])
+    return config, tensors_of(weights, config, paths[0], may_round)
