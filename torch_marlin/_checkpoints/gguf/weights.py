@@ -68,7 +68,7 @@ def _as_they_are(codes: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Weight:
     name: str
-    type: Type
+    type: Any  # a `Type`
     data: Any  # the file's own array, with a row's bytes last if it is quantized
     row_order: Tensor | None = None
     column_order: Tensor | None = None
