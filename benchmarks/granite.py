@@ -45,33 +45,28 @@ def perplexity(args: argparse.Namespace) -> None:
     print(f"perplexity {model(input_ids, labels=input_ids).loss.exp():.3f}")
 
 
-def rates(name: str, model: Any) -> tuple[float, float]:
-    """Prints and returns the tokens a second of a random prompt of 128, and of decoding the next 16."""
-    prompt = torch.randint(1000, 40000, (1, 128), generator=torch.Generator().manual_seed(0))
-
-    def seconds(count: int) -> float:
-        start = time.perf_counter()
-        model.generate(prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False, pad_token_id=0)
-        return time.perf_counter() - start
-
-    seconds(2)  # builds the kernels
-    first = seconds(1)
-    prefill = 128 / first
-    decoding = 16 / (seconds(17) - first)
-    print(f"{name}: prefill {prefill:.0f}, decoding {decoding:.1f} tokens a second", flush=True)
-    return prefill, decoding
+def _clock() -> float:
+    """On one thread it is the process's own time, so that other work on the machine counts little."""
+    return time.process_time() if torch.get_num_threads() == 1 else time.perf_counter()
 
 
 def speed(args: argparse.Namespace) -> None:
-    in_float32 = rates("float32", load("cpu", torch.float32)[0])
-    model = load("cpu")[0]
-    in_bf16 = rates("bf16", model)
-    start = time.perf_counter()
-    tm.quantize_model(model, "int4", linears="int4", progress=False)
-    print(f"quantizing: {time.perf_counter() - start:.1f} s")
-    ours = rates("int4", model)
-    prefill, decoding = (own / max(floats) for own, *floats in zip(ours, in_float32, in_bf16, strict=True))
-    print(f"speed over the faster floats: prefill {prefill:.2f}, decoding {decoding:.2f}")
+    """It uses nothing that release 0.1.0 lacks, so that PYTHONPATH can name a checkout of that."""
+    packing = {"format": "int4", "linears": True, "overrides": {"self_attn": "int4"}}
+    model = tm.from_pretrained(args.model, progress=False, **packing if args.model == MODEL else {})
+    torch.set_num_threads(args.threads)
+
+    def seconds(length: int, count: int) -> float:
+        prompt = torch.randint(1000, 40000, (1, length), generator=torch.Generator().manual_seed(0))
+        start = _clock()
+        tm.generate(model, prompt, count, stop_tokens=[])
+        return _clock() - start
+
+    seconds(128, 2)  # builds the kernels
+    short, long, whole = (median(seconds(*sizes) for _ in range(3)) for sizes in ((128, 1), (512, 1), (128, 65)))
+    print(
+        f"tokens a second: prompt of 128 {128 / short:.0f}, of 512 {512 / long:.0f}, decoding {64 / (whole - short):.1f}"
+    )
 
 
 def linears(args: argparse.Namespace) -> None:
@@ -103,14 +98,13 @@ def _chat(tokenizer: Any, question: str) -> list[int]:
 def _decoding(model: Any, prompt: list[int], count: int, *drafter: str) -> tuple[float, Any]:
     """The tokens a second after the first, and the call's stats."""
     times: list[float] = []
-    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
-    streamer = SimpleNamespace(put=lambda _: times.append(clock()), end=lambda: None)
+    streamer = SimpleNamespace(put=lambda _: times.append(_clock()), end=lambda: None)
     tokens, stats = tm.generate(model, [prompt], count, *drafter, streamer=streamer, return_stats=True)
     return (tokens.shape[1] - len(prompt) - 1) / (times[-1] - times[1]), stats
 
 
 def lookup(args: argparse.Namespace) -> None:
-    """By turns. On one thread it takes the process's own time, so that other work on the machine counts little."""
+    """With and without the drafter, by turns."""
     from transformers import AutoTokenizer
 
     model = tm.from_pretrained(args.model, progress=False, **({"format": "int4"} if args.model == MODEL else {}))
@@ -156,12 +150,12 @@ def check_layer(args: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    commands.add_parser("speed").set_defaults(run=speed)
     commands.add_parser("linears", help="what 8-bit attention costs on the CPU").set_defaults(run=linears)
-    command = commands.add_parser("lookup", help="what drafting by lookup gains on the CPU")
-    command.set_defaults(run=lookup)
-    command.add_argument("--model", default=MODEL, help="or a quantized save of it")
-    command.add_argument("--threads", type=int, default=torch.get_num_threads())
+    for name, run, subject in (("speed", speed, "prompts and decoding"), ("lookup", lookup, "drafting by lookup")):
+        command = commands.add_parser(name, help=f"{subject} on the CPU")
+        command.set_defaults(run=run)
+        command.add_argument("--model", default=MODEL, help="or a quantized save of it")
+        command.add_argument("--threads", type=int, default=torch.get_num_threads())
     command.add_argument("--rounds", type=int, default=3)
     command = commands.add_parser("perplexity")
     command.set_defaults(run=perplexity)
