@@ -64,9 +64,8 @@ def speed(args: argparse.Namespace) -> None:
 
     seconds(128, 2)  # builds the kernels
     short, long, whole = (median(seconds(*sizes) for _ in range(3)) for sizes in ((128, 1), (512, 1), (128, 65)))
-    print(
-        f"tokens a second: prompt of 128 {128 / short:.0f}, of 512 {512 / long:.0f}, decoding {64 / (whole - short):.1f}"
-    )
+    decoding = 64 / (whole - short)
+    print(f"tokens a second: prompt of 128 {128 / short:.0f}, of 512 {512 / long:.0f}, decoding {decoding:.1f}")
 
 
 def linears(args: argparse.Namespace) -> None:

@@ -160,3 +160,13 @@ def test_damaged_files(tmp_path):
         (path := tmp_path / "model.gguf").write_bytes(content)
         with pytest.raises(ValueError, match=f"must be a whole GGUF file .*{message}"):
             load(path)
+
+
+def test_a_split_file_in_the_hubs_cache(tmp_path):
+    repository = tmp_path / "models--owner--name"
+    (folder := repository / "snapshots" / ("0" * 40) / "Q8_0").mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("0" * 40)
+    rewritten("mixtral", folder / "model.gguf", split_max_tensors=15)
+    model = load("owner/name/Q8_0/model-00001-of-00002.gguf", cache_dir=tmp_path, local_files_only=True)
+    torch.testing.assert_close(model(IDS).logits, EXPECTED["mixtral"], atol=2e-4, rtol=1e-4)

@@ -103,7 +103,7 @@ class Described:
 
     @property
     def calls_modules(self) -> bool:
-        return self._all_parts().calls_modules
+        return self._all_parts().calls_modules or (self.drafter is not None and self.pairing.calls_modules)
 
     def prepare(self) -> None:
         for preparation in self._all_parts().preparations:

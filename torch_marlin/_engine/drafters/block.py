@@ -50,6 +50,7 @@ class BlockDrafter(Proposer):
     blocks: Sequence[Block]  # those and the feed-forward ones, in order
     norm: Norm
     embed: Callable[[Tensor], Tensor]  # the rows of the model's table
+    table_rows: int
     embedding_scale: float
     mask_token: int
     head: Head
@@ -108,7 +109,7 @@ class BlockDrafter(Proposer):
         draft = Draft(torch.cat(tokens[1:], 1))
         if not sampling.with_probs:
             return draft
-        spread = probs[0].new_zeros(*draft.tokens.shape, markov_head.markov_w1.num_embeddings)
+        spread = probs[0].new_zeros(*draft.tokens.shape, self.table_rows)
         return draft._replace(probs=spread.index_copy_(2, token_ids, torch.cat(probs, 1)[..., : len(token_ids)]))
 
     def kernels(self, build: Build) -> list[Spec]:

@@ -132,6 +132,7 @@ class Drafter(StoredDrafter):
             blocks=[block for _, blocks in layers for block in blocks],
             norm=norm_of(self.norm),
             embed=lookup_of(pairing.model),
+            table_rows=len(pairing.table),
             embedding_scale=own.input_embedding_scale,
             mask_token=own.mask_token_id,
             head=head,

@@ -95,6 +95,10 @@ class Pairing:
         self._parts.append(Parts(self.table.dtype, called_layers, self._new_tensor, rotations))
         return self._parts[-1]
 
+    @property
+    def calls_modules(self) -> bool:
+        return any(parts.calls_modules for parts in self._parts)
+
     def prepare(self) -> None:
         for parts in self._parts:
             for preparation in parts.preparations:
