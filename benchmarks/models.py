@@ -18,7 +18,15 @@ import torch_marlin as tm
 
 STEPS = 128
 POINTS = ["1x128", "1x8192", "1x32768", "8x1024", "32x4096", "128x512"]
-MODES = ("greedy", "sampled", "samples", "speculative", "in-transformers", "lora", "fp8-cache")
+# The drafter and its `draft_tokens`. With None the engine finds out that a random drafter is always wrong.
+DRAFTING = {
+    "speculative": ("dspark", 7),
+    "mtp": ("mtp", 3),
+    "dflash": ("dflash", 7),
+    "wrong-mtp": ("mtp", None),
+    "wrong-dflash": ("dflash", None),
+}
+MODES = ("greedy", "sampled", "samples", "in-transformers", "lora", "fp8-cache", *DRAFTING)
 MIXED_LIMITS = {"max_concurrent": 128, "cache_memory": 14.5e9}
 BY_LAYER = ("layer_types", "hybrid_override_pattern")
 
@@ -130,7 +138,17 @@ MODELS = {
         group_size=64,
     ),
 }
-DRAFTER = {"architectures": ["Qwen3DSparkModel"], "num_hidden_layers": 5, "intermediate_size": 6144, "block_size": 7}
+BLOCK_DRAFTERS: dict[str, dict[str, Any]] = {
+    "dspark": {"architectures": ["Qwen3DSparkModel"], "num_hidden_layers": 5, "block_size": 7, "markov_rank": 256},
+    "dflash": {  # as published for Qwen3.5-35B
+        "architectures": ["DFlashDraftModel"],
+        "num_hidden_layers": 8,
+        "block_size": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+    },
+}
 
 
 @contextmanager
@@ -184,6 +202,39 @@ def with_lora(model: Any) -> Any:
     return peft.get_peft_model(model, config).eval()
 
 
+def add_prediction_layer(model: Any) -> None:
+    """A random one, as `tm.from_pretrained` keeps Qwen3.5's: in bf16, in host memory."""
+    from transformers.models.qwen3_5_moe.modeling_qwen3_5_moe import Qwen3_5MoeDecoderLayer
+
+    from torch_marlin._hf.prediction_layers import PredictionLayers
+
+    config = model.config
+    if config.model_type != "qwen3_5_moe_text":
+        raise ValueError(f"--mode: a prediction layer is made only for Qwen3.5, got {config.model_type}")
+    with torch.device("meta"):
+        layer = Qwen3_5MoeDecoderLayer(config, config.layer_types.index("full_attention"))
+    hidden = config.hidden_size
+    shapes = {f"layers.0.{name}": tuple(tensor.shape) for name, tensor in layer.state_dict().items()}
+    shapes |= {f"{name}.weight": (hidden,) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+    shapes["fc.weight"] = (hidden, 2 * hidden)
+    stored = {}
+    for name, shape in shapes.items():
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=model.device).normal_(std=0.02).cpu()
+        stored[f"mtp.{name}"] = (tensor.flatten().view(torch.uint8), tensor.dtype, tensor.shape)
+    model._prediction_layers = PredictionLayers(("mtp.",), stored, {})
+
+
+def random_drafter(model: Any, kind: Model, name: str) -> Any:
+    """It is always wrong, so each token takes a step. That step costs what a trained drafter's does."""
+    if name == "mtp":
+        add_prediction_layer(model)
+        return name
+    taps = [1 + index * (model.config.num_hidden_layers - 4) // 4 for index in range(5)]
+    own = {"intermediate_size": 6144, "mask_token_id": 1, "target_layer_ids": taps}
+    with model.device:
+        return tm.Drafter(kind.sizes | own | BLOCK_DRAFTERS[name]).bfloat16()
+
+
 def generator(model: Any, kind: Model, mode: str) -> Callable[..., torch.Tensor]:
     if mode == "greedy":
         return partial(tm.generate, model)
@@ -197,11 +248,8 @@ def generator(model: Any, kind: Model, mode: str) -> Callable[..., torch.Tensor]
         return partial(tm.generate, with_lora(model))
     if mode == "fp8-cache":
         return partial(tm.generate, model, cache_dtype="fp8")
-    # A random drafter is always wrong, so each token takes a step. That step costs what a trained drafter's does.
-    taps = [1 + index * (model.config.num_hidden_layers - 4) // 4 for index in range(5)]
-    own = {"markov_rank": 256, "mask_token_id": 1, "target_layer_ids": taps}
-    with model.device:
-        return partial(tm.generate, model, drafter=tm.Drafter(kind.sizes | DRAFTER | own).bfloat16(), draft_tokens=7)
+    name, draft_tokens = DRAFTING[mode]
+    return partial(tm.generate, model, drafter=random_drafter(model, kind, name), draft_tokens=draft_tokens)
 
 
 def timed(call: Callable[[], torch.Tensor]) -> float:
@@ -211,14 +259,14 @@ def timed(call: Callable[[], torch.Tensor]) -> float:
     return time.perf_counter() - start
 
 
-def measure(generate: Callable[..., torch.Tensor], point: str) -> dict[str, float]:
+def measure(generate: Callable[..., torch.Tensor], point: str, steps: int = STEPS) -> dict[str, float]:
     def seconds(count: int) -> float:
         ids = torch.randint(1, 100000, tuple(map(int, point.split("x"))), device="cuda")
         return timed(partial(generate, ids, max_new_tokens=count))
 
-    first = seconds(STEPS + 1)
-    prefill, whole = (median(seconds(count) for _ in range(3)) for count in (1, STEPS + 1))
-    return {"first_call_s": first, "prefill_ms": 1e3 * prefill, "step_ms": 1e3 * (whole - prefill) / STEPS}
+    first = seconds(steps + 1)
+    prefill, whole = (median(seconds(count) for _ in range(3)) for count in (1, steps + 1))
+    return {"first_call_s": first, "prefill_ms": 1e3 * prefill, "step_ms": 1e3 * (whole - prefill) / steps}
 
 
 def measure_mixed(generate: Callable[..., torch.Tensor], requests: int) -> dict[str, float]:
@@ -236,6 +284,7 @@ def main() -> None:
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--mode", choices=MODES, default="greedy")
     parser.add_argument("--points", nargs="+", default=POINTS, help="batch x prompt tokens, or `mixed`")
+    parser.add_argument("--steps", type=int, default=STEPS, help="the new tokens over which a step is timed")
     parser.add_argument("--attention", help="its format, where it is quantized; by default that of the experts")
     parser.add_argument("--requests", type=int, default=512, help="of the mixed load")
     args = parser.parse_args()
@@ -247,7 +296,7 @@ def main() -> None:
     for point in args.points:
         tm.free_caches(model)
         torch.cuda.reset_peak_memory_stats()
-        figures = measure_mixed(generate, args.requests) if point == "mixed" else measure(generate, point)
+        figures = measure_mixed(generate, args.requests) if point == "mixed" else measure(generate, point, args.steps)
         figures["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
         rows.writerow({"model": args.model, "point": point} | {key: f"{value:.4g}" for key, value in figures.items()})
 
