@@ -135,7 +135,7 @@ class PagedRunner:
         self._update_rows(plan)
         self._update_pages(plan)
         rows = row_bucket(self._scheduler.rows)
-        seats = plan.decoding + plan.started
+        seats = plan.decoding + [seat for seat in plan.started if seat not in plan.resumed]
         if self._together and plan.chunks:
             seats = self._scheduler.seats
             if self._scheduler.waiting or not seats[-1].is_decoding:
@@ -298,7 +298,10 @@ class PagedRunner:
         tokens = Pass(self._space.cache, self._space.by_window, angles, steps, chunks, runs)
         taps = drafting.drafter.taps if drafting else ()
         logits, tapped = decoder.run(x, tokens, last_tokens.clamp(min=0), taps, additions)
-        batch.take(batch.no_draft(rows), logits[:, None], active=last_tokens >= 0)
+        active = last_tokens >= 0
+        if drafting is not None and not step_rows:  # a resumed request's chunks end before its anchor, which stays
+            active &= chunk_positions[last_tokens.clamp(min=0)] == batch.positions[:rows]
+        batch.take(batch.no_draft(rows), logits[:, None], active=active)
         if drafting is not None:
             seen = Seen(steps, chunks, tapped, ids[:-1], last_tokens=last_tokens, following=ids[1:])
             drafting.observe(self._space.drafter_cache, batch, rows, seen)

@@ -31,6 +31,15 @@ class Limits(NamedTuple):
     mixed_tokens: int  # the most in a pass that has steps and prompts; 0 puts prompts first
     shares_pages: bool
     keeps_pages: bool  # for a later call
+    has_fixed_drafts: bool = False
+
+    def resumes_with_a_step(self, request: Request) -> bool:
+        """Whether it is computed again only up to its anchor. A token without drafts would shift its random numbers."""
+        return self.has_fixed_drafts and request.new_count > 0
+
+    def prompt_end(self, request: Request) -> int:
+        """The tokens that run in chunks when it joins."""
+        return len(request.tokens) - self.resumes_with_a_step(request)
 
     def length_of(self, request: Request) -> int:
         """The most positions that it writes: all but its last token, and drafts past that."""
@@ -84,6 +93,7 @@ class Plan:
     decoding: list[Seat] = field(default_factory=list)
     chunks: list[PromptChunk] = field(default_factory=list)
     started: list[Seat] = field(default_factory=list)  # whose prompts end in this pass
+    resumed: list[Seat] = field(default_factory=list)  # those of them that get no token from it
     saves: list[tuple[int, int]] = field(default_factory=list)  # after the pass, from a slot to a slot
 
 
@@ -264,7 +274,7 @@ class Scheduler:
                     }
                 if (seat := self._join(spare, tokens if is_large and self._plan.chunks else None)) is None:
                     return
-            whole = len(seat.request.tokens)
+            whole = self._limits.prompt_end(seat.request)
             stop = self._next_stop(seat)
             end = self._extend(seat, min(stop or whole, seat.computed + tokens))
             if end > seat.computed:
@@ -278,6 +288,8 @@ class Scheduler:
                 return
             seat.is_decoding = True
             self._plan.started.append(seat)
+            if self._limits.resumes_with_a_step(seat.request):
+                self._plan.resumed.append(seat)
             seat = None
 
     def _next_stop(self, seat: Seat) -> int | None:
@@ -318,6 +330,8 @@ class Scheduler:
         known, found = self._known_prefix(seat)
         if room is not None and room < length - known:
             return None
+        if self._limits.resumes_with_a_step(seat.request):  # without pages for that step it would gain nothing
+            length += self._limits.draft_tokens
         for window, pool in self._pools.items():
             shared = found[window][: len(found[window]) - bool(known % PAGE_TOKENS)]
             needed = self._limits.pages_of(length, window) - sum(not pool.is_idle(page) for page in shared)
@@ -337,7 +351,7 @@ class Scheduler:
 
     def _known_prefix(self, seat: Seat) -> tuple[int, dict[Window, list[int]]]:
         """The longest start of its text that the pools hold, and those pages. The last token runs for its logits."""
-        most = len(seat.request.tokens) - 1 if self._limits.shares_pages else 0
+        most = self._limits.prompt_end(seat.request) - 1 if self._limits.shares_pages else 0
         whole = 0
         full = self._pools.get(None)
         while whole < most // PAGE_TOKENS and (full is None or full.find(seat.names.of_page(whole)) is not None):

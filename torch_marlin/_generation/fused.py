@@ -150,6 +150,7 @@ def _limits(job: Job, model: Described, widest: int) -> Limits:
         mixed_tokens=0 if puts_prompts_first else _MIXED_TOKENS,
         shares_pages=job.reuses_cache or any_start_alike(job.requests),
         keeps_pages=job.reuses_cache and not stretches,
+        has_fixed_drafts=fixed_drafts > 0,
     )
 
 
