@@ -16,6 +16,7 @@ from ..._engine.drafters import DrafterCache, Proposer, Seen
 from ..._engine.drafting import Drafting
 from ..._engine.replay import Graphs, Replays
 from ..._engine.request import Request
+from ..vocabulary import table_like
 from .growing import GrowingCache
 from .passes import OwnCache, Padded
 from .static import StaticCache
@@ -42,6 +43,7 @@ class Session:
         self.rows = rows
         self.capacity = capacity
         self.device = model.device
+        self._width = table_like(model).shape[1]
         self.cache: OwnCache = (
             GrowingCache() if setup.grows else StaticCache(model, rows, capacity, drafter is not None)
         )
@@ -81,16 +83,17 @@ class Session:
         return next((index for index, (new, old) in enumerate(pairs) if new != old), most)
 
     def note_tap(self, layer_id: int, hidden: Tensor) -> None:
-        if self._is_in_pass:
-            self.tapped.append(hidden.clone())
+        if not self._is_in_pass:
+            return
+        if hidden.shape[2:] != (self._width,):
+            raise ValueError(f"drafter: needs one residual stream of {self._width}, got the shape {list(hidden.shape)}")
+        self.tapped.append(hidden.clone())
 
     def _taps(self) -> Tensor | None:
         if not self.tapped:
             return None
         hidden = torch.cat(self.tapped, -1)
         self.tapped.clear()
-        if hidden.dim() != 3:
-            raise ValueError(f"drafter: needs one residual stream, got the shape {list(hidden.shape)}")
         return hidden.flatten(0, 1)
 
     def _observe(self, drafting: Drafting, batch: Batch, seen: Seen) -> None:
