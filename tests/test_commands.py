@@ -8,13 +8,15 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 from generating import theirs
-from models import tiny_model
+from models import drafter_config, tiny_model
+from test_drafter import write
 from test_generate_options import letters
 
 import torch_marlin as tm
@@ -98,32 +100,18 @@ def test_a_terminal_edits_lines_and_takes_a_paste_whole():
         child.kill()
 
 
-def test_an_openai_client_gets_the_engines_tokens(saved, tmp_path):
+@contextmanager
+def serving(folder, *options, start=("-m", "torch_marlin")):
+    """Gives a function that asks a question without streaming and with it."""
     openai = pytest.importorskip("openai")
     pytest.importorskip("fastapi")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [
-        sys.executable,
-        "-m",
-        "torch_marlin",
-        "serve",
-        tmp_path,
-        "--format",
-        "int4",
-        "--group-size",
-        "64",
-        "--port",
-        str(port),
-        "--device",
-        "cpu",
-    ]
-    server = subprocess.Popen(command, cwd=ROOT, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    command = [sys.executable, *start, "serve", folder, *options, "--port", str(port), "--device", "cpu"]
+    path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
+    server = subprocess.Popen(command, cwd=ROOT, env=os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": path})
     try:
-        model = tm.from_pretrained(tmp_path, format="int4", group_size=64, progress=False)
-        want = saved[1].decode(tm.generate(model, [[1, 2, 16]], 12)[0, 3:])
-        assert want != saved[1].decode(saved[0].generate(torch.tensor([[1, 2, 16]]), max_new_tokens=12)[0, 3:])
         for _ in range(600):
             with socket.socket() as probe:
                 if server.poll() is not None or not probe.connect_ex(("127.0.0.1", port)):
@@ -134,18 +122,52 @@ def test_an_openai_client_gets_the_engines_tokens(saved, tmp_path):
             api_key="none",
             http_client=openai.DefaultHttpxClient(trust_env=False),
         )
-        request = {
-            "model": str(tmp_path),
-            "messages": [{"role": "user", "content": "aj ak"}],
-            "max_tokens": 12,
-            "temperature": 0,
-        }
-        assert client.chat.completions.create(**request).choices[0].message.content == want
-        chunks = client.chat.completions.create(**request, stream=True)
-        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices) == want
+
+        def ask(question):
+            messages = [{"role": "user", "content": question}]
+            request = {"model": str(folder), "messages": messages, "max_tokens": 12, "temperature": 0}
+            whole = client.chat.completions.create(**request).choices[0].message.content
+            chunks = client.chat.completions.create(**request, stream=True)
+            return whole, "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+
+        yield ask
     finally:
         server.terminate()
         server.wait(30)
+
+
+def test_an_openai_client_gets_the_engines_tokens(saved, tmp_path):
+    model = tm.from_pretrained(tmp_path, format="int4", group_size=64, progress=False)
+    want = saved[1].decode(tm.generate(model, [[1, 2, 16]], 12)[0, 3:])
+    assert want != saved[1].decode(saved[0].generate(torch.tensor([[1, 2, 16]]), max_new_tokens=12)[0, 3:])
+    with serving(tmp_path, "--format", "int4", "--group-size", "64") as ask:
+        assert ask("aj ak") == (want, want)
+
+
+REPORTS_DRAFTERS = """
+from torch_marlin.__main__ import main
+from torch_marlin._engine.drafting import Drafting
+
+def report(self, drafter, policy, own=Drafting.__init__):
+    print("drafting by", type(drafter).__name__, flush=True)
+    own(self, drafter, policy)
+
+Drafting.__init__ = report  # also in a process that the server spawns, which imports this file
+if __name__ == "__main__":
+    main()
+"""
+
+
+def test_the_server_drafts_for_a_float_model(saved, tmp_path, capfd):
+    model, tokenizer = saved
+    config = drafter_config("dspark", hidden_size=128, target_layer_ids=[0])
+    (tmp_path / "drafter").mkdir()
+    folder = write(tmp_path / "drafter", config, tm.Drafter(config).bfloat16().state_dict())
+    want = tokenizer.decode(theirs(model, [[1, 2, 16]], 12)[0][3:])
+    (script := folder / "serve.py").write_text(REPORTS_DRAFTERS)
+    with serving(tmp_path, "--drafter", folder, start=[script]) as ask:
+        assert ask("aj ak") == (want, want)
+    assert capfd.readouterr().out.count("drafting by BlockDrafter") == 2
 
 
 def test_quantize_saves_a_whole_folder_and_says_what_it_cost(saved, tmp_path, monkeypatch, capsys):

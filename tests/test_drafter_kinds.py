@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from generating import assert_follows_the_model, on_own_code, ours, ours_with_st
 from models import drafter_config, tiny_model
 from safetensors.torch import load_file, save_file
 from test_blocks import floats, in_16_bits
-from test_loading import FP8, GPTQ, fp8, gptq
+from test_drafter import write
+from test_loading import FP8, GPTQ, fp4, fp8, gptq
 from test_scheduler import least_memory, load
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
@@ -20,6 +22,7 @@ import torch_marlin as tm
 from torch_marlin._engine.drafters import heads
 from torch_marlin._engine.drafting import Drafting
 from torch_marlin._engine.replay import Replays
+from torch_marlin._engine.scheduler import Scheduler
 from torch_marlin._generation.kept import kept_for
 
 DRAFTS = 3
@@ -242,6 +245,103 @@ def test_eagle3(options, tmp_path, check_drafts):
     check_drafts(model, pickle.loads(pickle.dumps(tm.load_drafter(tmp_path))), reference)
 
 
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+
+
+def block_logits(model, weights, text, rows):
+    """Of a block's rows, for a drafter with taps [-1, 0] whose first layer has a window of 6."""
+
+    def norm(name, x):
+        return rms_norm(x, x.shape[-1:], weights[f"{name}.weight"], 1e-6)
+
+    def linear(name, x):
+        return x @ weights[f"{name}.weight"].T
+
+    def turned(x):
+        angles = torch.arange(len(x))[:, None, None] * 10000 ** -(torch.arange(16) / 16)
+        pairs = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones(()), angles)
+        return torch.cat((pairs.real, pairs.imag), -1)
+
+    streams = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+    context = norm("hidden_norm", linear("fc", torch.cat(streams[:2], 2)[0]))
+    x = model.get_input_embeddings().weight[[text[-1]] + [127] * (rows - 1)]
+    behind = torch.arange(len(context), len(context) + rows)[:, None] - torch.arange(len(context) + rows)
+    for layer, is_hidden in (("layers.0", (behind < 0) | (behind >= 6)), ("layers.1", torch.tensor(False))):
+        own = f"{layer}.self_attn"
+        both = torch.cat((context, norm(f"{layer}.input_layernorm", x)))
+        q, k, v = (linear(f"{own}.{name}_proj", both).unflatten(1, (-1, 32)) for name in "qkv")
+        q = turned(norm(f"{own}.q_norm", q))[-rows:]
+        k = turned(norm(f"{own}.k_norm", k)).repeat_interleave(2, 1)
+        scores = (torch.einsum("qhd,khd->hqk", q, k) / 32**0.5).masked_fill(is_hidden, -torch.inf)
+        sinks = weights[f"{own}.attention_sink_bias"][:, None, None].expand(-1, rows, 1)
+        probs = torch.cat((scores, sinks), 2).softmax(2)[..., :-1]
+        x = x + linear(f"{own}.o_proj", torch.einsum("hqk,khd->qhd", probs, v.repeat_interleave(2, 1)).flatten(1))
+        y = norm(f"{layer}.post_attention_layernorm", x)
+        inner = silu(linear(f"{layer}.mlp.gate_proj", y)) * linear(f"{layer}.mlp.up_proj", y)
+        x = x + linear(f"{layer}.mlp.down_proj", inner)
+    return norm("norm", x) @ weights.get("lm_head.weight", model.lm_head.weight).T
+
+
+@pytest.mark.parametrize(
+    ("kind", "columns", "settings", "encode"),
+    [
+        ("dflash", 128, GPTQ, gptq()),
+        ("dflash", 40, FP8, fp8()),
+        ("dspark", 128, NVFP4, fp4("nvfp4")),
+        ("dspark", 40, GPTQ, gptq()),
+        ("dspark", 43, FP8, fp8()),  # a head that cannot stay packed
+    ],
+)
+@torch.no_grad()
+def test_quantized_block_drafter_with_sinks(kind, columns, settings, encode, tmp_path, monkeypatch):
+    model = floats("qwen3_5_moe_text")
+    config = drafter_config(kind, hidden_size=128, intermediate_size=128, target_layer_ids=[-1, 0])
+    config |= {"attention_sink_bias": True, "draft_vocab_size": columns}
+    config |= {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+    weights = {name: each + 0.02 * torch.randn(each.shape) for name, each in tm.Drafter(config).state_dict().items()}
+    ids = torch.arange(128)
+    if columns < 128:
+        ids = torch.randperm(128)[:columns]
+        weights["d2t"] = ids - torch.arange(columns)
+    stored = {}
+    for name, weight in weights.items():
+        if name.endswith(("_proj.weight", "fc.weight", "lm_head.weight")):
+            parts, weights[name] = encode(weight)
+            stored |= {name.removesuffix("weight") + key: part.contiguous() for key, part in parts.items()}
+        else:
+            stored[name] = weight.normal_(2, 1) if "sink" in name else weight
+    drafter = tm.load_drafter(write(tmp_path, config | {"quantization_config": settings}, stored))
+    drafter = pickle.loads(pickle.dumps(copy.deepcopy(drafter)))
+    assert isinstance(drafter.fc, tm.nn.Linear) and isinstance(drafter.layers[1].mlp.down_proj, tm.nn.Linear)
+    steps = []
+
+    def logits(self, hidden, own=heads.Head.logits):
+        steps.append([own(self, hidden)])
+        return steps[-1][0]
+
+    def propose(self, cache, batch, rows, *args, own=Drafting.propose):
+        draft = own(self, cache, batch, rows, *args)
+        steps[-1] += [batch.positions[:rows].tolist(), draft]
+        return draft
+
+    monkeypatch.setattr(heads.Head, "logits", logits)
+    monkeypatch.setattr(Drafting, "propose", propose)
+    monkeypatch.setattr("torch_marlin._engine.workspace.new_replays", lambda device: Replays())
+    texts = ours(model, PROMPTS, 9, drafter, temperature=1.0, seed=0)
+    for got, positions, draft in steps[:2]:
+        for row, position in enumerate(positions):
+            text = texts[row][: position + 1]
+            want = block_logits(model, weights, text, 4)[-drafter.slots :]
+            torch.testing.assert_close(got[row], want, atol=1e-3, rtol=1e-3)
+            if kind == "dflash":
+                assert torch.equal(draft.tokens[row], ids[want.argmax(1)])
+                continue
+            before = weights["markov_head.markov_w1.weight"][[text[-1], *draft.tokens[row, :-1].tolist()]]
+            probs = (want + before @ weights["markov_head.markov_w2.weight"].T).softmax(1)
+            want = torch.zeros(4, 128).index_copy(1, ids, probs)
+            torch.testing.assert_close(draft.probs[row], want, atol=1e-5, rtol=1e-3)
+
+
 def assistant_for(model, ordered=False):
     text = model.config.to_dict() | {"hidden_size": 32, "enable_moe_block": False, "vocab_size_per_layer_input": 0}
     text |= {"num_kv_shared_layers": text["num_hidden_layers"], "kv_sharing_modes": None}
@@ -336,6 +436,19 @@ def test_any_limits_give_the_models_tokens(kind, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_a_request_that_is_computed_again_keeps_its_draws(kind, tmp_path, monkeypatch):
+    model, drafter = pair(kind, tmp_path, None)
+    prompts = [[0, 1, 2] * 8, [2, 1] * 14]
+    options = {"draft_tokens": 3, "temperature": 1.0, "seed": [1, 2], "valid_vocab": 3, "frequency_penalty": 0.1}
+    want = ours(model, prompts, 50, drafter, **options)
+    # Each request ends with three pages.
+    monkeypatch.setattr("torch_marlin._generation.fused.fitted_pages", lambda wanted, *_: dict.fromkeys(wanted, 4))
+    with mock.patch.object(Scheduler, "_preempt", autospec=True, side_effect=Scheduler._preempt) as preempt:
+        assert ours(model, prompts, 50, drafter, **options) == want
+    assert 1 <= preempt.call_count <= 2
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_in_16_bits(kind, device, tmp_path):
     model, drafter = pair(kind, tmp_path, device)
     for draft_tokens in (3, None):
@@ -405,3 +518,40 @@ def test_transformers_generate_hands_its_drafters_over(asked, tmp_path, monkeypa
     assert torch.equal(model.generate(ids, **options, **drafter), want)
     assert torch.equal(model.generate(ids, do_sample=True, top_k=1, temperature=0.7, **options, **drafter), want)
     assert kept_for(model).drafter_store is not None
+
+
+@pytest.mark.parametrize("kind", ["assistant", "eagle", "dspark", "padded"])
+def test_transformers_generate_takes_assistants_that_its_own_loop_lacks(kind, tmp_path):
+    model, drafter = pair(kind, tmp_path, None)
+    if kind == "padded":
+        drafter = floats("mixtral", vocab_size=132)
+    tm.quantize_model(model, "int8", progress=False)
+    ids = torch.tensor(PROMPTS[:1])
+    want = model.generate(ids, max_new_tokens=5)
+    assert torch.equal(model.generate(ids, max_new_tokens=5, assistant_model=drafter), want)
+    assert kept_for(model).drafter_store is not None
+
+
+@pytest.mark.parametrize(
+    ("drafter", "options", "message"),
+    [
+        (lambda: tm.Drafter(drafter_config("dflash")), {"no_repeat_ngram_size": 2}, "assistant_model: Drafter needs"),
+        (lambda: tm.Drafter(drafter_config("dflash")), {"num_beams": 2}, "assistant_model: Drafter needs"),
+        (lambda: eagle(target_hidden_size=64), {}, "target_hidden_size must be the target's 192, got 64"),
+        (lambda: tiny_model("mixtral", vocab_size=200), {}, "have different tokenizers"),
+    ],
+)
+def test_transformers_generate_refuses_an_assistant_by_name(drafter, options, message):
+    model = tm.quantize_model(tiny_model("mixtral"), "int8", 32, progress=False)
+    with pytest.raises(ValueError, match=message):
+        model.generate(torch.tensor(PROMPTS[:1]), max_new_tokens=2, assistant_model=drafter(), **options)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v4", "qwen4_exp_text"])
+def test_a_block_drafter_is_refused_several_residual_streams(family):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks the family")
+    model = tiny_family(family)
+    drafter = tm.Drafter(drafter_config("dflash", hidden_size=model.config.hidden_size, target_layer_ids=[0]))
+    with pytest.raises(ValueError, match="drafter: needs one residual stream"):
+        tm.generate(model, [[1, 2]], 2, drafter)

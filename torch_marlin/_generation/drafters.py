@@ -23,9 +23,12 @@ def check_drafter(model: Any, drafter: Any) -> Any:
 
 def set_default_drafter(model: Any, drafter: Any) -> None:
     """For the calls of transformers' `generate` that the engine takes over."""
+    from .._hf.methods import give_methods  # which imports transformers
+
     drafter = check_drafter(model, drafter)
     model = unwrap(model)
     with using(model, None) as (kept, prints):
         if isinstance(reason := fusing(model, drafter, kept, prints), str):
             raise ValueError(f"drafter: the server needs a model on the fused path for it, but {reason}")
+    give_methods(model)  # a float model would stay in transformers' loop
     kept_for(model).default_drafter = drafter

@@ -16,6 +16,7 @@ from .._engine.request import Request
 from .._engine.sizing import CacheTooSmall
 from .._hf.drafter import checked_drafter, describe_drafter
 from .._hf.drafter.pairing import DrafterStore, Pairing
+from .._hf.drafter.stored import StoredDrafter
 from .._hf.experts import require_transformers
 from .._hf.families.parts import Unfit
 from .._hf.fingerprint import Fingerprint
@@ -132,11 +133,13 @@ def asked_drafter(config: Any, assistant_model: Any, assistant_tokenizer: Any) -
 
 
 def _takes(job: Job, fused: Fused, store: DrafterStore) -> bool:
-    """transformers may run a drafter that we refuse."""
+    """transformers may run a drafter that we refuse, unless it is of our own classes."""
     try:
         job.drafter = checked_drafter(job.drafter, job.model, job.valid_vocab, None)
         describe_drafter(job.drafter, Pairing(job.model, fused, store))
     except ValueError:
+        if isinstance(job.drafter, StoredDrafter):
+            raise
         return False
     return True
 

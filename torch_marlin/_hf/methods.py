@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
+from transformers.generation import GenerationMode
 
 from .._generation.handover import asked_drafter, hand_over
 from .._peft.hook import attach_to_peft
 from ..nn import Embedding, Experts, Linear
+from .drafter.stored import StoredDrafter
 from .merged import merged_formats
 from .prediction_layers import prediction_layers_of
 from .prepared_configs import prepared_config
@@ -85,6 +87,21 @@ class PackedModel(PreTrainedModel):
             return tokens
         return super()._sample(*loop, synced_gpus=synced_gpus, streamer=streamer, **arguments)
 
+    def _validate_generation_mode(self, generation_mode: Any, generation_config: Any, options: dict[str, Any]) -> None:
+        """The engine takes drafters and models that transformers' loop refuses, so that is asked only if it runs."""
+        assistants = (options.get("assistant_model"), options.get("assistant_tokenizer"))
+        is_assisted = generation_mode == GenerationMode.ASSISTED_GENERATION
+        if not is_assisted or asked_drafter(generation_config, *assistants) is None:
+            self._validate_for_transformers(generation_mode, generation_config, options)
+
+    def _validate_for_transformers(self, generation_mode: Any, generation_config: Any, options: dict[str, Any]) -> None:
+        if isinstance(drafter := options.get("assistant_model"), StoredDrafter):
+            raise ValueError(
+                f"assistant_model: {type(drafter).__name__} needs a call that the fused path takes over, got one that "
+                "is left to transformers' loop. torch_marlin.generate takes more, and says why if it refuses"
+            )
+        super()._validate_generation_mode(generation_mode, generation_config, options)
+
     def _assisted_decoding(
         self,
         input_ids: torch.Tensor,
@@ -103,6 +120,10 @@ class PackedModel(PreTrainedModel):
         drafter = None if synced_gpus else asked_drafter(generation_config, assistant_model, assistant_tokenizer)
         if drafter is not None and (tokens := hand_over(self, *loop, streamer, arguments, drafter)) is not None:
             return tokens
+        options = {"assistant_model": assistant_model, "assistant_tokenizer": assistant_tokenizer}
+        options["tokenizer"] = arguments.get("tokenizer")
+        given = {name: value for name, value in options.items() if value is not None}
+        self._validate_for_transformers(GenerationMode.ASSISTED_GENERATION, generation_config, given)
         return super()._assisted_decoding(
             *loop, synced_gpus, streamer, inputs_tensor, assistant_model, assistant_tokenizer, **arguments
         )
@@ -135,7 +156,7 @@ def _needs_methods(model: Any) -> bool:
     return has_packed_layers(model) or prediction_layers_of(model) is not None
 
 
-def _give_methods(model: Any) -> None:
+def give_methods(model: Any) -> None:
     if not isinstance(model, PackedModel):
         model.__class__ = _class_for(model.__class__)
 
@@ -144,11 +165,11 @@ def _on_attaching(parent: torch.nn.Module, name: str, child: torch.nn.Module | N
     """A larger model that is put together around a packed one has to save as that does."""
     if isinstance(parent, PreTrainedModel):
         if has_packed_layers(child):
-            _give_methods(parent)
+            give_methods(parent)
     elif isinstance(child, PackedModel):
         for model in _living_models():
             if any(module is parent for module in _parts(model)):
-                _give_methods(model)
+                give_methods(model)
 
 
 def _parts(module: Any) -> list[Any]:
@@ -179,7 +200,7 @@ def attach_methods_and_peft(model: torch.nn.Module) -> None:
     _prepare_process()
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and _needs_methods(module):
-            _give_methods(module)
+            give_methods(module)
 
 
 def attach_to_larger_models() -> None:
@@ -187,4 +208,4 @@ def attach_to_larger_models() -> None:
     _prepare_process()
     for model in _living_models():
         if not vars(model) or has_packed_layers(model):
-            _give_methods(model)
+            give_methods(model)
