@@ -342,6 +342,29 @@ def test_quantized_block_drafter_with_sinks(kind, columns, settings, encode, tmp
             torch.testing.assert_close(draft.probs[row], want, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_a_block_stays_whole_when_few_of_its_drafts_are_taken(is_fused, monkeypatch):
+    """Its last rows lie in the next page, and then past the positions that the model itself needs."""
+    model = floats("mixtral") if is_fused else on_own_code(floats("mixtral"))
+    config = drafter_config("dflash", hidden_size=128, target_layer_ids=[-1, 0], attention_sink_bias=True)
+    config |= {"block_size": 16, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+    drafter = shaken(tm.Drafter(config))
+    seen = []
+
+    def logits(self, hidden, own=heads.Head.logits):
+        seen.append(own(self, hidden))
+        return seen[-1]
+
+    monkeypatch.setattr(heads.Head, "logits", logits)
+    monkeypatch.setattr("torch_marlin._engine.workspace.new_replays", lambda device: Replays())
+    for length in (25, 503):
+        seen.clear()
+        text = ours(model, [torch.randint(1, 127, (length,)).tolist()], 2, drafter, draft_tokens=1)[0]
+        with torch.no_grad():
+            want = block_logits(model, drafter.state_dict(), text[:-1], 16)[1]
+        torch.testing.assert_close(seen[0][0, 0], want, atol=1e-3, rtol=1e-3)
+
+
 def assistant_for(model, ordered=False):
     text = model.config.to_dict() | {"hidden_size": 32, "enable_moe_block": False, "vocab_size_per_layer_input": 0}
     text |= {"num_kv_shared_layers": text["num_hidden_layers"], "kv_sharing_modes": None}

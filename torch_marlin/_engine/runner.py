@@ -78,7 +78,7 @@ class PagedRunner:
         self._batch = workspace.batch(kind)
         self._policy = policy
         self._most_positions = positions_bucket(
-            max(seat.request.max_length for seat in scheduler.waiting) + workspace.layout.draft_tokens
+            max(seat.request.max_length for seat in scheduler.waiting) + workspace.layout.reach
         )
         self._used_rows = 0
         self._last_step: Hashable = None

@@ -26,7 +26,7 @@ _PREFIX_TOKENS = 512  # at the end of a kept text, each of which can be found by
 
 class Limits(NamedTuple):
     rows: int
-    draft_tokens: int
+    reach: int  # the positions past its anchor that a step writes: 0 without a drafter
     pass_tokens: int  # the most in a pass of prompts alone
     mixed_tokens: int  # the most in a pass that has steps and prompts; 0 puts prompts first
     shares_pages: bool
@@ -43,7 +43,7 @@ class Limits(NamedTuple):
 
     def length_of(self, request: Request) -> int:
         """The most positions that it writes: all but its last token, and drafts past that."""
-        return request.max_length - 1 + self.draft_tokens
+        return request.max_length - 1 + self.reach
 
     def pages_of(self, length: int, window: Window) -> int:
         """The most that a decoding request holds. The host is a step behind the device."""
@@ -52,7 +52,7 @@ class Limits(NamedTuple):
         whole = ceil_div(length, PAGE_TOKENS)
         if window is None:
             return whole
-        return min(whole, ceil_div(window + 2 * (self.draft_tokens + 1), PAGE_TOKENS) + 1)
+        return min(whole, ceil_div(window + 2 * (self.reach + 1), PAGE_TOKENS) + 1)
 
 
 class Seat:
@@ -187,7 +187,7 @@ class Scheduler:
                 self._pools[window].release(page)
         if self._slots is not None:
             # The device may be a step further, and with drafts that step can have folded tokens past the end.
-            if self._limits.keeps_pages and known and not (seat.is_decoding and self._limits.draft_tokens):
+            if self._limits.keeps_pages and known and not (seat.is_decoding and self._limits.reach):
                 self._slots.name(seat.slot, seat.names.of_prefix(known))
             self._slots.release(seat.slot)
         self._rows[seat.row] = None
@@ -217,7 +217,7 @@ class Scheduler:
 
     def _extend_for_step(self, seat: Seat) -> bool:
         request = seat.request
-        furthest = len(request.tokens) - 1 + (request.in_flight + 1) * (self._limits.draft_tokens + 1)
+        furthest = len(request.tokens) - 1 + (request.in_flight + 1) * (self._limits.reach + 1)
         length = min(furthest, self._limits.length_of(request))
         return self._extend(seat, length) == length
 
@@ -331,7 +331,7 @@ class Scheduler:
         if room is not None and room < length - known:
             return None
         if self._limits.resumes_with_a_step(seat.request):  # without pages for that step it would gain nothing
-            length += self._limits.draft_tokens
+            length += self._limits.reach
         for window, pool in self._pools.items():
             shared = found[window][: len(found[window]) - bool(known % PAGE_TOKENS)]
             needed = self._limits.pages_of(length, window) - sum(not pool.is_idle(page) for page in shared)

@@ -29,6 +29,10 @@ class Layout:
     cache_dtype: torch.dtype
     device: torch.device
 
+    @property
+    def reach(self) -> int:
+        return self.drafter.reach(self.draft_tokens)
+
     def page_bytes(self) -> dict[Window, int]:
         """Over all the layers of each window."""
         sizes: dict[Window, int] = {}

@@ -145,7 +145,7 @@ def _limits(job: Job, model: Described, widest: int) -> Limits:
     stretches = fixed is not None and any(request.max_length - 1 > fixed for request in job.requests)
     return Limits(
         rows=rows,
-        draft_tokens=layout.draft_tokens,
+        reach=layout.reach,
         pass_tokens=max(1, _PASS_ELEMENTS // widest) if layout.device.type == "cuda" else _CPU_PASS_TOKENS,
         mixed_tokens=0 if puts_prompts_first else _MIXED_TOKENS,
         shares_pages=job.reuses_cache or any_start_alike(job.requests),
@@ -180,7 +180,7 @@ def _workspace(
         budget = old.cache_bytes if old is not None and is_enough else free_memory(layout.device, kept.nbytes)
     together = job.processing is not None and job.processing.needs_all_requests
     pages = fitted_pages(wanted, seats, page_bytes, limits, budget, together)
-    positions = positions_bucket(max(seat.request.max_length for seat in seats) + layout.draft_tokens)
+    positions = positions_bucket(max(seat.request.max_length for seat in seats) + layout.reach)
     needed = Sizes(power_of_two(row_bucket(limits.rows)), positions, pages)
     most_bytes = min(budget, max(_SMALL_BYTES, 4 * nbytes_of(pages, page_bytes)))
     kept.free()  # one that an error interrupts is not kept

@@ -61,14 +61,14 @@ def run_own_code(job: Job, reason: str, kept: ModelCache, prints: list[Fingerpri
         kept.cache_cost = kept.cache_cost or CacheCost.measure(model, requests[0])
         cost = kept.cache_cost if drafter is None else kept.cache_cost.with_drafter(drafter, model)
         budget = job.cache_memory or free_memory(device, kept.nbytes)
-    draft_tokens = 0 if drafter is None else drafter.draft_tokens
+    reach = 0 if drafter is None else drafter.layout.reach(drafter.draft_tokens)
     together = job.processing is not None and job.processing.needs_all_requests
     try:
-        waves = into_waves(requests, job.rows(len(requests)), draft_tokens, cost, budget, together)
+        waves = into_waves(requests, job.rows(len(requests)), reach, cost, budget, together)
     except CacheTooSmall:
         if job.processing is None or not job.processing.go_by_request():
             raise
-        waves = into_waves(requests, job.rows(len(requests)), draft_tokens, cost, budget, together=False)
+        waves = into_waves(requests, job.rows(len(requests)), reach, cost, budget, together=False)
 
     reuses = job.reuses_cache and not (setup.hooked or setup.grows) and len(requests) == 1
     drafting = None if drafter is None else Drafting(drafter, policy)

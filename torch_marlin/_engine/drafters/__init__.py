@@ -85,6 +85,11 @@ class DrafterLayout(NamedTuple):
     states: tuple[StateShape, ...] = ()
     angles: int = 0
     carried: Carried = Carried()
+    block_reach: int = 0  # the positions past the anchor that it writes, however few drafts are taken
+
+    def reach(self, draft_tokens: int) -> int:
+        """The positions past the anchor for which a step needs room."""
+        return max(draft_tokens, self.block_reach)
 
 
 @dataclass

@@ -114,12 +114,13 @@ class Drafter(StoredDrafter):
         own = self._config
         layers = [self._blocks(index, layer, pairing) for index, layer in enumerate(self.layers)]
         attentions = [attention for attention, _ in layers]
+        states = tuple(attention.state for attention in attentions)
         head, head_weights = pairing.head(self.lm_head, self.d2t)
         block_tokens = own.slots + own.skips_anchor_row
         body = pairing.store.once("weights", lambda: weights_of([self.layers, self.fc], len(layers) + 1))
         return BlockDrafter(
             draft_tokens=pairing.draft_tokens or own.slots,
-            layout=DrafterLayout(tuple(attention.state for attention in attentions), len(self.frequency_bits)),
+            layout=DrafterLayout(states, len(self.frequency_bits), block_reach=block_tokens - 1),
             cost=DrafterCost(body, head_weights, block_tokens, _UPKEEP),
             taps=own.target_layer_ids,
             has_confidence=self.confidence_head is not None and pairing.draft_tokens is None,

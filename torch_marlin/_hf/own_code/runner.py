@@ -54,16 +54,16 @@ class CacheCost(NamedTuple):
         return CacheCost(self.fixed, self.for_each_token + nbytes // PAGE_TOKENS)
 
 
-def _positions(longest_prompt: int, most_new_tokens: int, draft_tokens: int) -> int:
+def _positions(longest_prompt: int, most_new_tokens: int, reach: int) -> int:
     """A finished request goes on writing its drafts past its end, for as long as the host has not seen that."""
-    return longest_prompt + most_new_tokens + 3 * (draft_tokens + 1)
+    return longest_prompt + most_new_tokens + 3 * (reach + 1)
 
 
 def into_waves(
-    requests: Sequence[Request], rows: int, draft_tokens: int, cost: CacheCost, budget: int, together: bool
+    requests: Sequence[Request], rows: int, reach: int, cost: CacheCost, budget: int, together: bool
 ) -> list[list[Request]]:
     def nbytes(count: int, prompt: int, new: int) -> int:
-        return count * (cost.fixed + cost.for_each_token * bucket(_positions(prompt, new, draft_tokens), 256))
+        return count * (cost.fixed + cost.for_each_token * bucket(_positions(prompt, new, reach), 256))
 
     def sizes_of(wave: Sequence[Request]) -> tuple[int, int, int]:
         return len(wave), max(each.prompt_length for each in wave), max(each.max_new_tokens for each in wave)
@@ -116,7 +116,7 @@ class LockstepRunner:
         self._idle = sessions
         self._uncompilable = uncompilable
         self._checksum = checksum
-        self._draft_tokens = 0 if drafting is None else drafting.drafter.draft_tokens
+        self._reach = 0 if drafting is None else drafting.drafter.layout.reach(drafting.drafter.draft_tokens)
         self._wave: list[Request] = []
         self._rows: dict[Request, int] = {}  # of those that have not ended
         self._session: Session | None = None
@@ -177,7 +177,7 @@ class LockstepRunner:
         row = self._rows.pop(request)
         if not self._rows:
             self._end_wave(self._session)
-        elif self._draft_tokens:
+        elif self._reach:
             self._session.running[row].fill_(False)
 
     def _start_wave(self) -> Launch:
@@ -206,7 +206,7 @@ class LockstepRunner:
     def _take_session(self) -> Session:
         """A static cache's length changes the rounding, so without reuse only one of this call's own length serves."""
         prompt = max(request.prompt_length for request in self._wave)
-        needed = _positions(prompt, max(request.max_new_tokens for request in self._wave), self._draft_tokens)
+        needed = _positions(prompt, max(request.max_new_tokens for request in self._wave), self._reach)
         capacity = bucket(needed if self._checksum is None else 2 * needed, 256)  # room for the turns to come
         alike = [each for each in self._idle if each.setup == self._setup and each.rows == len(self._wave)]
         usable = [each for each in alike if self._kind in each.batches or len(each.batches) < _MAX_BATCH_KINDS]
