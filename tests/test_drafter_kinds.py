@@ -19,6 +19,8 @@ from test_scheduler import least_memory, load
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 import torch_marlin as tm
+from torch_marlin.__main__ import main
+from torch_marlin._commands import build
 from torch_marlin._engine.drafters import heads
 from torch_marlin._engine.drafting import Drafting
 from torch_marlin._engine.replay import Replays
@@ -477,6 +479,33 @@ def test_in_16_bits(kind, device, tmp_path):
     for draft_tokens in (3, None):
         stats = assert_follows_the_model(model, PROMPTS, 12, drafter, draft_tokens=draft_tokens)
         assert stats.path == "fused" and stats.cuda_graph == (device == "cuda")
+
+
+@pytest.mark.parametrize("kind", ["mtp", "stored mtp", "model", "assistant", "eagle", "dspark"])
+def test_build_finds_a_drafters_kernels_without_weights(kind, tmp_path, monkeypatch):
+    folder = tmp_path / "drafter"
+    folder.mkdir()
+    model = floats("gemma4_text" if kind == "assistant" else "glm4_moe", head_dim=64)
+    options = ["--drafter", "mtp" if "mtp" in kind else str(folder), "--arch", "9.0a", "--output", str(tmp_path)]
+    if kind == "stored mtp":
+        write_with_mtp(tmp_path, "glm4_moe", gptq(), GPTQ, model)
+    else:
+        options += ["--format", "int4", "--group-size", "32"]
+        model.bfloat16().save_pretrained(tmp_path)
+    if kind == "mtp":
+        write_with_mtp(tmp_path, "glm4_moe", model=model)
+    elif kind in ("model", "assistant"):
+        (model if kind == "model" else assistant_for(model)).save_pretrained(folder)
+    elif kind in ("eagle", "dspark"):
+        drafter = pair(kind, None, None)[1]
+        write(folder, drafter._source, drafter.state_dict())
+    built = []
+    monkeypatch.setattr(build.prebuilt, "write", lambda needed, *_: built.append(set(needed)))
+    main(["build", str(tmp_path), *options])
+    monkeypatch.setattr(build, "from_pretrained", lambda name, _, **options: tm.from_pretrained(name, **options))
+    main(["build", str(tmp_path), *options])
+    on_meta, with_weights = built
+    assert on_meta == with_weights
 
 
 def test_a_model_drafts_for_itself_without_a_miss(monkeypatch):

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
+from .._checkpoints.folder import find_folder
 from .._generation.kernels import adapter_kernels, fused_kernels, own_code_kernels
 from .._hf.drafter import checked_drafter, describe_drafter
 from .._hf.drafter.pairing import Pairing
 from .._hf.families import describe
 from .._hf.families.parts import Parts
 from .._hf.load import from_pretrained
+from .._hf.prediction_layers import keep_from_folder
 from .._hf.quantize import quantize_model
 from .._hf.trial import try_fusing
 from .._runtime import cache, prebuilt
@@ -77,6 +79,8 @@ def _build(args: argparse.Namespace) -> None:
     if args.format:
         options["embeddings"] = args.embeddings
         quantize_model(model, args.format, args.group_size, not args.zero_points, args.linears, **options)
+    if args.drafter == "mtp":  # loading on the meta device leaves those layers out
+        keep_from_folder(model, find_folder(args.model))
     own_dtype = torch.float16 if model.dtype == torch.float16 else torch.bfloat16
     dtypes = [_DTYPES[name] for name in args.dtype or ()] or [own_dtype]
     needed = [

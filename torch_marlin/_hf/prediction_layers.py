@@ -152,7 +152,7 @@ def keep_from_source(model: Any) -> None:
     if not model.name_or_path or prediction_layers_of(model) or model.device.type == "meta":
         return
     try:
-        _source_of(model).read_whole(lambda folder: _keep_from(model, folder))
+        _source_of(model).read_whole(lambda folder: keep_from_folder(model, folder))
     except (OSError, ValueError) as error:
         if declared_count(model.config):
             model._unread_source = f"{model.name_or_path!r} cannot be read ({error})"
@@ -182,7 +182,7 @@ def _source_of(model: Any) -> Folder:
     return Folder(Path(cached_file(model.name_or_path, CONFIG_FILE, revision=commit, local_files_only=True)).parent)
 
 
-def _keep_from(model: Any, folder: Folder) -> None:
+def keep_from_folder(model: Any, folder: Folder) -> None:
     raw = folder.json(CONFIG_FILE)
     config = model.config.get_text_config()
     for key in ("hidden_size", "num_hidden_layers"):

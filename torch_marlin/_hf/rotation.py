@@ -60,9 +60,10 @@ def _all_angles(rotary: Any, positions: Tensor, kind: str | None) -> Tensor:
     return torch.stack((cos[0], sin[0]))[..., ::step]
 
 
-def rotations_of(model: Any, positions: Tensor) -> Rotations:
-    """Most models give each angle twice, which shows at these positions."""
-    rotary = rotary_of(model)
+def rotations_of(model: Any, positions: Tensor, rotary: Any = None) -> Rotations:
+    """Most models give each angle twice, which shows at these positions. rotary: in place of the model's own."""
+    if rotary is None:
+        rotary = rotary_of(model)
     if rotary is None:
         return {}
     kinds: list[str | None] = [None]

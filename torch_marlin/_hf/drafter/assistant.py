@@ -12,7 +12,7 @@ from ..._engine.drafters.assistant import Assistant, BorrowedAttention
 from ..._engine.drafters.costs import DrafterCost, Weights
 from ..._engine.drafters.heads import ClusteredHead, Scorer
 from ..families.parts import Parts
-from ..rotation import Rotation, rotations_of
+from ..rotation import Rotation, Rotations, rotary_of, rotations_of
 from ..trial import Fused
 from ..vocabulary import table_like
 from .pairing import USUAL_DRAFTS, Pairing, check_rules, same_place
@@ -78,11 +78,17 @@ def _head(drafter: Any, pairing: Pairing, parts: Parts) -> tuple[Scorer, Weights
     return head, weights_of([clusters], 1)
 
 
+def _rotations(drafter: Any) -> Rotations:
+    """From a new module, since `build` has the drafter on the meta device."""
+    with torch.device("cpu"):
+        rotary = type(rotary_of(drafter))(drafter.config.get_text_config())
+        return rotations_of(drafter, torch.arange(8), rotary)
+
+
 def describe_assistant(drafter: Any, pairing: Pairing) -> Assistant:
     fused = pairing.fused("Gemma-4's assistant")
     config = drafter.config.get_text_config()
-    device = pairing.table.device
-    rotations = pairing.store.once("rotations", lambda: rotations_of(drafter, torch.arange(8, device=device)))
+    rotations = pairing.store.once("rotations", lambda: _rotations(drafter))
     parts = pairing.parts(rotations=rotations)
     kinds = pairing.model.config.get_text_config().layer_types
     layers = []
