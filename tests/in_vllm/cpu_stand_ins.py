@@ -5,7 +5,9 @@ Discovery, loading, sharding, scheduling and the models stay vLLM's own.
 
 from itertools import pairwise
 
+import absent
 import torch
+from torch.nn.functional import silu, softplus
 
 
 def requests(idx_mapping, query_start_loc):
@@ -77,7 +79,94 @@ def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, query_sta
         output[start:end] = (scores.softmax(-1) @ values * share).transpose(0, 1)
 
 
+def prepare_mrope_positions_cpu(positions, _, __, idx_mapping, query_start_loc, ___, computed):
+    for _, state, start, end in requests(idx_mapping, query_start_loc):
+        positions[:, start:end] = computed[state] + torch.arange(end - start)
+
+
+def mla_decode_kvcache_cpu(output, query, cache, scale, block_table, seq_lens):
+    for row, length in enumerate(seq_lens.tolist()):
+        latents = cache[block_table[row].long()].flatten(0, -2)[:length]
+        output[row] = (query[row] @ latents.T * scale).softmax(-1) @ latents[:, : output.shape[-1]]
+
+
+def causal_conv1d_update_cpu_vec(x, states, weight, bias, activation, slots, *_):
+    slots = slots.flatten().long()
+    window = torch.cat([states[slots], x[..., None]], -1)
+    states[slots] = window[..., 1:]
+    y = (window * weight).sum(-1) + (0 if bias is None else bias)
+    return silu(y) if activation else y
+
+
+def mamba_step(state, x, dt, A, B, C, D):
+    """One token. state: [heads, width, size], changed in place. x: [heads, width]. B, C: [groups, size]."""
+    B, C = (each.repeat_interleave(len(x) // len(each), 0)[:, None] for each in (B, C))
+    state.copy_(state * (dt * A).exp()[:, None, None] + (dt[:, None] * x)[..., None] * B)
+    return (state * C).sum(-1) + D.view(-1, 1) * x
+
+
+def mamba_chunk_scan_fwd_cpu(output, states, x, dt, A, B, C, D, _, query_start_loc):
+    for row, _, start, end in requests(torch.arange(len(states)), query_start_loc):
+        for token in range(start, end):
+            output[token] = mamba_step(states[row], x[token], dt[token], A, B[token], C[token], D)
+
+
+def selective_state_update_cpu(states, x, dt, A, B, C, D, _, dt_bias, __, slots, ___, ____, output, *_____):
+    for row, slot in enumerate(slots.flatten().tolist()):
+        step = softplus(dt[row, :, 0] + dt_bias[:, 0])
+        output[row] = mamba_step(states[slot], x[row], step, A[:, 0, 0], B[row], C[row], D[:, 0])
+
+
+def gated_delta_net(qkv, b, a, output, layer_name):
+    """The convolution and the delta rule, token by token. vLLM's own for the CPU takes only bfloat16."""
+    from vllm.forward_context import get_forward_context
+    from vllm.utils.torch_utils import _resolve_layer_name
+
+    context = get_forward_context()
+    if context.attn_metadata is None:
+        return
+    layer = context.no_compile_layers[_resolve_layer_name(layer_name)]
+    batch = context.attn_metadata[layer.prefix]
+    weight = layer.conv1d.weight.flatten(1)
+    windows = layer.kv_cache[0].view(-1, len(weight), weight.shape[1] - 1)
+    states = layer.kv_cache[1]
+    decays = (-layer.A_log.exp() * softplus(a + layer.dt_bias)).exp()
+    for row, slot, start, end in requests(batch.non_spec_state_indices_tensor, batch.non_spec_query_start_loc):
+        state = states[slot]  # [heads, value width, key width]
+        if batch.has_initial_state is not None and not batch.has_initial_state[row]:
+            windows[slot] = 0
+            state.zero_()
+        for token in range(start, end):
+            mixed = causal_conv1d_update_cpu_vec(qkv[token, None], windows, weight, None, True, torch.tensor(slot))
+            q, k, v = (each[0, 0] for each in layer.rearrange_mixed_qkv(mixed))
+            q, k = (unit(each).repeat_interleave(len(v) // len(each), 0)[:, None] for each in (q, k))
+            state *= decays[token, :, None, None]
+            state += ((v - (state * k).sum(-1)) * b[token, :, None].sigmoid())[..., None] * k
+            output[token] = (state * q).sum(-1) * q.shape[-1] ** -0.5
+
+
+def unit(x):
+    return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+
+
+def allow_experts_without_a_gate():
+    """vLLM refuses them on a CPU because its own kernels lack them."""
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+
+    check = FusedMoEConfig.__post_init__
+
+    def check_the_rest(config):
+        try:
+            check(config)
+        except NotImplementedError as error:
+            if "is_act_and_mul" not in str(error):
+                raise
+
+    FusedMoEConfig.__post_init__ = check_the_rest
+
+
 def register():
+    absent.stand_in("torchvision")
     from vllm import _cpu_ops
     from vllm.model_executor.custom_op import CustomOp
     from vllm.platforms import CpuArchEnum, Platform
@@ -89,3 +178,9 @@ def register():
     for name, function in globals().items():
         if hasattr(_cpu_ops, name) and "cpu" in name:
             setattr(_cpu_ops, name, function)
+
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+
+    gdn_attention.register_cpu_gdn_attention_ops = lambda: None
+    torch.ops.vllm.cpu_gdn_attention_core = gated_delta_net
+    allow_experts_without_a_gate()

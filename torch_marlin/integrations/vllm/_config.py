@@ -1,36 +1,36 @@
 """The quantization config. It is imported in every vLLM process, so it uses only vLLM's stable names."""
 
-import warnings
 from typing import Any
 
 import torch
 import vllm
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from ..._checkpoints.engines import OURS_ONLY
+from .._serving.checkpoint import NAME, Checkpoint, checked_settings, refuse, refuse_packed_embeddings, warn_if_untested
 
-NAME = "torch_marlin"
 _TESTED = ("0.26", "0.35")
-_METHODS = ("gptq", "awq", "auto-round", "compressed-tensors", "fp8", "mxfp8", "mxfp4", "modelopt")
 
 
-def _check_engine(settings: dict[str, Any]) -> None:
+def _checked(settings: dict[str, Any]) -> Checkpoint:
+    """Raises for what the engine is set to do and we cannot."""
+    from ._loading import check_loading
+
+    check_loading()
     config = vllm.config.get_current_vllm_config()
-    has_cache_scales = any("kv_cache" in key and value for key, value in settings.items())
-    ours = getattr(config.model_config.hf_config, NAME, None) or {}
-    unsupported = {
-        "a save with packed embeddings": ours.get("packed_embeddings", False),
-        "LoRA (--enable-lora)": config.lora_config is not None,
-        "load balancing (--enable-eplb)": config.parallel_config.enable_eplb,
-        "offloading (--cpu-offload-gb)": config.offload_config.uva.cpu_offload_gb > 0,
-        "offloading (--offload-group-size)": config.offload_config.prefetch.offload_group_size > 0,
-        "a checkpoint's scales for an FP8 cache (give --kv-cache-dtype bfloat16)": (
-            has_cache_scales and config.cache_config.cache_dtype.startswith("fp8")
-        ),
-    }
-    for feature, is_used in unsupported.items():
-        if is_used:
-            raise ValueError(f"quantization: {NAME} does not support {feature}")
+    checkpoint = Checkpoint(settings, is_dummy=config.load_config.load_format == "dummy")
+    refuse_packed_embeddings(config.model_config.hf_config)
+    refuse(
+        {
+            "LoRA (--enable-lora)": config.lora_config is not None,
+            "load balancing (--enable-eplb)": config.parallel_config.enable_eplb,
+            "offloading (--cpu-offload-gb)": config.offload_config.uva.cpu_offload_gb > 0,
+            "offloading (--offload-group-size)": config.offload_config.prefetch.offload_group_size > 0,
+            "a checkpoint's scales for an FP8 cache (give --kv-cache-dtype bfloat16)": (
+                checkpoint.has_cache_scales and config.cache_config.cache_dtype.startswith("fp8")
+            ),
+        }
+    )
+    return checkpoint
 
 
 def _ties_its_head() -> bool:
@@ -42,14 +42,8 @@ class MarlinConfig(QuantizationConfig):
     def __init__(self, settings: dict[str, Any] | None = None) -> None:
         """settings: the checkpoint's `quantization_config`."""
         super().__init__()
-        if not vllm.__version__.startswith(tuple(f"{version}." for version in _TESTED)):
-            warnings.warn(f"{NAME} is written for vLLM {' and '.join(_TESTED)}, got {vllm.__version__}", stacklevel=2)
-        method = str((settings or {}).get("quant_method")).lower().removeprefix("gpt_oss_")  # vLLM renames some
-        method = method.removeprefix(OURS_ONLY)  # a save that vLLM alone would load with empty experts
-        method = "modelopt" if method.startswith("modelopt") or "producer" in (settings or {}) else method
-        if settings is None or method not in _METHODS:
-            raise ValueError(f"quantization: {NAME} needs a checkpoint of one of {list(_METHODS)}, got {method}")
-        self.settings = settings | settings.get("quantization", {}) | {"quant_method": method}
+        warn_if_untested("vLLM", vllm.__version__, _TESTED)
+        self.settings = checked_settings(settings)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "MarlinConfig":
@@ -92,15 +86,12 @@ class MarlinConfig(QuantizationConfig):
         from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
         from ._experts import ExpertsMethod
-        from ._head import HeadMethod
-        from ._linear import LinearMethod
+        from ._linear import HeadMethod, LinearMethod
 
         if isinstance(layer, RoutedExperts):
-            _check_engine(self.settings)
-            return ExpertsMethod(layer, self.settings)
+            return ExpertsMethod(layer, _checked(self.settings))
         if isinstance(layer, LinearBase):
-            _check_engine(self.settings)
-            return LinearMethod(self.settings, prefix, self.packed_modules_mapping)
+            return LinearMethod(prefix, _checked(self.settings), self.packed_modules_mapping)
         if isinstance(layer, ParallelLMHead) and not _ties_its_head():
-            return HeadMethod(self.settings, prefix)
+            return HeadMethod(prefix, _checked(self.settings))
         return None

@@ -1,0 +1,182 @@
+"""Linear layers, whose tensors decide: quantized ones run on our dense product, and floats as the engine's own.
+
+vLLM and SGLang call a linear layer's method in the same way, so these are the methods, less the engine's base class.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import torch_marlin as tm
+
+from .checkpoint import Checkpoint
+from .receiving import SUFFIXES, Share, add_receiver, holds_floats, is_unfilled, mark_unfilled, naming, noted_projection
+
+Shards = tuple[int, ...]  # the parts of a fused layer that one stored matrix holds
+ROUTERS = ("gate", "router", "shared_expert_gate")
+
+
+def _joined(weights: list[tm.QuantizedWeight]) -> list[tm.QuantizedWeight]:
+    """One matrix, if they share their format and activation order."""
+    if len(weights) == 1:
+        return weights
+    parts = [weight.unpack() for weight in weights]
+    orders = [None if part.g_idx is None else tuple(part.g_idx.tolist()) for part in parts]
+    kinds = {(part.format, part.group_size, part.scales.dtype, part.zeros is None) for part in parts}
+    if len(kinds) > 1 or len(set(orders)) > 1:
+        return weights
+    by_row = ("codes", "scales", "zeros", "global_scale")
+    names = [name for name in by_row if getattr(parts[0], name) is not None]
+    stacked: dict[str, Any] = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
+    return [tm.pack(**parts[0]._replace(**stacked)._asdict())]
+
+
+class PackedLinear:
+    def __init__(self, name: str, checkpoint: Checkpoint, floats: Any, fused: Mapping[str, Sequence[str]]) -> None:
+        """floats: the engine's method for floats. fused: for the last word of a fused layer's name, its parts'."""
+        self.name = name
+        self._checkpoint = checkpoint
+        self._floats = floats
+        self._part_words = fused.get(name.rpartition(".")[2], ())
+        self._has_floats = False
+        self._stored: dict[Shards, dict[str, Tensor]] = defaultdict(dict)
+        self._stored_names: dict[Shards, str] = {}
+
+    def share(self, layer: Any, part: int) -> Share:
+        """This rank's share of a part's rows, or of the columns, if the layer splits them."""
+        raise NotImplementedError
+
+    def create_weights(
+        self, layer: Any, input_size_per_partition: int, output_partition_sizes: list[int], *args: Any, **kwargs: Any
+    ) -> None:
+        self._columns = input_size_per_partition
+        self._rows = output_partition_sizes
+        kwargs["weight_loader"] = partial(self._take_weight, kwargs["weight_loader"])
+        self._floats.create_weights(layer, input_size_per_partition, output_partition_sizes, *args, **kwargs)
+        mark_unfilled(layer.weight)
+        for suffix in SUFFIXES:
+            add_receiver(layer, suffix, self._take)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        with naming(self.name):
+            weights = self._random(layer) if self._checkpoint.is_dummy else self._read_all(layer)
+        self._stored.clear()
+        for suffix in SUFFIXES:
+            delattr(layer, suffix)
+        is_absorbed = self.name.endswith(".kv_b_proj")  # latent attention multiplies by the halves of its weight
+        if weights and is_absorbed:
+            layer.weight.data.copy_(torch.cat([weight.dequantize() for weight in weights]))
+        if not weights or is_absorbed:
+            layer.quant_method = self._floats
+            self._floats.process_weights_after_loading(layer)
+            return
+        dtype = layer.weight.dtype
+        del layer.weight
+        layer.packed = torch.nn.ModuleList(map(tm.nn.Linear, _joined(weights)))
+        if weights[0].device.type == "cuda":
+            tm.warm_up(layer.packed, dtype, progress=False)
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if len(layer.packed) == 1:
+            return tm.ops.marlin_gemm(x, layer.packed[0].weight, bias)
+        y = torch.cat([part(x) for part in layer.packed], -1)
+        return y if bias is None else y + bias
+
+    def _take_weight(self, load_floats: Any, param: Tensor, loaded_weight: Tensor, *shard: Any) -> None:
+        if holds_floats(loaded_weight):
+            self._has_floats = True
+            load_floats(param, loaded_weight, *(each for each in shard if each is not None))
+        else:
+            self._take("weight", param, loaded_weight, *shard)
+
+    def _take(self, suffix: str, param: Tensor, loaded_weight: Tensor, shard: Any = None) -> None:
+        if shard is None:
+            shard = range(len(self._rows))
+        elif isinstance(shard, str):
+            shard = ["qkv".index(shard)]
+        elif isinstance(shard, int):
+            shard = [shard]
+        self._stored[tuple(shard)][suffix] = loaded_weight.cpu()
+        if name := noted_projection(loaded_weight):
+            self._stored_names[tuple(shard)] = name
+
+    def _rejoin_codes(self) -> None:
+        """A model may cut a matrix's `weight` into its parts, and hand over its scales whole."""
+        for shards in [shards for shards in self._stored if len(shards) > 1]:
+            if all(self._stored.get((shard,), {}).keys() == {"weight"} for shard in shards):
+                self._stored[shards]["weight"] = torch.cat([self._stored.pop((shard,))["weight"] for shard in shards])
+
+    def _check_floats(self, layer: Any) -> None:
+        if is_unfilled(layer.weight):
+            raise ValueError("its weight must be stored, with all its parts and without NaN, and is not")
+
+    def _read_all(self, layer: Any) -> list[tm.QuantizedWeight]:
+        self._rejoin_codes()
+        held = [shard for shards in sorted(self._stored) for shard in shards]
+        if not held:
+            self._check_floats(layer)
+        elif self._has_floats or held != list(range(len(self._rows))):
+            raise ValueError(f"its {len(self._rows)} parts must be all quantized or all floats, got quantized {held}")
+        return [self._read(layer, shards) for shards in sorted(self._stored)]
+
+    def _read(self, layer: Any, shards: Shards) -> tm.QuantizedWeight:
+        if sum(self._rows) == layer.output_size:
+            is_split = self._columns != layer.input_size
+            columns = self.share(layer, 0).index(layer.input_size) if is_split else None
+            height = sum(self._rows[shard] for shard in shards)
+            return self._read_matrix(layer, shards, (height, layer.input_size), columns=columns)
+        height = 0
+        runs = []
+        for shard in shards:
+            share = self.share(layer, shard)
+            whole = share.ranks * self._rows[shard]
+            runs.append(torch.arange(height, height + whole, device=layer.weight.device)[share.of(whole)])
+            height += whole
+        return self._read_matrix(layer, shards, (height, layer.input_size), rows=torch.cat(runs))
+
+    def _read_matrix(self, layer: Any, shards: Shards, shape: tuple[int, int], **part: Any) -> tm.QuantizedWeight:
+        name = self.name
+        if len(shards) == 1 and len(self._part_words) == len(self._rows):
+            name = f"{name.rpartition('.')[0]}.{self._part_words[shards[0]]}"
+        name = self._stored_names.get(shards, name)
+        tensors = {f"{name}.{suffix}": tensor for suffix, tensor in self._stored[shards].items()}
+        return tm.read_weight(tensors, name, shape, self._checkpoint.settings, device=layer.weight.device, **part)
+
+    def _random(self, layer: Any) -> list[tm.QuantizedWeight]:
+        """Checkpoints of integers quantize their attention too."""
+        format, group_size = self._checkpoint.dummy_scheme()
+        if not format.startswith("int") or self.name.rpartition(".")[2] in ROUTERS:
+            return []
+        return [tm.quantize(layer.weight.data, format, group_size)]
+
+
+class PackedHead(PackedLinear):
+    """An LM head, whose rows are padded before they are split over the ranks."""
+
+    def __init__(self, name: str, checkpoint: Checkpoint, floats: Any, may_be_empty: bool) -> None:
+        """may_be_empty: a draft model gets its head from the target, after loading."""
+        super().__init__(name or "lm_head", checkpoint, floats, {})
+        self._may_be_empty = may_be_empty
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        logits = layer.packed[0](x)
+        if padding := layer.num_embeddings_per_partition - logits.shape[-1]:
+            logits = pad(logits, (0, padding))
+        return logits if bias is None else logits + bias
+
+    def _check_floats(self, layer: Any) -> None:
+        if not self._may_be_empty:
+            super()._check_floats(layer)
+
+    def _read(self, layer: Any, shards: Shards) -> tm.QuantizedWeight:
+        own = layer.shard_indices
+        rows = slice(own.org_vocab_start_index, own.org_vocab_end_index)
+        return self._read_matrix(layer, shards, (layer.org_vocab_size, layer.embedding_dim), rows=rows)
+
+    def _random(self, layer: Any) -> list[tm.QuantizedWeight]:
+        return []

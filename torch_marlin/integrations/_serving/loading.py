@@ -1,0 +1,55 @@
+"""Stands around a model's `load_weights`. The engines pass over a missing tensor of a quantized model without a word."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from .checkpoint import NAME
+from .linear import PackedLinear
+from .receiving import SUFFIXES, holds_codes, holds_floats, is_unfilled, mark_unfilled, note_projection
+
+Named = Iterable[tuple[str, Tensor]]
+_OF_THE_CACHE = [f"{word}_{kind}" for word in "qkv" for kind in ("scale", "zero_point")]
+_BESIDE_CODES = (*SUFFIXES, *_OF_THE_CACHE, "weight", "bias")
+_FROM_THE_TARGET = ("embed", "head")  # in the names of what a draft model gets after loading
+
+
+def inspected(weights: Named) -> Iterator[tuple[str, Tensor]]:
+    """Notes each tensor's projection, and raises for one beside codes that no receiver would get."""
+    quantized = set()
+    unknown = {}
+    for name, tensor in weights:
+        projection, _, suffix = name.rpartition(".")
+        if holds_codes(suffix, tensor):
+            quantized.add(projection)
+        elif suffix not in _BESIDE_CODES:
+            unknown[projection] = name
+        if projection in quantized and projection in unknown:
+            raise ValueError(f"{unknown[projection]}: must be absent, since {NAME} does not apply it")
+        note_projection(tensor, projection)
+        yield name, tensor
+
+
+@contextmanager
+def filling_floats(model: torch.nn.Module, is_draft: bool) -> Iterator[set[str]]:
+    """Raises unless the block fills the parameters that are not ours. Yields their names."""
+    ours = {
+        f"{name}.weight"
+        for name, module in model.named_modules()
+        if isinstance(getattr(module, "quant_method", None), PackedLinear)
+    }
+    floats = {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if holds_floats(parameter) and parameter.numel() > 1 and name not in ours  # a single number has a default
+    }
+    if is_draft:
+        floats = {name: each for name, each in floats.items() if not any(word in name for word in _FROM_THE_TARGET)}
+    for parameter in floats.values():
+        mark_unfilled(parameter)
+    yield set(floats)
+    for name, parameter in model.named_parameters():
+        if name in floats and is_unfilled(parameter):
+            raise ValueError(f"{name}: must be stored, without NaN and under a name that the engine's model takes")
