@@ -35,6 +35,7 @@ class Case:
     checkpoint: str | Callable[[Path], None]  # one of CHECKPOINTS, or what writes one into a folder
     options: dict = field(default_factory=dict)  # more arguments for the engine
     refusal: str | None = None  # the words of the error that is due
+    check: Callable[["Case", Path], None] | None = None  # in place of the engine's usual one
 
 
 def load(folder):
@@ -60,12 +61,29 @@ def stored(folder):
     return {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
 
 
+@contextlib.contextmanager
+def editing_config(folder):
+    config = json.loads((folder / "config.json").read_text())
+    yield config
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def in_floats(folder):
+    tiny_family("qwen3_moe").save_pretrained(folder)
+
+
 def without(checkpoint, ending, folder):
     write(checkpoint, folder)
     tensors = stored(folder)
     kept = {name: tensor for name, tensor in tensors.items() if not name.endswith(ending)}
     assert len(kept) < len(tensors), f"no tensor's name ends in {ending}"
     save_file(kept, folder / "model.safetensors")
+
+
+def with_an_unknown_tensor(folder):
+    write("qwen3moe-gptq-int4", folder)
+    more = {"model.layers.0.mlp.experts.0.up_proj.pre_quant_scale": torch.rand(256)}
+    save_file(stored(folder) | more, folder / "model.safetensors")
 
 
 def as_gptq_with_activation_order(checkpoint, folder):
@@ -79,9 +97,9 @@ def quantized_again(checkpoint, folder, **options):
     save(tm.quantize_model(model, "int4", 32, progress=False, **options), folder)
 
 
-def of_family(family, folder, sizes=None, **options):
+def of_family(family, folder, sizes=None, format="int4", group_size=32, **options):
     model = tiny_family(family, **sizes or {})
-    save(tm.quantize_model(model, "int4", 32, progress=False, **options), folder)
+    save(tm.quantize_model(model, format, group_size, progress=False, **options), folder)
 
 
 def with_signed_scales(folder):
@@ -105,15 +123,18 @@ ACTIVATION_ORDER = partial(as_gptq_with_activation_order, "qwen3moe-ct-w4a16-act
 GPT_OSS_INT4 = partial(quantized_again, "gptoss-mxfp4", linears="int4")
 INT8_ATTENTION = partial(quantized_again, "qwen3moe-gptq-int4", linears=True)
 FLOAT_ATTENTION = partial(quantized_again, "qwen3moe-gptq-int4")
-# vLLM's latent attention on a CPU takes only the real widths. The engines read a key that transformers has dropped.
+# The engines read keys that published configs have and transformers does not write.
+QWEN_3_5 = partial(of_family, "qwen3_5_moe_text", sizes={"full_attention_interval": 2})
+QWEN_3_5_WITH_A_TOWER = partial(of_family, "qwen3_5_moe", sizes={"full_attention_interval": 2}, linears=True)
+# vLLM's latent attention on a CPU takes only the real widths.
 GLM_FLASH = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "first_k_dense_replace": 1}
 GLM_FLASH |= {"routed_scaling_factor": 1.8}
 # These have int8 linear layers beside int4 experts, so each layer must be found by its name in the settings.
 FAMILIES = {
-    "qwen3.5": partial(of_family, "qwen3_5_moe_text", linears=True),
+    "qwen3.5": partial(QWEN_3_5, linears=True),
     "gemma-4": partial(of_family, "gemma4_text", sizes={"attention_k_eq_v": True}, linears=True),
     "glm-4.7-flash": partial(of_family, "glm4_moe_lite", sizes=GLM_FLASH, linears=True),
-    "nemotron": partial(of_family, "nemotron_h", sizes={"routed_scaling_factor": 2.5}, linears=True),
+    "nemotron": partial(of_family, "nemotron_h", sizes={"routed_scaling_factor": 2.5, "n_groups": 8}, linears=True),
 }
 
 
@@ -130,7 +151,15 @@ def common_cases(tensor, expert):
         "int8-attention-mixtral": Case(partial(quantized_again, "mixtral-awq-int4", linears=True)),
         "calibrated": Case(calibrated),
         "signed-scales": Case(with_signed_scales),
-        "tensor-parallel": Case("olmoe-ct-w4a16-asym", tensor),
+        "tensor-parallel": Case(
+            partial(quantized_again, "qwen3moe-gptq-int4", symmetric=False, linears="int4"), tensor
+        ),
+        "tensor-parallel-one-key-head": Case(
+            partial(of_family, "qwen3_moe", sizes={"num_key_value_heads": 1}, linears=True), tensor
+        ),
+        "tensor-parallel-qwen3.5": Case(FAMILIES["qwen3.5"], tensor),
+        "tensor-parallel-nemotron": Case(FAMILIES["nemotron"], tensor),
+        "qwen3.5-fp8": Case(partial(QWEN_3_5, format="fp8", group_size=-1, linears="fp8")),
         "tensor-parallel-stacks": Case("gptoss-mxfp4", tensor),
         "tensor-parallel-head": Case(with_a_quantized_head, tensor),
         "tensor-parallel-biases": Case(GPT_OSS_INT4, tensor),
@@ -148,9 +177,11 @@ def common_cases(tensor, expert):
             partial(quantized_again, "qwen3moe-gptq-int4", embeddings="int8"),
             refusal="does not support a save with packed embeddings",
         ),
-        "not-quantized": Case(
-            lambda folder: tiny_family("qwen3_moe").save_pretrained(folder), refusal="needs a checkpoint of one of"
+        "not-quantized": Case(in_floats, refusal="needs a checkpoint of one of"),
+        "float-experts": Case(
+            partial(of_family, "qwen3_moe", ignore=["layers.1"]), refusal="each must be stored quantized"
         ),
+        "unknown-tensor": Case(with_an_unknown_tensor, refusal="pre_quant_scale: must be absent"),
         "missing-g-idx": Case(
             partial(without, ACTIVATION_ORDER, "g_idx"), refusal="g_idx: must be stored, since desc_act is set"
         ),
@@ -167,6 +198,11 @@ def common_cases(tensor, expert):
             partial(without, "qwen3moe-gptq-int4", "q_norm.weight"), refusal="q_norm.weight: must be stored"
         ),
     }
+
+
+def assert_finite(logprobs):
+    values = torch.tensor(logprobs)
+    assert values.shape == (len(PROMPTS), COUNT) and values.isfinite().all(), logprobs
 
 
 @torch.no_grad()
@@ -187,7 +223,7 @@ def _in_process(check, case, folder, log):
     for stream in (1, 2):
         os.dup2(log.fileno(), stream)
     write(case.checkpoint, folder)
-    check(case, folder)
+    (case.check or check)(case, folder)
 
 
 def _passes(check, case):

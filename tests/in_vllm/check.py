@@ -1,7 +1,11 @@
 """Real vLLM with `quantization="torch_marlin"` on the CPU, against our own loader. tests/in_vllm/run starts it."""
 
+import importlib
+from functools import partial
+
 import served
 import vllm
+import vllm.plugins
 from served import COUNT, PROMPTS, Case
 
 ENGINE = {
@@ -17,7 +21,19 @@ ENGINE = {
 TENSOR = {"tensor_parallel_size": 2}
 EXPERT = TENSOR | {"enable_expert_parallel": True}
 QWEN = "qwen3moe-gptq-int4"
+
+
+def check_dummy(case, folder):
+    """Random weights are packed where the checkpoint's would be, so that timings compare with vLLM's own."""
+    engine = vllm.LLM(str(folder), **ENGINE | case.options)
+    [names] = engine.apply_model(lambda model: [name for name, _ in model.named_modules() if name.endswith(".packed")])
+    engine.llm_engine.engine_core.shutdown()
+    assert len(names) == 2 and all(".experts." in name for name in names), names
+
+
 CASES = served.common_cases(TENSOR, EXPERT) | {
+    "qwen3.5-with-a-tower": Case(served.QWEN_3_5_WITH_A_TOWER, {"language_model_only": True}),
+    "dummy-experts-only": Case(partial(served.of_family, "qwen3_moe"), {"load_format": "dummy"}, check=check_dummy),
     "lora": Case(QWEN, {"enable_lora": True}, "does not support LoRA"),
     "load-balancing": Case(QWEN, EXPERT | {"enable_eplb": True}, "load balancing"),
     "offloading": Case(QWEN, {"cpu_offload_gb": 1}, "does not support offloading (--cpu-offload-gb)"),
@@ -37,15 +53,18 @@ def check(case, folder):
     engine.llm_engine.engine_core.shutdown()
     answers = [result.outputs[0] for result in results]
     tokens = [list(answer.token_ids) for answer in answers]
-    if case.options.get("load_format") == "dummy":
-        assert [len(row) for row in tokens] == [COUNT] * len(PROMPTS)
-        return
     logprobs = [
         [table[token].logprob for table, token in zip(answer.logprobs, answer.token_ids, strict=True)]
         for answer in answers
     ]
-    served.assert_as_our_loader(folder, tokens, logprobs)
+    if case.options.get("load_format") == "dummy":
+        served.assert_finite(logprobs)
+    else:
+        served.assert_as_our_loader(folder, tokens, logprobs)
 
 
 if __name__ == "__main__":
+    vllm.plugins.load_general_plugins()
+    for module in ("entrypoints.llm", "v1.worker.cpu_worker"):  # once, and not in each case
+        importlib.import_module(f"vllm.{module}")
     served.main(f"vLLM {vllm.__version__}", check, CASES, SHORT)

@@ -5,9 +5,9 @@ Discovery, loading, sharding, scheduling and the models stay vLLM's own.
 
 from itertools import pairwise
 
-import absent
 import torch
-from torch.nn.functional import silu, softplus
+from engine_stand_ins import absent, convolution_step, delta_step, mamba_step
+from torch.nn.functional import softplus
 
 
 def requests(idx_mapping, query_start_loc):
@@ -90,19 +90,9 @@ def mla_decode_kvcache_cpu(output, query, cache, scale, block_table, seq_lens):
         output[row] = (query[row] @ latents.T * scale).softmax(-1) @ latents[:, : output.shape[-1]]
 
 
-def causal_conv1d_update_cpu_vec(x, states, weight, bias, activation, slots, *_):
-    slots = slots.flatten().long()
-    window = torch.cat([states[slots], x[..., None]], -1)
-    states[slots] = window[..., 1:]
-    y = (window * weight).sum(-1) + (0 if bias is None else bias)
-    return silu(y) if activation else y
-
-
-def mamba_step(state, x, dt, A, B, C, D):
-    """One token. state: [heads, width, size], changed in place. x: [heads, width]. B, C: [groups, size]."""
-    B, C = (each.repeat_interleave(len(x) // len(each), 0)[:, None] for each in (B, C))
-    state.copy_(state * (dt * A).exp()[:, None, None] + (dt[:, None] * x)[..., None] * B)
-    return (state * C).sum(-1) + D.view(-1, 1) * x
+def causal_conv1d_update_cpu_vec(x, windows, weight, bias, _, slots, *__):
+    pairs = zip(slots.flatten().tolist(), x, strict=True)
+    return torch.stack([convolution_step(windows[slot], token, weight, bias) for slot, token in pairs])
 
 
 def mamba_chunk_scan_fwd_cpu(output, states, x, dt, A, B, C, D, _, query_start_loc):
@@ -130,23 +120,13 @@ def gated_delta_net(qkv, b, a, output, layer_name):
     weight = layer.conv1d.weight.flatten(1)
     windows = layer.kv_cache[0].view(-1, len(weight), weight.shape[1] - 1)
     states = layer.kv_cache[1]
-    decays = (-layer.A_log.exp() * softplus(a + layer.dt_bias)).exp()
     for row, slot, start, end in requests(batch.non_spec_state_indices_tensor, batch.non_spec_query_start_loc):
-        state = states[slot]  # [heads, value width, key width]
         if batch.has_initial_state is not None and not batch.has_initial_state[row]:
             windows[slot] = 0
-            state.zero_()
+            states[slot] = 0
         for token in range(start, end):
-            mixed = causal_conv1d_update_cpu_vec(qkv[token, None], windows, weight, None, True, torch.tensor(slot))
-            q, k, v = (each[0, 0] for each in layer.rearrange_mixed_qkv(mixed))
-            q, k = (unit(each).repeat_interleave(len(v) // len(each), 0)[:, None] for each in (q, k))
-            state *= decays[token, :, None, None]
-            state += ((v - (state * k).sum(-1)) * b[token, :, None].sigmoid())[..., None] * k
-            output[token] = (state * q).sum(-1) * q.shape[-1] ** -0.5
-
-
-def unit(x):
-    return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+            mixed = convolution_step(windows[slot], qkv[token], weight, None)
+            output[token] = delta_step(layer, states[slot], mixed, a[token], b[token])
 
 
 def allow_experts_without_a_gate():
@@ -166,7 +146,7 @@ def allow_experts_without_a_gate():
 
 
 def register():
-    absent.stand_in("torchvision")
+    absent("torchvision")
     from vllm import _cpu_ops
     from vllm.model_executor.custom_op import CustomOp
     from vllm.platforms import CpuArchEnum, Platform

@@ -1,5 +1,6 @@
 """What a plug-in knows of the checkpoint before any tensor comes."""
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,9 +26,22 @@ class Checkpoint:
         method = self.settings["quant_method"]
         if "bits" in self.settings:
             return f"int{self.settings['bits']}", self.settings.get("group_size")
+        schemes = [group.get("weights") or {} for group in self.settings.get("config_groups", {}).values()]
+        if len(schemes) == 1 and schemes[0].get("type") == "int":
+            return f"int{schemes[0]['num_bits']}", schemes[0].get("group_size")
         if method not in ("fp8", "mxfp8", "mxfp4"):
             raise ValueError(f"load_format: dummy weights need a config that names one format, got one of {method}")
         return method, None
+
+    def lists_as_quantized(self, name: str) -> bool:
+        """Whether the settings count this linear layer in. It matters only where there are no tensors to tell."""
+        for pattern in self.settings.get("ignore") or ():
+            if pattern == name or (pattern.startswith("re:") and re.match(pattern[3:], name)):
+                return False
+        listed = self.settings.get("modules_in_block_to_quantize")
+        if not listed:
+            return True
+        return any(word in name for each in listed for word in ([each] if isinstance(each, str) else each))
 
 
 def checked_settings(settings: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -106,7 +106,7 @@ class StoredExperts:
             is_codes = receiver.endswith("weight")
             self._stacks[STACKS[receiver]] = (loaded_weight.unflatten(2, (-1, 16)) if is_codes else loaded_weight).cpu()
             return True
-        if expert_id is None or shard_id not in self.words:
+        if expert_id is None or shard_id is None or shard_id not in self.words:
             raise ValueError(f"{weight_name}: must be one of an expert's three projections, got {shard_id}")
         self.keep(expert_id, shard_id, receiver.partition("_")[2], loaded_weight)
         return expert_id in self.own

@@ -139,18 +139,21 @@ class PackedLinear:
             height += whole
         return self._read_matrix(layer, shards, (height, layer.input_size), rows=torch.cat(runs))
 
+    def _part_name(self, part: int) -> str:
+        if len(self._part_words) != len(self._rows):
+            return self.name
+        return f"{self.name.rpartition('.')[0]}.{self._part_words[part]}"
+
     def _read_matrix(self, layer: Any, shards: Shards, shape: tuple[int, int], **part: Any) -> tm.QuantizedWeight:
-        name = self.name
-        if len(shards) == 1 and len(self._part_words) == len(self._rows):
-            name = f"{name.rpartition('.')[0]}.{self._part_words[shards[0]]}"
-        name = self._stored_names.get(shards, name)
+        name = self._stored_names.get(shards, self._part_name(shards[0]) if len(shards) == 1 else self.name)
         tensors = {f"{name}.{suffix}": tensor for suffix, tensor in self._stored[shards].items()}
         return tm.read_weight(tensors, name, shape, self._checkpoint.settings, device=layer.weight.device, **part)
 
     def _random(self, layer: Any) -> list[tm.QuantizedWeight]:
-        """Checkpoints of integers quantize their attention too."""
+        """Checkpoints of integers quantize their attention too, unless their settings say otherwise."""
         format, group_size = self._checkpoint.dummy_scheme()
-        if not format.startswith("int") or self.name.rpartition(".")[2] in ROUTERS:
+        is_router = self.name.rpartition(".")[2] in ROUTERS
+        if is_router or not format.startswith("int") or not self._checkpoint.lists_as_quantized(self._part_name(0)):
             return []
         return [tm.quantize(layer.weight.data, format, group_size)]
 

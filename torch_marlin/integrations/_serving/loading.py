@@ -1,4 +1,4 @@
-"""Stands around a model's `load_weights`. The engines pass over a missing tensor of a quantized model without a word."""
+"""Stands around a model's `load_weights`. The engines pass over a quantized model's missing tensor in silence."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -62,7 +62,7 @@ class MarlinConfig(QuantizationConfig):
             raise RuntimeError(f"{prefix}: SGLang builds this model past the hook in which {NAME} checks its loading")
         configs = (self.model_config.hf_config, self.model_config.hf_text_config)
         if isinstance(layer, FusedMoE):
-            return ExpertsMethod(self.checkpoint, self.model_config.hf_text_config.model_type)
+            return ExpertsMethod(self.checkpoint, self.model_config.hf_text_config)
         if isinstance(layer, LinearBase):
             if prefix.rpartition(".")[2] in READ_AS_FLOATS:
                 return UnquantizedLinearMethod()

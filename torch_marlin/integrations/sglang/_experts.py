@@ -55,9 +55,10 @@ def _words(family: str, is_gated: bool) -> dict[str, str]:
 class ExpertsMethod(FusedMoEMethodBase):
     """It has no runner, so SGLang gives it the top-k ids among this rank's experts, and -1 for the others."""
 
-    def __init__(self, checkpoint: Checkpoint, family: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, text_config: Any) -> None:
         self._checkpoint = checkpoint
-        self._family = family
+        self._family = text_config.model_type
+        self._has_tanh_gelu = getattr(text_config, "hidden_activation", None) == "gelu_pytorch_tanh"
 
     def create_weights(self, layer: Any, num_experts: int, params_dtype: torch.dtype, **others: Any) -> None:
         config = layer.moe_runner_config
@@ -73,6 +74,8 @@ class ExpertsMethod(FusedMoEMethodBase):
             )
             options = _activation(config) | {"apply_router_weight_on_input": config.apply_router_weight_on_input}
             self._factor = _scaling_factor(config, self._family)
+        if options["activation"] == "gelu" and self._has_tanh_gelu:
+            options["activation"] = "gelu_tanh"  # Gemma-4's own, where SGLang asks for the exact one
         self.stored = StoredExperts(
             layer.layer_name,
             self._checkpoint,

@@ -13,7 +13,7 @@ from .._serving.receiving import Share
 
 # SGLang's models read or join these layers' weights themselves, so quantized ones are expanded as they load.
 READ_AS_FLOATS = (*ROUTERS, "q_a_proj", "kv_a_proj_with_mqa", "fused_qkv_a_proj_with_mqa", "kv_b_proj")
-_FUSED = {
+FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
@@ -22,7 +22,7 @@ _FUSED = {
 
 class LinearMethod(PackedLinear, LinearMethodBase):
     def __init__(self, name: str, checkpoint: Checkpoint) -> None:
-        super().__init__(name, checkpoint, UnquantizedLinearMethod(), _FUSED)
+        super().__init__(name, checkpoint, UnquantizedLinearMethod(), FUSED)
 
     def share(self, layer: Any, part: int) -> Share:
         if part >= getattr(layer, "num_column_parallel", part + 1):  # the later parts are whole on every rank

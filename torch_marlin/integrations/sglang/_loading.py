@@ -24,11 +24,12 @@ from .._serving.receiving import SUFFIXES, holds_codes
 from ._config import MarlinConfig
 from ._experts import ExpertsMethod
 from ._hooks import wrap
-from ._linear import READ_AS_FLOATS
+from ._linear import FUSED, READ_AS_FLOATS
 
 _TESTED = ("1.0",)
 _LOAD_FORMATS = ("auto", "safetensors", "dummy")
 _RUNNERS = ("auto", "triton", "marlin")  # the others change what the layers around the experts do
+_NO_UPDATES = f"quantization: {NAME} does not support updating the weights of a loaded model"
 
 
 def add_hooks() -> None:
@@ -100,13 +101,14 @@ def _check_engine(checkpoint: Checkpoint, load_format: str) -> None:
 def _build(theirs: Callable[..., Any], model_config: Any, load_config: Any, quant_config: Any = None) -> Any:
     if not isinstance(quant_config, MarlinConfig):
         return theirs(model_config, load_config, quant_config)
-    load_format = getattr(load_config.load_format, "value", load_config.load_format)
+    load_format = get_model().load_format  # some loaders overwrite the one in `load_config`
     checkpoint = Checkpoint(_read_settings(model_config, load_config), is_dummy=load_format == "dummy")
     refuse_packed_embeddings(model_config.hf_config)
     _check_engine(checkpoint, load_format)
     quant_config.checkpoint = checkpoint
     quant_config.model_config = model_config
     model = theirs(model_config, load_config, quant_config)
+    model._derived_weight_cache_error = _NO_UPDATES  # SGLang answers a request to update them with this
     if checkpoint.is_dummy:
         model.load_weights = _refuse_more_weights
     else:
@@ -115,7 +117,7 @@ def _build(theirs: Callable[..., Any], model_config: Any, load_config: Any, quan
 
 
 def _refuse_more_weights(*args: Any, **kwargs: Any) -> None:
-    refuse({"updating the weights of a loaded model": True})
+    raise ValueError(_NO_UPDATES)
 
 
 def _load(model: Any, theirs: Callable[[Named], Any], checkpoint: Checkpoint, config: Any, weights: Named) -> Any:
@@ -151,6 +153,13 @@ def _as_mixtral_names_it(name: str) -> str:
     return name.replace(".mlp.", ".block_sparse_moe.")
 
 
+def _takes_floats(projection: str, floats: set[str]) -> bool:
+    word = projection.rpartition(".")[2]
+    layer = next((fused for fused, parts in FUSED.items() if word in parts), word)
+    names = {f"{projection}.weight", f"{projection.removesuffix(word)}{layer}.weight"}
+    return word in READ_AS_FLOATS or not floats.isdisjoint(names)
+
+
 def _expanding(
     weights: Named, floats: set[str], checkpoint: Checkpoint, dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
@@ -158,8 +167,7 @@ def _expanding(
     held: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in weights:
         projection, _, suffix = name.rpartition(".")
-        takes_floats = f"{projection}.weight" in floats or projection.rpartition(".")[2] in READ_AS_FLOATS
-        if takes_floats and (suffix in SUFFIXES or holds_codes(suffix, tensor)):
+        if (suffix in SUFFIXES or holds_codes(suffix, tensor)) and _takes_floats(projection, floats):
             held[projection][name] = tensor
         else:
             yield name, tensor
