@@ -242,7 +242,8 @@ def _passes(check, case):
         output = log.read()
     passes = not has_failed
     if case.refusal:
-        passes = has_failed and any(case.refusal in line and "Error: " in line for line in output.splitlines())
+        errors = [line for line in output.splitlines() if "Error: " in line or "Value error, " in line]  # or pydantic's
+        passes = has_failed and any(case.refusal in line for line in errors)
     if not passes:
         print(output, f"The error that was due: {case.refusal}", sep="\n")
     return passes

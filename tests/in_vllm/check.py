@@ -40,6 +40,7 @@ CASES = served.common_cases(TENSOR, EXPERT) | {
     "offloading-in-groups": Case(QWEN, {"offload_group_size": 2}, "offloading (--offload-group-size)"),
 }
 del CASES["mixtral-gptq-int4-actorder"]  # vLLM's Mixtral does not take the names of Qwen's tensors
+del CASES["deepseekv3-ct-w4a16"]  # its latent attention is too narrow for vLLM's on a CPU
 SHORT = ["gptq-activation-order", "expert-parallel"]
 
 

@@ -144,8 +144,13 @@ class PackedLinear:
             return self.name
         return f"{self.name.rpartition('.')[0]}.{self._part_words[part]}"
 
+    def _stored_name(self, shards: Shards) -> str:
+        """A part that lost its name beside one that kept it is the engine's copy, as Gemma-4's values are of keys."""
+        noted = self._stored_names.get(shards) or self._stored_names.get((shards[0] - 1,))
+        return noted or (self._part_name(shards[0]) if len(shards) == 1 else self.name)
+
     def _read_matrix(self, layer: Any, shards: Shards, shape: tuple[int, int], **part: Any) -> tm.QuantizedWeight:
-        name = self._stored_names.get(shards, self._part_name(shards[0]) if len(shards) == 1 else self.name)
+        name = self._stored_name(shards)
         tensors = {f"{name}.{suffix}": tensor for suffix, tensor in self._stored[shards].items()}
         return tm.read_weight(tensors, name, shape, self._checkpoint.settings, device=layer.weight.device, **part)
 
