@@ -181,7 +181,7 @@ def common_cases(tensor, expert):
         "float-experts": Case(
             partial(of_family, "qwen3_moe", ignore=["layers.1"]), refusal="each must be stored quantized"
         ),
-        "unknown-tensor": Case(with_an_unknown_tensor, refusal="pre_quant_scale: must be absent"),
+        "unknown-tensor": Case(with_an_unknown_tensor, refusal="up_proj.pre_quant_scale"),
         "missing-g-idx": Case(
             partial(without, ACTIVATION_ORDER, "g_idx"), refusal="g_idx: must be stored, since desc_act is set"
         ),

@@ -240,8 +240,7 @@ CASES |= {
     "offloading": Case(QWEN, {"cpu_offload_gb": 1}, "does not support offloading (--cpu-offload-gb)"),
     "cache-scales": Case(with_cache_scales, {"kv_cache_dtype": "fp8_e4m3"}, "scales for an FP8 cache"),
 }
-SHORT = ["command", "qwen3moe-modelopt-nvfp4", "gptoss-mxfp4", "tensor-parallel", "expert-parallel-scaling-factor"]
-SHORT += ["missing-norm", "moved-hook", "ops"]
+SHORT = ["int8-attention", "gptoss-mxfp4", "expert-parallel-scaling-factor", "missing-norm", "moved-hook", "ops"]
 
 if __name__ == "__main__":
     cpu_stand_ins.import_for_workers()

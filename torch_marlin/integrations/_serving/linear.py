@@ -6,7 +6,7 @@ vLLM and SGLang call a linear layer's method in the same way, so these are the m
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,14 @@ from .receiving import SUFFIXES, Share, add_receiver, holds_floats, is_unfilled,
 
 Shards = tuple[int, ...]  # the parts of a fused layer that one stored matrix holds
 ROUTERS = ("gate", "router", "shared_expert_gate")
+
+
+class Part(NamedTuple):
+    """What a rank holds of a stored matrix."""
+
+    shape: tuple[int, int]  # of the whole
+    rows: Tensor | slice | None = None
+    columns: slice | None = None
 
 
 def _joined(weights: list[tm.QuantizedWeight]) -> list[tm.QuantizedWeight]:
@@ -68,10 +76,7 @@ class PackedLinear:
         self._stored.clear()
         for suffix in SUFFIXES:
             delattr(layer, suffix)
-        is_absorbed = self.name.endswith(".kv_b_proj")  # latent attention multiplies by the halves of its weight
-        if weights and is_absorbed:
-            layer.weight.data.copy_(torch.cat([weight.dequantize() for weight in weights]))
-        if not weights or is_absorbed:
+        if not weights:
             layer.quant_method = self._floats
             self._floats.process_weights_after_loading(layer)
             return
@@ -116,20 +121,28 @@ class PackedLinear:
             raise ValueError("its weight must be stored, with all its parts and without NaN, and is not")
 
     def _read_all(self, layer: Any) -> list[tm.QuantizedWeight]:
+        """Empty if the layer runs on the floats in its `weight`."""
         self._rejoin_codes()
         held = [shard for shards in sorted(self._stored) for shard in shards]
         if not held:
             self._check_floats(layer)
         elif self._has_floats or held != list(range(len(self._rows))):
             raise ValueError(f"its {len(self._rows)} parts must be all quantized or all floats, got quantized {held}")
-        return [self._read(layer, shards) for shards in sorted(self._stored)]
+        if held and self._needs_floats():
+            layer.weight.data.copy_(torch.cat([self._expand(layer, shards) for shards in sorted(self._stored)]))
+            return []
+        return [self._read(layer, shards, self._own_part(layer, shards)) for shards in sorted(self._stored)]
 
-    def _read(self, layer: Any, shards: Shards) -> tm.QuantizedWeight:
+    def _needs_floats(self) -> bool:
+        """Latent attention multiplies by the halves of a weight, and our product takes rows in multiples of 8."""
+        heights = [sum(self._rows[shard] for shard in shards) for shards in self._stored]
+        return self.name.endswith(".kv_b_proj") or any(height % 8 for height in heights)
+
+    def _own_part(self, layer: Any, shards: Shards) -> Part:
         if sum(self._rows) == layer.output_size:
             is_split = self._columns != layer.input_size
             columns = self.share(layer, 0).index(layer.input_size) if is_split else None
-            height = sum(self._rows[shard] for shard in shards)
-            return self._read_matrix(layer, shards, (height, layer.input_size), columns=columns)
+            return Part((sum(self._rows[shard] for shard in shards), layer.input_size), columns=columns)
         height = 0
         runs = []
         for shard in shards:
@@ -137,22 +150,29 @@ class PackedLinear:
             whole = share.ranks * self._rows[shard]
             runs.append(torch.arange(height, height + whole, device=layer.weight.device)[share.of(whole)])
             height += whole
-        return self._read_matrix(layer, shards, (height, layer.input_size), rows=torch.cat(runs))
+        return Part((height, layer.input_size), rows=torch.cat(runs))
 
-    def _part_name(self, part: int) -> str:
-        if len(self._part_words) != len(self._rows):
-            return self.name
-        return f"{self.name.rpartition('.')[0]}.{self._part_words[part]}"
+    def _expand(self, layer: Any, shards: Shards) -> Tensor:
+        part = self._own_part(layer, shards)
+        values = self._read(layer, shards, part._replace(rows=None)).dequantize()
+        return values if part.rows is None else values[part.rows]
 
     def _stored_name(self, shards: Shards) -> str:
         """A part that lost its name beside one that kept it is the engine's copy, as Gemma-4's values are of keys."""
         noted = self._stored_names.get(shards) or self._stored_names.get((shards[0] - 1,))
         return noted or (self._part_name(shards[0]) if len(shards) == 1 else self.name)
 
-    def _read_matrix(self, layer: Any, shards: Shards, shape: tuple[int, int], **part: Any) -> tm.QuantizedWeight:
+    def _read(self, layer: Any, shards: Shards, part: Part) -> tm.QuantizedWeight:
         name = self._stored_name(shards)
-        tensors = {f"{name}.{suffix}": tensor for suffix, tensor in self._stored[shards].items()}
-        return tm.read_weight(tensors, name, shape, self._checkpoint.settings, device=layer.weight.device, **part)
+        return tm.read_weight(
+            {f"{name}.{suffix}": tensor for suffix, tensor in self._stored[shards].items()},
+            name,
+            part.shape,
+            self._checkpoint.settings,
+            device=layer.weight.device,
+            rows=part.rows,
+            columns=part.columns,
+        )
 
     def _random(self, layer: Any) -> list[tm.QuantizedWeight]:
         """Checkpoints of integers quantize their attention too, unless their settings say otherwise."""
@@ -181,10 +201,10 @@ class PackedHead(PackedLinear):
         if not self._may_be_empty:
             super()._check_floats(layer)
 
-    def _read(self, layer: Any, shards: Shards) -> tm.QuantizedWeight:
+    def _own_part(self, layer: Any, shards: Shards) -> Part:
         own = layer.shard_indices
         rows = slice(own.org_vocab_start_index, own.org_vocab_end_index)
-        return self._read_matrix(layer, shards, (layer.org_vocab_size, layer.embedding_dim), rows=rows)
+        return Part((layer.org_vocab_size, layer.embedding_dim), rows)
 
     def _random(self, layer: Any) -> list[tm.QuantizedWeight]:
         return []
