@@ -157,6 +157,11 @@ class PackedLinear:
         values = self._read(layer, shards, part._replace(rows=None)).dequantize()
         return values if part.rows is None else values[part.rows]
 
+    def _part_name(self, part: int) -> str:
+        if len(self._part_words) != len(self._rows):
+            return self.name
+        return f"{self.name.rpartition('.')[0]}.{self._part_words[part]}"
+
     def _stored_name(self, shards: Shards) -> str:
         """A part that lost its name beside one that kept it is the engine's copy, as Gemma-4's values are of keys."""
         noted = self._stored_names.get(shards) or self._stored_names.get((shards[0] - 1,))
