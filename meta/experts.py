@@ -77,6 +77,8 @@ def check_activation_format(activation_format: str | None, layout: Layout) -> No
             f"activation_format: {activation_format!r} needs weights in one of {fitting} without activation order, "
             f"got {layout.format.name}{' with activation order' * bool(layout.orders)}"
         )
+    if layout.format.is_integer and layout.group_size == 16:
+        raise ValueError(f"activation_format: {activation_format!r} needs integers in groups of 32 or more, got 16")
 
 
 def check_experts(call: Any, device: torch.device) -> Layout:

@@ -10,6 +10,7 @@ import torch_marlin as tm
 # Rounding weights, the inner activations and the result to 16 bits gives about half of these.
 LIMITS = {torch.bfloat16: 0.008, torch.float16: 0.0015, torch.float32: 1e-5}
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
+IQ4 = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,56 @@ SCHEMES = [
     Scheme("nvfp4", 16),
     Scheme("mxfp8", 32),
 ]
+# Between them they have every other width, plane, table and kind of minimum or multiplier.
+MORE_SCHEMES = [
+    Scheme("int2", 64),
+    Scheme("int3", 16, zeros=True, orders=1, scale_dtype=torch.float16),
+    Scheme("int5", -1, zeros=True),
+    Scheme("int6", 128),
+    Scheme("int8", 16, scale_dtype=torch.float32),
+    Scheme("affine4", 32, scale_dtype=torch.float16),
+    Scheme("affine3", 128),
+    Scheme("affine8", 16, scale_dtype=torch.float32),
+    Scheme("iq4_nl", 32, scale_dtype=torch.float16),
+    Scheme("q2_k", 16, scale_dtype=torch.float16),
+    Scheme("q3_k", 16),
+    Scheme("q4_k", 32, scale_dtype=torch.float16),
+    Scheme("q5_k", 32),
+    Scheme("q6_k", 16, scale_dtype=torch.float16),
+    Scheme("iq4_xs", 32, scale_dtype=torch.float16),
+]
+
+
+def _with_minima_or_multipliers(shape, scheme):
+    """The affine formats and those of GGUF."""
+    name, top = scheme.format, 2 ** int(next(filter(str.isdigit, scheme.format)))
+    has_minima = name.startswith("affine") or name in ("q2_k", "q4_k", "q5_k")
+    codes = torch.randint(top, shape)
+    values = torch.tensor(IQ4)[codes] if name.startswith("iq4") else codes if has_minima else codes - top // 2
+    unit = 3 / ((255 if name.startswith("iq4") else top) * shape[-1] ** 0.5)
+    groups = (*shape[:-1], shape[-1] // scheme.group_size)
+    if name.endswith(("_k", "_xs")):
+        least, most = (0, 15) if name == "q2_k" else (0, 127) if has_minima else (-128, 127)
+        scales, minima = torch.randint(least, most + 1, (2, *groups))
+        factors = 2 ** (2 * torch.rand(*shape[:-1], -(-shape[-1] // 128), 1) - 1) * unit / most
+        factors = (factors * torch.tensor([1, -top / 2][: 1 + has_minima])).to(scheme.scale_dtype)
+        by_group = factors.float().repeat_interleave(128 // scheme.group_size, -2)[..., : groups[-1], :]
+        steps, offsets = by_group[..., 0] * scales, by_group[..., -1] * minima
+    else:
+        scales = (2 ** (3 * torch.rand(groups) - 2) * unit * (2 * torch.randint(2, groups) - 1)).to(scheme.scale_dtype)
+        minima, factors = (-scales * top * (0.3 + 0.4 * torch.rand(groups))).to(scheme.scale_dtype), None
+        steps, offsets = scales.float(), minima.float()
+    zeros = minima if has_minima else None
+    weight = tm.pack(codes.to(torch.uint8), scales, name, scheme.group_size, zeros, global_scale=factors)
+    steps, offsets = (each.repeat_interleave(scheme.group_size, -1) for each in (steps, offsets))
+    return weight, values * steps + offsets * has_minima
 
 
 def random_weight(shape, scheme=Scheme(), device="cpu"):
     """A packed weight whose rows have a norm near 1, and its float32 values by the formats' formulas."""
+    if scheme.format.startswith(("affine", "q", "iq")):
+        with torch.device(device):
+            return _with_minima_or_multipliers(shape, scheme)
     *lead, rows, columns = shape
     width = columns if scheme.group_size == -1 else scheme.group_size
     groups = (*lead, rows, -(-columns // width))

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import torch_marlin as tm
 from torch_marlin._checkpoints.files import CPU
 from torch_marlin._checkpoints.stored import StoredWeight
+from torch_marlin._cpu import native
 
 gguf = pytest.importorskip("gguf")
 Type = gguf.GGMLQuantizationType
@@ -22,6 +23,14 @@ IDS = EXPECTED.pop("ids")
 
 def load(path, **options):
     return tm.from_pretrained(path, dtype=torch.float32, progress=False, **options)
+
+
+def written(writer, path):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
 
 
 def rewritten(family, path, kind_of=lambda name: None, settings=(), extra=(), as_floats=False, **writing):
@@ -45,11 +54,7 @@ def rewritten(family, path, kind_of=lambda name: None, settings=(), extra=(), as
             writer.add_tensor(tensor.name, gguf.quantize(values, kind), raw_dtype=kind)
     for name in extra:
         writer.add_tensor(name, np.ones(32, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+    return written(writer, path)
 
 
 @torch.no_grad()
@@ -73,33 +78,95 @@ def test_packed_layers_have_the_files_values(family, tmp_path):
     assert any(isinstance(module, tm.nn.Linear) for module in model.modules())
 
 
-@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0", "MXFP4", "Q5_0", "IQ4_NL", "IQ4_XS"])
-def test_kept_types_decode_as_the_gguf_package_does(kind):
+SAME_SIZE = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4", "NVFP4", "IQ4_NL", "IQ4_XS", "TQ2_0"]
+SAME_SIZE += ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+WIDENED = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0"]
+
+
+def random_blocks(kind, *shape, largest=1e30):
+    """Random bytes, of those whose values are finite and below `largest`. The package cannot round to most types."""
+    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    count = np.prod(shape) // block
+    data = torch.randint(256, (40 * count, block_bytes), dtype=torch.uint8).numpy()
+    if kind in (Type.MXFP4, Type.NVFP4):
+        scales = data[:, : block // 16 if kind == Type.NVFP4 else 1]
+        scales[:] = 100 + scales % 20
+    with np.errstate(all="ignore"):
+        return data[np.abs(gguf.dequantize(data, kind)).max(1) < largest][:count].reshape(*shape[:-1], -1)
+
+
+@pytest.mark.parametrize("kind", SAME_SIZE + WIDENED)
+def test_each_type_decodes_as_the_gguf_package_does(kind):
     from torch_marlin._checkpoints.gguf.weights import Weight
 
-    block, block_bytes = gguf.GGML_QUANT_SIZES[Type[kind]]
-    blocks = torch.randint(256, (16, 512 // block, block_bytes), dtype=torch.uint8)
-    if kind == "MXFP4":
-        blocks[..., 0] = 120 + blocks[..., 0] % 9
-    else:
-        blocks[..., :2] = torch.randn(*blocks.shape[:2], 1).half().view(torch.uint8)
-    data = blocks.flatten(1).numpy()
-    rows, columns = torch.randperm(16), (32 * torch.randperm(16)[:, None] + torch.arange(32)).flatten()
-    matrix = Weight("w", Type[kind], data, rows, columns).matrix()
+    data = random_blocks(Type[kind], 128, 1024, largest=1e4)
+    rows, columns = torch.randperm(128), (128 * torch.randperm(8)[:, None] + torch.arange(128)).flatten()
+    stored = StoredWeight([Weight("w", Type[kind], data, rows, columns).matrix()], CPU)
     want = torch.from_numpy(gguf.dequantize(data, Type[kind]))[rows][:, columns]
-    assert torch.equal(StoredWeight([matrix], CPU).read().dequantize(), want)
+    assert torch.equal(stored.read().dequantize(), want)
+    assert torch.equal(stored.slice(None, slice(16, 48), slice(384, 640)).dequantize(), want[16:48, 384:640])
+    assert kind in WIDENED or stored.read().nbytes < 1.1 * data.nbytes
 
 
-@torch.no_grad()
-def test_other_types_of_experts_need_a_format(tmp_path):
-    path = rewritten("qwen3_moe", tmp_path / "model.gguf", lambda name: Type.Q4_1)
-    with pytest.raises(ValueError, match=r"format: must be given for a file whose blk.0.ffn_\w+_exps.weight is Q4_1"):
-        load(path)
-    want = load(rewritten("qwen3_moe", tmp_path / "floats.gguf", lambda name: Type.Q4_1, as_floats=True))
-    options = {"format": "int8", "group_size": 32}
-    assert torch.equal(
-        load(path, **options)(IDS).logits, tm.quantize_model(want, progress=False, **options)(IDS).logits
-    )
+@pytest.mark.parametrize(
+    ("kinds", "format"),
+    [
+        ("Q4_K Q5_K", "affine5"),
+        ("Q3_K Q6_K", "int6"),
+        ("IQ4_XS Q4_0", "int8"),
+        ("Q2_K IQ4_NL", "affine8"),
+        ("Q4_1 IQ3_S", "affine5"),
+    ],
+)
+def test_a_gate_and_up_of_two_types(kinds, format):
+    from torch_marlin._checkpoints.gguf.weights import Weight
+    from torch_marlin._checkpoints.matrix import in_one_format
+
+    halves = [Weight("w", Type[kind], random_blocks(Type[kind], 16, 512, largest=1e4)) for kind in kinds.split()]
+    weight = StoredWeight(in_one_format([half.matrix() for half in halves]), CPU, gated=True).read()
+    assert weight.format == format
+    assert torch.equal(weight.dequantize(), torch.cat([half.floats() for half in halves]))
+
+
+def with_k_quants(path, as_floats):
+    """A Qwen3-MoE whose rows are whole blocks, with the mixture of a small file."""
+    kinds = {"token_embd": "Q2_K", "attn_q": "Q3_K", "attn_k": "IQ4_XS", "attn_v": "Q6_K", "attn_output": "Q5_K"}
+    kinds |= {"ffn_gate_exps": "Q4_K", "ffn_up_exps": "Q4_K", "ffn_down_exps": "IQ3_S"}
+    shapes = {name: (4, 256, 256) if "exps" in name else (256, 256) for name in kinds}
+    shapes |= dict.fromkeys(("output_norm", "attn_norm", "ffn_norm"), (256,)) | {"ffn_gate_inp": (4, 256)}
+    shapes |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (64,))
+    sizes = {"block_count": 1, "context_length": 64, "embedding_length": 256, "feed_forward_length": 256}
+    sizes |= {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 256}
+    sizes |= {f"attention.{key}": 4 for key in ("head_count", "head_count_kv")} | {"attention.key_length": 64}
+    writer = gguf.GGUFWriter(path, "qwen3moe")
+    for key, value in sizes.items():
+        writer.add_uint32(f"qwen3moe.{key}", value)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_rope_freq_base(1e4)
+    torch.manual_seed(0)
+    for name, shape in shapes.items():
+        full = f"{'' if name in ('token_embd', 'output_norm') else 'blk.0.'}{name}.weight"
+        if name not in kinds:
+            writer.add_tensor(full, torch.rand(shape).numpy())
+            continue
+        data = random_blocks(kind := Type[kinds[name]], *shape, largest=0.5)
+        writer.add_tensor(
+            full, gguf.dequantize(data, kind) if as_floats else data, raw_dtype=None if as_floats else kind
+        )
+    return written(writer, path)
+
+
+def test_k_quants_stay_packed_and_save(tmp_path, monkeypatch):
+    monkeypatch.setattr(native, "product_for", lambda layout: None)  # each format would take seconds to build
+    model = load(with_k_quants(tmp_path / "packed.gguf", as_floats=False))
+    want = load(with_k_quants(tmp_path / "floats.gguf", as_floats=True))(IDS).logits
+    torch.testing.assert_close(model(IDS).logits, want, atol=2e-4, rtol=1e-4)
+    assert "q4_k, group 32 and int5, group 32: widened without loss from IQ3_S" in tm.summary(model)
+    assert model.lm_head.weight is model.get_input_embeddings().weight and model.lm_head.weight.format == "q2_k"
+    assert ours(model, IDS.tolist(), 5) == theirs(model, IDS.tolist(), 5)
+    with pytest.warns(UserWarning, match="transformers alone cannot load"):
+        model.save_pretrained(tmp_path / "saved", progress=False)
+    assert torch.equal(load(tmp_path / "saved")(IDS).logits, model(IDS).logits)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gpt_oss", "granitemoe"])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from reference import LIMITS, SCHEMES, Scheme, error, random_weight
+from reference import LIMITS, MORE_SCHEMES, SCHEMES, Scheme, error, random_weight
 
 import torch_marlin as tm
 from torch_marlin._cpu import calls, native
@@ -19,9 +19,9 @@ from torch_marlin._runtime import cache, host
 needs_compiler = pytest.mark.skipif(host.find_compiler() is None, reason="needs a C++ compiler")
 SETS = ["AVX512", "AVX2", "portable"]
 # The widest set takes every format, and the others one of each kind of code and scale.
-CASES = [(SETS[0], scheme) for scheme in SCHEMES] + [
-    (name, SCHEMES[i]) for name in SETS[1:] for i in (4, 10, 11, 13, 14)
-]
+CASES = [(SETS[0], scheme) for scheme in SCHEMES + MORE_SCHEMES]
+CASES += [(name, SCHEMES[i]) for name in SETS[1:] for i in (4, 10, 11, 13, 14)]
+CASES += [(name, MORE_SCHEMES[i]) for name in SETS[1:] for i in (1, 9, 12, 14)]
 
 
 @needs_compiler
@@ -46,7 +46,9 @@ def test_products(instructions, scheme, gated):
             assert error(product(x, weight.packed, experts, 2, dtype, False), want) < limit
         assert error(project_plainly(x, weight.packed, weight.layout, experts, 2, False), want) < 1e-6
     for row_by_row in (False, True):
-        assert torch.equal(product(torch.eye(columns), weight.packed, None, 1, torch.float32, row_by_row).T, values[0])
+        got = product(torch.eye(columns), weight.packed, None, 1, torch.float32, row_by_row).T
+        # A float32 scale times a code is not exact, and the sum with a minimum may or may not round it first.
+        assert torch.equal(got, values[0]) or (scheme.format == "affine8" and error(got, values[0]) < 2**-23)
 
 
 def for_bfloat16(product, x, packed, experts):

@@ -3,12 +3,12 @@ import pickle
 
 import pytest
 import torch
-from reference import E2M1, SCHEMES, Scheme, error, random_weight
+from reference import E2M1, MORE_SCHEMES, SCHEMES, Scheme, error, random_weight
 
 import torch_marlin as tm
 
 
-@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize("scheme", SCHEMES + MORE_SCHEMES, ids=str)
 def test_packing_loses_nothing(device, scheme):
     weight, values = random_weight((2, 3, 208, 384), scheme, device)
     gated = weight.with_gating(True)
@@ -72,7 +72,7 @@ BYTES = SCALES.to(torch.uint8)
         (lambda: tm.quantize(torch.ones(8, 320)), "group_size: must divide the weight's 320 columns, got 128"),
         (lambda: tm.quantize(torch.ones(8, 40), group_size=-1), "columns must be a positive multiple of 16, got 40"),
         (lambda: tm.quantize(torch.ones(7, 128)), "rows must be a positive multiple of 8, got 7"),
-        (lambda: tm.quantize(torch.ones(8, 128), "int3"), "format: .* got 'int3'"),
+        (lambda: tm.quantize(torch.ones(8, 128), "int7"), "format: .* got 'int7'"),
         (lambda: tm.quantize(torch.ones(8, 128), "fp8", symmetric=False), "symmetric: "),
         (lambda: tm.quantize(CODES), "weight: must be unquantized floats"),
         (

@@ -10,7 +10,6 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from ._weights.formats import PER_CHANNEL
 from ._weights.slicing import Index
 from ._weights.weight import QuantizedWeight
 from .nn import Experts
@@ -24,7 +23,7 @@ class Sliceable(Protocol):
     @property
     def shape(self) -> torch.Size: ...
     @property
-    def group_size(self) -> int: ...
+    def _column_unit(self) -> int: ...
     def column_groups(self) -> Tensor | None: ...
     def slice(self, experts: Index = None, rows: Index = None, columns: Index = None) -> QuantizedWeight: ...
 
@@ -54,7 +53,8 @@ class Share:
     def check(self, down: Sliceable) -> None:
         if self.parallel == "expert":
             return
-        count, unit = down.shape[2], 16 if down.group_size == PER_CHANNEL else down.group_size
+        count = down.shape[2]
+        unit = down._column_unit
         fitting = [ranks for ranks in range(1, count + 1) if ranks == 1 or count % (ranks * unit) == 0]
         if self.ranks not in fitting:
             raise ValueError(

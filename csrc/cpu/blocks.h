@@ -13,11 +13,12 @@ constexpr i64 kTaskRoutes = 8 * kRunRoutes;                         // share one
 
 template <typename Element>
 void expand_slab(Slab& slab, i64 row_stride, Element* __restrict__ out) {
-  slab.decode([&](i64 k_tile, int line, int half, int word, const Piece& piece, Floats zeros, Floats scales) {
+  slab.decode([&](i64 k_tile, int line, int half, int word, const Piece& piece, Floats offsets, Floats scales) {
     Element* own = out + row_of(line, half) * row_stride + k_tile * kTileK + word;
 #pragma GCC unroll 4
     for (int code = 0; code < 4; ++code) {
-      const Floats weights = (kIsInteger ? piece.values(half, code) - zeros : piece.values(half, code)) * scales;
+      const Floats values = piece.values(half, code);
+      const Floats weights = kHasMinima ? values * scales + offsets : (kIsInteger ? values - offsets : values) * scales;
       store_floats(own + code * kLineWords, weights);
     }
   });

@@ -21,6 +21,7 @@ constexpr bool kTakesIntegers = false;
 
 namespace {
 
+constexpr bool kHasNibbles = kIsInteger && kPlanes == 1;
 constexpr int kStepColumns = 16, kSteps = kTileK / kStepColumns;
 constexpr int kStageTiles = kSpanTiles > 1 ? 2 : 1;  // k tiles that are decoded together
 constexpr int kStageColumns = kStageTiles * kTileK, kUnitColumns = kStageColumns / kGroups;
@@ -107,11 +108,11 @@ TM_INLINE void load_transposed(Place place, Words (&out)[4]) {
   out[3] = every_other<1>(odds[0], odds[1]);
 }
 
-// Codes `pair` and `pair + 2` of each word. Those of e2m1 are twice their values. Half 1 of int4 gets the whole bytes,
-// and `Sides` takes half 0 out of its sums.
+// Codes `pair` and `pair + 2` of each word. Those of e2m1 are twice their values. Half 1 of nibbles gets the whole
+// bytes, and `Sides` takes half 0 out of its sums.
 TM_INLINE Pairs codes_of(Words words, int half, int pair) {
   const Pairs bits = Pairs(words);
-  if constexpr (kCode == Code::int4) {
+  if constexpr (kHasNibbles) {
     if (half == 0) return (pair ? bits >> 8 : bits) & 15;
   }
   if constexpr (kIsInteger) return pair ? bits >> 8 : bits & 255;
@@ -152,16 +153,16 @@ struct UnitSums {
 
 using SlabSums = float[2][kLines];  // [half][line]
 
-// The scales and zero points of kLanes lines in one span.
+// The scales, and zero points or minima, of kLanes lines in one span.
 class Sides {
  public:
   TM_INLINE Sides(const Slab& slab, int first_line) {
     read(slab.scales, first_line, scales);
-    if constexpr (kHasZeros) read(slab.zeros, first_line, zeros);
+    if constexpr (kHasOffsets) read(slab.zeros, first_line, zeros);
   }
 
   TM_INLINE void add(UnitSums own, int group, Unit unit, SlabSums& sums, int line) const {
-    if constexpr (kCode == Code::int4) own.second = (own.second - own.first) >> 4;
+    if constexpr (kHasNibbles) own.second = (own.second - own.first) >> 4;
     add_half(own.first, 2 * group, unit, sums[0] + line);
     add_half(own.second, 2 * group + 1, unit, sums[1] + line);
   }
@@ -169,9 +170,11 @@ class Sides {
  private:
   TM_INLINE void add_half(Ints products, int side, Unit unit, float* sums) const {
     if constexpr (kHasZeros) products -= __builtin_convertvector(zeros[side], Ints) * unit.sum;
-    else if constexpr (kIsInteger) products -= int(kTop / 2 + 1) * unit.sum;
+    else if constexpr (kIsInteger && !kHasMinima) products -= Stored::kMiddle * unit.sum;
     const float scale = kIsInteger ? unit.scale : 0.5f * unit.scale;
-    store(sums, load<Floats>(sums) + __builtin_convertvector(products, Floats) * scales[side] * scale);
+    Floats weighted = __builtin_convertvector(products, Floats) * scales[side];
+    if constexpr (kHasMinima) weighted = fused(zeros[side], Floats{} + float(unit.sum), weighted);
+    store(sums, load<Floats>(sums) + weighted * scale);
   }
 
   TM_INLINE static void read(const float* values, int first_line, Floats (&out)[2 * kGroups]) {
@@ -192,37 +195,39 @@ class SlabProduct {
       : slab(slab), x(x), first(first), count(count), sums(sums) {}
 
   void run() {
-    constexpr int kStageBytes = kStageTiles * kTileBytes, kLinesBytes = kTileBytes / kLines * kLanes;
+    constexpr int kStageBytes = kStageTiles * kStoredTileBytes, kLinesBytes = kStageBytes / kLines * kLanes;
     for (i64 column = 0; column < x.width; column += kStageColumns) {
       const i64 k_tile = column / kTileK;
       if (k_tile % kSpanTiles == 0) slab.read_span(k_tile / kSpanTiles);
-      const u8* stage = slab.codes + k_tile * kTileBytes;
+      const u8* stage = slab.codes + k_tile * kStoredTileBytes;
       for (int line = 0; line < kLines; line += kLanes) {
         const u8* ahead = stage + kStageBytes + line * (kStageBytes / kLines);
-        for (int byte = 0; byte < kStageTiles * kLinesBytes; byte += 64) __builtin_prefetch(ahead + byte);
-        if (count == 1) multiply_one(stage + line / kLanes * kLinesBytes, column, line);
-        else multiply_several(stage + line / kLanes * kLinesBytes, column, line);
+        for (int byte = 0; byte < kLinesBytes; byte += 64) __builtin_prefetch(ahead + byte);
+        if (count == 1) multiply_one(column, line);
+        else multiply_several(column, line);
       }
     }
   }
 
  private:
-  TM_INLINE void multiply_one(const u8* lines, i64 column, int line) {
+  TM_INLINE const u8* lines_of(i64 k_tile, int line) { return slab.lines_of(k_tile, line, kLanes, expanded); }
+
+  TM_INLINE void multiply_one(i64 column, int line) {
     const Sides sides(slab, line);
     const Unit* units = x.units(first) + column / kUnitColumns;
     UnitSums products[kGroups];
 #pragma GCC unroll 2
     for (int tile = 0; tile < kStageTiles; ++tile) {
       const i16* own = x.row(first) + column + tile * kTileK;
-      decode_lines(lines + tile * kTileBytes, [&](auto group, int pair, Pairs first, Pairs second)
+      decode_lines(lines_of(column / kTileK + tile, line), [&](auto group, int pair, Pairs first, Pairs second)
                                                   TM_INLINED { products[group].add(first, second, own + 2 * pair); });
     }
     for_each<kGroups>([&](auto group) TM_INLINED { sides.add(products[group], group, units[group], sums[0], line); });
   }
 
-  TM_INLINE void multiply_several(const u8* lines, i64 column, int line) {
+  TM_INLINE void multiply_several(i64 column, int line) {
     for (int tile = 0; tile < kStageTiles; ++tile) {
-      decode_lines(lines + tile * kTileBytes, [&](int, int pair, Pairs first, Pairs second) TM_INLINED {
+      decode_lines(lines_of(column / kTileK + tile, line), [&](int, int pair, Pairs first, Pairs second) TM_INLINED {
         decoded[tile * kTileK / 2 + pair][0] = first;
         decoded[tile * kTileK / 2 + pair][1] = second;
       });
@@ -267,6 +272,7 @@ class SlabProduct {
   const i64 first, count;
   SlabSums* const sums;
   Pairs decoded[kStageColumns / 2][2];  // [pair][half]
+  alignas(64) u8 expanded[kIsExpanded ? kLanes * kTileBytes / kLines : 1];
 };
 
 void place_sums(const Matrix& matrix, const SlabSums& sums, i64 index, float* out) {

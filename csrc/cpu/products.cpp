@@ -20,16 +20,17 @@ Routes rows_of(const Tensor& x, i64 start, const i64* experts, i64 count, i64 pe
 
 void multiply_slab(Slab& slab, const float* __restrict__ x, float* out) {
   Floats sums[kLines][2] = {};
-  slab.decode([&](i64 k_tile, int line, int half, int word, const Piece& piece, Floats zeros, Floats scales) {
+  slab.decode([&](i64 k_tile, int line, int half, int word, const Piece& piece, Floats offsets, Floats scales) {
     const auto token = [&](int code) { return load<Floats>(x + k_tile * kTileK + word + code * kLineWords); };
     const auto term = [&](int code) {
       return piece.times_place(half, code) * (token(code) / float(Piece::place_of(code)));
     };
     Floats sum = term(0);
-    if constexpr (kIsInteger) sum += zeros * -((token(0) + token(1)) + (token(2) + token(3)));
+    const Floats tokens = (token(0) + token(1)) + (token(2) + token(3));
+    if constexpr (kIsInteger && !kHasMinima) sum += offsets * -tokens;
 #pragma GCC unroll 3
     for (int code = 1; code < 4; ++code) sum += term(code);
-    sums[line][half] += sum * scales;
+    sums[line][half] += kHasMinima ? sum * scales + offsets * tokens : sum * scales;
   });
   for (int i = 0; i < kSlabRows; ++i) out[row_of(i / 2, i % 2)] = sum_lanes(sums[i / 2][i % 2]);
 }

@@ -1,25 +1,23 @@
-// Decodes the packed weights of csrc/formats/layout.cuh, a slab at a time. One build takes one format, which
-// settings.h gives: kCode, kScale, kGroups in a k tile, kSpanTiles and kHasZeros.
+// Decodes the packed weights of csrc/formats/layout.cuh, a slab at a time.
 //
 // A slab's k tile is 64 lines, each of two rows by 64 columns. A row of a line is 16 words of four codes. Word
 // 4 * lane + step and code 2 * neighbour + pair is column 16 * step + 8 * pair + 2 * lane + neighbour. Vectors take one
 // code from each word, so the columns come out as [code][word], and the tokens are arranged to match.
 #pragma once
 
-#include "vectors.h"
+#include "planes.h"
 
-enum class Code { int4, int8, e2m1, e4m3 };
-enum class Scale { none, float16, bfloat16, float32, e4m3, e8m0 };
-
-#include "settings.h"
-
-constexpr int kSlabRows = 128, kLines = kSlabRows / 2, kTileK = 64, kLineWords = 16;
-constexpr int kPlanes = kCode == Code::int8 || kCode == Code::e4m3 ? 2 : 1;
-constexpr bool kIsInteger = kCode == Code::int4 || kCode == Code::int8;
+constexpr Code kCode = Stored::kCode;
+constexpr Scale kScale = Stored::kScale;
+constexpr bool kIsInteger = Stored::kIsInteger, kHasZeros = Stored::kHasZeros, kHasMinima = Stored::kHasMinima;
+constexpr bool kHasOffsets = kHasZeros || kHasMinima;
 constexpr u32 kTop = kPlanes == 1 ? 15 : 255;
-constexpr int kTileBytes = kLines * kTileK * kPlanes;
+constexpr int kScaleBytes = Stored::kScaleBytes, kStoredScales = kSlabRows * Settings::kStoredGroups;
+
+// The k tiles that share their scales, and the groups in one.
+constexpr int kSpanTiles = Stored::kMultiplied ? 1 : Settings::kStoredSpanTiles;
+constexpr int kGroups = Stored::kMultiplied ? Stored::kMultiplied : Settings::kStoredGroups;
 constexpr int kSpanScales = kSlabRows * kGroups;
-constexpr int kScaleBytes = kScale == Scale::float32 ? 4 : kScale == Scale::e4m3 || kScale == Scale::e8m0 ? 1 : 2;
 
 // As `_Matrix` in _cpu/native.py.
 struct Matrix {
@@ -104,31 +102,33 @@ class Slab {
  public:
   Slab(const Matrix& matrix, i64 expert, i64 slab) : k_tiles(matrix.k_tiles) {
     const u8* base = matrix.data + expert * matrix.expert_bytes;
-    const i64 first_scale = slab * matrix.stored_tiles / kSpanTiles * kSpanScales;
-    codes = base + slab * matrix.stored_tiles * kTileBytes;
+    const i64 first_scale = slab * matrix.stored_tiles / Settings::kStoredSpanTiles * kStoredScales;
+    codes = base + slab * matrix.stored_tiles * kStoredTileBytes;
     stored_scales = base + matrix.scales + first_scale * kScaleBytes;
-    stored_zeros = base + matrix.zeros + first_scale;
-    for (int i = 0; i < kSpanScales; ++i) {
-      const i64 row = slab * kSlabRows + row_of(i / (2 * kGroups), i % 2);
+    stored_zeros = base + matrix.zeros + first_scale * Stored::kZeroBytes;
+    for (int i = 0; i < kStoredScales; ++i) {
+      const i64 row = slab * kSlabRows + row_of(i / (2 * Settings::kStoredGroups), i % 2);
       row_scales[i] = load<float>(base + matrix.row_scales + 4 * row);
     }
   }
 
-  // Calls visit(k tile, line, half, first word, piece, an integer's zero points, scales), in the order of the bytes.
+  // Calls visit(k tile, line, half, first word, piece, offsets, scales), in the order of the bytes. The offsets
+  // are the minima, or else an integer's zero points.
   template <typename Visit>
   TM_INLINE void decode(Visit visit) {
     for (i64 k_tile = 0; k_tile < k_tiles; ++k_tile) {
       if (k_tile % kSpanTiles == 0) read_span(k_tile / kSpanTiles);
-      const u8* tile = codes + k_tile * kTileBytes;
+      alignas(64) u8 expanded[kTileBytes];
+      const u8* tile = lines_of(k_tile, 0, kLines, expanded);
       for (int word = 0; word < kLineWords; word += kLanes) {
 #pragma GCC unroll 8
         for (int line = 0; line < kLines; ++line) {
-          __builtin_prefetch(tile + kTileBytes + 64 * kPlanes * line);
+          __builtin_prefetch(codes + (k_tile + 1) * kStoredTileBytes + kStoredTileBytes / kLines * line);
           const Piece piece(tile, line, word);
 #pragma GCC unroll 2
           for (int half = 0; half < 2; ++half) {
             const int side = 2 * kGroups * line + half;
-            const Floats zero = kHasZeros ? spread<kGroups>(zeros + side) : Floats{} + float(kTop / 2 + 1);
+            const Floats zero = kHasOffsets ? spread<kGroups>(zeros + side) : Floats{} + float(Stored::kMiddle);
             visit(k_tile, line, half, word, piece, zero, spread<kGroups>(scales + side));
           }
         }
@@ -136,11 +136,24 @@ class Slab {
     }
   }
 
+  // Some lines of a k tile, in codes of 4 or 8 bits. They may be put in `scratch`, and must then be whole tiles.
+  TM_INLINE const u8* lines_of(i64 k_tile, int first, int count, u8* scratch) const {
+    constexpr int kLineBytes = kTileBytes / kLines;
+    const u8* stored = codes + k_tile * kStoredTileBytes;
+    if constexpr (!kIsExpanded) return stored + first * kLineBytes;
+    for (int line = 0; line < count; line += 8)
+      expand_tile(stored + (first + line) / 8 * Stored::kTileCodeBytes, scratch + line * kLineBytes);
+    return scratch;
+  }
+
+  // Spans are read in order.
   TM_INLINE void read_span(i64 span) {
-    for (int i = 0; i < kSpanScales; i += kLanes) {
-      const i64 place = span * kSpanScales + i;
-      store(scales + i, joined(stored_scales + place * kScaleBytes, load<Floats>(row_scales + i)));
-      if (kHasZeros) store(zeros + i, to_floats(widen(load<Bytes>(stored_zeros + place))));
+    if constexpr (Stored::kMultiplied != 0) {
+      if (span % 2 == 0) read_stored(span / 2, superblocks[0], superblocks[1]);
+      multiply_superblocks(span, false, scales);
+      if (kHasMinima) multiply_superblocks(span, true, zeros);
+    } else {
+      read_stored(span, scales, zeros);
     }
   }
 
@@ -148,6 +161,28 @@ class Slab {
   alignas(64) float scales[kSpanScales + kLanes], zeros[kSpanScales + kLanes];  // of the span: [line][group][half]
 
  private:
+  TM_INLINE void read_stored(i64 span, float* own_scales, float* own_zeros) const {
+    for (int i = 0; i < kStoredScales; i += kLanes) {
+      const i64 place = span * kStoredScales + i;
+      store(own_scales + i, joined(stored_scales + place * kScaleBytes, load<Floats>(row_scales + i)));
+      if (kHasMinima) store(own_zeros + i, joined(stored_zeros + place * kScaleBytes, load<Floats>(row_scales + i)));
+      if (kHasZeros) store(own_zeros + i, to_floats(widen(load<Bytes>(stored_zeros + place))));
+    }
+  }
+
+  TM_INLINE void multiply_superblocks(i64 k_tile, bool of_minima, float* out) const {
+    constexpr int kInTile = kSpanScales / kSlabTiles;
+    const u8* first = codes + k_tile * kStoredTileBytes + (of_minima ? Stored::kMinimaStart : Stored::kMultipliersStart);
+    for (int i = 0; i < kSpanScales; i += kLanes) {
+      const Words bytes = widen(load<Bytes>(first + i / kInTile * Stored::kTileCodeBytes + i % kInTile));
+      const Ints multipliers = Stored::kMultiplierBits == 4 ? Ints(bytes >> 4 * of_minima & 15) : Ints(bytes << 24) >> 24;
+      const Floats factors = load<Floats>(superblocks[of_minima] + i / (2 * kGroups) * 2);
+#define TM_HALVES(at) at / (2 * kGroups) * 2, at / (2 * kGroups) * 2 + 1, at / (2 * kGroups) * 2, at / (2 * kGroups) * 2 + 1
+      store(out + i, TM_SHUFFLE(factors, TM_EACH_FOUR(TM_HALVES)) * to_floats(Words(multipliers)));
+#undef TM_HALVES
+    }
+  }
+
   // As `ScaleType.join` in _weights/scales.py.
   TM_INLINE static Floats joined(const u8* stored, Floats of_rows) {
     if constexpr (kScale == Scale::none) return of_rows;
@@ -164,5 +199,6 @@ class Slab {
 
   const i64 k_tiles;
   const u8 *stored_scales, *stored_zeros;
-  alignas(64) float row_scales[kSpanScales];
+  alignas(64) float row_scales[kStoredScales];
+  alignas(64) float superblocks[2][kSlabRows + kLanes];  // of the scales and the minima: [line][half]
 };

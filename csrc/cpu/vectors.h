@@ -15,6 +15,7 @@ using i16 = std::int16_t;
 using u16 = std::uint16_t;
 using u32 = std::uint32_t;
 using i64 = std::int64_t;
+using u64 = std::uint64_t;
 
 #define TM_INLINE inline __attribute__((always_inline))
 #define TM_INLINED __attribute__((always_inline))  // after a lambda's parameters
@@ -29,6 +30,12 @@ constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
 #define TM_EACH_FOUR(f) f(0)
+#endif
+
+#ifdef __clang__
+#define TM_SHUFFLE(vector, ...) __builtin_shufflevector(vector, vector, __VA_ARGS__)
+#else
+#define TM_SHUFFLE(vector, ...) __builtin_shuffle(vector, Words{__VA_ARGS__})
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -95,6 +102,18 @@ TM_INLINE Words every_other(Words a, Words b) {
 #endif
 }
 
+// Each run of four lanes takes elements kFirst and kFirst + 1 of its run, from `a` and `b` in turn.
+template <int kFirst>
+TM_INLINE Words interleaved(Words a, Words b) {
+#if defined(__AVX512F__)
+  return Words(kFirst ? _mm512_unpackhi_ps(Floats(a), Floats(b)) : _mm512_unpacklo_ps(Floats(a), Floats(b)));
+#elif defined(__AVX2__)
+  return Words(kFirst ? _mm256_unpackhi_ps(Floats(a), Floats(b)) : _mm256_unpacklo_ps(Floats(a), Floats(b)));
+#else
+  return Words{a[kFirst], b[kFirst], a[kFirst + 1], b[kFirst + 1]};
+#endif
+}
+
 // Each run of four lanes takes the 16 bytes at place(run).
 template <typename Place>
 TM_INLINE Words load_runs(Place place) {
@@ -139,6 +158,20 @@ TM_INLINE Pairs look_up_bytes(Pairs indexes, i64 table) {
 #endif
 }
 
+// Each byte is below 16, and becomes that byte of the table.
+TM_INLINE Words look_up_nibbles(Words indexes, u64 low, u64 high) {
+#if defined(__AVX512F__)
+  return Words(_mm512_shuffle_epi8(_mm512_set4_epi64(high, low, high, low), __m512i(indexes)));
+#elif defined(__AVX2__)
+  return Words(_mm256_shuffle_epi8(_mm256_set_epi64x(high, low, high, low), __m256i(indexes)));
+#else
+  u8 bytes[sizeof(Words)];
+  store(bytes, indexes);
+  for (u8& byte : bytes) byte = (byte < 8 ? low : high) >> byte % 8 * 8;
+  return load<Words>(bytes);
+#endif
+}
+
 // Each run of four lanes takes kCount values, which lie two floats apart.
 template <int kCount>
 TM_INLINE Floats spread(const float* values) {
@@ -172,6 +205,17 @@ TM_INLINE Floats exp_of(Floats x) {
     series = series * rest + coefficient;
   const Floats value = series * Floats((Words(shifted) + 127) << 23);
   return x < -87.0f ? Floats{} : x > 88.0f ? Floats{} + __builtin_inff() : value;
+}
+
+// a * b + c. Left to itself, a compiler may fuse either of two products in a sum, and not the same one everywhere.
+TM_INLINE Floats fused(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
 }
 
 TM_INLINE void store_floats(float* target, Floats values) { store(target, values); }

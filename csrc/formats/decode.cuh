@@ -6,7 +6,7 @@
 // product in range in fp16; the row scale and the powers of two go on the float32 sums.
 #pragma once
 
-#include "formats/layout.cuh"
+#include "formats/lane_codes.cuh"
 
 // Nothing writes it, but the compiler cannot know that. A template, so that only its users hold it.
 template <typename T>
@@ -34,7 +34,7 @@ struct LaneWeights {
                                        : F::kCode == Code::e2m1 ? H::kExponentBias - 1
                                                                 : H::kExponentBias - 7;
 
-  Bytes<16> codes[F::kPlanes];
+  LaneCodes<F> codes;
   Pair scales[F::kTileGroups];
   Pair offsets[F::kTileGroups];  // integers: minus the zero point, times the scale if symmetric
 
@@ -91,17 +91,15 @@ struct LaneWeights {
     }
   }
 
-  TM_DEVICE void load_codes(const u8* tile_codes) { load_lane_codes(codes, tile_codes); }
-
   // `scale` is as decode_scales gives it.
   TM_DEVICE void set_scales(const LaneSide<F>& side, int group, Pair scale) {
-    constexpr int kNibble = F::kCode == Code::int4 ? 4 : 0;  // half 1's nibbles are decoded where they lie
+    constexpr int kNibble = F::kIsInteger ? LaneCodes<F>::lowest_bit(1) : 0;
     scales[group] = kNibble ? H::mul(scale, H::powers_of_two(0, -kNibble)) : scale;
     if (F::kHasZeros) {
       offsets[group] = H::mul(byte_pair(side.zeros, group), H::powers_of_two(0, kNibble) | kSignBits);
     } else if (F::kIsInteger) {
       // The zero point is a power of two, so this is exact and a weight is rounded once.
-      offsets[group] = H::mul(scale, (kNibble ? 0x00080008u : 0x00800080u) | kSignBits);
+      offsets[group] = H::mul(scale, F::kMiddle * 0x10001u | kSignBits);
     }
   }
 
@@ -112,28 +110,27 @@ struct LaneWeights {
     for (int group = 0; group < F::kTileGroups; ++group) set_scales(side, group, decode_scales(side.scales, group));
   }
 
+  // For one group, whose two rows take these factors too.
+  TM_DEVICE void take_scales_times(const LaneSide<F>& side, float2 factors) {
+    const Pair pair = H::to_pair(factors.x, factors.y);
+    set_scales(side, 0, H::mul(decode_scales(side.scales, 0), pair));
+  }
+
   // Register i of a fragment holds two neighbouring columns of half i % 2.
   TM_DEVICE Pair place(int step, int i) const {
-    if constexpr (F::kPlanes == 1) {
-      const u32 word = codes[0].words[step];
-      if constexpr (F::kIsInteger) {
-        return word >> 8 * (i / 2) & 0x000f000fu << 4 * (i % 2);
-      } else {
-        // These places let bf16 take two of the four with one shift and one mask.
-        return i == 0   ? widen<15, 6, 3, 1>(word)
-               : i == 1 ? widen<12, 3, 3, 1>(word)
-               : i == 2 ? widen<13, 0, 3, 1>(word)
-                        : widen<14, 9, 3, 1>(word);
-      }
+    if constexpr (F::kIsInteger) {
+      return codes.integers(step, i);
+    } else if constexpr (F::kCode == Code::e2m1) {
+      // These places let bf16 take two of the four with one shift and one mask.
+      const u32 word = codes.nibbles(step);
+      return i == 0   ? widen<15, 6, 3, 1>(word)
+             : i == 1 ? widen<12, 3, 3, 1>(word)
+             : i == 2 ? widen<13, 0, 3, 1>(word)
+                      : widen<14, 9, 3, 1>(word);
     } else {
-      const u32 word = codes[step / 2].words[step % 2 * 2 + i % 2];
-      if constexpr (F::kIsInteger) {
-        return __byte_perm(word, 0, i / 2 ? 0x4341 : 0x4240);
-      } else {
-        // With the sign repeated above each byte, one shift puts all the bits in place.
-        constexpr int kShift = H::kMantissaBits - 3;
-        return shift_left(signed_bytes(word, i / 2), kShift) & (0x8000 | 0x7f << kShift) * 0x10001u;
-      }
+      // With the sign repeated above each byte, one shift puts all the bits in place.
+      constexpr int kShift = H::kMantissaBits - 3;
+      return shift_left(signed_bytes(codes.bytes(step, i % 2), i / 2), kShift) & (0x8000 | 0x7f << kShift) * 0x10001u;
     }
   }
 

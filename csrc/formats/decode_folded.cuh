@@ -18,7 +18,7 @@ struct InFp16 : F {
 
 template <typename F, bool kBesideWgmma>
 struct LaneWeightsFolded : LaneWeights<InFp16<F>, kBesideWgmma> {
-  static_assert(F::kCode != Code::int8, "a code must fit E4M3");
+  static_assert(F::kCode == Code::int4 || !F::kIsInteger, "a code must fit E4M3");
   using Wide = LaneWeights<InFp16<F>, kBesideWgmma>;
   using H = typename Wide::H;
   static constexpr int kGainExponent = F::kCode == Code::int4                                 ? 3
@@ -58,10 +58,10 @@ struct LaneWeightsFolded : LaneWeights<InFp16<F>, kBesideWgmma> {
   TM_DEVICE Pair widened(int step, int i) const {
     if constexpr (F::kCode == Code::int4) {
       const Pair base = (kNibbleBases >> 16 * (i % 2) & 0xffff) * 0x10001u;
-      const Pair biased = masked_or(this->codes[0].words[step] >> 8 * (i / 2), 0x000f000fu << 4 * (i % 2), base);
+      const Pair biased = masked_or(this->codes.nibbles(step) >> 8 * (i / 2), 0x000f000fu << 4 * (i % 2), base);
       return H::add(biased, broadcast(this->offsets[step * F::kTileGroups / 4], i % 2));
     } else {  // the magnitudes of LaneWeights::place
-      return Wide::shift_left(this->codes[0].words[step], i == 3 ? 0 : 3 + 3 * i) & 0x0e000e00u;
+      return Wide::shift_left(this->codes.nibbles(step), i == 3 ? 0 : 3 + 3 * i) & 0x0e000e00u;
     }
   }
 
@@ -69,7 +69,7 @@ struct LaneWeightsFolded : LaneWeights<InFp16<F>, kBesideWgmma> {
   TM_DEVICE u32 four_weights(int step, int i) const {
     Pair pairs[2];
     if constexpr (F::kCode == Code::e4m3) {
-      const u32* words = this->codes[step].words + i % 2;
+      const u32* words = this->codes.planes[step].words + i % 2;
       const u32 codes = __byte_perm(words[0], words[2], i / 2 ? 0x7531 : 0x6420);
       if (F::kScale == Scale::none) return codes;
       e4m3_to_fp16(pairs, codes);
@@ -82,7 +82,7 @@ struct LaneWeightsFolded : LaneWeights<InFp16<F>, kBesideWgmma> {
     }
     const u32 four = F::kFoldsExactly ? __byte_perm(pairs[0], pairs[1], 0x7531) : fp16_to_e4m3(pairs[0], pairs[1]);
     if constexpr (F::kCode != Code::e2m1) return four;
-    const u32 top_bytes = __byte_perm(this->codes[0].words[2 * step], this->codes[0].words[2 * step + 1], 0x7531);
+    const u32 top_bytes = __byte_perm(this->codes.nibbles(2 * step), this->codes.nibbles(2 * step + 1), 0x7531);
     return four ^ (Wide::shift_left(top_bytes, (4 - i) % 4) & 0x80808080u);
   }
 

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "common/fp8.cuh"
-#include "formats/layout.cuh"
+#include "formats/lane_codes.cuh"
 
 // Each byte's top bit, eight times.
 TM_DEVICE u32 spread_top_bits(u32 bytes) {
@@ -17,9 +17,10 @@ TM_DEVICE u32 spread_top_bits(u32 bytes) {
 
 template <typename F>
 struct LaneWeightsFp8 {
-  static_assert(F::kCode != Code::int8 && F::kGroup >= 32, "a code must fit E4M3, and a product lie within a group");
+  static_assert(F::kCode == Code::int4 || !F::kIsInteger, "a code must fit E4M3");
+  static_assert(F::kGroup >= 32, "a product must lie within a group");
 
-  Bytes<16> codes[F::kPlanes];
+  LaneCodes<F> codes;
   float scales[F::kTileGroups][2];  // relative, times 2^14
   u32 zeros[F::kTileGroups][2];     // in every byte
 
@@ -28,8 +29,6 @@ struct LaneWeightsFp8 {
     constexpr float kInt4Unit = F::kHasZeros ? -0x1p9f : 0x1p9f;
     return row_scale * (0x1p-14f * (F::kCode == Code::int4 ? kInt4Unit : F::kCode == Code::e2m1 ? 0x1p6f : 1.0f));
   }
-
-  TM_DEVICE void load_codes(const u8* tile_codes) { load_lane_codes(codes, tile_codes); }
 
   TM_DEVICE void load_scales(const u8* tile_scales, const u8* tile_zeros) { take_scales({tile_scales, tile_zeros}); }
 
@@ -48,21 +47,21 @@ struct LaneWeightsFp8 {
 
   TM_DEVICE u32 four_codes(int step, int half) const {
     if constexpr (F::kCode == Code::e4m3) {
-      return codes[step / 2].words[step % 2 * 2 + half];
+      return codes.bytes(step, half);
     } else if constexpr (F::kCode == Code::e2m1) {
       // The bits that LaneWeights::place reads, each moved to s00eem00 in a byte.
-      const u32 word = codes[0].words[step];
+      const u32 word = codes.nibbles(step);
       const u32 signs = half ? (word >> 5 & 0x00800080u) | (word << 1 & 0x80008000u)
                              : (word >> 8 & 0x00800080u) | (word << 2 & 0x80008000u);
       return signs | (word >> (half ? 1 : 4) & 0x001c001cu) | (word << (half ? 1 : 10) & 0x1c001c00u);
     } else if constexpr (!F::kHasZeros) {
       // Bytes 0 to 8 read as multiples of 2^-9. Below the zero point of 8, three bits are flipped and 0x81 is added:
       // one to finish the negation, and the sign. `below` is 255 times a 1 in each such byte, and 255 has an inverse.
-      const u32 word = codes[0].words[step], below = spread_top_bits(~word << 4 * (1 - half));
+      const u32 word = codes.nibbles(step), below = spread_top_bits(~word << 4 * (1 - half));
       return ((word >> 4 * half ^ below) & 0x07070707u) + below * (0x81u * 0xfefefeffu);
     } else {
       // Bytes 0 to 15 read as multiples of 2^-9. Bit 7 of `above` says that code >= zero, and stays as the sign.
-      const u32 code = codes[0].words[step] >> 4 * half & 0x0f0f0f0fu, zero = zeros[step * F::kTileGroups / 4][half];
+      const u32 code = codes.nibbles(step) >> 4 * half & 0x0f0f0f0fu, zero = zeros[step * F::kTileGroups / 4][half];
       const u32 above = code + (0x80808080u - zero), below = (0x80808080u + zero - code) & 0x0f0f0f0fu;
       const u32 mask = spread_top_bits(above);
       return (above & mask) | (below & ~mask);

@@ -1,12 +1,19 @@
 // The packed weights: their formats, and where they lie.
 //
-// torch_marlin/_weights/tiling.py writes this layout. A tile is 16 rows by 64 columns; eight tiles
+// torch_marlin/_weights/tile_bytes.py writes this layout. A tile is 16 rows by 64 columns; eight tiles
 // make a slab of 128 rows. An expert holds, each indexed by slab first:
 //
-//   codes       [slab][k tile][tile][lane]      16 bytes a lane (two such planes at 8 bits)
+//   codes       [slab][k tile][tile]            see below
 //   scales      [slab][k span][tile][lane / 4]  a span is a k tile or a group, whichever is longer
-//   zeros       as the scales, one byte each
+//   zeros       as the scales                   zero points of one byte, or minima in the scales' type
 //   row scales  [row]                           float32
+//
+// A tile's codes are cut into planes of 4, 2 and 1 bits, each [lane]. At 4 bits a lane has a word for each step of 16
+// columns. At 2 and 1 bits, two and four steps share the nibbles of a word. Codes of 8 bits stay whole, with two steps
+// in each of two planes.
+//
+// With superblocks, `scales` and `zeros` hold a float for each 128 columns, and a tile's planes are followed by its
+// groups' multipliers of these, each [lane / 4][group][half]. Multipliers of 4 bits share a byte, the scale's low.
 //
 // A lane holds two rows ("halves") of its tile. Tiles 2w and 2w + 1 share 32 rows, so that a lane
 // which multiplies both ends with four neighbouring rows: row = 32w + 4 * (lane / 4) + 2 * (tile % 2) + half.
@@ -14,9 +21,7 @@
 #pragma once
 
 #include "common/half.cuh"
-
-enum class Code { int4, int8, e2m1, e4m3 };
-enum class Scale { none, float16, bfloat16, float32, e4m3, e8m0 };
+#include "formats/codes.cuh"
 
 constexpr int kTileRows = 16;
 constexpr int kTileK = 64;
@@ -25,29 +30,19 @@ constexpr int kSlabRows = kSlabTiles * kTileRows;
 
 // The formats of a product's two operands. `Settings` is `FormatSettings` of _cuda/gemm/operands.py.
 template <typename Settings>
-struct Format {
-  static constexpr Code kCode = Settings::kCode;
-  static constexpr Scale kScale = Settings::kScale;
-  static constexpr int kGroup = Settings::kGroup;  // 64 if there is one group a row
-  static constexpr bool kHasZeros = Settings::kHasZeros;
+struct Format : WeightFormat<Settings> {
+  using W = WeightFormat<Settings>;
+  static constexpr int kGroup = Settings::kGroup;     // or superblock; 64 if there is one group a row
   static constexpr bool kFp8 = Settings::kFp8;        // the tokens are FP8; otherwise they are `H`
   static constexpr bool kFolded = Settings::kFolded;  // they are FP8 with one scale each: see decode_folded.cuh
   using H = Half<Settings::kDtype>;
 
   static constexpr int kElementBytes = kFp8 ? 1 : 2;  // of a token
-  static constexpr bool kIsInteger = kCode == Code::int4 || kCode == Code::int8;
-  static constexpr bool kFoldsExactly = kFolded && kCode == Code::e2m1 && kScale == Scale::e8m0;
-  static constexpr int kPlanes = kCode == Code::int8 || kCode == Code::e4m3 ? 2 : 1;
+  static constexpr bool kFoldsExactly = kFolded && W::kCode == Code::e2m1 && W::kScale == Scale::e8m0;
   static constexpr int kTileGroups = kGroup < kTileK ? kTileK / kGroup : 1;
   static constexpr int kSpanTiles = kGroup > kTileK ? kGroup / kTileK : 1;
-  static constexpr int kScaleBytes = kScale == Scale::none                            ? 0
-                                     : kScale == Scale::float32                       ? 4
-                                     : kScale == Scale::e4m3 || kScale == Scale::e8m0 ? 1
-                                                                                      : 2;
-
-  static constexpr int kTileCodeBytes = 512 * kPlanes;
-  static constexpr int kTileScaleBytes = kTileRows * kTileGroups * kScaleBytes;
-  static constexpr int kTileZeroBytes = kHasZeros ? kTileRows * kTileGroups : 0;
+  static constexpr int kTileScaleBytes = kTileRows * kTileGroups * W::kScaleBytes;
+  static constexpr int kTileZeroBytes = kTileRows * kTileGroups * W::kZeroBytes;
 };
 
 struct Weights {
@@ -107,23 +102,16 @@ struct Bytes<2> {
   u16 words[1];
 };
 
-template <int kPlanes>
-TM_DEVICE void load_lane_codes(Bytes<16> (&codes)[kPlanes], const u8* tile_codes) {
-#pragma unroll
-  for (int plane = 0; plane < kPlanes; ++plane)
-    codes[plane] = reinterpret_cast<const Bytes<16>*>(tile_codes)[32 * plane + lane_id()];
-}
-
 // A lane's scales and zeros as they are stored, by group and then by half.
 template <typename F>
 struct LaneSide {
   Bytes<2 * F::kTileGroups*(F::kScaleBytes ? F::kScaleBytes : 1)> scales = {};
-  Bytes<2 * F::kTileGroups> zeros = {};
+  Bytes<2 * F::kTileGroups*(F::kZeroBytes ? F::kZeroBytes : 1)> zeros = {};
 
   LaneSide() = default;
 
   TM_DEVICE LaneSide(const u8* tile_scales, const u8* tile_zeros, int quad = lane_id() / 4) {
     if (F::kScaleBytes) scales = reinterpret_cast<const decltype(scales)*>(tile_scales)[quad];
-    if (F::kHasZeros) zeros = reinterpret_cast<const decltype(zeros)*>(tile_zeros)[quad];
+    if (F::kZeroBytes) zeros = reinterpret_cast<const decltype(zeros)*>(tile_zeros)[quad];
   }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats/decode.cuh"
+#include "formats/decode_affine.cuh"
 #include "formats/decode_folded.cuh"
 #include "formats/decode_fp8.cuh"
 
@@ -18,5 +19,8 @@ struct Tokens {
 };
 
 template <typename F, bool kBesideWgmma>
+using HalfDecoderFor = Either<F::kHasMinima || F::kMultiplied != 0, LaneWeightsAffine<F>, LaneWeights<F, kBesideWgmma>>;
+
+template <typename F, bool kBesideWgmma>
 using DecoderFor = Either<F::kFolded, LaneWeightsFolded<F, kBesideWgmma>,
-                          Either<F::kFp8, LaneWeightsFp8<F>, LaneWeights<F, kBesideWgmma>>>;
+                          Either<F::kFp8, LaneWeightsFp8<F>, HalfDecoderFor<F, kBesideWgmma>>>;

@@ -7,12 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._weights.formats import FORMATS, FP8_BLOCK, PER_CHANNEL, ceil_div, group_count, in_units
+from .._weights.codes import INTEGERS
+from .._weights.formats import FORMATS, FP8_BLOCK, PER_CHANNEL, SUPERBLOCK, Format, ceil_div, group_count
 from .files import CPU, FLOATS, Tensors
 from .floats import SCALAR_SHAPES, block_rows_of, has_fp8_weight, read_fp4, read_fp8, read_mxfp8, weight_dtype
-from .matrix import Decode, Matrix, Reader, split_words, usual_group_size, word_decoder
+from .matrix import Decode, Matrix, Reader, split_words, usual_group_size, word_decoder, words_of
 from .settings import Settings
 
+OUR_FORMAT = "torch_marlin"  # its weights' `type` names one of ours that compressed-tensors lacks
 _FORMATS = (
     "pack-quantized",
     "int-quantized",
@@ -21,8 +23,13 @@ _FORMATS = (
     "nvfp4-pack-quantized",
     "mxfp4-pack-quantized",
     "mxfp8-quantized",
+    OUR_FORMAT,
 )
 _STRATEGIES = ("tensor", "channel", "group", "tensor_group", "block")
+
+
+def needs_our_format(format: Format) -> bool:
+    return not (format.is_integer or format.code.is_float)
 
 
 def compressed_tensors_reader(tensors: Tensors, settings: Settings) -> Reader:
@@ -65,6 +72,8 @@ def _read(
     if target is None:
         raise ValueError(f"{name}: is stored quantized, but no entry of config_groups targets it")
     format, weights = schemes[target]
+    if format == OUR_FORMAT:
+        return _read_ours(tensors, weights, name, rows, columns)
     are_integers = format in ("pack-quantized", "int-quantized") or unpacked
     weights.choice("type", ("int",) if are_integers else ("float",), None)
     if are_integers:
@@ -84,13 +93,35 @@ def _read(
     return read_fp8(tensors, name, rows, columns, "weight_scale", block_rows)
 
 
+def _read_ours(tensors: Tensors, weights: Settings, name: str, rows: int, columns: int) -> Matrix:
+    format = FORMATS[weights.choice("type", [each.name for each in FORMATS.values() if needs_our_format(each)])]
+    group_size = weights.choice("group_size", format.group_sizes)
+    words = tensors.claim(f"{name}.weight_packed", ("I32",), (rows, ceil_div(columns * format.bits, 32)))
+    tensors.claim_if_present(f"{name}.weight_shape", ("I64",), (2,))
+    by_group = (("I8",) if format.has_superblocks else FLOATS, (rows, group_count(columns, group_size)))
+    by_superblock = (FLOATS, (rows, ceil_div(columns, SUPERBLOCK), 1 + format.has_minima))
+    return Matrix(
+        name,
+        format,
+        group_size,
+        (rows, columns),
+        stored=lambda n, k: words.read(CPU, n, words_of(k, format.bits)),
+        decode=word_decoder(format.bits),
+        scales=tensors.claim(f"{name}.weight_scale", *by_group).read,
+        zeros=tensors.claim(f"{name}.weight_zero_point", *by_group).read if format.has_minima else None,
+        global_scale=tensors.claim(f"{name}.weight_global_scale", *by_superblock).read
+        if format.has_superblocks
+        else None,
+    )
+
+
 @functools.cache
 def _unsigned(bits: int) -> Decode:
     return lambda values: values.view(torch.uint8) + 2 ** (bits - 1)
 
 
 def _read_integers(tensors: Tensors, weights: Settings, name: str, rows: int, columns: int) -> Matrix:
-    bits = weights.choice("num_bits", (4, 8), 8)
+    bits = weights.choice("num_bits", tuple(INTEGERS), 8)
     format = FORMATS[f"int{bits}"]
     strategy = weights.choice("strategy", _STRATEGIES[:3], "group" if "group_size" in weights.values else "channel")
     group_size = weights.get("group_size", int) if strategy == "group" else PER_CHANNEL
@@ -130,7 +161,7 @@ def _read_integers(tensors: Tensors, weights: Settings, name: str, rows: int, co
         format,
         group_size,
         (rows, columns),
-        stored=lambda n, k: stored.read(CPU, n, in_units(k, 32 // bits) if packed else k),
+        stored=lambda n, k: stored.read(CPU, n, words_of(k, bits) if packed else k),
         decode=word_decoder(bits) if packed else _unsigned(bits),
         scales=lambda: scales.read().expand(rows, groups),
         zeros=(lambda: zero_points(zeros.read())) if zeros else None,

@@ -61,7 +61,7 @@ def stored_shape(tensors: Tensors, name: str) -> tuple[int, int]:
         return rows, columns
     if f"{name}.qweight" in tensors:
         (height, width), rows = tensors[f"{name}.qweight"].shape, tensors[f"{name}.scales"].shape[1]
-        return rows, height * (rows // tensors[f"{name}.qzeros"].shape[1] if width == rows else 1)  # GPTQ, or AWQ
+        return rows, height * rows // tensors[f"{name}.qzeros"].shape[1] if width == rows else height  # GPTQ, or AWQ
     codes = tensors[f"{name}.weight_packed" if f"{name}.weight_packed" in tensors else f"{name}.weight"]
     two_to_a_byte = codes.dtype == "U8" or (codes.dtype == "I8" and f"{name}.weight_scale" not in tensors)
     return codes.shape[0], codes.shape[1] * (1 + two_to_a_byte)

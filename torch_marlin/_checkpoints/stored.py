@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._weights.formats import PER_CHANNEL
 from .._weights.plain import Plain, checked_plain
 from .._weights.slicing import Index, indexes
 from .._weights.weight import QuantizedWeight, build
@@ -51,8 +50,8 @@ class StoredWeight:
         return torch.Size((*[self._experts] * self.stacked, self._halves * rows, columns))
 
     @property
-    def group_size(self) -> int:
-        return self.matrices[0].group_size
+    def _column_unit(self) -> int:
+        return self.matrices[0].format.column_unit(self.matrices[0].group_size)
 
     def column_groups(self) -> Tensor | None:
         if all(matrix.is_in_order() for matrix in self.matrices):
@@ -74,7 +73,7 @@ class StoredWeight:
         matrices = self.matrices
         if run := _aligned_run(rows, height, unit=16):
             matrices, rows = [matrix.with_rows(run) for matrix in matrices], None
-        run = _aligned_run(columns, width, unit=16 if self.group_size == PER_CHANNEL else self.group_size)
+        run = _aligned_run(columns, width, unit=max(32, self._column_unit))  # so it starts with a word, at any width
         if run and self.column_groups() is None:
             matrices, columns = [matrix.with_columns(run) for matrix in matrices], None
         weight = replace(self, matrices=matrices).read()
@@ -106,15 +105,20 @@ class StoredWeight:
         rows, columns = self.shape[-2:]
         scales = torch.stack([matrix.scales() for matrix in matrices])
         zeros = g_idx = global_scale = None
-        if any(matrix.zeros for matrix in matrices):
-            middle = torch.full_like(scales[0], 2 ** (first.format.bits - 1), dtype=torch.uint8)
+        if first.format.has_minima:
+            zeros = torch.stack([matrix.zeros() for matrix in matrices if matrix.zeros]).view(experts, rows, -1)
+        elif any(matrix.zeros for matrix in matrices):
+            middle = torch.full_like(scales[0], first.format.middle, dtype=torch.uint8)
             zeros = torch.stack([matrix.zeros() if matrix.zeros else middle for matrix in matrices])
             zeros = None if (zeros == middle).all() else zeros.view(experts, rows, -1)
         if any(matrix.g_idx for matrix in matrices):
             g_idx = torch.stack([matrix.groups() for matrix in matrices]).view(experts, halves, columns).squeeze(1)
         if first.global_scale:
-            by_matrix = [matrix.global_scale().reshape(()) for matrix in matrices if matrix.global_scale]
-            global_scale = torch.stack(by_matrix).view(experts, halves)
+            by_matrix = [matrix.global_scale() for matrix in matrices if matrix.global_scale]
+            if first.format.has_superblocks:
+                global_scale = torch.cat(by_matrix).unflatten(0, (experts, rows))
+            else:
+                global_scale = torch.stack([each.reshape(()) for each in by_matrix]).view(experts, halves)
         codes = torch.zeros((), dtype=torch.uint8, device=CPU).expand(experts, rows, columns)
         scales = scales.view(experts, rows, -1)
         return checked_plain(codes, scales, first.format, first.group_size, zeros, g_idx, global_scale)

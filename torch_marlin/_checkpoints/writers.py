@@ -3,15 +3,18 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._weights.codes import join_nibbles
-from .._weights.formats import FP8_BLOCK, PER_CHANNEL
+from .._weights.codes import join_fields, join_nibbles
+from .._weights.formats import FP8_BLOCK, PER_CHANNEL, Format, ceil_div
 from .._weights.plain import Plain
+from .compressed_tensors import OUR_FORMAT, needs_our_format
+from .gptq import GPTQ_BITS, ones_in_a_word
 
 Scheme = dict[str, Any]
 Encoded = tuple[dict[str, Tensor], Scheme]  # tensors [E, ...] by their suffixes
@@ -24,9 +27,20 @@ _KINDS = {
 
 
 def _join_words(fields: Tensor, bits: int) -> Tensor:
-    fields = pad(fields, (0, -fields.shape[-1] % (32 // bits))) if fields.shape[-1] % 8 else fields
-    data = join_nibbles(fields) if bits == 4 else fields
-    return data.flatten().contiguous().view(torch.int32).view(*fields.shape[:-1], -1)
+    count = fields.shape[-1]
+    data = join_fields(pad(fields, (0, -count % 32)) if count % 32 else fields, bits)
+    return data.flatten().contiguous().view(torch.int32).view(*fields.shape[:-1], -1)[..., : ceil_div(count * bits, 32)]
+
+
+def _packed_codes(plain: Plain) -> dict[str, Tensor]:
+    shape = torch.tensor(plain.codes.shape[1:], device="cpu").expand(len(plain.codes), 2)
+    return {"weight_packed": _join_words(plain.codes, plain.format.bits), "weight_shape": shape}
+
+
+def _encode_as_ours(plain: Plain) -> Encoded:
+    sides = {"weight_scale": plain.scales, "weight_zero_point": plain.zeros, "weight_global_scale": plain.global_scale}
+    tensors = _packed_codes(plain) | {suffix: side for suffix, side in sides.items() if side is not None}
+    return tensors, {"format": OUR_FORMAT, "weights": {"type": plain.format.name, "group_size": plain.group_size}}
 
 
 def _by_commonness(schemes: dict[str, Scheme]) -> list[tuple[Scheme, list[str]]]:
@@ -39,7 +53,9 @@ def _by_commonness(schemes: dict[str, Scheme]) -> list[tuple[Scheme, list[str]]]
 
 class CompressedTensors:
     def encode(self, plain: Plain) -> Encoded:
-        format, experts = plain.format, len(plain.codes)
+        format = plain.format
+        if needs_our_format(format):
+            return _encode_as_ours(plain)
         weights: Scheme = {"num_bits": format.bits, "type": "int" if format.is_integer else "float"}
         weights |= {"symmetric": plain.zeros is None, "dynamic": False, "strategy": "channel"}
         if plain.group_size != PER_CHANNEL:
@@ -54,8 +70,7 @@ class CompressedTensors:
             tensors["weight_g_idx"], weights["actorder"] = plain.g_idx[:, 0], "group"
 
         if format.is_integer:
-            tensors["weight_packed"] = _join_words(plain.codes, format.bits)
-            tensors["weight_shape"] = torch.tensor(plain.codes.shape[1:], device="cpu").expand(experts, 2)
+            tensors |= _packed_codes(plain)
             if plain.zeros is not None:
                 tensors["weight_zero_point"] = _join_words(plain.zeros.mT, format.bits).mT
         elif format.bits == 4:
@@ -99,14 +114,24 @@ def _expression(name: str) -> str:
 class Gptq:
     """For integers with activation order, which compressed-tensors no longer reads."""
 
+    @staticmethod
+    def holds(format: Format, shape: Sequence[int]) -> bool:
+        """shape: ends in the rows and columns of one stored matrix."""
+        has_whole_words = all(size * format.bits % 32 == 0 for size in shape[-2:])
+        return format.is_integer and format.bits in GPTQ_BITS and has_whole_words
+
     def encode(self, plain: Plain) -> Encoded:
         (experts, _, columns), bits = plain.codes.shape, plain.format.bits
-        middle = torch.full_like(plain.scales, 2 ** (bits - 1), dtype=torch.uint8)
-        zeros = _join_words((middle if plain.zeros is None else plain.zeros).mT, bits)
+        middle = torch.full_like(plain.scales, plain.format.middle, dtype=torch.uint8)
+        zeros = (middle if plain.zeros is None else plain.zeros).mT
+        if bits == 3:  # version 1 stores them less one
+            zeros = _join_words(zeros - 1 & 7, bits)
+        else:
+            zeros = (_join_words(zeros, bits).long() - ones_in_a_word(bits)).int()
         in_order = torch.arange(columns, device=zeros.device) // (columns if plain.group_size < 0 else plain.group_size)
         tensors = {
             "qweight": _join_words(plain.codes, bits).mT,
-            "qzeros": (zeros.long() - (0x11111111 if bits == 4 else 0x01010101)).int(),  # as version 1 has them
+            "qzeros": zeros,
             "scales": plain.scales.mT,
             "g_idx": in_order.int().expand(experts, -1) if plain.g_idx is None else plain.g_idx[:, 0],
         }

@@ -34,11 +34,15 @@ def _settings(layout: Layout) -> str:
     values = {
         "kCode": f"Code::{layout.format.code.name}",
         "kScale": f"Scale::{layout.scale_type.name if layout.scale_bytes else 'none'}",
-        "kGroups": layout.tile_groups,
-        "kSpanTiles": layout.span // TILE_K,
+        "kStoredGroups": layout.tile_groups,
+        "kStoredSpanTiles": layout.span // TILE_K,
         "kHasZeros": str(layout.has_zeros).lower(),
+        "kHasMinima": str(layout.format.has_minima).lower(),
+        "kMultiplied": layout.multiplied_groups,
+        "kMultiplierBits": layout.format.multiplier_bits,
     }
-    return "".join(f"constexpr auto {name} = {value};\n" for name, value in values.items())
+    members = "".join(f"static constexpr auto {name} = {value};\n" for name, value in values.items())
+    return f"struct Settings {{\n{members}}};\n"
 
 
 class Product:

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter, revert_weight_conversion
 
+from .._checkpoints.compressed_tensors import needs_our_format
 from .._checkpoints.engines import refused_by_engines, refused_by_sglang
 from .._checkpoints.shards import ENTRY_BYTES
 from .._checkpoints.writers import CompressedTensors, Gptq, Scheme, stacked_mxfp4
@@ -91,8 +92,10 @@ class Export:
 
         layouts = [part.weight._layout for part in self._parts]
         needs_gptq = any(each.orders for each in layouts) and all(
-            part.weight._layout.format.is_integer and not part.weight.shape[-2] % 16 for part in self._parts
+            Gptq.holds(each.format, (part.weight.shape[-2] // len(part.stored[0]), each.columns))
+            for part, each in zip(self._parts, layouts, strict=True)
         )
+        self._own_formats = sorted({each.format.name for each in layouts if needs_our_format(each.format)})
         self._writer = Gptq() if needs_gptq else CompressedTensors()
         self._as_gpt_oss = (
             model.config.model_type == "gpt_oss"
@@ -245,7 +248,7 @@ class Export:
         """vLLM and SGLang pass over tensors whose names they do not expect, and leave those experts empty."""
         formats = {part.weight.format for part in self._parts if len(part.weight.shape) == 3}
         model_type = self._model.config.model_type
-        if (formats and model_type == "gpt_oss") or has_packed_vocabulary(self._model):
+        if (formats and model_type == "gpt_oss") or has_packed_vocabulary(self._model) or self._own_formats:
             return refused_by_engines(settings)
         if "mxfp4" in formats and model_type != "granitemoe":
             return refused_by_sglang(settings)
@@ -254,6 +257,8 @@ class Export:
     def unreadable_by_transformers(self) -> str | None:
         if has_packed_vocabulary(self._model):
             return "it does not read packed embeddings"
+        if self._own_formats:
+            return f"it does not read weights in {' or '.join(self._own_formats)}"
         if self._stacked_only and not self._as_gpt_oss:
             return "it reads this family's experts only as stacked floats"
         experts = [part.weight for part in self._parts if len(part.weight.shape) == 3]

@@ -7,7 +7,7 @@ from ..meta.experts import check_activation_format
 from ..nn import Embedding, Experts, Linear
 
 CONFIG_KEY = "torch_marlin"
-_PACKED_EMBEDDINGS = "packed_embeddings"  # without it, a stored table is expanded, and a head of odd rows too
+PACKED_EMBEDDINGS = "packed_embeddings"  # without it, a stored table is expanded, and a head of odd rows too
 
 
 def has_packed_vocabulary(model: Any) -> bool:
@@ -20,11 +20,11 @@ def has_packed_vocabulary(model: Any) -> bool:
 
 def was_saved_with_packed_vocabulary(config: Any) -> bool:
     saved = getattr(config, CONFIG_KEY, None)
-    return isinstance(saved, dict) and bool(saved.get(_PACKED_EMBEDDINGS))
+    return isinstance(saved, dict) and bool(saved.get(PACKED_EMBEDDINGS))
 
 
 def layer_options(model: Any) -> dict[str, Any]:
-    return _activation_formats(model) | ({_PACKED_EMBEDDINGS: True} if has_packed_vocabulary(model) else {})
+    return _activation_formats(model) | ({PACKED_EMBEDDINGS: True} if has_packed_vocabulary(model) else {})
 
 
 def _activation_formats(model: Any) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def _activation_formats(model: Any) -> dict[str, Any]:
 def restore_layer_options(model: Any, requantized: set[str]) -> None:
     """Layers keep a format that the caller chose, and those with new weights get none."""
     saved = Settings(f"config.json: {CONFIG_KEY}", vars(model.config).pop(CONFIG_KEY, None) or {})
-    saved.refuse_others({"activation_format", _PACKED_EMBEDDINGS})
+    saved.refuse_others({"activation_format", PACKED_EMBEDDINGS})
     formats = saved.values.get("activation_format")
     for name, layer in model.named_modules():
         if not isinstance(layer, Experts) or layer.activation_format is not None or name in requantized:

@@ -151,7 +151,7 @@ def _load_gguf(request: _Request, paths: list[Path]) -> Any:
 
     from .gguf import read_gguf
 
-    config, tensors = read_gguf(paths, may_round=request.recipe.format is not None)
+    config, tensors = read_gguf(paths)
     with tempfile.TemporaryDirectory() as name:
         Path(name, CONFIG_FILE).write_text(json.dumps(config))
         save_file({}, Path(name, single_file()), {"format": "pt"})

@@ -1,6 +1,7 @@
 """A config's record of the packed layers that an adapter was merged into.
 
-Such weights lie next to their old codes, so rounding them to as many bits again erases most of the fine-tune.
+Such weights lie next to their old codes, so rounding them to as many bits again erases most of the fine-tune. A grid
+of a bit or two more has all the points of the old one, and erases it too.
 """
 
 from collections.abc import Mapping
@@ -30,16 +31,22 @@ def record_merge(model: Any, formats: Mapping[str, set[str]]) -> None:
         setattr(model.config, MERGED_KEY, record)
 
 
+def _erasing_bits(old: str) -> range:
+    bits = find_format(old).bits
+    return range(bits, 9 if bits == 8 else 7)
+
+
 def erases_fine_tune(model: Any, name: str, format: str) -> str | None:
     """The module's old format, if rounding it to `format` would."""
     olds = merged_formats(model).get(_kind(name), ())
-    return next((old for old in olds if find_format(old).bits == find_format(format).bits), None)
+    return next((old for old in olds if find_format(format).bits in _erasing_bits(old)), None)
 
 
 def check_fine_tune_survives(model: Any, name: str, format: str) -> None:
     if old := erases_fine_tune(model, name, format):
+        bits = " to ".join(map(str, sorted({_erasing_bits(old)[0], _erasing_bits(old)[-1]})))
         raise ValueError(
-            f"format: must have other than {find_format(old).bits} bits for {name}, whose {old} weights an adapter "
+            f"format: must have other than {bits} bits for {name}, whose {old} weights an adapter "
             f"was merged into, got {format!r}, which can erase the fine-tune. Merge the adapter into the original "
             f"float model and quantize that. To round these weights anyway, set {MERGED_KEY}=None in the config "
             "or in the call to from_pretrained"

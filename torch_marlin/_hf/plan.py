@@ -53,8 +53,9 @@ def _owner(name: str) -> str:
 def _packed_bytes(matrices: Sequence[Matrix]) -> int:
     first = matrices[0]
     rows, columns = first.shape
-    scale_type = first.format.scale_types[0]
-    layout = Layout(first.format, rows + -rows % 8, columns, first.group_size, scale_type, bool(first.zeros), False, 0)
+    scale_type = first.format.scale_types[-1 if first.widened_from else 0]
+    has_zeros = first.format.is_integer and bool(first.zeros)
+    layout = Layout(first.format, rows + -rows % 8, columns, first.group_size, scale_type, has_zeros, False, 0)
     return len(matrices) * layout.expert_bytes
 
 
@@ -131,6 +132,16 @@ class Plan:
     def _pack(self, name: str, build: Build, nbytes: int, rounds: bool = False) -> None:
         self.packings[name] = Packing(build, nbytes, rounds)
         self.withheld.update(self._tensors_of(name))
+
+    def _pack_stored(self, name: str, build: Build, *weights: Sequence[Matrix], ranks: int = 1) -> None:
+        narrower = sorted({matrix.widened_from for weight in weights for matrix in weight if matrix.widened_from})
+
+        def noted(device: torch.device, calls: Calls | None) -> torch.nn.Module:
+            layer = build(device, calls)
+            leave(layer, f"widened without loss from {' and '.join(narrower)}")
+            return layer
+
+        self._pack(name, noted if narrower else build, sum(map(_packed_bytes, weights)) // ranks)
 
     def _plan_ties(self) -> None:
         """A module that is not stored, and is tied to one that gets packed, becomes the same layer."""
@@ -281,20 +292,20 @@ class Plan:
             bias = torch.cat([entry.read(device) for entry in biases]) if biases else None
             return Linear(StoredWeight(matrices, device, gated=joined).read(is_head), bias, self.recipe.batch_invariant)
 
-        self._pack(name, build, _packed_bytes(matrices))
+        self._pack_stored(name, build, matrices)
 
     def _plan_table(self, name: str, stem: str) -> None:
         table = self.model.get_submodule(name)
         matrix = self._matrix(stem, table.weight.shape)
         dtype = table.weight.dtype
-        if reason := table_obstacle(table):
+        if reason := table_obstacle(table) or (matrix.format.code.is_float and f"it is stored as {matrix.format.name}"):
             leave(table, reason)
             return
 
         def build(device: torch.device, calls: Calls | None) -> Embedding:
             return Embedding(StoredWeight([matrix], device).read(any_rows=True), dtype)
 
-        self._pack(name, build, _packed_bytes([matrix]))
+        self._pack_stored(name, build, [matrix])
 
     def _plan_experts(self, experts: FloatExperts) -> None:
         stored: dict[str, StoredProjection] = {}
@@ -365,7 +376,7 @@ class Plan:
                 return share.experts(gate_up, down, gate_up_bias, down_bias, **options)
             return Experts(gate_up.read(), down.read(), gate_up_bias=gate_up_bias, down_bias=down_bias, **options)
 
-        self._pack(experts.name, build, (_packed_bytes(first) + _packed_bytes(second)) // (share.ranks if share else 1))
+        self._pack_stored(experts.name, build, first, second, ranks=share.ranks if share else 1)
 
     def run(
         self,

@@ -21,7 +21,7 @@ def _spellings(name: str) -> list[str]:
 def _can_hold(writer: CompressedTensors | Gptq, weight: StoredWeight) -> bool:
     if weight.stacked or weight.shape[0] % 8:
         return False
-    return weight.matrices[0].format.is_integer or isinstance(writer, CompressedTensors)
+    return isinstance(writer, CompressedTensors) or writer.holds(weight.matrices[0].format, weight.shape)
 
 
 class PredictionExport:

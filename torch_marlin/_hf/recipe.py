@@ -69,7 +69,7 @@ class Recipe:
             raise ValueError(f"linears: must be True, False or one of {list(FORMATS)}, got {self.linears!r}")
         if self.embeddings is not None:
             scheme = _scheme("embeddings", self.embeddings)
-            if scheme.format not in (integers := [name for name, each in FORMATS.items() if each.is_integer]):
+            if scheme.format not in (integers := [name for name, each in FORMATS.items() if not each.code.is_float]):
                 raise ValueError(f"embeddings: its format must be one of {integers}, got {scheme.format!r}")
             FORMATS[scheme.format].group_size_for(scheme.group_size, columns=0)
         for name in ("group_size", "linears", "ignore", "search_clipping"):
@@ -122,6 +122,4 @@ class Recipe:
         if scheme is None or self.ignores(name):
             return False
         wanted = find_format(scheme.format)
-        return wanted.name != stored.name and (
-            wanted.bits < stored.bits or (stored.bits == 8 and not stored.is_integer)
-        )
+        return wanted.name != stored.name and (wanted.bits < stored.bits or (stored.bits == 8 and stored.code.is_float))

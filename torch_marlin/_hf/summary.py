@@ -9,7 +9,7 @@ from ..nn import Embedding, Experts, Linear
 
 
 def leave(module: torch.nn.Module, reason: str) -> None:
-    """Notes, for the summary, why a module stays in floats."""
+    """Notes, for the summary, why a module stays in floats, or in a wider format than it was stored in."""
     module._marlin_left = reason  # type: ignore[assignment]
 
 
@@ -25,14 +25,15 @@ def summary(model: torch.nn.Module) -> str:
             weights = [module.weight]
         floats = [each for each in module.parameters(recurse=False) if each.dim() > 1 and id(each) not in seen]
         seen.update(map(id, floats))
+        reason = getattr(module, "_marlin_left", None)
+        note = f": {reason}" if reason else ""
         if weights:
             schemes = (f"{each.format}, group {each.group_size}".replace("group -1", "per row") for each in weights)
             size = sum(each.nbytes for each in weights if id(each) not in seen)
-            state = " and ".join(dict.fromkeys(schemes)) + ("" if size else ": shared")
+            state = " and ".join(dict.fromkeys(schemes)) + (note if size else ": shared")
             seen.update(map(id, weights))
         elif floats:
-            reason = getattr(module, "_marlin_left", None)
-            state = str(floats[0].dtype).removeprefix("torch.") + (f": {reason}" if reason else "")
+            state = str(floats[0].dtype).removeprefix("torch.") + note
             size = sum(each.nbytes for each in floats)
         else:
             continue

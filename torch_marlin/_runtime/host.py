@@ -40,7 +40,8 @@ def find_compiler() -> list[str] | None:
 
 @functools.cache
 def _files() -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in (sources.FOLDER / "cpu").iterdir() if path.is_file()}
+    paths = (*(sources.FOLDER / "cpu").iterdir(), sources.FOLDER / "formats" / "codes.cuh")
+    return {path.name: path.read_bytes() for path in paths if path.is_file()}
 
 
 def _compile(command: tuple[str, ...], files: dict[str, bytes], source: str) -> bytes:

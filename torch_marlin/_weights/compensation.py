@@ -16,7 +16,6 @@ from .formats import PER_CHANNEL, Format
 from .layout import Layout
 from .plain import Plain
 from .rounding import round_to_nearest
-from .scales import scale_values
 
 _CLIPPINGS = (1.05, 0.95, 0.9, 0.85, 0.8, 0.75)
 _DAMPING = 0.01
@@ -39,17 +38,16 @@ def round_with_compensation(weight: Tensor, moments: Tensor, layout: Layout) -> 
     # What later columns cannot undo of a column's error costs its pivot's square.
     plain = round_to_nearest(weight, layout, _CLIPPINGS, importance=pivots.square().gather(1, places))
 
-    steps = scale_values(plain.scales)
-    if plain.global_scale is not None:
-        steps = steps * plain.global_scale[..., None]
+    steps, minima = plain.steps(), plain.minima()
     steps = torch.where(steps == 0, _LEAST_STEP, steps)
+    all_zeros = plain.zeros if minima is None else -minima / steps
     groups = order // (columns if layout.group_size == PER_CHANNEL else layout.group_size)
     each = torch.arange(experts, device=weight.device)[:, None]
     codes = torch.empty_like(plain.codes)
     height = max(1, _PIECE_ELEMENTS // (experts * columns))
     for top in range(0, rows, height):
         part = slice(top, top + height)
-        zeros = None if plain.zeros is None else plain.zeros[:, part].mT.contiguous()[each, groups]
+        zeros = None if all_zeros is None else all_zeros[:, part].mT.contiguous()[each, groups]
         values = weight[:, part].mT[each, order].contiguous().float()
         sweep = _Sweep(layout.format, feedback, values, steps[:, part].mT.contiguous()[each, groups], zeros)
         codes[:, part] = sweep.codes()[each, places].mT
@@ -84,8 +82,8 @@ class _Sweep:
 
     def codes(self) -> Tensor:
         self._round(0, self._aims.shape[1])
-        if self._format.is_integer:
-            self._aims += 2 ** (self._format.bits - 1) if self._zeros is None else self._zeros
+        if self._zeros is not None or self._format.middle:
+            self._aims += self._format.middle if self._zeros is None else self._zeros
         return self._format.code.nearest(self._aims)
 
     def _round(self, start: int, stop: int) -> None:

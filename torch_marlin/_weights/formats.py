@@ -1,19 +1,20 @@
 """The weight formats: a code, its scales, and how floats are rounded to them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .codes import E2M1, E4M3, INT4, INT8, Code
+from .codes import E2M1, E4M3, INTEGERS, IQ4, Code
 from .scales import BFLOAT16, E4M3_SCALE, E8M0_SCALE, FLOAT16, FLOAT32, ScaleType, scale_values
 
 PER_CHANNEL = -1
 ACTIVATION_FORMATS = ("fp8", "fp8_token")
 FP8_BLOCK = 128
+SUPERBLOCK = 128  # columns
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -34,7 +35,14 @@ class Grid(NamedTuple):
 
     scales: Tensor  # as they are stored
     steps: Tensor
-    zeros: Tensor | None = None
+    zeros: Tensor | None = None  # with minima they are no integers
+    minima: Tensor | None = None  # as they are stored
+    superblock_scales: Tensor | None = None
+
+    @staticmethod
+    def from_minima(scales: Tensor, steps: Tensor, minima: Tensor, values: Tensor) -> "Grid":
+        """values: of the minima. Where the step is zero they must be too."""
+        return Grid(scales, steps, torch.where(steps == 0, 0.0, -values / steps), minima)
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class Format:
     activation_formats: tuple[str, ...] = ()  # both need codes that are E4M3 numbers, and "fp8" groups of 32 or more
 
     is_integer: ClassVar[bool] = False  # and so may have zero points
+    has_superblocks: ClassVar[bool] = False
     has_global_scale: ClassVar[bool] = False
     holds_short_group: ClassVar[bool] = False  # a row's last group may be short
     rounds_short_group: ClassVar[bool] = False  # and `quantize` makes such a group, since other tools read it
@@ -55,6 +64,24 @@ class Format:
     @property
     def bits(self) -> int:
         return self.code.bits
+
+    @property
+    def middle(self) -> int:
+        """What is subtracted from the codes' values where there are no zero points."""
+        return 0
+
+    @property
+    def has_minima(self) -> bool:
+        return False
+
+    @property
+    def multiplier_bits(self) -> int:
+        """With superblocks, the width of a group's scale and of its minimum."""
+        return 0
+
+    def column_unit(self, group_size: int) -> int:
+        """A run of columns that can be taken by itself starts at a multiple of this."""
+        return 16 if group_size == PER_CHANNEL else group_size
 
     def group_size_for(self, group_size: int | None, columns: int, rounding: bool = False) -> int:
         """`group_size`, or the usual one, after checking it against rows of `columns` weights."""
@@ -82,7 +109,9 @@ class Format:
     # Rounding.
 
     def rounded_scale_type(self, weight_dtype: torch.dtype) -> ScaleType:
-        return self.scale_types[-1]
+        if self.code.is_float:
+            return self.scale_types[-1]
+        return FLOAT16 if weight_dtype == torch.float16 else BFLOAT16
 
     def global_scale(self, matrices: Tensor) -> Tensor | None:
         """[matrices, 1, 1]."""
@@ -106,26 +135,95 @@ class Format:
 class IntegerFormat(Format):
     is_integer = holds_short_group = True
 
-    def rounded_scale_type(self, weight_dtype: torch.dtype) -> ScaleType:
-        return FLOAT16 if weight_dtype == torch.float16 else BFLOAT16
+    @property
+    def middle(self) -> int:
+        return 2 ** (self.bits - 1)
 
     def grid(self, low: Tensor, high: Tensor, scale_type: ScaleType, symmetric: bool, unit: Tensor | None) -> Grid:
         top = self.code.largest
-        middle = 2 ** (self.bits - 1)
         if not symmetric:
             scales = scale_type.covering((high - low) / top)
             return Grid(scales, scales.float(), (-low / scales.float()).nan_to_num(0).round().clamp(0, top))
         if self.bits == 8:
             scales = scale_type.covering(torch.maximum(-low, high) / (top / 2))
         else:  # there is one more code below zero, and the scale's sign gives it to the largest weight
-            scales = scale_type.covering(torch.where(-low >= high, low.abs(), -high) / middle)
-        return Grid(scales, scales.float(), torch.full_like(low, middle))
+            scales = scale_type.covering(torch.where(-low >= high, low.abs(), -high) / self.middle)
+        return Grid(scales, scales.float(), torch.full_like(low, self.middle))
 
     def round_(self, values: Tensor, zeros: Tensor | None) -> Tensor:
         if zeros is None:
-            middle = 2 ** (self.bits - 1)
-            return values.round_().clamp_(-middle, middle - 1)
+            return values.round_().clamp_(-self.middle, self.middle - 1)
         return values.round_().add_(zeros).clamp_(0, self.code.largest).sub_(zeros)
+
+
+class AffineFormat(Format):
+    """A weight is code * scale + minimum, and a group's minimum is a float as its scale is."""
+
+    @property
+    def has_minima(self) -> bool:
+        return True
+
+    def grid(self, low: Tensor, high: Tensor, scale_type: ScaleType, symmetric: bool, unit: Tensor | None) -> Grid:
+        scales = scale_type.covering((high - low) / self.code.largest)
+        minima = scale_type.covering(torch.where(scales == 0, 0.0, low))
+        return Grid.from_minima(scales, scales.float(), minima, minima.float())
+
+    def round_(self, values: Tensor, zeros: Tensor | None) -> Tensor:
+        assert zeros is not None
+        return values.add_(zeros).round_().clamp_(0, self.code.largest).sub_(zeros)
+
+
+class TableFormat(Format):
+    def grid(self, low: Tensor, high: Tensor, scale_type: ScaleType, symmetric: bool, unit: Tensor | None) -> Grid:
+        # The table reaches further below zero, and the scale's sign gives that side to the largest weight.
+        scales = scale_type.covering(torch.where(-low >= high, low.abs(), -high) / self.code.largest)
+        return Grid(scales, scales.float())
+
+
+@dataclass(frozen=True)
+class SuperblockFormat(Format):
+    """As `base`, but a group's scale and minimum are small integers, which multiply a float for each 128 columns."""
+
+    base: Format = field(kw_only=True)
+    multipliers: range = field(kw_only=True, default=range(-128, 128))
+
+    has_superblocks = True
+
+    @property
+    def middle(self) -> int:
+        return self.base.middle
+
+    @property
+    def has_minima(self) -> bool:
+        return self.base.has_minima
+
+    @property
+    def multiplier_bits(self) -> int:
+        return (len(self.multipliers) - 1).bit_length()
+
+    def column_unit(self, group_size: int) -> int:
+        return SUPERBLOCK
+
+    def grid(self, low: Tensor, high: Tensor, scale_type: ScaleType, symmetric: bool, unit: Tensor | None) -> Grid:
+        exact = self.base.grid(low, high, FLOAT32, True, unit)
+        scales, factors, steps = self._in_two_levels(exact.steps, scale_type)
+        if exact.minima is None:
+            return Grid(scales, steps, exact.zeros, superblock_scales=factors[..., None])
+        minima, minimum_factors, depths = self._in_two_levels(torch.where(steps == 0, 0.0, -exact.minima), scale_type)
+        grid = Grid.from_minima(scales, steps, minima, -depths)
+        return grid._replace(superblock_scales=torch.stack((factors, -minimum_factors), -1))
+
+    def _in_two_levels(self, exact: Tensor, scale_type: ScaleType) -> tuple[Tensor, Tensor, Tensor]:
+        """The groups' multipliers, the superblocks' floats, and their products."""
+        count, groups, largest = SUPERBLOCK // self.group_sizes[0], exact.shape[-1], self.multipliers[-1]
+        sizes = pad(exact.abs(), (0, -groups % count)).unflatten(-1, (-1, count))
+        factors = scale_type.covering(sizes.amax(-1) / largest)
+        units = factors.float().repeat_interleave(count, -1)[..., :groups]
+        multipliers = (exact.abs() / units).nan_to_num(0).round().clamp(1, largest) * exact.sign().nan_to_num(0)
+        return multipliers.to(torch.int8), factors, multipliers * units
+
+    def round_(self, values: Tensor, zeros: Tensor | None) -> Tensor:
+        return self.base.round_(values, zeros)
 
 
 class BlockFormat(Format):
@@ -163,15 +261,34 @@ class TwoLevelFormat(Format):
 
 
 _FLOATS = (FLOAT16, BFLOAT16, FLOAT32)
+_INTEGER = {
+    bits: IntegerFormat(f"int{bits}", code, (128, 16, 32, 64, PER_CHANNEL), _FLOATS, ACTIVATION_FORMATS * (bits == 4))
+    for bits, code in INTEGERS.items()
+}
+_AFFINE = {bits: AffineFormat(f"affine{bits}", code, (32, 16, 64, 128), _FLOATS) for bits, code in INTEGERS.items()}
+_IQ4_NL = TableFormat("iq4_nl", IQ4, (32,), _FLOATS)
+
+
+def _with_superblocks(name: str, base: Format, group_size: int, **options: range) -> Format:
+    return SuperblockFormat(name, base.code, (group_size,), (FLOAT16, BFLOAT16), base=base, **options)
+
+
 FORMATS = {
     format.name: format
     for format in (
-        IntegerFormat("int4", INT4, (128, 32, 64, PER_CHANNEL), _FLOATS, activation_formats=ACTIVATION_FORMATS),
-        IntegerFormat("int8", INT8, (128, 32, 64, PER_CHANNEL), _FLOATS),
+        *_INTEGER.values(),
         BlockFormat("fp8", E4M3, (FP8_BLOCK, PER_CHANNEL), _FLOATS, activation_formats=ACTIVATION_FORMATS),
         Format("mxfp4", E2M1, (32,), (E8M0_SCALE,), activation_formats=ACTIVATION_FORMATS),
         TwoLevelFormat("nvfp4", E2M1, (16,), (E4M3_SCALE,), activation_formats=("fp8_token",)),
         Format("mxfp8", E4M3, (32,), (E8M0_SCALE,), activation_formats=ACTIVATION_FORMATS),
+        *_AFFINE.values(),
+        _with_superblocks("q2_k", _AFFINE[2], 16, multipliers=range(16)),
+        _with_superblocks("q3_k", _INTEGER[3], 16),
+        _with_superblocks("q4_k", _AFFINE[4], 32),
+        _with_superblocks("q5_k", _AFFINE[5], 32),
+        _with_superblocks("q6_k", _INTEGER[6], 16),
+        _IQ4_NL,
+        _with_superblocks("iq4_xs", _IQ4_NL, 32),
     )
 }
 

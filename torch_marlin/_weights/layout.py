@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from .formats import FORMATS, PER_CHANNEL, Format, ceil_div
+from .formats import FORMATS, PER_CHANNEL, SUPERBLOCK, Format, ceil_div
 from .scales import ScaleType
 
 TILING = 1  # the version of the bytes' order. Exported programs hold packed bytes beside a layout's text
@@ -24,7 +24,7 @@ class Layout:
     columns: int
     group_size: int
     scale_type: ScaleType
-    has_zeros: bool
+    has_zeros: bool  # integer zero points
     gated: bool  # the two halves of the rows are interleaved
     orders: int  # activation order: 1 if the columns are reordered, 2 if each half of the rows has its own order
 
@@ -38,6 +38,8 @@ class Layout:
                 f"g_idx: activation order takes at most {MAX_REORDERED_COLUMNS} columns, got {self.columns}"
             )
         self.format.group_size_for(self.group_size, self.columns)
+        if self.orders and not (self.format.is_integer or self.format.code.is_float):
+            raise ValueError(f"g_idx: {self.format.name} must have its groups in order, got activation order")
         if self.orders == 2 and self.columns % self.group_size:
             raise ValueError(f"g_idx: an order for each half needs whole groups, got {self.columns} columns")
 
@@ -54,8 +56,13 @@ class Layout:
         return self.columns * max(1, self.orders)
 
     @cached_property
+    def scale_group(self) -> int:
+        """The columns under one value of the section "scales". The groups of a superblock have theirs in the tiles."""
+        return SUPERBLOCK if self.format.has_superblocks else self.group_size
+
+    @cached_property
     def span(self) -> int:
-        return max(self.group_size, TILE_K)
+        return max(self.scale_group, TILE_K)
 
     @cached_property
     def padded_columns(self) -> int:
@@ -72,7 +79,7 @@ class Layout:
 
     @cached_property
     def padded_groups(self) -> int:
-        return 1 if self.group_size == PER_CHANNEL else self.padded_columns // self.group_size
+        return 1 if self.group_size == PER_CHANNEL else self.padded_columns // self.scale_group
 
     @cached_property
     def scale_bytes(self) -> int:
@@ -80,21 +87,41 @@ class Layout:
         return 0 if self.group_size == PER_CHANNEL else self.scale_type.dtype.itemsize
 
     @cached_property
+    def zero_bytes(self) -> int:
+        """Of one zero point or minimum."""
+        return self.scale_bytes if self.format.has_minima else int(self.has_zeros)
+
+    @cached_property
     def tile_groups(self) -> int:
-        return 1 if self.group_size == PER_CHANNEL else self.span // self.group_size
+        return 1 if self.group_size == PER_CHANNEL else self.span // self.scale_group
+
+    @cached_property
+    def multiplied_groups(self) -> int:
+        """With superblocks, the groups in a k tile."""
+        return TILE_K // self.group_size if self.format.has_superblocks else 0
+
+    @cached_property
+    def tile_code_bytes(self) -> int:
+        """With the multipliers, which follow the codes."""
+        multiplier_bits = self.multiplied_groups * self.format.multiplier_bits * (1 + self.format.has_minima)
+        return TILE_ROWS * (TILE_K * self.format.bits + multiplier_bits) // 8
+
+    @cached_property
+    def tile_side_bytes(self) -> int:
+        return TILE_ROWS * self.tile_groups * (self.scale_bytes + self.zero_bytes)
 
     @cached_property
     def tile_bytes(self) -> int:
         """Codes, scales and zeros that one tile needs."""
-        return TILE_ROWS * (TILE_K * self.format.bits // 8 + self.tile_groups * (self.scale_bytes + self.has_zeros))
+        return self.tile_code_bytes + self.tile_side_bytes
 
     @cached_property
     def sections(self) -> dict[str, slice]:
         side = self.padded_rows * self.padded_columns // self.span * self.tile_groups
         sizes = {
-            "codes": self.padded_rows * self.padded_columns * self.format.bits // 8,
+            "codes": self.padded_rows // TILE_ROWS * self.padded_columns // TILE_K * self.tile_code_bytes,
             "scales": side * self.scale_bytes,
-            "zeros": side * self.has_zeros,
+            "zeros": side * self.zero_bytes,
             "row_scales": 4 * self.padded_rows,
             "order": 2 * self.columns * self.orders,  # the caller's column at each place
             "places": 2 * self.columns * self.orders,  # and the inverse

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .codes import check_range
-from .formats import PER_CHANNEL, Format, group_count
+from .formats import PER_CHANNEL, SUPERBLOCK, Format, SuperblockFormat, ceil_div, group_count
 from .layout import Layout
 from .scales import scale_values
 
@@ -21,10 +21,10 @@ class Plain:
     format: Format
     group_size: int
     codes: Tensor  # uint8 [E, N, K]
-    scales: Tensor  # [E, N, groups]
-    zeros: Tensor | None = None  # uint8 [E, N, groups]
+    scales: Tensor  # [E, N, groups]; with superblocks, int8
+    zeros: Tensor | None = None  # [E, N, groups]: uint8 zero points, or minima in the scales' dtype
     g_idx: Tensor | None = None  # int32 [E, 1, K], or [E, 2, K] for the two halves of the rows
-    global_scale: Tensor | None = None  # float32 [E, N]
+    global_scale: Tensor | None = None  # float32 [E, N]; or for scales and minima [E, N, superblocks, 1 or 2]
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: tensor for name in TENSOR_FIELDS if (tensor := getattr(self, name)) is not None}
@@ -44,17 +44,38 @@ class Plain:
         _, rows, columns = self.codes.shape
         rows += -rows % 8 * any_rows
         orders = 0 if self.g_idx is None else self.g_idx.shape[1]
-        scale_type = self.format.scale_type_of(self.scales.dtype)
-        return Layout(self.format, rows, columns, self.group_size, scale_type, self.zeros is not None, gated, orders)
+        scale_type = self.format.scale_type_of(self.float_sides()[0].dtype)
+        has_zeros = self.format.is_integer and self.zeros is not None
+        return Layout(self.format, rows, columns, self.group_size, scale_type, has_zeros, gated, orders)
+
+    def float_sides(self) -> tuple[Tensor, ...]:
+        """The scales and any minima; with superblocks, theirs."""
+        if self.format.has_superblocks and self.global_scale is not None:
+            return self.global_scale.unbind(-1)
+        return (self.scales, self.zeros) if self.format.has_minima and self.zeros is not None else (self.scales,)
+
+    def _multiplied(self, multipliers: Tensor, side: int) -> Tensor:
+        factors = self.float_sides()[side].float().repeat_interleave(SUPERBLOCK // self.group_size, -1)
+        return factors[..., : multipliers.shape[-1]] * multipliers
+
+    def steps(self) -> Tensor:
+        """What multiplies each group's codes, in float32."""
+        if self.format.has_superblocks:
+            return self._multiplied(self.scales, 0)
+        scales = scale_values(self.scales)
+        return scales if self.global_scale is None else scales * self.global_scale[..., None]
+
+    def minima(self) -> Tensor | None:
+        """What is added to those products, in float32."""
+        if not self.format.has_minima or self.zeros is None:
+            return None
+        return self._multiplied(self.zeros, 1) if self.format.has_superblocks else self.zeros.float()
 
     def dequantize(self) -> Tensor:
         """float32 [E, N, K]."""
         values = self.format.code.values(self.codes)
         experts, rows, columns = values.shape
-        scales = scale_values(self.scales)
-        if self.global_scale is not None:
-            scales = scales * self.global_scale[..., None]
-        groups = scales.shape[-1]
+        groups = self.scales.shape[-1]
         width = columns if self.group_size == PER_CHANNEL else self.group_size
         whole_groups = self.g_idx is None and groups * width == columns
         target = values.view(experts, rows, groups, width) if whole_groups else values
@@ -67,9 +88,11 @@ class Plain:
             halves = by_group.unflatten(1, (self.g_idx.shape[1], -1))
             return halves.take_along_dim(self.g_idx[:, :, None].long(), -1).flatten(1, 2)
 
-        if self.format.is_integer:
-            target -= 2 ** (self.format.bits - 1) if self.zeros is None else spread(self.zeros.float())
-        target *= spread(scales)
+        if self.format.middle:
+            target -= self.format.middle if self.zeros is None else spread(self.zeros.float())
+        target *= spread(self.steps())
+        if (minima := self.minima()) is not None:
+            target += spread(minima)
         return values
 
 
@@ -99,7 +122,9 @@ def checked_plain(
     group_size = format.group_size_for(group_size, columns)
     shape = (*lead, rows, group_count(columns, group_size))
     scales = _checked_scales(scales.detach(), format, group_size, shape, gated).reshape(experts, *shape[-2:])
-    if zeros is not None:
+    if format.has_minima:
+        zeros = _checked_minima(zeros, scales.dtype, format, shape).reshape(scales.shape)
+    elif zeros is not None:
         if not format.is_integer:
             raise ValueError(f"zeros: only integer formats have zero points, got format {format.name!r}")
         if zeros.shape != shape or zeros.is_floating_point():
@@ -110,12 +135,46 @@ def checked_plain(
         g_idx = _checked_g_idx(g_idx, codes.shape, group_size)
     if format.has_global_scale:
         global_scale = _checked_global_scale(global_scale, codes)
+    elif format.has_superblocks:
+        global_scale = _checked_superblock_scales(global_scale, format, codes.shape)
     elif global_scale is not None:
-        raise ValueError(f"global_scale: only nvfp4 has one, got format {format.name!r}")
+        raise ValueError(f"global_scale: only nvfp4 and formats with superblocks have one, got {format.name!r}")
     return Plain(format, group_size, codes.reshape(experts, rows, columns), scales, zeros, g_idx, global_scale)
 
 
+def _described(tensor: Tensor | None) -> str:
+    return "None" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
+
+
+def _checked_multipliers(name: str, values: Tensor | None, format: SuperblockFormat, shape: tuple[int, ...]) -> Tensor:
+    if values is None or values.shape != shape or values.is_floating_point():
+        raise ValueError(f"{name}: {format.name} takes integers of shape {list(shape)}, got {_described(values)}")
+    check_range(name, values, format.multipliers[-1], least=format.multipliers[0])
+    return values.to(torch.int8)
+
+
+def _checked_minima(minima: Tensor | None, dtype: torch.dtype, format: Format, shape: tuple[int, ...]) -> Tensor:
+    if isinstance(format, SuperblockFormat):
+        return _checked_multipliers("zeros", minima, format, shape)
+    if minima is None or minima.shape != shape or minima.dtype != dtype:
+        raise ValueError(
+            f"zeros: {format.name} takes its minima there, as {dtype} {list(shape)}, got {_described(minima)}"
+        )
+    return minima.detach()
+
+
+def _checked_superblock_scales(scales: Tensor | None, format: Format, codes_shape: torch.Size) -> Tensor:
+    shape = (*codes_shape[:-1], ceil_div(codes_shape[-1], SUPERBLOCK), 1 + format.has_minima)
+    if scales is None or scales.shape != shape or scales.dtype not in [each.dtype for each in format.scale_types]:
+        raise ValueError(
+            f"global_scale: {format.name} takes 16-bit floats of shape {list(shape)}, got {_described(scales)}"
+        )
+    return scales.detach().reshape(codes_shape[:-2].numel(), *shape[-3:])
+
+
 def _checked_scales(scales: Tensor, format: Format, group_size: int, shape: tuple[int, ...], gated: bool) -> Tensor:
+    if isinstance(format, SuperblockFormat):
+        return _checked_multipliers("scales", scales, format, shape)
     scale_type, given = format.scale_type_of(scales.dtype), list(scales.shape)
     scales = scales.view(scale_type.dtype)
     if scales.shape != shape:

@@ -1,5 +1,6 @@
 """Round-to-nearest quantization, in any format."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -32,9 +33,8 @@ def round_to_nearest(
     groups = group_count(columns, layout.group_size)
     width = columns if layout.group_size == PER_CHANNEL else layout.group_size
     codes = torch.empty_like(matrices, dtype=torch.uint8, memory_format=torch.contiguous_format)
-    scales = weight.new_empty(count, height, groups, dtype=layout.scale_type.dtype)
-    zeros = torch.empty_like(scales, dtype=torch.uint8) if layout.has_zeros else None
     unit = format.global_scale(matrices)
+    sides: dict[str, list[Tensor]] = defaultdict(list)
 
     def in_groups(values: Tensor) -> Tensor:
         if groups * width != columns:
@@ -49,12 +49,14 @@ def round_to_nearest(
         costs = _by_size(values, are_experts) if clippings and importance is None else importance
         grid = _choose_grid(values, layout, unit, clippings, costs)
         codes[:, part] = _nearest(values, format, grid).flatten(2)[..., :columns]
-        scales[:, part] = grid.scales
-        if zeros is not None and grid.zeros is not None:
-            zeros[:, part] = grid.zeros
+        zeros = grid.zeros.to(torch.uint8) if layout.has_zeros and grid.zeros is not None else grid.minima
+        for name, side in (("scales", grid.scales), ("zeros", zeros), ("global_scale", grid.superblock_scales)):
+            if side is not None:
+                sides[name].append(side)
 
-    global_scale = None if unit is None else unit[:, 0].expand(-1, height)
-    plain = Plain(format, layout.group_size, codes, scales, zeros, None, global_scale)
+    if unit is not None:
+        sides["global_scale"].append(unit[:, 0].expand(-1, height))
+    plain = Plain(format, layout.group_size, codes, **{name: torch.cat(parts, 1) for name, parts in sides.items()})
     return plain.map(lambda tensor: tensor.reshape(experts, rows, *tensor.shape[2:]))
 
 
@@ -65,7 +67,9 @@ def _divisors(grid: Grid) -> Tensor:
 def _nearest(values: Tensor, format: Format, grid: Grid) -> Tensor:
     """It overwrites `values`."""
     values.div_(_divisors(grid))
-    return format.code.nearest(values if grid.zeros is None else values.round_().add_(grid.zeros[..., None]))
+    if grid.zeros is not None:
+        (values if format.has_minima else values.round_()).add_(grid.zeros[..., None])
+    return format.code.nearest(values)
 
 
 def _by_size(values: Tensor, are_experts: bool) -> Tensor:
@@ -94,7 +98,7 @@ def _choose_grid(
     errors = torch.empty_like(values)
 
     def cost_of(grid: Grid) -> Tensor:
-        zeros = grid.zeros[..., None] if layout.has_zeros and grid.zeros is not None else None
+        zeros = grid.zeros[..., None] if layout.zero_bytes and grid.zeros is not None else None
         format.round_(torch.div(values, _divisors(grid), out=errors), zeros)
         torch.addcmul(values, errors, grid.steps[..., None], value=-1, out=errors)
         return format.shared(errors.square_().mul_(costs).sum(-1), layout.group_size, torch.sum)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from .codes import join_fields, split_fields
 from .formats import find_format
 from .layout import Layout
 from .plain import TENSOR_FIELDS, Plain, checked_plain
@@ -25,7 +26,7 @@ def to_saved(data: Tensor, layout: Layout) -> dict[str, Tensor]:
     for part in parts or [slice(None)]:
         for name, tensor in untile(data[part], layout).tensors().items():
             if name == "codes":
-                tensor = layout.format.code.to_bytes(tensor)
+                tensor = join_fields(tensor, layout.format.bits)
             if tensor.dtype == torch.float8_e4m3fn:  # which plain pickles cannot hold
                 tensor = tensor.view(torch.uint8)
             if name not in saved:
@@ -53,7 +54,7 @@ def from_saved(saved: Mapping[str, Tensor], device: torch.device) -> Plain:
     tensors = {key: saved[key].to(device) for key in TENSOR_FIELDS if key in saved}
     codes, g_idx = tensors["codes"], tensors.get("g_idx")
     if codes.dtype == torch.uint8 and codes.dim():
-        codes = format.code.from_bytes(codes)
+        codes = split_fields(codes, format.bits)
     if g_idx is not None and g_idx.dim() == 3:
         g_idx = g_idx.squeeze(1)
     zeros, global_scale = tensors.get("zeros"), tensors.get("global_scale")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .formats import PER_CHANNEL
+from .formats import PER_CHANNEL, SUPERBLOCK
 from .layout import Layout
 from .plain import Plain
 
@@ -46,6 +46,8 @@ class Selection:
         else:
             old_groups = columns[:, None] // (layout.columns if layout.group_size == PER_CHANNEL else layout.group_size)
         groups, new_g_idx = _regroup(old_groups, layout.group_size)
+        if layout.format.has_superblocks and not _are_runs(columns[:, None] // SUPERBLOCK, SUPERBLOCK):
+            raise ValueError(f"columns: must be whole superblocks of {SUPERBLOCK}, got a part of one")
         orders = 0 if new_g_idx is None else new_g_idx.shape[1]
         result = replace(layout, rows=rows.shape[1], columns=columns.shape[1], orders=orders)
         return Selection(result, rows, columns, groups, new_g_idx)
@@ -60,6 +62,9 @@ class Selection:
             halves = halves.unflatten(1, (self.groups.shape[1], -1))
             return halves.take_along_dim(self.groups[part, :, None], 3).flatten(1, 2).view(side.dtype)
 
+        if plain.format.has_superblocks and plain.global_scale is not None:
+            superblocks = self.columns[part, None, ::SUPERBLOCK, None] // SUPERBLOCK
+            plain = replace(plain, global_scale=plain.global_scale.take_along_dim(superblocks, 2))
         return replace(
             plain,
             codes=plain.codes.take_along_dim(self.columns[part, None], 2),
@@ -80,18 +85,18 @@ def _orders_for(rows: Tensor, g_idx: Tensor, old_rows: int) -> Tensor:
     return orders[:, :1] if torch.equal(orders[:, 0], orders[:, 1]) else orders
 
 
+def _are_runs(groups: Tensor, length: int) -> bool:
+    leaders = groups[..., ::length].repeat_interleave(length, 2)
+    return groups.is_meta or torch.equal(leaders[..., : groups.shape[2]], groups)
+
+
 def _regroup(old_groups: Tensor, group_size: int) -> tuple[Tensor, Tensor | None]:
     """From each chosen column's old group [E, halves, k]: the old group behind each new one, and the new g_idx."""
     if group_size == PER_CHANNEL:
         return old_groups[..., :1], None
-
-    def are_runs(groups: Tensor) -> bool:
-        leaders = groups[..., ::group_size].repeat_interleave(group_size, 2)
-        return groups.is_meta or torch.equal(leaders[..., : groups.shape[2]], groups)
-
-    if are_runs(old_groups):
+    if _are_runs(old_groups, group_size):
         return old_groups[..., ::group_size], None
     in_order, order = old_groups.sort(stable=True)
-    if not are_runs(in_order):
+    if not _are_runs(in_order, group_size):
         raise ValueError(f"columns: must be whole groups of {group_size}, got a part of one")
     return in_order[..., ::group_size], (order.argsort() // group_size).int()

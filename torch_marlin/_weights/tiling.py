@@ -1,21 +1,17 @@
-"""Plain weights to the kernels' tiles and back, without loss. The picture is in csrc/formats/layout.cuh."""
+"""Plain weights to the kernels' tiles and back, without loss."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .formats import group_count
-from .layout import SLAB_ROWS, TILE_K, Layout
+from .layout import SLAB_ROWS, Layout
 from .plain import Plain
-
-# Rows split as (slab, warp, quad, tile of the warp, half); columns as (k tile, step, register pair,
-# lane of the quad, neighbour). These put the axes in the order of the bytes.
-_ROW_AXES = (4, 8, 2, 2)
-_NIBBLE_ORDER = (0, 1, 5, 2, 4, 3, 8, 6, 9, 7)  # the half is the nibble
-_BYTE_ORDER = (0, 1, 6, 2, 4, 7, 3, 10, 8, 5, 11, 9)  # the step is split in two: plane, and word pair
-_SIDE_ORDER = (0, 1, 6, 2, 4, 3, 7, 5)  # columns are (span, group of the span)
+from .tile_bytes import Lines, all_lines, lines_of, tile_codes, tile_side, untile_codes, untile_multipliers, untile_side
 
 
 def chunks(count: int, elements_each: int, device: torch.device) -> Iterator[slice]:
@@ -43,52 +39,59 @@ def tile(
 
 
 def untile(data: Tensor, layout: Layout) -> Plain:
-    codes = _from_stored(_untile_codes(data[:, layout.sections["codes"]], layout), layout, layout.columns)
-    row_scales = data[:, layout.sections["row_scales"]].view(torch.float32)[..., None]
-    scale_type, groups = layout.scale_type, group_count(layout.columns, layout.group_size)
-    if layout.scale_bytes:
-        relative = _untile_side(data[:, layout.sections["scales"]].view(scale_type.dtype), layout)
-        scales, global_scale = scale_type.join(relative, row_scales)
-    else:
-        scales, global_scale = row_scales.to(scale_type.dtype), None
-    zeros = _untile_side(data[:, layout.sections["zeros"]], layout) if layout.has_zeros else None
-    return Plain(
-        layout.format,
-        layout.group_size,
-        codes=_gather_columns(codes, _places(data, layout)) if layout.orders else codes,
-        scales=_from_stored(scales, layout, groups),
-        zeros=None if zeros is None else _from_stored(zeros, layout, groups),
-        g_idx=untile_g_idx(data, layout),
-        global_scale=None if global_scale is None else _caller_rows(global_scale, layout)[..., 0],
-    )
+    plain = _untile_lines(data, layout, all_lines, _row_scales(data, layout), partial(_from_stored, layout=layout))
+    if not layout.orders:
+        return plain
+    return replace(plain, codes=_gather_columns(plain.codes, _places(data, layout)), g_idx=untile_g_idx(data, layout))
 
 
 def untile_rows(data: Tensor, layout: Layout, rows: Tensor, count: int) -> Plain:
-    """Reads only these rows [n] of one ungated matrix of integers in their own order. Each must be below `count`."""
-    row_scales = data[0, layout.sections["row_scales"]].view(torch.float32)[:count].index_select(0, rows)[None, :, None]
-    place = (rows // SLAB_ROWS, rows // 32 % 4, rows // 4 % 8, rows // 2 % 2, rows % 2)
-    lead = (1, layout.padded_rows // SLAB_ROWS, *_ROW_AXES)
-    tiles = layout.padded_columns // TILE_K
-    codes = data[:, layout.sections["codes"]]
-    if layout.format.bits == 8:
-        codes = _unpermute(codes, (*lead, tiles, 2, 2, 2, 4, 2), _BYTE_ORDER)[0][place].flatten(1)
-    else:
-        pairs = _unpermute(codes, (*lead[:-1], tiles, 4, 2, 4, 2), _NIBBLE_ORDER)[0][place[:-1]].flatten(1)
-        codes = torch.where(place[-1][:, None] == 1, pairs >> 4, pairs & 15)
+    """Reads only these rows [n] of one ungated matrix without activation order. Each must be below `count`."""
+    row_scales = _row_scales(data, layout)[:, :count].index_select(1, rows)
+
+    def own_halves(values: Tensor, width: int) -> Tensor:
+        first, second = values[..., :width].unflatten(1, (-1, 2)).unbind(2)
+        return torch.where(rows[:, None] % 2 == 1, second, first)
+
+    return _untile_lines(data, layout, lines_of(rows), row_scales.repeat_interleave(2, 1), own_halves)
+
+
+def _untile_lines(data: Tensor, layout: Layout, lines: Lines, row_scales: Tensor, own: Callable[..., Tensor]) -> Plain:
+    """row_scales: of both halves of these lines. own: takes the caller's rows from those, and `width` columns."""
+    format, scale_type = layout.format, layout.scale_type
+    groups, scale_groups = (group_count(layout.columns, size) for size in (layout.group_size, layout.scale_group))
 
     def side(section: str, dtype: torch.dtype) -> Tensor:
-        values = _unpermute(data[:, layout.sections[section]].view(dtype), _side_shape(1, layout), _SIDE_ORDER)
-        return values[0][place].flatten(1)[None, :, : group_count(layout.columns, layout.group_size)]
+        return untile_side(data[:, layout.sections[section]].view(dtype), layout, lines)
 
-    scale_type = layout.scale_type
-    scales = scale_type.join(side("scales", scale_type.dtype), row_scales)[0] if layout.scale_bytes else row_scales
-    zeros = side("zeros", torch.uint8) if layout.has_zeros else None
-    return Plain(layout.format, layout.group_size, codes[None, :, : layout.columns], scales, zeros)
+    zeros = global_scale = None
+    if layout.scale_bytes:
+        scales, global_scale = scale_type.join(side("scales", scale_type.dtype), row_scales)
+    else:
+        scales = row_scales.to(scale_type.dtype)
+    scales = own(scales, width=scale_groups)
+    if global_scale is not None:
+        global_scale = _caller_rows(global_scale, layout)[..., 0]
+    if format.has_minima:
+        zeros = own(scale_type.join(side("zeros", scale_type.dtype), row_scales)[0], width=scale_groups)
+    elif layout.has_zeros:
+        zeros = own(side("zeros", torch.uint8), width=groups)
+    tiles = data[:, layout.sections["codes"]]
+    if format.has_superblocks:
+        global_scale = torch.stack([scales] if zeros is None else [scales, zeros], -1)
+        scales, *minima = (own(each, width=groups) for each in untile_multipliers(tiles, layout, lines))
+        zeros = minima[0] if minima else None
+    codes = own(untile_codes(tiles, layout, lines), width=layout.columns)
+    return Plain(format, layout.group_size, codes, scales, zeros, None, global_scale)
+
+
+def _row_scales(data: Tensor, layout: Layout) -> Tensor:
+    return data[:, layout.sections["row_scales"]].view(torch.float32)[..., None]
 
 
 def untile_row_scales(data: Tensor, layout: Layout) -> Tensor:
     """[E, N, 1]."""
-    return _caller_rows(data[:, layout.sections["row_scales"]].view(torch.float32)[..., None], layout)
+    return _caller_rows(_row_scales(data, layout), layout)
 
 
 def untile_g_idx(data: Tensor, layout: Layout) -> Tensor | None:
@@ -112,20 +115,28 @@ def _tile_experts(plain: Plain, layout: Layout, data: Tensor) -> Tensor:
         write("places", order.argsort().short())
         codes = _gather_columns(codes, order)
     codes = _to_stored(codes, layout, layout.padded_columns).unflatten(1, (-1, SLAB_ROWS))
+    multipliers = [
+        _to_stored(each, layout, layout.padded_columns // layout.group_size).unflatten(1, (-1, SLAB_ROWS))
+        for each in (plain.scales, plain.zeros)
+        if each is not None and layout.format.has_superblocks
+    ]
     slabs = data[:, layout.sections["codes"]].unflatten(1, (codes.shape[1], -1))
     for part in chunks(codes.shape[1], len(data) * SLAB_ROWS * layout.padded_columns, data.device):
-        slabs[:, part] = _tile_codes(codes[:, part], layout)
-    if plain.zeros is not None:
-        write("zeros", _tile_side(_to_stored(plain.zeros, layout, layout.padded_groups), layout))
+        slabs[:, part] = tile_codes(codes[:, part], [each[:, part] for each in multipliers], layout)
+    if layout.has_zeros and plain.zeros is not None:
+        write("zeros", tile_side(_to_stored(plain.zeros, layout, layout.padded_groups), layout))
 
-    as_paddable = plain.scales.view(torch.uint8) if plain.scales.itemsize == 1 else plain.scales
-    scales = _to_stored(as_paddable, layout, layout.padded_groups)
+    paddable = (each.view(torch.uint8) if each.itemsize == 1 else each for each in plain.float_sides())
+    sides = [_to_stored(each, layout, layout.padded_groups) for each in paddable]
     if not layout.scale_bytes:
-        write("row_scales", scales.float())
-        return ~scales.isfinite().all()
-    global_scale = None if plain.global_scale is None else _stored_rows(plain.global_scale[..., None], layout)
-    relative, row_scales, sound = layout.scale_type.split(scales, global_scale)
-    write("scales", _tile_side(relative, layout))
+        write("row_scales", sides[0].float())
+        return ~sides[0].isfinite().all()
+    global_scale = None
+    if layout.format.has_global_scale and plain.global_scale is not None:
+        global_scale = _stored_rows(plain.global_scale[..., None], layout)
+    relative, row_scales, sound = layout.scale_type.split(torch.cat(sides, -1), global_scale)
+    for section, values in zip(("scales", "zeros"), relative.chunk(len(sides), -1), strict=False):
+        write(section, tile_side(values, layout))
     write("row_scales", row_scales)
     return ~sound
 
@@ -163,54 +174,3 @@ def _from_stored(values: Tensor, layout: Layout, width: int) -> Tensor:
         first, second = values.chunk(2, 1)
         return torch.cat((first[..., :width], second[..., width : 2 * width]), 1)
     return values[..., :width]
-
-
-def _unpermute(values: Tensor, shape: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
-    """The tensor of `shape` whose `permute(order)` has the elements of `values`."""
-    return values.reshape([shape[axis] for axis in order]).permute([order.index(axis) for axis in range(len(order))])
-
-
-def _permuted(values: Tensor, order: tuple[int, ...], inner: int) -> Tensor:
-    """[E, slabs, bytes]. A CPU moves runs of the last `inner` axes and gathers within them, five times as fast."""
-    if not values.is_cpu:
-        return values.permute(order).flatten(2)
-    axes = sorted(order[-inner:])
-    runs = values.permute(*order[:-inner], *axes)
-    index = torch.arange(runs.shape[-inner:].numel(), device="cpu").view(runs.shape[-inner:])
-    runs, index = runs.flatten(-inner), index.permute([axes.index(axis) for axis in order[-inner:]]).flatten()
-    return runs.contiguous().gather(-1, index.expand(runs.shape)).flatten(2)
-
-
-def _tile_codes(slabs: Tensor, layout: Layout) -> Tensor:
-    lead = (*slabs.shape[:2], *_ROW_AXES, layout.padded_columns // TILE_K)
-    if layout.format.bits == 8:
-        return _permuted(slabs.reshape(*lead, 2, 2, 2, 4, 2), _BYTE_ORDER, inner=5)
-    low, high = slabs.reshape(*lead, 4, 2, 4, 2).unbind(5)
-    pairs = _permuted(low | high << 4, _NIBBLE_ORDER, inner=4)
-    return layout.format.code.shuffle(pairs, inverse=False)
-
-
-def _untile_codes(codes: Tensor, layout: Layout) -> Tensor:
-    lead = (len(codes), layout.padded_rows // SLAB_ROWS, *_ROW_AXES)
-    shape = (len(codes), layout.padded_rows, layout.padded_columns)
-    if layout.format.bits == 8:
-        return _unpermute(codes, (*lead, layout.padded_columns // TILE_K, 2, 2, 2, 4, 2), _BYTE_ORDER).reshape(shape)
-    codes = layout.format.code.shuffle(codes, inverse=True)
-    pairs = _unpermute(codes, (*lead[:-1], layout.padded_columns // TILE_K, 4, 2, 4, 2), _NIBBLE_ORDER)
-    pairs = pairs.reshape(len(codes), layout.padded_rows // 2, layout.padded_columns)
-    return torch.stack((pairs & 15, pairs >> 4), 2).view(shape)
-
-
-def _side_shape(experts: int, layout: Layout) -> tuple[int, ...]:
-    spans = layout.padded_columns // layout.span
-    return (experts, layout.padded_rows // SLAB_ROWS, *_ROW_AXES, spans, layout.tile_groups)
-
-
-def _tile_side(values: Tensor, layout: Layout) -> Tensor:
-    shape = _side_shape(len(values), layout)
-    values = values.expand(-1, -1, shape[-2] * shape[-1])  # per-channel zeros repeat in every span
-    return values.reshape(shape).permute(_SIDE_ORDER)
-
-
-def _untile_side(values: Tensor, layout: Layout) -> Tensor:
-    return _unpermute(values, _side_shape(len(values), layout), _SIDE_ORDER).flatten(6).flatten(1, 5)

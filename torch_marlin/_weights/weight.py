@@ -21,7 +21,7 @@ from .tiling import chunks, tile, untile, untile_g_idx
 class UnpackedWeight(NamedTuple):
     """The arguments of `pack`, in their order: `pack(*weight.unpack(), gated=weight.gated)` is the same weight.
 
-    Scales, zero points and global scales have an entry for each row.
+    Scales, zero points, minima and global scales have an entry for each row.
     """
 
     codes: Tensor
@@ -77,6 +77,10 @@ class QuantizedWeight(torch.nn.Module):
         return self._layout.group_size
 
     @property
+    def _column_unit(self) -> int:
+        return self._layout.format.column_unit(self.group_size)
+
+    @property
     def gated(self) -> bool:
         """Whether it is arranged as a gate and an up projection, for a gated activation."""
         return self._layout.gated
@@ -129,7 +133,7 @@ class QuantizedWeight(torch.nn.Module):
 
         experts: of a stack [E, N, K].
         rows: of a gated weight, these are taken from both halves. Also [experts, n], for each expert its own.
-        columns: whole groups, wherever their columns lie. Also [experts, n].
+        columns: whole groups, wherever their columns lie; or whole superblocks. Also [experts, n].
         """
         layout, lead = self._layout, self.shape[:-2]
         if experts is not None and len(lead) != 1:
@@ -287,8 +291,11 @@ def pack(
         `gated`, the gate's blocks come first and then the up projection's own.
     group_size: None for the format's usual one, -1 for one scale a row. A last group of integers or fp8 may be short.
     zeros: integers shaped as the scales. A weight is (code - zero) * scale; the default is 2^(bits-1).
+        A format with minima takes those here, in the scales' dtype, and a weight is code * scale + minimum.
     g_idx: the group of each column, [..., K]; or [..., 2, K] if the two halves of the rows differ.
     global_scale: nvfp4's second factor, for each matrix [...], half [..., 2] or row [..., N].
+        In a format with superblocks, scales and minima are small integers, and this holds their 16-bit factors
+        for each 128 columns: [..., N, superblocks, 1], or with minima [..., N, superblocks, 2].
     gated: the rows are a gate projection and then an up projection, for `ops.fused_moe`.
     """
     plain = checked_plain(codes, scales, find_format(format), group_size, zeros, g_idx, global_scale, gated)
@@ -304,12 +311,13 @@ def layout_for(
     if not weight.is_floating_point() or weight.itemsize == 1 or weight.dim() < 2:
         raise ValueError(f"weight: must be unquantized floats [..., N, K], got {weight.dtype} {list(weight.shape)}")
     chosen = find_format(format)
-    if not symmetric and not chosen.is_integer:
+    if not symmetric and not (chosen.is_integer or chosen.has_minima):
         raise ValueError(f"symmetric: only integer formats have zero points, got False with format {format!r}")
     rows, columns = weight.shape[-2:]
     rows += -rows % 8 * any_rows
     group = chosen.group_size_for(group_size, columns, rounding=True)
-    return Layout(chosen, rows, columns, group, chosen.rounded_scale_type(weight.dtype), not symmetric, gated, orders=0)
+    has_zeros = chosen.is_integer and not symmetric
+    return Layout(chosen, rows, columns, group, chosen.rounded_scale_type(weight.dtype), has_zeros, gated, orders=0)
 
 
 def quantize(

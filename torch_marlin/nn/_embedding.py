@@ -32,7 +32,7 @@ class Embedding(torch.nn.Embedding):
     def __init__(self, weight: QuantizedWeight, dtype: torch.dtype = torch.float32) -> None:
         torch.nn.Module.__init__(self)
         check_quantized("weight", weight, ("num_embeddings", "embedding_dim"))
-        if not weight._layout.format.is_integer or weight._layout.orders:
+        if weight._layout.format.code.is_float or weight._layout.orders:
             raise ValueError(f"weight: must be integers without activation order, got {weight.extra_repr()}")
         if dtype not in FLOAT_DTYPES:
             raise ValueError(f"dtype: must be one of {list(FLOAT_DTYPES)}, got {dtype!r}")

@@ -24,7 +24,7 @@ struct Copier {
   TM_DEVICE static bool copies_scale() { return F::kFp8 && threadIdx.x % 8 == 4; }
 
   TM_DEVICE static u32 span_bytes(int pass) {
-    const bool of_scales = !F::kHasZeros || 32 * pass + int(threadIdx.x) < C::kScaleChunks;
+    const bool of_scales = !F::kZeroBytes || 32 * pass + int(threadIdx.x) < C::kScaleChunks;
     return kSlabTiles * (of_scales ? F::kTileScaleBytes : F::kTileZeroBytes);
   }
 
@@ -36,7 +36,7 @@ struct Copier {
 #pragma unroll
     for (int pass = 0; pass < 2; ++pass) {
       const int chunk = 32 * pass + lane;
-      side[pass] = !F::kHasZeros || chunk < C::kScaleChunks
+      side[pass] = !F::kZeroBytes || chunk < C::kScaleChunks
                        ? p.weights.scales<F>(0, slab) + (in_side * F::kTileScaleBytes + 16 * chunk)
                        : p.weights.zeros<F>(0, slab) + (in_side * F::kTileZeroBytes + 16 * (chunk - C::kScaleChunks));
     }
@@ -74,7 +74,8 @@ struct Copier {
     u8* target = ring + stage * C::kStageBytes + 16 * threadIdx.x;
 #pragma unroll
     for (int offset = 0; offset < C::kCodeBytes; offset += 512) {
-      copy_16(target + offset, codes + stage * kSlabTiles * F::kTileCodeBytes + offset);
+      if (offset + 512 <= C::kCodeBytes || offset + 16 * threadIdx.x < C::kCodeBytes)
+        copy_16(target + offset, codes + stage * kSlabTiles * F::kTileCodeBytes + offset);
     }
 #pragma unroll
     for (int pass = 0; 32 * pass < C::kSideChunks; ++pass) {
@@ -107,7 +108,7 @@ struct Copier {
 template <typename C>
 TM_DEVICE void prefetch_dense(const Params& p, int tile) {
   using F = typename C::F;
-  constexpr int kLines = C::kCodeBytes / 128, kAhead = 2 * C::kStages;
+  constexpr int kLines = ceil_div(C::kCodeBytes, 128), kAhead = 2 * C::kStages;
   const u8* codes = p.weights.codes<F>(0, tile / kSlabTiles) + tile % kSlabTiles * F::kTileCodeBytes;
   for (int line = int(threadIdx.x); line < min(kAhead, p.warp_k_tiles) * kLines; line += 32) {
     const int k_tile = threadIdx.y * p.warp_k_tiles + line / kLines;

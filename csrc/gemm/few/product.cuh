@@ -72,7 +72,7 @@ TM_DEVICE void multiply_stage(Sums<C>& sums, Squares (&squares)[C::kTokenBlocks]
   }
 #pragma unroll
   for (int tile = 0; tile < C::kTiles; ++tile) {
-    weights[tile].load_codes(stage + tile * F::kTileCodeBytes);
+    weights[tile].codes.load(stage + tile * F::kTileCodeBytes);
     if (starts_group) weights[tile].load_scales(scales + tile * F::kTileScaleBytes, zeros + tile * F::kTileZeroBytes);
     if constexpr (F::kFp8) multiply_tile_fp8<C>(sums[tile][0], weights[tile], tokens[0][0], x, count);
     else multiply_tile<C>(sums[tile], weights[tile], tokens);

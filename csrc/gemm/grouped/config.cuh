@@ -90,6 +90,10 @@ struct Config {
   static constexpr int kSlabScaleBytes = kStageSpans * kSlabTiles * F::kTileScaleBytes;
   static constexpr int kSlabZeroBytes = kStageSpans * kSlabTiles * F::kTileZeroBytes;
 
+  // A low-rank stage puts its factor in the codes' place, and narrow codes leave too little.
+  static constexpr int kFactorKTiles = ceil_div(2 * kRankStep * kSlabRows, kSlabTiles* F::kTileCodeBytes);
+  static constexpr int kRoomForKTiles = kAdapted && kFactorKTiles > kDepth ? kFactorKTiles : kDepth;
+
   // The length of a result before its activation, and that of the sums in runs of 64.
   TM_DEVICE static int outputs(const Params& p) { return kTransposed ? p.output.width : p.weights.rows; }
   TM_DEVICE static int k_tiles(const Params& p) {

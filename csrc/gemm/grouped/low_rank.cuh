@@ -8,7 +8,6 @@ namespace grouped {
 
 template <typename C>
 TM_DEVICE u16* staged_factor(StageWeights<C>& stage, int slab, int rank) {
-  static_assert(2 * kRankStep * kSlabRows <= C::kSlabCodeBytes, "it takes the codes' place");
   return reinterpret_cast<u16*>(stage.codes[slab]) + rank * kSlabRows;
 }
 

@@ -13,7 +13,7 @@ struct RowOperands {
   static constexpr int kFetchSteps = C::kTileSteps;
 
   struct Fetched {
-    Bytes<16> codes[2][F::kPlanes];
+    LaneCodes<F> codes[2];
     LaneSide<F> sides[2];
   };
 
@@ -25,7 +25,7 @@ struct RowOperands {
     Fetched fetched;
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      load_lane_codes(fetched.codes[which], consumer.tile_codes(which, step / kFetchSteps));
+      fetched.codes[which].load(consumer.tile_codes(which, step / kFetchSteps));
       if (starts_group(step)) fetched.sides[which] = consumer.load_side(which, step / kFetchSteps);
     }
     return fetched;
@@ -34,8 +34,7 @@ struct RowOperands {
   TM_DEVICE void take(const Consumer<C>&, const Fetched& fetched, int step) {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-#pragma unroll
-      for (int plane = 0; plane < F::kPlanes; ++plane) weights[which].codes[plane] = fetched.codes[which][plane];
+      weights[which].codes = fetched.codes[which];
       if (starts_group(step)) weights[which].take_scales(fetched.sides[which]);
     }
   }

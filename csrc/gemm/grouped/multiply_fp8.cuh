@@ -47,7 +47,7 @@ struct TileOperands {
     typename C::Lane weights;
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      if (step % 2 == 0) weights.load_codes(consumer.tile_codes(which, step / 2));
+      if (step % 2 == 0) weights.codes.load(consumer.tile_codes(which, step / 2));
       if (step % (2 * C::F::kSpanTiles) == 0) weights.take_scales(consumer.load_side(which, step / 2));
       weights.decode(fragments[step], step % 2);
       scales[step][0] = weights.scales[step % 2 * C::F::kTileGroups / 2][0];

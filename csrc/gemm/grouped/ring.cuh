@@ -37,7 +37,7 @@ struct Column {
 // Beside a stage's tokens. An item's first stage fills in `item`, `report` and `unit`, and its last one the rest.
 template <typename C>
 struct alignas(16) StageWeights {
-  u8 codes[C::kSlabs][C::kDepth][kSlabTiles][C::F::kTileCodeBytes];
+  u8 codes[C::kSlabs][C::kRoomForKTiles][kSlabTiles][C::F::kTileCodeBytes];
   float row_scales[C::kSlabs * kSlabRows];
   Column columns[C::kMaxTokens];
   float token_scales[C::F::kFp8 ? C::kMaxTokens : 4];

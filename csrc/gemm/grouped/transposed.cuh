@@ -97,13 +97,13 @@ struct WordFormat : F {
 template <typename C>
 struct ColumnOperands {
   using F = typename C::F;
-  using Word = LaneWeights<WordFormat<F>, C::kUsesWgmma>;
+  using Word = HalfDecoderFor<WordFormat<F>, C::kUsesWgmma>;
   static constexpr int kTiles = ColumnStage<C>::kTiles;
   static constexpr int kFetchSteps = C::kUsesWgmma ? C::kWgmmaSteps : 2;
 
   // A lane's share of eight rows.
   struct Eight {
-    Bytes<4 * F::kPlanes> codes;
+    LaneCodes<WordFormat<F>> codes;  // as step 0
     LaneSide<WordFormat<F>> side;
     float2 row_scales;
   };
@@ -122,20 +122,25 @@ struct ColumnOperands {
     const int tile = lane % 2, quad = lane % 4 / 2;
     const int in_quad = 16 * (lane / 4 % 4) + (F::kPlanes == 1 ? 4 * word : 512 * (word / 2) + 8 * (word % 2));
     const int pair = (8 * (k_tile / F::kSpanTiles * kTiles + tile) + quad) * F::kTileGroups + word * F::kTileGroups / 4;
-    const u8* codes =
-        stage.codes[consumer.slab][0][0] + (k_tile * kTiles + tile) * F::kTileCodeBytes + 64 * quad + in_quad;
+    const u8* first_tile = stage.codes[consumer.slab][0][0] + (k_tile * kTiles + tile) * F::kTileCodeBytes;
+    const u8* codes = first_tile + 64 * quad + in_quad;
     const u8 *scales = stage.scales(consumer.slab) + 2 * F::kScaleBytes * pair,
-             *zeros = stage.zeros(consumer.slab) + 2 * pair;
+             *zeros = stage.zeros(consumer.slab) + 2 * F::kZeroBytes * pair;
     const float2* row_scales = reinterpret_cast<const float2*>(stage.row_scales + consumer.slab * kSlabRows) + lane % 4;
     Fetched fetched;
 #pragma unroll
     for (int i = 0; i < 2 * kFetchSteps; ++i) {
       const int eight = 2 * step + i, tiles = eight / 4 * 2, quads = eight % 4 * 2;
       const int pairs = (8 * tiles + quads) * F::kTileGroups;
-      fetched.eights[i] = {
-          *reinterpret_cast<const Bytes<4 * F::kPlanes>*>(codes + tiles * F::kTileCodeBytes + 64 * quads),
-          {scales + 2 * F::kScaleBytes * pairs, zeros + 2 * pairs, 0},
-          row_scales[4 * eight]};
+      Eight& own = fetched.eights[i];
+      if constexpr (F::kPlanes > 0) {
+        const auto words = load_bytes<4 * F::kPlanes>(codes + tiles * F::kTileCodeBytes + 64 * quads);
+        own.codes.planes[0].words[0] = words.words[0];
+        own.codes.planes[0].words[1] = words.words[F::kPlanes - 1];
+      }
+      own.codes.load_step_beyond_planes(first_tile + tiles * F::kTileCodeBytes, 4 * (quad + quads) + lane / 4 % 4, word);
+      own.side = {scales + 2 * F::kScaleBytes * pairs, zeros + 2 * F::kZeroBytes * pairs, 0};
+      own.row_scales = row_scales[4 * eight];
     }
     return fetched;
   }
@@ -149,10 +154,9 @@ struct ColumnOperands {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Eight& eight = held.eights[step % kFetchSteps * 2 + i];
-      const Pair relative = F::H::to_pair(eight.row_scales.x * inverse_unit, eight.row_scales.y * inverse_unit);
       Word word;
-      word.codes[0].words[0] = eight.codes.words[0], word.codes[0].words[1] = eight.codes.words[F::kPlanes - 1];
-      word.set_scales(eight.side, 0, F::H::mul(Word::decode_scales(eight.side.scales, 0), relative));
+      word.codes = eight.codes;
+      word.take_scales_times(eight.side, {eight.row_scales.x * inverse_unit, eight.row_scales.y * inverse_unit});
       Pair pairs[4];
       word.decode(pairs, 0);
 #pragma unroll

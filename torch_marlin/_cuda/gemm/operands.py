@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._runtime.chain import Chain
 from ..._runtime.params import I64, U32, FloatType, Reads, Writes, float_type
-from ..._weights.formats import FP8_BLOCK, PER_CHANNEL, ceil_div
+from ..._weights.formats import FP8_BLOCK, ceil_div
 from ..._weights.layout import TILE_K, Layout
 
 
@@ -19,17 +19,27 @@ class FormatSettings(NamedTuple):
     scale: str
     group: int
     has_zeros: bool
+    has_minima: bool
+    multiplied: int
+    multiplier_bits: int
     dtype: torch.dtype
     fp8: bool
     folded: bool
 
     @staticmethod
     def of(layout: Layout, dtype: torch.dtype, activation_format: str | None = None) -> "FormatSettings":
-        scale, group = (
-            ("none", TILE_K) if layout.group_size == PER_CHANNEL else (layout.scale_type.name, layout.group_size)
+        return FormatSettings(
+            code=layout.format.code.name,
+            scale=layout.scale_type.name if layout.scale_bytes else "none",
+            group=layout.scale_group if layout.scale_bytes else TILE_K,
+            has_zeros=layout.has_zeros,
+            has_minima=layout.format.has_minima,
+            multiplied=layout.multiplied_groups,
+            multiplier_bits=layout.format.multiplier_bits,
+            dtype=dtype,
+            fp8=activation_format is not None,
+            folded=activation_format == "fp8_token",
         )
-        fp8, folded = activation_format is not None, activation_format == "fp8_token"
-        return FormatSettings(layout.format.code.name, scale, group, layout.has_zeros, dtype, fp8, folded)
 
 
 class EpilogueSettings(NamedTuple):

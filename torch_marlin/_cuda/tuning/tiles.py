@@ -5,6 +5,17 @@ from typing import NamedTuple
 from ..._weights.formats import ceil_div
 from ..._weights.layout import SLAB_ROWS, TILE_K, TILE_ROWS, Layout
 
+_MAX_SIDE_BYTES = 1024  # of a warp's scales and zeros in a stage: see csrc/gemm/few/copier.cuh
+_MAX_DEEP_TILE_BYTES = 1400  # with more, four stages for each of 16 slots overflow an sm_89's shared memory
+
+
+def _needs_registers(layout: Layout) -> bool:
+    """Whether a lane holds more than a plane or two of codes, and a few scales."""
+    format = layout.format
+    if format.code.is_float:
+        return False
+    return not format.is_integer or format.bits in (3, 5, 6) or layout.group_size == 16
+
 
 class FewTile(NamedTuple):
     """See csrc/gemm/few/few_tokens.cu."""
@@ -32,8 +43,12 @@ class FewTile(NamedTuple):
             tile = tile._replace(stages=2)
         elif tile.early and self.role == "up":
             tile = tile._replace(stages=2, tiles=2, registers=96)
-        if layout.has_zeros and 0 < layout.group_size < TILE_K:  # two scales and two zero points a tile
+        if _needs_registers(layout) or (layout.has_zeros and 0 < layout.group_size < TILE_K):
             tile = tile._replace(max_warps=min(tile.max_warps, 24), registers=max(tile.registers, 80))
+        while tile.tiles * layout.tile_side_bytes > _MAX_SIDE_BYTES:
+            tile = tile._replace(tiles=tile.tiles // 2)
+        if layout.tile_bytes > _MAX_DEEP_TILE_BYTES:
+            tile = tile._replace(stages=2)
         if tile.normed or tile.joined:
             tile = tile._replace(registers=max(tile.registers, 80))
         return tile
@@ -66,11 +81,12 @@ class GroupedTile(NamedTuple):
     most_shared_bytes: int = 1 << 20  # with less than an SM has, small kernels can start beside it
 
     def fitted_to(self, layout: Layout, fp8: bool) -> "GroupedTile":
-        """Keeps about as many bytes in flight at 8 bits as at 4."""
-        if layout.format.bits == 4:
+        """Keeps about as many bytes in flight at other widths as at 4 bits."""
+        if layout.format.bits < 8:
             # A stage is held until the next has come. With int4's quick decoding, a short ring then runs dry.
             runs_dry = layout.format.is_integer and self.wgmma_steps > 0 and self.teams > 1
-            return self._replace(max_stages=self.max_stages + runs_dry)
+            stages = ceil_div(4 * (self.max_stages + runs_dry), layout.format.bits)
+            return self._replace(max_stages=stages, fetches_ahead=self.fetches_ahead and not _needs_registers(layout))
         tile = self._replace(fetches_ahead=False)
         if not fp8:
             return tile._replace(depth=1)

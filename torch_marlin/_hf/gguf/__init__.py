@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._checkpoints.files import Tensors
+from ..layer_options import CONFIG_KEY, PACKED_EMBEDDINGS
 
 try:
     from ..._checkpoints.gguf.container import read_parts
@@ -17,8 +18,7 @@ from .configs import config_of
 from .tensors import tensors_of
 
 
-def read_gguf(paths: Sequence[Path], may_round: bool) -> tuple[dict[str, Any], Tensors]:
-    """may_round: experts of a type that no format of ours holds are given as floats, rather than refused."""
+def read_gguf(paths: Sequence[Path]) -> tuple[dict[str, Any], Tensors]:
     settings, weights = read_parts(paths)
     config = config_of(settings, weights, paths[0])
-    return config, tensors_of(weights, config, paths[0], may_round)
+    return config | {CONFIG_KEY: {PACKED_EMBEDDINGS: True}}, tensors_of(weights, config, paths[0])

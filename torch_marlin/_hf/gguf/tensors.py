@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._checkpoints.files import CPU, Entry, Tensors
-from ..._checkpoints.gguf.weights import FLOATS, KEPT, Weight
+from ..._checkpoints.gguf.weights import Weight
 from ..._checkpoints.matrix import Matrix
 
 _OUTSIDE = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -179,29 +179,15 @@ def _named(weights: Mapping[str, Weight], config: Mapping[str, Any]) -> Iterator
             yield name, weight
 
 
-def _check_experts_stay_packed(weights: Mapping[str, Weight], layers: int) -> None:
-    for name, weight in weights.items():
-        match = IN_LAYER.fullmatch(name)
-        is_expert = match and int(match[1]) < layers and _EXPERTS.fullmatch(match[2])
-        if is_expert and weight.type not in (*KEPT, *FLOATS):
-            raise ValueError(
-                f"format: must be given for a file whose {name} is {weight.type.name}, since only experts in "
-                f"{', '.join(each.name for each in KEPT)} stay as they are. 'int8' rounds them again with next to no "
-                "loss, and 'int4' with some"
-            )
-
-
 def _claimed(matrices: Mapping[str, Matrix], tensors: Tensors, name: str, rows: int, columns: int) -> Matrix | None:
     if name in matrices:
         tensors.claim(f"{name}.weight_packed", ("GGUF",), (rows, columns))
     return matrices.get(name)
 
 
-def tensors_of(weights: Mapping[str, Weight], config: Mapping[str, Any], path: Path, may_round: bool) -> Tensors:
+def tensors_of(weights: Mapping[str, Weight], config: Mapping[str, Any], path: Path) -> Tensors:
     for weight in weights.values():
         weight.check_readable()
-    if not may_round:
-        _check_experts_stay_packed(weights, config["num_hidden_layers"])
     entries: dict[str, Entry] = {}
     matrices: dict[str, Matrix] = {}
     for name, value in _named(weights, config):
