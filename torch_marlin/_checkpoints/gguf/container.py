@@ -1,7 +1,7 @@
 """The settings and tensors of a GGUF file, or of all the parts of a split one."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from .weights import Weight
 _MAX_ENTRIES = 1 << 16  # of settings, and of tensors
 _MAX_LISTED = 1 << 12  # a longer list is a vocabulary's
 _MAX_VOCABULARY = 1 << 22
+TOKENS_KEY = "tokenizer.ggml.tokens"
 
 
 class _Reader(gguf.GGUFReader):
@@ -45,7 +46,34 @@ class _Reader(gguf.GGUFReader):
                 end += 8 + struct.unpack_from("Q", data, end)[0]
         else:
             end += count * self.gguf_scalar_to_np[gguf.GGUFValueType(item_type)]().itemsize
+        if end > len(data):
+            raise ValueError(f"its header needs {end:,} bytes, and it has {len(data):,}")
         return end - orig_offs, [], [], []
+
+    def long_list(self, field: Any) -> list[Any]:
+        """One that was stepped over. The field's parts are then its name and type, which the list follows."""
+        data = self.data.data
+        offset = field.offset + sum(part.nbytes for part in field.parts)
+        item_type, count = struct.unpack_from("=IQ", data, offset)
+        offset += 12
+        if item_type != gguf.GGUFValueType.STRING:
+            return list(self._get(offset, self.gguf_scalar_to_np[gguf.GGUFValueType(item_type)], count).tolist())
+        strings = []
+        for _ in range(count):
+            start = offset + 8
+            offset = start + struct.unpack_from("Q", data, offset)[0]
+            strings.append(str(data[start:offset], "utf-8", "replace"))
+        return strings
+
+    def settings(self, long_lists: Collection[str]) -> dict[str, Any]:
+        """Of the long lists, only those that are named."""
+        settings = {}
+        for name, field in self.fields.items():
+            if field.types:
+                settings[name] = field.contents()
+            elif name in long_lists:
+                settings[name] = self.long_list(field)
+        return settings
 
     def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
         known = set(gguf.GGMLQuantizationType)
@@ -70,10 +98,16 @@ def _read(path: Path) -> _Reader:
         raise ValueError(f"{path}: must be a whole GGUF file ({error})") from None
 
 
+def read_settings(path: Path) -> dict[str, Any]:
+    """With all of the tokenizer's lists."""
+    reader = _read(path)
+    return reader.settings(long_lists=reader.fields)
+
+
 def read_parts(paths: Sequence[Path]) -> tuple[dict[str, Any], dict[str, Weight]]:
     """The first part's settings, and all the tensors. The files are mapped, and no tensor is read."""
     readers = [_read(path) for path in paths]
-    settings = {name: field.contents() for name, field in readers[0].fields.items() if field.types}
+    settings = readers[0].settings(long_lists=[TOKENS_KEY])
     if (count := settings.get("split.count", 1) or 1) != len(paths):
         raise ValueError(f"{paths[0]}: must be named like NAME-00001-of-{count:05}.gguf, as one of {count} parts")
     weights = {}

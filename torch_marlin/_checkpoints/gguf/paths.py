@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,23 @@ def _part_names(name: str) -> list[str]:
 
 def find_parts(name_or_file: str | os.PathLike[str], **hub_options: Any) -> list[Path]:
     """name_or_file: a path, or OWNER/REPOSITORY/FILE on the Hub."""
+    return list(_parts(name_or_file, hub_options))
+
+
+def find_first_part(name_or_file: str | os.PathLike[str], **hub_options: Any) -> Path:
+    """It has the settings. The others are not downloaded."""
+    return next(_parts(name_or_file, hub_options))
+
+
+def _parts(name_or_file: str | os.PathLike[str], hub_options: dict[str, Any]) -> Iterator[Path]:
     name = os.fspath(name_or_file)
     path = Path(name).expanduser()
     is_local = not isinstance(name_or_file, str) or name.startswith((".", "/", "~")) or name.count("/") < 2
     if is_local or path.parent.is_dir():
-        return [path.with_name(part) for part in _part_names(path.name)]
+        yield from map(path.with_name, _part_names(path.name))
+        return
     from huggingface_hub import hf_hub_download
 
     owner, repository, file = name.split("/", 2)
-    return [Path(hf_hub_download(f"{owner}/{repository}", part, **hub_options)) for part in _part_names(file)]
+    for part in _part_names(file):
+        yield Path(hf_hub_download(f"{owner}/{repository}", part, **hub_options))

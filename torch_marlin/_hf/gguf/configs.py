@@ -14,6 +14,13 @@ _MAX_LAYERS = 4096
 _SPARE = ("vocab_size", "rope.scaling.finetuned", "attention.causal")
 _ANY_FILE = ("GGUF.", "general.", "tokenizer.", "split.", "quantize.")
 _STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
+# A file often gives one id where its model ends with several. llama.cpp, too, knows the others by their text.
+_STOP_TOKENS = frozenset(
+    {"<|endoftext|>", "<|im_end|>"}  # Qwen, GLM, Kimi
+    | {"<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"}  # Llama, Granite
+    | {"<|return|>", "<|call|>"}  # gpt-oss
+    | {"<eos>", "<turn|>", "<|tool_response>"}  # Gemma
+)
 
 
 class _Source:
@@ -296,8 +303,10 @@ def config_of(settings: Mapping[str, Any], weights: Mapping[str, Weight], path: 
     ):
         raise ValueError(f"{extra}: {path} holds this, but its model of {blocks} blocks does not use it")
     tokens = {key.removeprefix("tokenizer.ggml."): value for key, value in settings.items()}
+    stops = [tokens[key] for key in _STOP_KEYS if key in tokens]
+    stops += [index for index, token in enumerate(tokens.get("tokens", ())) if token in _STOP_TOKENS]
     return config | {
         "bos_token_id": tokens.get("bos_token_id"),
-        "eos_token_id": list(dict.fromkeys(tokens[key] for key in _STOP_KEYS if key in tokens)) or None,
+        "eos_token_id": list(dict.fromkeys(stops)) or None,
         "pad_token_id": None,  # a file's is often a real token, which generation would then take for padding
     }
