@@ -15,6 +15,7 @@ from ._hf.load import from_pretrained
 from ._hf.quantize import quantize_model
 from ._hf.save import save_pretrained
 from ._hf.summary import summary
+from ._hf.tokenizer import load_tokenizer
 from ._offload import offload_experts
 from ._parallel import shard
 from ._peft.load import load_adapter
@@ -36,6 +37,7 @@ __all__ = [
     "generate",
     "load_adapter",
     "load_drafter",
+    "load_tokenizer",
     "nn",
     "offload_experts",
     "ops",
