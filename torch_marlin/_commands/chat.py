@@ -20,8 +20,8 @@ _SAMPLING = {"temperature": float, "top_k": int, "top_p": float, "min_p": float,
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_chat)
-    parser.add_argument("model", help="a checkpoint's folder or Hub name")
-    parser.add_argument("--tokenizer", help="the folder or Hub name of another than the model's, as for a GGUF file")
+    parser.add_argument("model", help="a checkpoint's folder or Hub name, or a GGUF file")
+    parser.add_argument("--tokenizer", help="the folder, Hub name or GGUF file of another than the model's")
     parser.add_argument("--device", help="by default the GPU, if there is one")
     parser.add_argument("--format", help="quantizes a float checkpoint while it loads: int4, int8, fp8, ...")
     parser.add_argument("--group-size", type=int, help="with --format: the weights that share a scale, or -1 for a row")

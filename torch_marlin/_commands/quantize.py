@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .._checkpoints.folder import CONFIG_FILE, find_folder
-from .._checkpoints.settings import take_settings
+from .._checkpoints.gguf.paths import is_gguf
 from .._hf.compare import Comparison, compare
 from .._hf.experts import require_transformers
 from .._hf.load import from_pretrained
@@ -33,7 +33,7 @@ def _positive(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_quantize)
-    parser.add_argument("model", help="the folder or Hub name of a checkpoint in floats or in FP8")
+    parser.add_argument("model", help="the folder or Hub name of a checkpoint in floats or in FP8, or a GGUF file")
     parser.add_argument("out", type=Path, help="a new or empty folder")
     parser.add_argument("--format", default="int4", help="of the experts: int4 (the default), int8, nvfp4, ...")
     parser.add_argument("--group-size", type=int, help="the weights that share a scale, or -1 for a row")
@@ -96,6 +96,8 @@ def _windows(option: str, text: str, tokenizer: Any, window: int, tokens: int) -
 
 def _processor_files(name: str) -> list[Path]:
     """Copying them needs none of the libraries for images and sound that loading a processor does."""
+    if is_gguf(name):
+        return []
     if not (folder := Path(name).expanduser()).is_dir():
         from huggingface_hub import snapshot_download
         from huggingface_hub.errors import LocalEntryNotFoundError
@@ -126,17 +128,14 @@ def _compare(model: Any, name: str, texts: list[list[int]]) -> Comparison:
 
 def _quantize(args: argparse.Namespace) -> None:
     require_transformers()
-    from .._hf.config import read_config
+    from .._hf.source_config import config_and_weight_files
 
     out = args.out.expanduser()
     calibration_text, check_text = _texts(args)
     tokenizer = load_tokenizer(args.model)
     processor_files = _processor_files(args.model)
     _prepare(out)
-    source = find_folder(args.model)
-    raw = source.json(CONFIG_FILE)
-    take_settings(source, raw)
-    config, _ = read_config(raw, source.path / CONFIG_FILE, {})
+    config, source_files = config_and_weight_files(args.model)
     window = min(args.window, position_limit(config.get_text_config()) or args.window)
     checked = _windows("--check", check_text, tokenizer, window, args.check_tokens)
     calibration = None
@@ -159,7 +158,8 @@ def _quantize(args: argparse.Namespace) -> None:
     tokenizer.save_pretrained(out)
     for file in processor_files:
         shutil.copyfile(file, out / file.name)
-    size, before = (sum(file.stat().st_size for file in each.weight_files()) for each in (find_folder(out), source))
+    size = sum(file.stat().st_size for file in find_folder(out).weight_files())
+    before = sum(file.stat().st_size for file in source_files)
     print(f"Saved {gigabytes(size)} of weights to {out}. The original has {gigabytes(before)}.", flush=True)
     if not args.no_check:
         comparison = _compare(model, args.model, checked)

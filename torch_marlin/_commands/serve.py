@@ -9,7 +9,7 @@ from .options import add_drafter, add_linears
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_serve, server_options=[])
     parser.epilog = "Any other option is that of `transformers serve`, such as --device, --dtype or --reasoning."
-    parser.add_argument("model", help="a checkpoint's folder or Hub name")
+    parser.add_argument("model", help="a checkpoint's folder or Hub name, or a GGUF file")
     parser.add_argument("--format", help="quantizes a float checkpoint while it loads: int4, int8, fp8, ...")
     parser.add_argument("--group-size", type=int, help="with --format: the weights that share a scale, or -1 for a row")
     add_linears(parser)
