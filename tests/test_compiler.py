@@ -1,6 +1,6 @@
 """Compiling needs no GPU, so every kernel family is built here for every architecture.
 
-Formats take turns at the `wgmma` tiles. TORCH_MARLIN_TEST_EVERY_TILE=1 builds each of them with all.
+Formats take turns at the products' tiles: see turns.py.
 """
 
 import ctypes
@@ -16,7 +16,8 @@ from typing import NamedTuple, get_type_hints
 import pytest
 import torch
 from generating import packed
-from reference import SCHEMES, Layer, Scheme, random_weight
+from reference import MORE_SCHEMES, SCHEMES, Layer, Scheme, random_weight
+from turns import share
 
 import torch_marlin as tm
 from torch_marlin._cuda.gemm.grouped_gemm import GroupedGemm
@@ -44,7 +45,6 @@ TARGETS = [
     Target("sm_120", 170, 101376),
 ]
 SMALL = SumRoutes(torch.float16)
-EVERY_TILE = os.environ.get("TORCH_MARLIN_TEST_EVERY_TILE") == "1"
 FP8_SCHEMES = [Scheme("fp8", 128, scale_dtype=torch.float32), Scheme("int4", 128), Scheme("mxfp4")]
 FP8_TOKEN_SCHEMES = [Scheme("int4", 32, zeros=True), Scheme("mxfp4"), Scheme("mxfp8")]
 
@@ -59,11 +59,10 @@ def assert_compiles_cleanly(needed, arch):
 
 
 def in_turn(needed, turn, turns):
-    """All quick kernels, and this turn's share of those with `wgmma`, which take seconds each."""
+    """This turn's share of the kernels with `wgmma`, which take seconds each, and of the others."""
     needed = list(dict.fromkeys(needed))
     slow = [spec for spec in needed if isinstance(spec, GroupedGemm) and spec.tile.wgmma_steps]
-    share = slow if EVERY_TILE else slow[turn % turns :: turns]
-    return [spec for spec in needed if spec not in slow] + share
+    return share([spec for spec in needed if spec not in slow], turns, turn) + share(slow, turns, turn)
 
 
 def layer_kernels(scheme, dtype, chosen, **options):
@@ -79,13 +78,13 @@ def test_every_family_on_every_architecture(chosen):
     assert_compiles_cleanly(small + layer_kernels(Scheme("int4", 128), torch.bfloat16, chosen), chosen.arch)
 
 
-@pytest.mark.parametrize(("index", "scheme"), list(enumerate(SCHEMES)), ids=str)
+@pytest.mark.parametrize(("index", "scheme"), list(enumerate(SCHEMES + MORE_SCHEMES)), ids=str)
 def test_every_format(index, scheme):
     """On Hopper, where the tiles press hardest on the registers; dtypes and activations take turns."""
     activation = ("silu", "gelu", "relu2", "swiglu_oai", "gelu_tanh")[index % 5]
     dtype = (torch.bfloat16, torch.float16)[index % 2]
     needed = layer_kernels(scheme, dtype, TARGETS[2], activation=activation)
-    assert_compiles_cleanly(in_turn(needed, index // 2, turns=4), "sm_90a")  # so each tile meets both dtypes
+    assert_compiles_cleanly(in_turn(needed, index // 2, turns=8), "sm_90a")  # so each tile meets both dtypes
 
 
 @pytest.mark.parametrize("chosen", TARGETS[1:], ids=lambda chosen: chosen.arch)
@@ -93,7 +92,7 @@ def test_every_format(index, scheme):
 def test_fp8_activations(chosen, scheme):
     module = Layer("cpu", 1, scheme=scheme, activation_format="fp8").module
     needed = kernels_of(module, torch.bfloat16, chosen)
-    assert_compiles_cleanly(in_turn(needed, FP8_SCHEMES.index(scheme), turns=2), chosen.arch)
+    assert_compiles_cleanly(in_turn(needed, FP8_SCHEMES.index(scheme), turns=3), chosen.arch)
 
 
 @pytest.mark.parametrize("chosen", TARGETS[1:], ids=lambda chosen: chosen.arch)
@@ -101,7 +100,7 @@ def test_fp8_activations(chosen, scheme):
 def test_fp8_with_one_scale_a_token(chosen, scheme):
     layer = tm.nn.Linear(random_weight((8, 256), scheme)[0], activation_format="fp8_token")
     needed = [spec for spec in kernels_of(layer, torch.bfloat16, chosen) if spec.min_capability == 89]
-    assert_compiles_cleanly(in_turn(needed, FP8_TOKEN_SCHEMES.index(scheme), turns=2), chosen.arch)
+    assert_compiles_cleanly(in_turn(needed, FP8_TOKEN_SCHEMES.index(scheme), turns=3), chosen.arch)
 
 
 @pytest.mark.parametrize("chosen", TARGETS, ids=lambda chosen: chosen.arch)

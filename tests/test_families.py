@@ -1,10 +1,12 @@
-"""Each family gives exactly what docs/families.md says of it."""
+"""Each family gives exactly what docs/families.md says of it. They take turns at the slower steps."""
 
 import pytest
 import transformers
 from families import PAGE, STEPS, find_families, published, sweep
 from released import TRANSFORMERS
+from turns import share
 
+SLOWER = ("quantize_while_loading", "save", "transformers_reads", "compile")
 # Where transformers 5.17 gives other cells than the release that the page was written with.
 ON_5_17 = {
     "axk2": {"generate": "growing"},
@@ -37,7 +39,12 @@ def expected(family):
 def test_every_family(family):
     if family not in find_families():
         pytest.skip(f"transformers {transformers.__version__} lacks it")
-    assert sweep(family) == expected(family)
+    slower = share(SLOWER, len(SLOWER), list(published()).index(family))
+    steps = [step for step in STEPS if step in slower or step not in SLOWER]
+    want = expected(family)
+    if not isinstance(want, str):
+        want = [cell for step, cell in zip(STEPS, want, strict=True) if step in steps]
+    assert sweep(family, steps) == want
 
 
 def test_the_page_names_every_family_of_transformers():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from reference import LIMITS, MORE_SCHEMES, Layer, Scheme, assert_right, error, random_weight
+from turns import EVERYTHING
 
 import torch_marlin as tm
 from torch_marlin._weights.compensation import round_with_compensation
@@ -66,7 +67,7 @@ EMULATED = ("int3", "q2_k", "q5_k", "q6_k", "iq4_xs", "affine8")
 
 @pytest.mark.parametrize(("turn", "scheme"), list(enumerate(MORE_SCHEMES)), ids=str)
 def test_products_and_gradients(kernels_on, turn, scheme, request):
-    if "emulated" in request.node.name and scheme.format not in EMULATED:
+    if "emulated" in request.node.name and scheme.format not in EMULATED and not EVERYTHING:
         pytest.skip("the emulator takes a sample of the formats")
     dtype = (torch.bfloat16, torch.float16)[turn % 2]
     columns = 384 if scheme.group_size > 32 else 352

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from reference import LIMITS, MORE_SCHEMES, SCHEMES, Scheme, error, random_weight
+from turns import share
 
 import torch_marlin as tm
 from torch_marlin._cpu import calls, native
@@ -20,8 +21,8 @@ needs_compiler = pytest.mark.skipif(host.find_compiler() is None, reason="needs 
 SETS = ["AVX512", "AVX2", "portable"]
 # The widest set takes every format, and the others one of each kind of code and scale.
 CASES = [(SETS[0], scheme) for scheme in SCHEMES + MORE_SCHEMES]
-CASES += [(name, SCHEMES[i]) for name in SETS[1:] for i in (4, 10, 11, 13, 14)]
-CASES += [(name, MORE_SCHEMES[i]) for name in SETS[1:] for i in (1, 9, 12, 14)]
+KINDS = [*(SCHEMES[i] for i in (4, 10, 11, 13, 14)), *(MORE_SCHEMES[i] for i in (1, 9, 12, 14))]
+CASES += [(name, scheme) for turn, name in enumerate(SETS[1:]) for scheme in share(KINDS, 2, turn)]
 
 
 @needs_compiler

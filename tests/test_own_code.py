@@ -9,6 +9,7 @@ from families import published, tiny_family
 from generating import PROMPTS, Oracle, ours, target, theirs
 from memory import Allocations
 from models import drafter_config
+from turns import share
 
 import torch_marlin as tm
 from torch_marlin._engine.replay import Graphs
@@ -68,7 +69,7 @@ def assert_memory_follows_the_prompt(model):
     assert [shape for shape in allocations.shapes if sum(size >= length for size in shape) > 1] == []
 
 
-@pytest.mark.parametrize("family", GENERATING)
+@pytest.mark.parametrize("family", share(GENERATING, 3))
 def test_memory_grows_no_faster_than_the_prompt(family, monkeypatch):
     shorten_passes(monkeypatch)
     model = tiny(family)

@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as checkpoint
 from reference import SCHEMES, Layer, Scheme, assert_right, error
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
+from turns import EVERYTHING
 
 import torch_marlin as tm
 from torch_marlin._checkpoints.matrix import Matrix
@@ -129,7 +130,7 @@ def run_rank(rank, ranks, folder):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, 4] if EVERYTHING else [2])
 def test_real_processes(ranks, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(run_rank, (ranks, str(tmp_path)), ranks)

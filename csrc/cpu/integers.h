@@ -172,9 +172,10 @@ class Sides {
     if constexpr (kHasZeros) products -= __builtin_convertvector(zeros[side], Ints) * unit.sum;
     else if constexpr (kIsInteger && !kHasMinima) products -= Stored::kMiddle * unit.sum;
     const float scale = kIsInteger ? unit.scale : 0.5f * unit.scale;
-    Floats weighted = __builtin_convertvector(products, Floats) * scales[side];
-    if constexpr (kHasMinima) weighted = fused(zeros[side], Floats{} + float(unit.sum), weighted);
-    store(sums, load<Floats>(sums) + weighted * scale);
+    // The unit's scale goes first, since a large weight times the integers would overflow.
+    Floats total = fused(__builtin_convertvector(products, Floats) * scale, scales[side], load<Floats>(sums));
+    if constexpr (kHasMinima) total = fused(Floats{} + unit.sum * scale, zeros[side], total);
+    store(sums, total);
   }
 
   TM_INLINE static void read(const float* values, int first_line, Floats (&out)[2 * kGroups]) {

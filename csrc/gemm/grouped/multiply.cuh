@@ -13,7 +13,7 @@ struct RowOperands {
   static constexpr int kFetchSteps = C::kTileSteps;
 
   struct Fetched {
-    LaneCodes<F> codes[2];
+    decltype(C::Lane::codes) codes[2];
     LaneSide<F> sides[2];
   };
 
