@@ -87,8 +87,10 @@ def test_long_prompts_go_in_parts(monkeypatch, family):
     ours(model, prompts, 2, drafter)
     monkeypatch.setattr("torch_marlin._hf.own_code.parts._PASS_TOKENS", 80)
     monkeypatch.setattr("torch_marlin._generation.fused._CPU_PASS_TOKENS", 40)
-    assert ours(model, prompts, 4, drafter) == theirs(model, prompts, 4)
+    tm.free_caches(model)
+    ours(model, prompts, 2, drafter)  # a further step would be a replay, which overwrites the first one's tensors
     torch.testing.assert_close(contexts[1], contexts[0], atol=1e-4, rtol=1e-4)
+    assert ours(model, prompts, 4, drafter) == theirs(model, prompts, 4)
 
 
 @torch.no_grad()

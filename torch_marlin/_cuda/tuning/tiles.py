@@ -82,11 +82,16 @@ class GroupedTile(NamedTuple):
 
     def fitted_to(self, layout: Layout, fp8: bool) -> "GroupedTile":
         """Keeps about as many bytes in flight at other widths as at 4 bits."""
-        if layout.format.bits < 8:
+        format = layout.format
+        if format.bits < 8:
             # A stage is held until the next has come. With int4's quick decoding, a short ring then runs dry.
-            runs_dry = layout.format.is_integer and self.wgmma_steps > 0 and self.teams > 1
-            stages = ceil_div(4 * (self.max_stages + runs_dry), layout.format.bits)
-            return self._replace(max_stages=stages, fetches_ahead=self.fetches_ahead and not _needs_registers(layout))
+            runs_dry = format.is_integer and self.wgmma_steps > 0 and self.teams > 1
+            tile = self._replace(max_stages=ceil_div(4 * (self.max_stages + runs_dry), format.bits))
+            if format.has_superblocks and self.wgmma_steps:  # at two k tiles a stage, the sums can end up in memory
+                tile = tile._replace(depth=1)
+            return tile._replace(fetches_ahead=False) if _needs_registers(layout) else tile
+        if format.has_minima and layout.group_size == 16 and self.wgmma_steps:  # two teams would spill
+            return self._replace(teams=1, depth=1, fetches_ahead=False)
         tile = self._replace(fetches_ahead=False)
         if not fp8:
             return tile._replace(depth=1)
