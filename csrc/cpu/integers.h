@@ -22,6 +22,7 @@ constexpr bool kTakesIntegers = false;
 namespace {
 
 constexpr bool kHasNibbles = kIsInteger && kPlanes == 1;
+constexpr int kAheadBytes = 8192;  // on an Ice Lake Xeon, half of it is slower and twice no faster
 constexpr int kStepColumns = 16, kSteps = kTileK / kStepColumns;
 constexpr int kStageTiles = kSpanTiles > 1 ? 2 : 1;  // k tiles that are decoded together
 constexpr int kStageColumns = kStageTiles * kTileK, kUnitColumns = kStageColumns / kGroups;
@@ -196,14 +197,10 @@ class SlabProduct {
       : slab(slab), x(x), first(first), count(count), sums(sums) {}
 
   void run() {
-    constexpr int kStageBytes = kStageTiles * kStoredTileBytes, kLinesBytes = kStageBytes / kLines * kLanes;
     for (i64 column = 0; column < x.width; column += kStageColumns) {
       const i64 k_tile = column / kTileK;
       if (k_tile % kSpanTiles == 0) slab.read_span(k_tile / kSpanTiles);
-      const u8* stage = slab.codes + k_tile * kStoredTileBytes;
       for (int line = 0; line < kLines; line += kLanes) {
-        const u8* ahead = stage + kStageBytes + line * (kStageBytes / kLines);
-        for (int byte = 0; byte < kLinesBytes; byte += 64) __builtin_prefetch(ahead + byte);
         if (count == 1) multiply_one(column, line);
         else multiply_several(column, line);
       }
@@ -211,7 +208,18 @@ class SlabProduct {
   }
 
  private:
-  TM_INLINE const u8* lines_of(i64 k_tile, int line) { return slab.lines_of(k_tile, line, kLanes, expanded); }
+  // As `decode_lines`. Later bytes are asked for one cache line at a time, since a burst would stall the arithmetic.
+  template <typename Visit>
+  TM_INLINE void decode(i64 k_tile, int line, Visit visit) {
+    constexpr int kBytes = kStoredTileBytes / kLines * kLanes, kCacheLines = (kBytes + 63) / 64, kPairs = kTileK / 2;
+    const u8* ahead = slab.codes + k_tile * kStoredTileBytes + line / kLanes * kBytes + kAheadBytes;
+    const u8* lines = slab.lines_of(k_tile, line, kLanes, expanded);
+    decode_lines(lines, [&](auto group, int pair, Pairs first, Pairs second) TM_INLINED {
+      const int turn = pair % 4 * 8 + pair / 4, cache_line = turn * kCacheLines / kPairs;
+      if (cache_line != (turn + 1) * kCacheLines / kPairs) __builtin_prefetch(ahead + 64 * cache_line);
+      visit(group, pair, first, second);
+    });
+  }
 
   TM_INLINE void multiply_one(i64 column, int line) {
     const Sides sides(slab, line);
@@ -220,15 +228,16 @@ class SlabProduct {
 #pragma GCC unroll 2
     for (int tile = 0; tile < kStageTiles; ++tile) {
       const i16* own = x.row(first) + column + tile * kTileK;
-      decode_lines(lines_of(column / kTileK + tile, line), [&](auto group, int pair, Pairs first, Pairs second)
-                                                  TM_INLINED { products[group].add(first, second, own + 2 * pair); });
+      decode(column / kTileK + tile, line, [&](auto group, int pair, Pairs first, Pairs second) TM_INLINED {
+        products[group].add(first, second, own + 2 * pair);
+      });
     }
     for_each<kGroups>([&](auto group) TM_INLINED { sides.add(products[group], group, units[group], sums[0], line); });
   }
 
   TM_INLINE void multiply_several(i64 column, int line) {
     for (int tile = 0; tile < kStageTiles; ++tile) {
-      decode_lines(lines_of(column / kTileK + tile, line), [&](int, int pair, Pairs first, Pairs second) TM_INLINED {
+      decode(column / kTileK + tile, line, [&](int, int pair, Pairs first, Pairs second) TM_INLINED {
         decoded[tile * kTileK / 2 + pair][0] = first;
         decoded[tile * kTileK / 2 + pair][1] = second;
       });

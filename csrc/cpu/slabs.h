@@ -172,12 +172,15 @@ class Slab {
 
   TM_INLINE void multiply_superblocks(i64 k_tile, bool of_minima, float* out) const {
     constexpr int kInTile = kSpanScales / kSlabTiles;
-    const u8* first = codes + k_tile * kStoredTileBytes + (of_minima ? Stored::kMinimaStart : Stored::kMultipliersStart);
+    const u8* first =
+        codes + k_tile * kStoredTileBytes + (of_minima ? Stored::kMinimaStart : Stored::kMultipliersStart);
     for (int i = 0; i < kSpanScales; i += kLanes) {
       const Words bytes = widen(load<Bytes>(first + i / kInTile * Stored::kTileCodeBytes + i % kInTile));
-      const Ints multipliers = Stored::kMultiplierBits == 4 ? Ints(bytes >> 4 * of_minima & 15) : Ints(bytes << 24) >> 24;
+      const Ints multipliers =
+          Stored::kMultiplierBits == 4 ? Ints(bytes >> 4 * of_minima & 15) : Ints(bytes << 24) >> 24;
       const Floats factors = load<Floats>(superblocks[of_minima] + i / (2 * kGroups) * 2);
-#define TM_HALVES(at) at / (2 * kGroups) * 2, at / (2 * kGroups) * 2 + 1, at / (2 * kGroups) * 2, at / (2 * kGroups) * 2 + 1
+#define TM_HALVES(at) \
+  at / (2 * kGroups) * 2, at / (2 * kGroups) * 2 + 1, at / (2 * kGroups) * 2, at / (2 * kGroups) * 2 + 1
       store(out + i, TM_SHUFFLE(factors, TM_EACH_FOUR(TM_HALVES)) * to_floats(Words(multipliers)));
 #undef TM_HALVES
     }

@@ -77,7 +77,8 @@ struct LaneCodes {
 
   TM_DEVICE float multiplier(bool of_minimum, int group, int half) const {
     const int byte = 2 * group + half;
-    if constexpr (F::kMultiplierBits == 4) return multipliers[0].words[byte / 4] >> (byte % 4 * 8 + 4 * of_minimum) & 15;
+    if constexpr (F::kMultiplierBits == 4)
+      return multipliers[0].words[byte / 4] >> (byte % 4 * 8 + 4 * of_minimum) & 15;
     return static_cast<signed char>(multipliers[of_minimum].words[byte / 4] >> byte % 4 * 8);
   }
 

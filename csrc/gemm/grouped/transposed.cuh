@@ -138,7 +138,8 @@ struct ColumnOperands {
         own.codes.planes[0].words[0] = words.words[0];
         own.codes.planes[0].words[1] = words.words[F::kPlanes - 1];
       }
-      own.codes.load_step_beyond_planes(first_tile + tiles * F::kTileCodeBytes, 4 * (quad + quads) + lane / 4 % 4, word);
+      own.codes.load_step_beyond_planes(first_tile + tiles * F::kTileCodeBytes, 4 * (quad + quads) + lane / 4 % 4,
+                                        word);
       own.side = {scales + 2 * F::kScaleBytes * pairs, zeros + 2 * F::kZeroBytes * pairs, 0};
       own.row_scales = row_scales[4 * eight];
     }
