@@ -123,7 +123,7 @@ def test_keys_split_over_blocks(device, shape, tokens):
 
 @pytest.mark.parametrize("instructions", ["AVX512", "AVX2", "portable", None])
 def test_float32_on_the_cpu_in_each_instruction_set_and_without_a_compiler(instructions, monkeypatch):
-    sets = ["AVX512", "AVX2", "portable", None]
+    sets = ["AVX512-VNNI", "AVX512", "AVX2", "portable", None]
     instructions = sets[max(sets.index(instructions), sets.index(host.instruction_set()))]
     monkeypatch.setattr(calls, "_decoder", lambda: instructions and host.library("decoder.cpp", "", instructions))
     for shape in (*SHAPES.values(), Heads(4, 2, 22, 6)):

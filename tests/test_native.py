@@ -18,11 +18,11 @@ from torch_marlin._cpu.products import project_plainly
 from torch_marlin._runtime import cache, host
 
 needs_compiler = pytest.mark.skipif(host.find_compiler() is None, reason="needs a C++ compiler")
-SETS = ["AVX512", "AVX2", "portable"]
+SETS = ["AVX512-VNNI", "AVX512", "AVX2", "portable"]
 # The widest set takes every format, and the others one of each kind of code and scale.
 CASES = [(SETS[0], scheme) for scheme in SCHEMES + MORE_SCHEMES]
 KINDS = [*(SCHEMES[i] for i in (4, 10, 11, 13, 14)), *(MORE_SCHEMES[i] for i in (1, 9, 12, 14))]
-CASES += [(name, scheme) for turn, name in enumerate(SETS[1:]) for scheme in share(KINDS, 2, turn)]
+CASES += [(name, scheme) for turn, name in enumerate(SETS[1:]) for scheme in share(KINDS, 3, turn)]
 
 
 @needs_compiler

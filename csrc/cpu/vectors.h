@@ -133,7 +133,9 @@ TM_INLINE Words load_runs(Place place) {
 
 // Each lane of the sums gets the two products of its signed pairs.
 TM_INLINE Ints add_pair_products(Ints sums, Pairs a, Pairs b) {
-#if defined(__AVX512F__)
+#if defined(__AVX512VNNI__)
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));  // from the intrinsic, GCC copies the sums each time
+#elif defined(__AVX512F__)
   sums += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 #elif defined(__AVX2__)
   sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));

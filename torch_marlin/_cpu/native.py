@@ -48,7 +48,7 @@ def _settings(layout: Layout) -> str:
 class Product:
     def __init__(self, library: Any, layout: Layout, instructions: str) -> None:
         self.library, self._width = library, layout.k_tiles * TILE_K
-        self._has_bfloat16 = instructions == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+        self._has_bfloat16 = instructions.startswith("AVX512") and torch.cpu._is_avx512_bf16_supported()
         self._is_portable = instructions == "portable"
         self._has_integers = not self._is_portable and layout.format.code.name != "e4m3"  # see integers.h
         starts = {name: layout.sections[name].start for name in ("scales", "zeros", "row_scales")}

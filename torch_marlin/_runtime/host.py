@@ -19,10 +19,8 @@ import torch
 from . import cache, sources
 
 _FLAGS = ("-O3", "-std=c++17", "-shared", "-fPIC", "-ffp-contract=fast", "-fno-math-errno")
-_INSTRUCTIONS = {
-    "AVX512": ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma"),
-    "AVX2": ("-mavx2", "-mfma"),
-}
+_AVX512 = ("-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mfma")
+_INSTRUCTIONS = {"AVX512-VNNI": (*_AVX512, "-mavx512vnni"), "AVX512": _AVX512, "AVX2": ("-mavx2", "-mfma")}
 _OPENMP_TRIAL = b"void run(volatile int* out) {\n#pragma omp parallel num_threads(2)\n*out = 1;\n}\n"
 _building = threading.Lock()
 
@@ -30,6 +28,8 @@ _building = threading.Lock()
 def instruction_set() -> str:
     """The one that torch uses, which ATEN_CPU_CAPABILITY can lower."""
     name = torch.backends.cpu.get_cpu_capability()
+    if name == "AVX512" and torch.cpu._is_vnni_supported():
+        return "AVX512-VNNI"
     return name if name in _INSTRUCTIONS else "portable"
 
 

@@ -185,7 +185,7 @@ class SuperblockFormat(Format):
     """As `base`, but a group's scale and minimum are small integers, which multiply a float for each 128 columns."""
 
     base: Format = field(kw_only=True)
-    multipliers: range = field(kw_only=True, default=range(-128, 128))
+    multipliers: range = field(kw_only=True)
 
     has_superblocks = True
 
@@ -269,8 +269,8 @@ _AFFINE = {bits: AffineFormat(f"affine{bits}", code, (32, 16, 64, 128), _FLOATS)
 _IQ4_NL = TableFormat("iq4_nl", IQ4, (32,), _FLOATS)
 
 
-def _with_superblocks(name: str, base: Format, group_size: int, **options: range) -> Format:
-    return SuperblockFormat(name, base.code, (group_size,), (FLOAT16, BFLOAT16), base=base, **options)
+def _with_superblocks(name: str, base: Format, group_size: int, multipliers: range = range(-128, 128)) -> Format:
+    return SuperblockFormat(name, base.code, (group_size,), (FLOAT16, BFLOAT16), base=base, multipliers=multipliers)
 
 
 FORMATS = {

@@ -72,7 +72,7 @@ class Kept(NamedTuple):
     is_widened: bool = False
 
 
-def _widened(kind: Type, format: str, group_size: int, steps: Field) -> Kept:
+def _widened(kind: gguf.GGMLQuantizationType, format: str, group_size: int, steps: Field) -> Kept:
     """The values of these types are small integers times a step, and the gguf package knows the integers."""
 
     def codes(blocks: Tensor) -> Tensor:
