@@ -35,9 +35,9 @@ def with_activation_order(shape: tuple[int, int, int]) -> tm.QuantizedWeight:
 
 def formats(ceilings: Ceilings) -> None:
     floats = [bf16(*shape) / shape[2] ** 0.5 for shape in SHAPES]
-    layers = {
-        name: tm.nn.Experts.from_float(*floats, name) for name in ("int4", "int8", "fp8", "mxfp4", "nvfp4", "mxfp8")
-    }
+    names = ("int4", "int8", "fp8", "mxfp4", "nvfp4", "mxfp8", "int2", "int3", "int5", "int6", "affine4")
+    names += ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs")
+    layers = {name: tm.nn.Experts.from_float(*floats, name) for name in names}
     layers |= {
         f"{name} with zeros": tm.nn.Experts.from_float(*floats, name, symmetric=False) for name in ("int4", "int8")
     }

@@ -2,7 +2,7 @@
 
 import test_recurrent as recurrent
 import torch
-from reference import Layer, Scheme, random_weight
+from reference import MORE_SCHEMES, Layer, Scheme, random_weight
 from samples import SAMPLES
 from test_gradients import adapted, awkward_layer, gradients, random_factors, token_counts
 
@@ -17,15 +17,16 @@ for scheme, options in (
     (Scheme("int8", 32, zeros=True, orders=1), {}),
     (Scheme("int4", 128), {"activation_format": "fp8"}),
     (Scheme("mxfp4"), {"activation_format": "fp8_token"}),
+    *((scheme, {}) for scheme in MORE_SCHEMES),
 ):
-    width = 384 if options else 352  # off the tile grid where the groups allow
+    width = 384 if options or scheme.group_size > 32 else 352  # off the tile grid where the groups allow
     layer = Layer("cuda", 8, width, width, scheme, **options)
     for tokens in (1, 2, 20, 100, 250, 600):  # each tile in turn
         x, ids, weights = layer.inputs(tokens)
         ids[-1, 0] = 2**31 - 1
         layer.module(x, ids, weights)
 
-for scheme in (Scheme(), Scheme("int8", 32, zeros=True, orders=2)):
+for scheme in (Scheme(), Scheme("int8", 32, zeros=True, orders=2), Scheme("q2_k", 16), Scheme("affine5")):
     layer = awkward_layer("cuda", scheme)
     for tokens in token_counts("cuda"):
         gradients(adapted(layer)[0], *layer.inputs(tokens), *random_factors(layer, (3, 17)))

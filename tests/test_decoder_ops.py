@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from reference import SCHEMES, Layer, Scheme, assert_right, poison, random_weight
+from reference import MORE_SCHEMES, SCHEMES, Layer, Scheme, assert_right, poison, random_weight
 
 import torch_marlin as tm
 
@@ -52,7 +52,7 @@ def test_linear_at_every_tile(device, dtype, scheme, tokens):
     check_linear(device, dtype, scheme, tokens, 72, 1152, settled=tokens % 2 == 1)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize("scheme", SCHEMES + MORE_SCHEMES, ids=str)
 def test_linear_in_every_format(device, scheme):
     check_linear(device, torch.bfloat16, scheme, 3, 48, 384)
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from reference import LIMITS, MORE_SCHEMES, Layer, Scheme, assert_right, error, random_weight
+from test_gradients import adapted, assert_same_gradients, random_factors
 from turns import EVERYTHING
 
 import torch_marlin as tm
@@ -88,6 +89,12 @@ def test_expert_layers(device, dtype, scheme):
     layer = Layer(device, 8, 384, 256, scheme, torch.float32)
     for tokens in (1, 2, 40) if device == "cpu" else (1, 2, 40, 150, 400, 1500):
         layer.check(*layer.inputs(tokens, dtype=dtype))
+
+
+def test_an_adapter_beside_the_narrowest_codes(kernels_on):
+    """A stage's codes are then too few to make room for its factor."""
+    layer = Layer(kernels_on, 2, 128, 128, MORE_SCHEMES[0])
+    assert_same_gradients(*adapted(layer), *layer.inputs(9), *random_factors(layer, (3, 17)))
 
 
 CODES = torch.zeros(8, 256, dtype=torch.uint8)

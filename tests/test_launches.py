@@ -4,7 +4,7 @@ import pytest
 import torch
 from generating import packed, with_lora
 from models import drafter_config
-from reference import SCHEMES, Layer, Scheme
+from reference import MORE_SCHEMES, SCHEMES, Layer, Scheme
 from samples import SAMPLES
 from stand_in import CARDS, PRIMARY, standing_in
 from test_gradients import adapted, gradients, random_factors
@@ -143,7 +143,7 @@ def test_more_rows_than_a_grid_holds(card):
 
 @each_card
 def test_every_op_and_format_stays_within_the_limits(card):
-    layers = [Layer("cpu", 64, 128, 128, scheme, bias=torch.float32) for scheme in SCHEMES]
+    layers = [Layer("cpu", 64, 128, 128, scheme, bias=torch.float32) for scheme in SCHEMES + MORE_SCHEMES]
     with standing_in(card) as stand_in:
         for layer in layers:
             for tokens, top_k in ((1, 1), (1, 16), (4, 8), (300, 2)):

@@ -142,7 +142,9 @@ def _download(name: str, subfolder: str, variant: str | None, hub_options: dict[
     snapshot = fetch(CONFIG_FILE)
 
     def add(*patterns: str) -> Folder:
-        fetch(*patterns, revision=snapshot.name)  # the same commit, whatever is pushed meanwhile
+        # The same commit, whatever is pushed meanwhile. The config is there already, and keeps the Hub from warning
+        # that nothing matches.
+        fetch(CONFIG_FILE, *patterns, revision=snapshot.name)
         return Folder(snapshot / subfolder, variant)
 
     with suppress(LocalEntryNotFoundError):  # transformers does without these

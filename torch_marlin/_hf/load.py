@@ -124,9 +124,12 @@ def from_pretrained(
     if is_gguf(name_or_folder):
         if subfolder or variant:
             raise ValueError(f"subfolder and variant: must be left out for a GGUF file, got {subfolder or variant!r}")
-        model = _load_gguf(request, find_parts(name_or_folder, revision=revision, **hub_options))
+        with _progress_bars(require_transformers(), progress):
+            paths = find_parts(name_or_folder, revision=revision, **hub_options)
+        model = _load_gguf(request, paths)
     else:
-        folder = find_folder(name_or_folder, subfolder, variant, revision=revision, **hub_options)
+        with _progress_bars(require_transformers(), progress):
+            folder = find_folder(name_or_folder, subfolder, variant, revision=revision, **hub_options)
         model = folder.read_whole(partial(_load, request))
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
     return model
