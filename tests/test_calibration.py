@@ -203,7 +203,7 @@ def test_activations_that_are_not_finite():
         ([[1], [-100]], "ids must lie in .* got -100"),
         (TEXT[0], r"must be token ids, .* got the shape \[64\]"),
         (TEXT.float(), "must be token ids"),
-        (["some text"], "must be token ids, .* got the text 'some text'"),
+        (["some text"], "must be token ids, .* got 'some text' in place of a text"),
         ("text.txt", "must be token ids, .* got str"),
         ([[1] * 10**5], "each text must fit the model's .* positions, got 100000 tokens"),
     ],

@@ -213,13 +213,39 @@ def test_quantize_takes_fp8(saved, tmp_path, capsys):
         (["out", "--calibration", "absent"], "--calibration: must be a file of UTF-8 text, got 'absent'"),
         (["out", "--check", "model.safetensors"], "--check: must be a file of UTF-8 text"),
         (["out", "--calibration", "empty"], "--calibration: must hold text, got the empty 'empty'"),
-        (["out", "--window", "0"], "--window: must be a positive whole number, got '0'"),
+        (["out", "--calibration", "utf-16"], "got 'utf-16' with NULs"),
+        (["out", "--calibration", "text", "--check", "text"], "--check: must be other text"),
+        (["text/out"], "out: must be writable"),
+        (["out", "--window", "1"], "--window: must be a whole number from 2 up, got '1'"),
         (["out", "--format", "int9"], "format: must be one of"),
     ],
 )
 def test_quantize_refuses(arguments, message, saved, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("empty").write_text("\n")
+    Path("text").write_text("Some words")
+    Path("utf-16").write_text("Some words", "utf-16-le")
     with pytest.raises(SystemExit):
         main(["quantize", str(tmp_path), *arguments])
-    assert message in capsys.readouterr().err
+    assert message in capsys.readouterr().err and not Path("out").exists()
+
+
+def test_quantize_can_be_interrupted_and_run_again(saved, tmp_path, monkeypatch, capsys):
+    (out := tmp_path / "out").mkdir()
+    (out / ".torch_marlin-lock").touch()  # as a killed run leaves it
+    (tmp_path / "preprocessor_config.json").write_text("{}")
+    command = ["quantize", str(tmp_path), str(out), "--device", "cpu", "--no-check"]
+    with mock.patch.object(quantize.shutil, "copyfile", side_effect=KeyboardInterrupt), pytest.raises(SystemExit):
+        main(command)
+    assert not any(out.iterdir())
+    main(command)
+    assert load_tokenizer(out).chat_template == saved[1].chat_template
+    monkeypatch.chdir(out)
+    for arguments, message in (
+        ([".", "../again", "--search-clipping"], "search_clipping: needs weights to round"),
+        (["owner/name", "owner/name"], "out: must differ from the model's name"),
+        (["./absent", "../again"], "must be a checkpoint's folder or a Hub name"),
+    ):
+        with pytest.raises(SystemExit):
+            main(["quantize", *arguments])
+        assert message in capsys.readouterr().err

@@ -131,3 +131,11 @@ def test_a_drafter_and_an_adapter():
 def test_in_a_cuda_graph():
     model = pair()[0].to("cuda", torch.float16)
     assert assert_follows_the_model(model, PROMPTS, 6).cuda_graph
+
+
+def test_a_tied_head_with_a_bias_is_packed_while_loading(tmp_path):
+    floats = tiny_family("phimoe", lm_head_bias=True, tie_word_embeddings=True)
+    floats.save_pretrained(tmp_path)
+    options = {"format": "int4", "group_size": 32, "embeddings": "int8", "progress": False}
+    loaded = tm.from_pretrained(tmp_path, torch_marlin=None, torch_marlin_merged=None, **options)
+    assert torch.equal(logits(loaded), logits(tm.quantize_model(floats, **options)))

@@ -15,7 +15,6 @@ from reference import error
 
 import torch_marlin as tm
 import torch_marlin.integrations.peft
-from torch_marlin._weights.formats import FORMATS
 from torch_marlin._weights.unbiased import unbiased_floats
 
 pytestmark = pytest.mark.filterwarnings("ignore:Rounding to")
@@ -37,6 +36,9 @@ def adapted(model, size=1e-2, **options):
         if "lora_B" in name:
             factor.data.normal_(std=size)
     return model.eval()
+
+
+FORMATS = ("int4", "int8", "fp8", "mxfp4", "nvfp4", "mxfp8", "q5_k")
 
 
 @pytest.mark.parametrize(
@@ -189,7 +191,7 @@ def test_merged_weights_are_not_rounded_back_to_their_codes(unloads_later, tmp_p
     else:
         merged = model.merge_and_unload()
     merged.save_pretrained(tmp_path, progress=False)
-    message = "format: must have other than 4 bits for model.layers.0.mlp.experts, whose int4 .* got 'int4'"
+    message = "format: must have other than 4 to 6 bits for model.layers.0.mlp.experts, whose int4 .* got 'int4'"
     with pytest.raises(ValueError, match=message):
         tm.quantize_model(merged, "int4", 32, progress=False)
     options = {"group_size": 32, "progress": False}

@@ -3,6 +3,7 @@ import weakref
 
 import pytest
 import torch
+from families import logits, tiny_family
 from models import FAMILIES, tiny_model
 from reference import error
 from transformers import CompileConfig
@@ -125,3 +126,13 @@ def test_without_experts_the_feed_forward_blocks_take_the_format():
         model = quantize(tiny_model("glm4_moe", first_k_dense_replace=dense_layers), "int4", 32, linears=True)
         layer = model.model.layers[0]
         assert (layer.self_attn.o_proj.weight.format, layer.mlp.up_proj.weight.format) == ("int8", want)
+
+
+def test_both_ways_take_the_same_branch_of_the_models_code(tmp_path):
+    """Jamba's code for quantized models adds a bias in 16 bits, and takes it away again."""
+    floats = tiny_family("jamba").bfloat16()
+    floats.save_pretrained(tmp_path)
+    floats = type(floats).from_pretrained(tmp_path)
+    assert torch.equal(logits(tm.from_pretrained(tmp_path, progress=False)), logits(floats))
+    options = {"format": "int4", "group_size": 32, "progress": False}
+    assert torch.equal(logits(tm.from_pretrained(tmp_path, **options)), logits(tm.quantize_model(floats, **options)))

@@ -46,6 +46,8 @@ def main(arguments: list[str] | None = None) -> None:
         args.run(args)
     except (ValueError, OSError, RuntimeError, ImportError, subprocess.CalledProcessError) as error:
         parser.exit(1, f"error: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, "interrupted\n")
 
 
 if __name__ == "__main__":

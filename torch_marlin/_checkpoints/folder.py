@@ -122,12 +122,17 @@ def find_folder(
     name_or_folder: str | os.PathLike[str], subfolder: str = "", variant: str | None = None, **hub_options: Any
 ) -> Folder:
     """A local folder as it is; a Hub name downloaded, but only its JSON files and the shards in use."""
-    path, name = Path(name_or_folder).expanduser(), os.fspath(name_or_folder)
-    if path.is_dir():
+    if (path := Path(name_or_folder).expanduser()).is_dir():
         return Folder(path / subfolder, variant)
+    return _download(hub_name(name_or_folder), subfolder, variant, hub_options)
+
+
+def hub_name(name_or_folder: str | os.PathLike[str]) -> str:
+    """For what is no folder."""
+    path, name = Path(name_or_folder).expanduser(), os.fspath(name_or_folder)
     if not isinstance(name_or_folder, str) or path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise FileNotFoundError(f"name_or_folder: must be a checkpoint's folder or a Hub name, got {name!r}")
-    return _download(name, subfolder, variant, hub_options)
+    return name
 
 
 def _download(name: str, subfolder: str, variant: str | None, hub_options: dict[str, Any]) -> Folder:

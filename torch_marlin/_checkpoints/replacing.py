@@ -36,6 +36,11 @@ _ANY_WEIGHTS = re.compile(r"model(\.(?!safetensors).+|-\d+-of-\d+)?\.safetensors
 _OF_THE_WRITER = ("transformers_version", "_name_or_path", "dtype", "torch_dtype")  # fields of a config
 
 
+def is_empty(path: Path) -> bool:
+    """Of all but what a killed save has left, which the next one removes."""
+    return all(file.name.startswith((_DRAFT, _LOCK)) for file in path.iterdir())
+
+
 def _move_in(path: Path) -> None:
     """It can be repeated after being killed at any point."""
     pending = path / PENDING

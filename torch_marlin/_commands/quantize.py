@@ -11,6 +11,7 @@ import torch
 
 from .._checkpoints.folder import CONFIG_FILE, find_folder
 from .._checkpoints.gguf.paths import is_gguf
+from .._checkpoints.replacing import is_empty, replacing
 from .._hf.compare import Comparison, compare
 from .._hf.experts import require_transformers
 from .._hf.load import from_pretrained
@@ -25,9 +26,10 @@ _CHARACTERS_A_TOKEN = 16  # far more than text has
 _HELD_OUT_SHARE = 0.2  # at most
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"must be a positive whole number, got {text!r}")
+def _token_count(text: str) -> int:
+    """One token has no next one to predict."""
+    if not text.isdecimal() or int(text) < 2:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 2 up, got {text!r}")
     return int(text)
 
 
@@ -42,16 +44,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--embeddings", metavar="FORMAT", help="also packs the embedding table and the LM head")
     parser.add_argument("--search-clipping", action="store_true", help="more accurate where there is no calibration")
     parser.add_argument("--calibration", type=Path, metavar="FILE", help="UTF-8 text like what the model will see")
-    parser.add_argument("--calibration-tokens", type=_positive, default=65536, metavar="N", help="at most; 65536")
+    parser.add_argument("--calibration-tokens", type=_token_count, default=65536, metavar="N", help="at most; 65536")
     parser.add_argument(
         "--check",
         type=Path,
         metavar="FILE",
         help="text for the comparison; by default the end of the calibration file, or else Python's documentation",
     )
-    parser.add_argument("--check-tokens", type=_positive, default=4096, metavar="N", help="at most; 4096")
+    parser.add_argument("--check-tokens", type=_token_count, default=4096, metavar="N", help="at most; 4096")
     parser.add_argument("--no-check", action="store_true", help="skips the comparison, which loads the original whole")
-    parser.add_argument("--window", type=_positive, default=1024, metavar="N", help="the tokens of one text; 1024")
+    parser.add_argument("--window", type=_token_count, default=1024, metavar="N", help="the tokens of one text; 1024")
     parser.add_argument("--device", help="by default the GPU, if there is one")
 
 
@@ -60,6 +62,8 @@ def _read(option: str, path: Path) -> str:
         text = path.expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise ValueError(f"{option}: must be a file of UTF-8 text, got {os.fspath(path)!r} ({error})") from None
+    if "\0" in text:
+        raise ValueError(f"{option}: must be a file of UTF-8 text, got {os.fspath(path)!r} with NULs, as UTF-16 has")
     if not text.strip():
         raise ValueError(f"{option}: must hold text, got the empty {os.fspath(path)!r}")
     return text
@@ -69,7 +73,13 @@ def _texts(args: argparse.Namespace) -> tuple[str | None, str]:
     """For calibration, and for the comparison. They do not overlap."""
     calibration = None if args.calibration is None else _read("--calibration", args.calibration)
     if args.check is not None:
-        return calibration, _read("--check", args.check)
+        check = _read("--check", args.check)
+        if calibration is not None and (check.strip() in calibration or calibration.strip() in check):
+            raise ValueError(
+                f"--check: must be other text than that of --calibration, got {os.fspath(args.check)!r}, which repeats "
+                "it. Without --check, the end of the calibration file is held back"
+            )
+        return calibration, check
     if calibration is None or args.no_check:
         return calibration, "\n".join(topics.values())
     held_out = max(1, min(int(_HELD_OUT_SHARE * len(calibration)), _CHARACTERS_A_TOKEN * args.check_tokens))
@@ -109,11 +119,13 @@ def _processor_files(name: str) -> list[Path]:
     return [file for pattern in _PROCESSOR_FILES for file in folder.glob(pattern)]
 
 
-def _prepare(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+def _check_out(out: Path, model: str) -> None:
+    if out.exists() and not (out.is_dir() and is_empty(out)):
         raise FileExistsError(f"out: must be a new or empty folder, got {os.fspath(out)!r}")
-    out.mkdir(parents=True, exist_ok=True)
-    if not os.access(out, os.W_OK):
+    if out.resolve() == Path(model).expanduser().resolve():
+        raise ValueError(f"out: must differ from the model's name, which such a folder would hide, got {model!r}")
+    nearest = next(each for each in (out, *out.resolve().parents) if each.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise PermissionError(f"out: must be writable, got {os.fspath(out)!r}")
 
 
@@ -131,10 +143,10 @@ def _quantize(args: argparse.Namespace) -> None:
     from .._hf.source_config import config_and_weight_files
 
     out = args.out.expanduser()
+    _check_out(out, args.model)
     calibration_text, check_text = _texts(args)
     tokenizer = load_tokenizer(args.model)
     processor_files = _processor_files(args.model)
-    _prepare(out)
     config, source_files = config_and_weight_files(args.model)
     window = min(args.window, position_limit(config.get_text_config()) or args.window)
     checked = _windows("--check", check_text, tokenizer, window, args.check_tokens)
@@ -154,10 +166,11 @@ def _quantize(args: argparse.Namespace) -> None:
         calibration=calibration,
         search_clipping=args.search_clipping,
     )
-    save_pretrained(model, out)
-    tokenizer.save_pretrained(out)
-    for file in processor_files:
-        shutil.copyfile(file, out / file.name)
+    with replacing(out, model.config.model_type, variant=None) as draft:  # so that no model arrives without the rest
+        save_pretrained(model, draft)
+        tokenizer.save_pretrained(draft)
+        for file in processor_files:
+            shutil.copyfile(file, draft / file.name)
     size = sum(file.stat().st_size for file in find_folder(out).weight_files())
     before = sum(file.stat().st_size for file in source_files)
     print(f"Saved {gigabytes(size)} of weights to {out}. The original has {gigabytes(before)}.", flush=True)

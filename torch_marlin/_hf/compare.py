@@ -71,7 +71,7 @@ def _targets(batch: Batch) -> Tensor:
 def _sums(got: Tensor, want: Tensor, targets: Tensor) -> Tensor:
     probs = want.exp()
     kl = torch.where(probs == 0, 0, probs * (want - got)).sum()
-    same = (got.argmax(-1) == want.argmax(-1)).sum()
+    same = torch.where(kl.isnan(), kl, (got.argmax(-1) == want.argmax(-1)).sum())  # NaN logits have no top token
     losses = (nll_loss(each, targets, ignore_index=_NO_TARGET, reduction="sum") for each in (got, want))
     return torch.stack((kl, same, *losses))
 

@@ -11,6 +11,8 @@ from transformers.activations import ACT2CLS
 
 from .._checkpoints.folder import CONFIG_FILE, GENERATION_FILE, Folder
 from .._checkpoints.sizes import check_arithmetic, check_sizes
+from .layer_options import CONFIG_KEY
+from .merged import MERGED_KEY
 
 _MAX_LAYERS = 4096
 _COUNTS = re.compile(r"^(num|top_k$)|_(ids?|tokens|length|size|dim|heads|layers|section|embeddings)$")
@@ -90,7 +92,9 @@ def read_config(raw: dict[str, Any], path: Path, overrides: dict[str, Any]) -> t
         except Exception as error:  # transformers validates with exception types of its own
             raise ValueError(f"{path}: {error}") from error
     check_and_complete(config)
-    return config, {key: value for key, value in others.items() if key in overrides}
+    # None clears a note of ours, whether or not the config has it.
+    cleared = [key for key in (CONFIG_KEY, MERGED_KEY) if overrides.get(key) is None]
+    return config, {key: value for key, value in others.items() if key in overrides and key not in cleared}
 
 
 def model_class(config: Any) -> Any:

@@ -68,4 +68,5 @@ def forget_quantization(model: Any) -> None:
         vars(model).pop(name, None)
     for config in (model.config, model.config.get_text_config()):
         vars(config).pop("quantization_config", None)
+        vars(config).pop("_is_quantized", None)
     model.is_quantized = False

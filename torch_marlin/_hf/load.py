@@ -110,6 +110,8 @@ def from_pretrained(
         check_budget(gpu_memory, device := torch.device("cuda" if device is None else device))
         if device_map is not None:
             raise ValueError(f"device_map: must be None when gpu_memory is given, got {device_map!r}")
+    if device is not None and torch.device(device).type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"device: must be one that this torch can use, got {str(device)!r} and no CUDA device")
     device = torch.empty(0, device=device).device
     dtype = options.pop("torch_dtype", dtype)
     dtype = None if dtype == "auto" else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype

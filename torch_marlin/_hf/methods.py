@@ -201,6 +201,17 @@ def attach_methods_and_peft(model: torch.nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and _needs_methods(module):
             give_methods(module)
+    note_packed_linears(model)
+
+
+def note_packed_linears(model: torch.nn.Module) -> None:
+    """By this note, transformers' code avoids reading a linear layer's weight. Some of that code rounds more."""
+    is_any_packed = any(isinstance(module, Linear) for module in model.modules())
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            vars(module.config).pop("_is_quantized", None)
+            if is_any_packed:
+                module.config._is_quantized = True
 
 
 def attach_to_larger_models() -> None:

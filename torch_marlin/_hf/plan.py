@@ -114,11 +114,15 @@ class Plan:
                     f"{scheme.group_size} for a checkpoint whose experts are {stored.format.name} with group size "
                     f"{stored.group_size} already. Rounding them again would only lose accuracy: leave format out"
                 )
+            if self.recipe.search_clipping or not (scheme.symmetric or stored.zeros):
+                option = "search_clipping" if self.recipe.search_clipping else "symmetric"
+                raise ValueError(f"{option}: needs weights to round, got a checkpoint that is {scheme.format} already")
 
     def _plan_conversion(self, name: str, conversion: Conversion) -> None:
-        if not any(key in self.floats for key in self._tensors_of(name)):
-            if (tied_to := self.ties.get(f"{name}.weight")) is None:
-                return
+        tied_to = None if f"{name}.weight" in self.floats else self.ties.get(f"{name}.weight")
+        if tied_to is None and not any(key in self.floats for key in self._tensors_of(name)):
+            return
+        if tied_to is not None:
             if type(self.model.get_submodule(_owner(tied_to))) is type(self.model.get_submodule(name)):
                 name = _owner(tied_to)  # the twin that is stored
             else:  # a head of its own, from the embeddings' values

@@ -50,9 +50,9 @@ def read_texts(argument: str, given: TokenIds, config: Any) -> list[Tensor]:
         try:
             ids = torch.as_tensor(row, device="cpu")
         except (TypeError, ValueError, RuntimeError):
-            raise TypeError(f"{need}, got the text {row!r:.60}") from None
+            raise TypeError(f"{need}, got {row!r:.60} in place of a text") from None
         if ids.dim() != 1 or (len(ids) and (ids.is_floating_point() or ids.dtype == torch.bool)):
-            raise TypeError(f"{need}, got the text {row!r:.60}")
+            raise TypeError(f"{need}, got {row!r:.60} in place of a text")
         if len(ids):
             texts.append(ids.long())
     if not texts:

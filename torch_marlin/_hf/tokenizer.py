@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from .._checkpoints.folder import hub_name
 from .._checkpoints.gguf.paths import find_first_part, is_gguf
 from .experts import require_transformers
 
@@ -32,7 +33,8 @@ def load_tokenizer(name_or_folder: str | os.PathLike[str], **options: Any) -> An
     folder = path / options.get("subfolder", "")
     if folder.is_dir() and not any(file for pattern in _FILES for file in folder.glob(pattern)):
         raise absent
-    tokenizer = transformers.AutoTokenizer.from_pretrained(path if path.is_dir() else name_or_folder, **options)
+    source = path if path.is_dir() else hub_name(name_or_folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, **options)
     if len(tokenizer.get_vocab().keys() - {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}) <= 1:
         raise absent
     return tokenizer
