@@ -29,6 +29,8 @@ def test_rounding(device, format):
         searched = tm.quantize(floats, format, search_clipping=True).dequantize()
         assert error(searched, floats) < 1.001 * error(values, floats) < ERRORS[format]
         assert not values[1].any()
+    small = (torch.randn(16, 256, device=device) * 2e-4).half()
+    assert not format.endswith(("_k", "_xs")) or error(tm.quantize(small, format).dequantize(), small) < ERRORS[format]
     for value in (torch.nan, torch.inf, -torch.inf):
         floats[0, 3, 5] = value
         with pytest.raises(ValueError, match="finite"):

@@ -177,6 +177,50 @@ def test_it_generates_and_saves(family, tmp_path):
     assert torch.equal(load(tmp_path / "saved")(IDS).logits, model(IDS).logits)
 
 
+def test_a_format_changes_only_what_is_stored_in_more_bits(tmp_path):
+    path = rewritten(
+        "granitemoe", tmp_path / "model.gguf", lambda name: Type.Q4_0 if "gate" in name or "up" in name else Type.Q8_0
+    )
+    stored, model = load(path), load(path, format="int4", group_size=32)
+    before, after = (each.model.layers[0].block_sparse_moe.experts for each in (stored, model))
+    assert torch.equal(after.gate_up.packed, before.gate_up.packed) and after.down.format == "int4"
+    with pytest.raises(ValueError, match="must name a GGUF file itself"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral"])
+@pytest.mark.parametrize(
+    ("options", "formats"),
+    [
+        ({"embeddings": "int4"}, ["int4", "int4"]),
+        ({"embeddings": "int8"}, ["int8", "int8"]),
+        ({"overrides": {"lm_head": {"format": "int4", "group_size": 32}}}, ["int8", "int4"]),
+    ],
+)
+def test_a_stored_table_and_head_in_fewer_bits(family, options, formats, tmp_path):
+    model = load(rewritten(family, tmp_path / "model.gguf", lambda name: Type.Q8_0), **options)
+    assert [each.weight.format for each in (model.get_input_embeddings(), model.lm_head)] == formats
+    with pytest.warns(UserWarning, match="packed embeddings"):
+        model.save_pretrained(tmp_path / "saved", progress=False)
+    assert torch.equal(load(tmp_path / "saved")(IDS).logits, model(IDS).logits)
+
+
+def test_the_table_and_head_as_floats(tmp_path):
+    path = rewritten("mixtral", tmp_path / "model.gguf", lambda name: Type.Q8_0)
+    packed, model = load(path), load(path, torch_marlin=None)
+    assert torch.equal(model.lm_head.weight, packed.lm_head.weight.dequantize())
+    assert torch.equal(model.model.embed_tokens.weight, packed.model.embed_tokens.weight.dequantize())
+    with pytest.raises(TypeError, match="torch_marlin=None"):
+        packed.lm_head.weight[:8]
+
+
+def test_scales_of_zero_stand_for_none(tmp_path):
+    zeros = {f"granitemoe.{key}": 0.0 for key in ("attention.scale", "embedding_scale", "residual_scale")}
+    config = load(rewritten("granitemoe", tmp_path / "model.gguf", settings=zeros)).config
+    assert (config.embedding_multiplier, config.residual_multiplier) == (1, 1)
+    assert config.attention_multiplier == config.head_dim**-0.5
+
+
 def test_split_files_and_a_vocabulary(tmp_path):
     tokens = {"tokenizer.ggml.tokens": [str(each) for each in range(5000)], "tokenizer.ggml.token_type": [1] * 5000}
     stops = {"tokenizer.ggml.eos_token_id": 7, "tokenizer.ggml.eot_token_id": 9}
@@ -202,6 +246,8 @@ def test_split_files_and_a_vocabulary(tmp_path):
         ({"settings": {"llama.block_count": 2**31 - 1}}, "block_count must be in 1..4096"),
         ({"settings": {"llama.block_count": 1}}, "blk.1.* does not use it"),
         ({"settings": {"llama.embedding_length": 64}}, "must be .* got"),
+        ({"settings": {"llama.rope.freq_base": "1e4"}}, "llama.rope.freq_base must be a number"),
+        ({"settings": {"llama.expert_used_count": 99}}, "llama.expert_used_count must be in 1..expert_count"),
         ({"extra": ["rope_freqs.weight"]}, "rope_freqs.weight: .* does not use it"),
     ],
 )
@@ -222,6 +268,7 @@ def test_damaged_files(tmp_path):
         (whole[:8] + struct.pack("Q", 2**60) + whole[16:], "its header counts [0-9,]+ tensors"),
         (header + struct.pack("=QcIIQ", 1, b"k", 9, 0, 2**50), "its header counts [0-9,]+ items"),
         (header + struct.pack("Q", 2**62), "its header needs"),
+        (whole[: kind_at + 4] + struct.pack("Q", 64) + whole[kind_at + 12 :], "token_embd.weight.* overlap"),
         (whole[:kind_at] + struct.pack("I", 142) + whole[kind_at + 4 :], "token_embd.weight has the type 142"),
     ):
         (path := tmp_path / "model.gguf").write_bytes(content)

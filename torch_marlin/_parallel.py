@@ -120,7 +120,7 @@ def shard(module: Module, mesh: Any, parallel: str = "expert") -> Module:
 
     mesh: a one-dimensional DeviceMesh. All its ranks hold the same module, and call it with the same input.
     parallel: "expert" gives a rank a run of experts, possibly none; "tensor" a run of every expert's
-        intermediate channels, which must be whole scale groups.
+        intermediate channels, which must be whole scale groups or superblocks.
     """
     share = Share.of(mesh, parallel)
     layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, Experts)}

@@ -17,6 +17,7 @@ from ..nn import Embedding, Experts, Linear
 from . import linears as linear_layers
 from .calibration import Calls
 from .experts import FloatExperts, has_experts, is_experts, is_float_linear
+from .layer_options import was_saved_with_packed_vocabulary
 from .merged import check_fine_tune_survives, erases_fine_tune
 from .recipe import Recipe, Scheme, matches
 from .summary import leave
@@ -88,13 +89,16 @@ def linear_conversion(model: Any, name: str, recipe: Recipe) -> Conversion | str
     """Or the reason why the layer stays, or None if the recipe does not ask for it."""
     module = model.get_submodule(name)
     is_head = bool(recipe.embeddings) and module is lm_head(model)
+    any_rows = is_head or (
+        was_saved_with_packed_vocabulary(getattr(model, "config", None)) and module is lm_head(model)
+    )
     scheme = recipe.override_for(name)
     if scheme is None and not is_head:
         if not recipe.linears:
             return None
         if reason := linear_layers.outside_the_decoder(model, name):
             return reason
-    if reason := linear_layers.obstacle(model, name, any_rows=is_head):
+    if reason := linear_layers.obstacle(model, name, any_rows):
         return reason
     ties = getattr(model, "all_tied_weights_keys", ())
     if len(ties) > 1 and f"{name}.weight" in ties and module is lm_head(model):
@@ -109,7 +113,7 @@ def linear_conversion(model: Any, name: str, recipe: Recipe) -> Conversion | str
         if recipe.linears is True and scheme.format == "int8" and erases_fine_tune(model, name, scheme.format):
             return "an adapter was merged into its 8-bit weights"
     try:
-        layout = layout_for(module.weight, *scheme, gated=False, any_rows=is_head)
+        layout = layout_for(module.weight, *scheme, gated=False, any_rows=any_rows)
     except ValueError as error:
         return str(error)
     return Conversion(partial(_convert_linear, scheme, recipe), layout.expert_bytes, scheme, is_widened)

@@ -155,8 +155,9 @@ def _load_gguf(request: _Request, paths: list[Path]) -> Any:
     from safetensors.torch import save_file
 
     from .gguf import read_gguf
+    from .layer_options import CONFIG_KEY
 
-    config, tensors = read_gguf(paths)
+    config, tensors = read_gguf(paths, packs_vocabulary=request.options.get(CONFIG_KEY, True) is not None)
     with tempfile.TemporaryDirectory() as name:
         Path(name, CONFIG_FILE).write_text(json.dumps(config))
         save_file({}, Path(name, single_file()), {"format": "pt"})
@@ -173,6 +174,8 @@ def _load(request: _Request, folder: Folder, tensors: Tensors | None = None) -> 
             f"name_or_folder: must hold a model, got the adapter in {folder.path}. "
             f"Load {base} first, and give both to torch_marlin.load_adapter"
         )
+    if CONFIG_FILE not in folder.files and (name := next(filter(is_gguf, sorted(folder.files)), None)):
+        raise ValueError(f"name_or_folder: must name a GGUF file itself, such as {folder.path / name}, got its folder")
     recipe, device, device_map, dtype, share, gpu_memory, progress, calibration, options = request
     raw = folder.json(CONFIG_FILE)
     settings = take_settings(folder, raw)

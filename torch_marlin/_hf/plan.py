@@ -18,6 +18,7 @@ from .._checkpoints.settings import Settings
 from .._checkpoints.stored import StoredWeight
 from .._parallel import Share
 from .._weights.layout import Layout
+from ..meta.experts import check_activation_format
 from ..nn import Embedding, Experts, Linear
 from .accounting import check_nothing_is_missing, spare_test
 from .calibration import Calls, pack_in_turn
@@ -79,6 +80,8 @@ class Plan:
         self.withheld: set[str] = set()  # from transformers
         self.converted: set[str] = set()  # modules that the recipe quantizes
         self._stored_experts: dict[str, Matrix] = {}  # one of each layer that keeps its stored format
+        self._kept: dict[str, dict[str, list[Matrix]]] = {}  # of experts whose other projection is rounded again
+        self._tables: dict[str, Matrix] = {}  # that keep their stored format
         self._devices: dict[str, torch.device] = {}
         self._place: Callable[[str, Any], None] | None = None
         self.passed_on: dict[str, tuple[str, ...]] = {}  # the stored names behind each that transformers loads
@@ -123,7 +126,11 @@ class Plan:
         if tied_to is None and not any(key in self.floats for key in self._tensors_of(name)):
             return
         if tied_to is not None:
-            if type(self.model.get_submodule(_owner(tied_to))) is type(self.model.get_submodule(name)):
+            if table := self._tables.get(_owner(tied_to)):
+                if not self.recipe.replaces(name, table.format, conversion.scheme):
+                    return
+                self.floats[f"{name}.weight"] = lambda device: {f"{name}.weight": as_floats(table, device)}
+            elif type(self.model.get_submodule(_owner(tied_to))) is type(self.model.get_submodule(name)):
                 name = _owner(tied_to)  # the twin that is stored
             else:  # a head of its own, from the embeddings' values
                 self.floats[f"{name}.weight"] = partial(self._copy_of, tied_to, f"{name}.weight")
@@ -263,6 +270,10 @@ class Plan:
             layer = conversion.convert(self.model.get_submodule(name), device, calls)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
+        for attribute, matrices in self._kept.pop(name, {}).items():
+            weight = StoredWeight(matrices, device, stacked=True, gated=getattr(layer, attribute).gated).read()
+            check_activation_format(self.recipe.activation_format, weight._layout)
+            setattr(layer, attribute, weight)
         return self.share.take(layer) if self.share and isinstance(layer, Experts) else layer
 
     def _plan_linear(self, name: str, source: Source) -> None:
@@ -305,6 +316,10 @@ class Plan:
         if reason := table_obstacle(table) or (matrix.format.code.is_float and f"it is stored as {matrix.format.name}"):
             leave(table, reason)
             return
+        scheme = self.recipe.embeddings_scheme(table.embedding_dim) if self.recipe.embeddings else None
+        if self.recipe.replaces(name, matrix.format, scheme):
+            return  # it is read as floats, and quantized as those are
+        self._tables[name] = matrix
 
         def build(device: torch.device, calls: Calls | None) -> Embedding:
             return Embedding(StoredWeight([matrix], device).read(any_rows=True), dtype)
@@ -327,10 +342,17 @@ class Plan:
         alike = [in_one_format(matrices) for matrices in quantized] if are_all else []
         if len(alike) == 2 and alike[0] and alike[1]:
             scheme = self.recipe.scheme_for(experts.name)
-            if not any(self.recipe.replaces(experts.name, each[0].format, scheme) for each in (alike[0], alike[1])):
+            both = {"gate_up": alike[0], "down": alike[1]}
+            kept = {
+                key: each
+                for key, each in both.items()
+                if not self.recipe.replaces(experts.name, each[0].format, scheme)
+            }
+            if len(kept) == len(both):
                 self._stored_experts[experts.name] = alike[0][0]
                 self._pack_experts(experts, alike[0], alike[1], [part.bias for part in stored.values()])
                 return
+            self._kept[experts.name] = kept
         elif any(quantized):
             leave(experts.module, "its experts are stored in formats that no one format holds")
         for projection, part in stored.items():

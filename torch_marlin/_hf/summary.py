@@ -35,6 +35,9 @@ def summary(model: torch.nn.Module) -> str:
         elif floats:
             state = str(floats[0].dtype).removeprefix("torch.") + note
             size = sum(each.nbytes for each in floats)
+        elif reason:
+            state = f"shared{note}"
+            size = 0
         else:
             continue
         rows[re.sub(r"\b\d+\b", "*", name), state].append(size)

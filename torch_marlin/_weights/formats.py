@@ -204,6 +204,9 @@ class SuperblockFormat(Format):
     def column_unit(self, group_size: int) -> int:
         return SUPERBLOCK
 
+    def rounded_scale_type(self, weight_dtype: torch.dtype) -> ScaleType:
+        return BFLOAT16  # float16 would underflow for small weights, and the multipliers make up for fewer bits
+
     def grid(self, low: Tensor, high: Tensor, scale_type: ScaleType, symmetric: bool, unit: Tensor | None) -> Grid:
         exact = self.base.grid(low, high, FLOAT32, True, unit)
         scales, factors, steps = self._in_two_levels(exact.steps, scale_type)

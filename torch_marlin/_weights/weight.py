@@ -3,7 +3,7 @@
 import builtins
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -191,6 +191,12 @@ class QuantizedWeight(torch.nn.Module):
         return (
             f"{list(self.shape)}, format={self.format}, group_size={self.group_size}{extras}"
             + ", in host memory" * self._is_in_host
+        )
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(
+            "a QuantizedWeight cannot be indexed: use its slice or dequantize. TRL's loss does this to the LM head, "
+            "which must then be in floats. For a GGUF file, give from_pretrained the option torch_marlin=None"
         )
 
     def __getattr__(self, name: str) -> Any:

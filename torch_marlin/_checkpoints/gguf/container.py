@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +82,9 @@ class _Reader(gguf.GGUFReader):
             if (kind := int(field.parts[4][0])) not in known:
                 raise ValueError(f"{field.name} has the type {kind}, which the gguf package does not know")
         super()._build_tensors(start_offs, fields)
+        for first, second in pairwise(sorted(self.tensors, key=lambda tensor: tensor.data_offset)):
+            if first.data_offset + first.n_bytes > second.data_offset:
+                raise ValueError(f"its {first.name} and {second.name} overlap")
 
 
 def _checked(subject: str, count: int, most: int) -> int:

@@ -18,7 +18,9 @@ from .configs import config_of
 from .tensors import tensors_of
 
 
-def read_gguf(paths: Sequence[Path]) -> tuple[dict[str, Any], Tensors]:
+def read_gguf(paths: Sequence[Path], packs_vocabulary: bool) -> tuple[dict[str, Any], Tensors]:
+    """packs_vocabulary: whether the embedding table and the LM head stay packed."""
     settings, weights = read_parts(paths)
     config = config_of(settings, weights, paths[0])
-    return config | {CONFIG_KEY: {PACKED_EMBEDDINGS: True}}, tensors_of(weights, config, paths[0])
+    tensors = tensors_of(weights, config, paths[0], packs_vocabulary)
+    return config | {CONFIG_KEY: {PACKED_EMBEDDINGS: packs_vocabulary}}, tensors

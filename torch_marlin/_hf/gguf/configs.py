@@ -1,5 +1,6 @@
 """The transformers config of a GGUF file. A setting that no family here reads is refused."""
 
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,8 @@ class _Source:
         value = self._settings.get(self._prefix + key, default)
         if value is _REQUIRED:
             raise ValueError(f"{self._path}: must have the setting {self._prefix}{key}")
+        if isinstance(value, str) and key != "rope.scaling.type":
+            raise ValueError(f"{self._path}: {self._prefix}{key} must be a number, got the text {value!r}")
         return float(f"{value:.7g}") if isinstance(value, float) else value  # as it was before float32
 
     def require(self, key: str, holds: Any, rule: str) -> None:
@@ -72,6 +75,7 @@ def _rope(source: _Source, **yarn_defaults: Any) -> Config:
     kind = source.get("rope.scaling.type", "none")
     source.require("rope.scaling.type", kind in ("none", "linear", "yarn"), "none, linear or yarn")
     rope = {"rope_theta": source.get("rope.freq_base", 10000.0), "rope_type": "default" if kind == "none" else kind}
+    source.require("rope.freq_base", 0 < rope["rope_theta"] < math.inf, "positive and finite")
     if kind != "none":
         rope["factor"] = source.get("rope.scaling.factor")
     if kind == "yarn":
@@ -111,6 +115,9 @@ def _usual(source: _Source, model_type: str, rotates_partly: bool = False) -> Co
 
 
 def _experts(source: _Source, count_key: str) -> Config:
+    source.require(
+        "expert_used_count", 0 < source.get("expert_used_count") <= source.get("expert_count"), "in 1..expert_count"
+    )
     return {count_key: source.get("expert_count"), "num_experts_per_tok": source.get("expert_used_count")}
 
 
@@ -123,10 +130,11 @@ def _llama(source: _Source) -> Config:
 def _granite(source: _Source) -> Config:
     has_experts = source.get("expert_count", 0)
     config = _usual(source, "granitemoe" if has_experts else "granite")
-    config |= {
-        "attention_multiplier": source.get("attention.scale", config["head_dim"] ** -0.5),
-        "embedding_multiplier": source.get("embedding_scale", 1.0),
-        "residual_multiplier": source.get("residual_scale", 1.0),
+    source.require("logit_scale", source.get("logit_scale"), "other than 0")
+    config |= {  # llama.cpp takes a scale of 0 for none
+        "attention_multiplier": source.get("attention.scale", 0) or config["head_dim"] ** -0.5,
+        "embedding_multiplier": source.get("embedding_scale", 0) or 1.0,
+        "residual_multiplier": source.get("residual_scale", 0) or 1.0,
         "logits_scaling": source.get("logit_scale"),
     }
     return config | (_experts(source, "num_local_experts") if has_experts else {})
@@ -188,7 +196,7 @@ def _grouped_experts(source: _Source) -> Config:
         "n_shared_experts": source.get("expert_shared_count"),
         "n_group": source.get("expert_group_count", 1) or 1,
         "topk_group": source.get("expert_group_used_count", 1) or 1,
-        "routed_scaling_factor": source.get("expert_weights_scale", 1.0),
+        "routed_scaling_factor": source.get("expert_weights_scale", 0) or 1.0,
         "norm_topk_prob": source.get("expert_weights_norm", False),
         "num_nextn_predict_layers": 0,
     }
@@ -252,7 +260,7 @@ def _gemma(source: _Source) -> Config:
         "num_key_value_heads": key_heads[slides.index(True)],
         "num_global_key_value_heads": key_heads[full],
         "attention_k_eq_v": not source.has("attn_v.weight", full),
-        "final_logit_softcapping": source.get("final_logit_softcapping", None),
+        "final_logit_softcapping": source.get("final_logit_softcapping", 0) or None,
         "hidden_size_per_layer_input": 0,
         "enable_moe_block": bool(source.get("expert_count", 0)),
         "rope_parameters": {

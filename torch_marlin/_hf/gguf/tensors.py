@@ -185,7 +185,7 @@ def _claimed(matrices: Mapping[str, Matrix], tensors: Tensors, name: str, rows: 
     return matrices.get(name)
 
 
-def tensors_of(weights: Mapping[str, Weight], config: Mapping[str, Any], path: Path) -> Tensors:
+def tensors_of(weights: Mapping[str, Weight], config: Mapping[str, Any], path: Path, packs_vocabulary: bool) -> Tensors:
     for weight in weights.values():
         weight.check_readable()
     entries: dict[str, Entry] = {}
@@ -193,7 +193,8 @@ def tensors_of(weights: Mapping[str, Weight], config: Mapping[str, Any], path: P
     for name, value in _named(weights, config):
         matrix = None
         if isinstance(value, Weight):
-            matrix = value.matrix() if name.endswith(".weight") else None
+            stays_packed = name.endswith(".weight") and (packs_vocabulary or name.startswith("model.layers."))
+            matrix = value.matrix() if stays_packed else None
             value = _Floats(value.shape, value.floats)
         if name in entries or f"{name}_packed" in entries:
             raise ValueError(f"{path}: must hold one tensor for {name}, got two")
