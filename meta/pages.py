@@ -74,6 +74,7 @@ class AttendPages(NamedTuple):
     sinks: Tensor | None = None
     window: int | None = None
     scale: float | None = None
+    distance_bias: Tensor | None = None
 
 
 PagesCall = PagedAttention | StorePages | AttendPages
@@ -174,7 +175,7 @@ def store_pages(call: StorePages) -> tuple[Tensor, Tensor]:
 
 @op(
     "(Tensor q, Tensor pages, Tensor page_table, Tensor requests, Tensor positions, Tensor? page_scales=None, "
-    f"{_SCORES}) -> Tensor",
+    f"{_SCORES}, Tensor? distance_bias=None) -> Tensor",
     record=AttendPages,
 )
 def attend_pages(call: AttendPages) -> Tensor:
@@ -186,4 +187,8 @@ def attend_pages(call: AttendPages) -> Tensor:
     check_places(call)
     check_width(q, 0, MAX_WIDE_HEAD_WIDTH)
     check_scores(call)
+    if (bias := call.distance_bias) is not None:
+        check_tensor("distance_bias", bias, (q.dtype,), (*q.shape[:2], "distances"), q.device)
+        if q.is_cuda and call.page_scales is not None:
+            raise ValueError(f"distance_bias: on CUDA it needs pages of 16 bits, got {call.pages.dtype}")
     return q.new_empty(q.shape)

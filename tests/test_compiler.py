@@ -20,6 +20,7 @@ from reference import MORE_SCHEMES, SCHEMES, Layer, Scheme, random_weight
 from turns import share
 
 import torch_marlin as tm
+from torch_marlin._cuda.attention.wide import WideShape, wide_kernels
 from torch_marlin._cuda.gemm.grouped_gemm import GroupedGemm
 from torch_marlin._cuda.gemm.sum_routes import SumParams, SumRoutes
 from torch_marlin._cuda.quantize.per_token_group_quant import PerTokenGroupQuant
@@ -131,6 +132,7 @@ def test_recurrent_layers_and_wide_heads_on_every_architecture(chosen):
         tm.nn.LatentAttention(1, 32, 1, 8, 64, torch.ones(16, 512), ones),
     ]
     needed = [spec for layer in layers for spec in kernels_of(layer, HALF_DTYPES[index % 2], chosen)]
+    needed += wide_kernels(chosen, WideShape(HALF_DTYPES[index % 2], 128, 128, 32, latent=False, biased=True))
     assert_compiles_cleanly(needed, chosen.arch)
 
 

@@ -15,6 +15,7 @@ ON_5_17 = {
     "glm5_next": {"transformers_reads": "yes", "generate": "growing"},
     "glm_moe_dsa": {"generate": "growing"},
     "hy_v4": {"generate": "growing"},
+    "inkling_mm_model": {"generate": "static"},
     "kimi_linear": {"transformers_reads": "yes"},
     "minimax_m3_vl": {"transformers_reads": "yes"},
     "qwen3_omni_moe_thinker": {"generate": "fused; transformers' fails"},

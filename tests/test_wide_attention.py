@@ -21,10 +21,12 @@ def rotated(heads, angles, interleaved=False):
     return heads
 
 
-def attention(q, k, v, scale, window=LENGTH, sinks=None):
+def attention(q, k, v, scale, window=LENGTH, sinks=None, bias=None):
     k, v = (each.repeat_interleave(q.shape[2] // each.shape[2], 2) for each in (k, v))
     behind = torch.arange(LENGTH)[:, None] - torch.arange(LENGTH)
     scores = torch.einsum("bqhw,bkhw->bhqk", q, k).mul(scale).masked_fill((behind < 0) | (behind >= window), -torch.inf)
+    for distance in range(0 if bias is None else bias.shape[3]):
+        scores.diagonal(-distance, 2, 3).add_(bias[:, distance:, :, distance].mT)
     extra = torch.full((q.shape[2],), -torch.inf) if sinks is None else sinks
     weights = torch.cat((scores, extra.view(-1, 1, 1).expand(3, -1, LENGTH, 1)), 3).softmax(3)[..., :-1]
     return torch.einsum("bhqk,bkhw->bqhw", weights, v).flatten(2)
@@ -108,3 +110,19 @@ def test_latents(kernels_on, heads, rank, turning, interleaved, dtype):
     queries = torch.cat((q[..., :24].float(), rotated(q[..., 24:].float(), angles, interleaved)), 3)
     want = attention(queries, torch.cat((k, shared), 3), v, (24 + turning) ** -0.5)
     check(layer, [q.flatten(2).to(kernels_on), kv.to(kernels_on)], angles, want)
+
+
+@pytest.mark.parametrize(("width", "distances", "window"), [(128, 37, None), (32, 64, 40)])
+def test_a_bias_by_distance(kernels_on, width, distances, window):
+    q, k, v, bias = (
+        torch.randn(3, LENGTH, *shape).bfloat16() for shape in ((4, width), *2 * [(2, width)], (4, distances))
+    )
+    layer = tm.nn.PagedAttention(PAGES, 16, 4, 2, width, window=window, dtype=torch.bfloat16).to(kernels_on)
+    layer.pages.fill_(torch.nan)
+    want = attention(q.float(), k.float(), v.float(), width**-0.5, window or LENGTH, bias=bias.float())
+
+    def prefill(q, k, v, bias, *places):
+        return layer.prefill(q, k, v, *places, distance_bias=bias)
+
+    inputs = [each.to(kernels_on) for each in (q.flatten(2), k.flatten(2), v.flatten(2), bias)]
+    check(prefill, inputs, torch.zeros(LENGTH, 0), want)

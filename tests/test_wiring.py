@@ -24,6 +24,8 @@ SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_wind
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 20}
 LLAMA4 = {"attention_chunk_size": 32, "floor_scale": 10, "attn_scale": 0.5}
 SCALED = YARN | {"llama_4_scaling_beta": 0.5}
+INKLING = {"layer_types": ["hybrid_sliding", "hybrid"], "sliding_window_size": 8, "swa_num_key_value_heads": 2}
+INKLING |= {"rel_extent": 20, "log_scaling_n_floor": 10, "log_scaling_alpha": 0.5, "logits_mup_width_multiplier": 2.0}
 NEW_BLOCKS = {
     "llama4_text": LLAMA4 | {"num_key_value_heads": 2},
     "mistral4": {"rope_parameters": SCALED | {"partial_rotary_factor": 0.5}},
@@ -32,6 +34,7 @@ NEW_BLOCKS = {
     "bailing_hybrid": {},
     "granitemoe_swa": {"layer_rope_theta": [1e4, 50.0]},
     "cohere2_moe": {},
+    "inkling_text": INKLING,
 }
 VARIANTS = [
     ("llama4", LLAMA4 | {"attention_chunk_size": 96, "use_qk_norm": False, "moe_layers": [1]}),
@@ -42,6 +45,10 @@ VARIANTS = [
     ("cohere2_moe", {"num_shared_experts": 1, "shared_expert_combination_strategy": "average", "rms_norm_eps": 1e-5}),
     ("cohere2", SLIDING),
     ("flint", {}),
+    (
+        "inkling_mm_model",
+        INKLING | {"unpadded_vocab_size": 128, "vocab_size": 136, "mlp_layer_types": ["dense", "sparse"]},
+    ),
     ("gemma3_text", SLIDING),
     ("olmo2", {}),
     ("olmo3", SLIDING),
@@ -109,7 +116,7 @@ def test_in_16_bits(device, family):
 
 
 @pytest.mark.skipif(not IS_AVAILABLE, reason="needs GCC 12 or later on Linux")
-@pytest.mark.parametrize("family", ["llama4_text", "hunyuan_v1_moe", "mimo_v2_flash", "bailing_hybrid"])
+@pytest.mark.parametrize("family", ["llama4_text", "hunyuan_v1_moe", "mimo_v2_flash", "bailing_hybrid", "inkling_text"])
 def test_through_the_emulated_kernels(family, monkeypatch):
     model = packed(family)
     drafter = None
@@ -187,10 +194,19 @@ def test_the_trial_reaches_past_the_published_periods(family, name, other, monke
     assert try_fusing(model, on_cuda=False).endswith("computes something else than ours on long texts")
 
 
+def test_the_trial_notices_a_missing_bias_or_scale(monkeypatch):
+    model = tiny("inkling_text", **INKLING)
+    with pytest.raises(ValueError, match="cache_dtype: must be None for a model whose scores have a bias"):
+        tm.generate(model, [[1, 2]], 2, cache_dtype="fp8")
+    monkeypatch.setattr("torch_marlin._decoder.convolved.LogScale.factors", lambda *args: torch.ones(1, 1, 1))
+    assert try_fusing(model, on_cuda=False).endswith("on long texts")
+    monkeypatch.setattr("torch_marlin._cpu.attention._by_key", lambda bias, behind: behind.new_zeros(4, *behind.shape))
+    assert try_fusing(model, on_cuda=False) == "layer 0 computes something else than ours"
+
+
 def test_what_is_turned_down_by_name():
     models = {
         "its attention chunks of 40 tokens are not of whole pages": tiny("llama4_text", attention_chunk_size=40),
-        "its attention adds a bias by distance to the scores": tiny("inkling_text"),
     }
     for reason, model in models.items():
         assert try_fusing(model, on_cuda=False) == reason

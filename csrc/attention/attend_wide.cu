@@ -1,4 +1,5 @@
-// As attend_pages.cu, for heads so wide that one warp cannot hold them, and for latent attention.
+// As attend_pages.cu, for heads so wide that one warp cannot hold them, for latent attention, and for scores with a
+// bias by distance.
 //
 // Grid (blocks of tokens times blocks of a key head's query heads, key heads, splits of the keys). A team of four warps
 // takes 16 rows, and all teams share each stage of 16 keys. A warp multiplies every fourth step of 16 columns, and its
@@ -9,6 +10,7 @@
 using H = Half<settings::kDtype>;
 constexpr int kWidth = settings::kWidth, kValueWidth = settings::kValueWidth, kPageTokens = settings::kPageTokens;
 constexpr bool kLatent = settings::kLatent;  // the values are the keys' first columns, and a page holds only keys
+constexpr bool kBiased = settings::kBiased;
 constexpr int kRowTiles = settings::kRowTiles, kStages = settings::kStages;
 constexpr int kWarps = 4, kThreads = 32 * kWarps * kRowTiles;  // warps of a team
 constexpr int kKeySteps = ceil_div(kWidth / 16, kWarps), kValueSteps = ceil_div(kValueWidth / 16, kWarps);
@@ -29,6 +31,8 @@ struct Params {
   int block_tokens, block_heads;
   int window;
   float scale;
+  const u16* bias;  // [tokens, heads, distances]
+  int distances;
 };
 
 struct Shared {
@@ -136,6 +140,13 @@ struct Rows {
       shared.scores[team()][warp()][j][lane] = {products[j][0], products[j][1], products[j][2], products[j][3]};
   }
 
+  // For a key that the row sees.
+  TM_DEVICE float bias_of(int half, int key) const {
+    const int distance = positions[half] - key;
+    if (distance >= p.distances) return 0.0f;
+    return kLog2E * H::to_float(__ldca(p.bias + i64(places[half]) * p.distances + distance), 0);
+  }
+
   // Takes the stage's scores into the softmax, and shrinks the sums to the new top.
   TM_DEVICE void weigh(Pair (&weights)[4], int start, int end) {
     float products[2][4] = {};
@@ -153,6 +164,9 @@ struct Rows {
         const int key = start + i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
         const bool is_seen = key > positions[half] - p.window && key <= positions[half] && key < end;
         scores[i] = is_seen ? products[i / 2][2 * half + i % 2] * (p.scale * kLog2E) : -infinity();
+        if constexpr (kBiased) {
+          if (is_seen) scores[i] += bias_of(half, key);
+        }
         best = fmaxf(best, scores[i]);
       }
       best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 1));

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..meta.attention import (
     DecodeAttention,
@@ -42,7 +43,21 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor, scale: f
     return attended.to(queries.dtype)
 
 
-def attend_causally(q: Tensor, k: Tensor, v: Tensor, window: int, scale: float, sinks: Tensor | None) -> Tensor:
+def _by_key(bias: Tensor, behind: Tensor) -> Tensor:
+    """bias: [tokens, heads, distances]. behind: [tokens, keys], each key's distance. Returns [heads, tokens, keys]."""
+    with_zero = pad(bias.float().transpose(0, 1), (0, 1))
+    return with_zero.take_along_dim(behind.clamp(0, bias.shape[2])[None], 2)
+
+
+def attend_causally(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: int,
+    scale: float,
+    sinks: Tensor | None,
+    distance_bias: Tensor | None = None,
+) -> Tensor:
     """q [tokens, heads, width] are the last of k and v [keys, key heads, width]. No matrix of scores is formed."""
     key_heads = k.shape[1]
     group = q.shape[1] // key_heads
@@ -54,6 +69,9 @@ def attend_causally(q: Tensor, k: Tensor, v: Tensor, window: int, scale: float, 
         end = start + len(queries)
         behind = torch.arange(start, end, device="cpu")[:, None] - torch.arange(first, end, device="cpu")
         mask = k.new_zeros(behind.shape).masked_fill_((behind < 0) | (behind >= window), -torch.inf)
+        if distance_bias is not None:
+            own, distance_bias = distance_bias.tensor_split((len(queries),))
+            mask = (_by_key(own, behind) + mask).unflatten(0, (key_heads, group))
         grouped = queries.float().transpose(0, 1).unflatten(0, (key_heads, group))
         attended, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             grouped.contiguous(), k[:, :, first:end], v[:, :, first:end], attn_mask=mask, scale=scale

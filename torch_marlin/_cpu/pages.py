@@ -113,5 +113,6 @@ def attend_pages(out: Tensor, call: AttendPages) -> None:
         positions = torch.arange(max(0, position - window + 1), position + end - first, device="cpu")
         held, is_held = read_pages(call, call.requests[first], positions)
         keys, values = held.unbind(2)
-        attended = attend_causally(call.q[first:end], keys, values, window, score_scale(call), call.sinks)
+        bias = None if call.distance_bias is None else call.distance_bias[first:end]
+        attended = attend_causally(call.q[first:end], keys, values, window, score_scale(call), call.sinks, bias)
         out[first:end] = attended if is_held.all() else torch.nan

@@ -27,6 +27,7 @@ class KeyShape:
     key_heads: int
     width: int
     window: Window
+    is_biased: bool = False  # its scores, by distance
 
     def contents(self, dtype: torch.dtype) -> Contents:
         rows = (self.key_heads, 2, PAGE_TOKENS)

@@ -19,6 +19,7 @@ class Layer:
     mixer: Mixer | None
     feed_forward: Block | None
     scale: Tensor | None = None  # of the residual stream after it
+    slots: tuple[StateShape, ...] = ()  # further state of the mixer, which follows its own in the cache
 
     def mix(self, x: Tensor, tokens: Pass) -> Tensor:
         return x if self.mixer is None else self.mixer.run(x, x, tokens)
@@ -57,7 +58,9 @@ class Decoder:
 
     @property
     def states(self) -> list[StateShape]:
-        return [mixer.state for mixer in self.mixers]
+        return [
+            state for layer in self.layers if layer.mixer is not None for state in (layer.mixer.state, *layer.slots)
+        ]
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.scale_embeddings(self.embedding(ids))

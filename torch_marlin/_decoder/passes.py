@@ -208,6 +208,22 @@ class Pass:
             parts += self._attend_group(group, layer, heads, q[group.tokens], k[group.tokens], v[group.tokens])
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
+    def attend_with_bias(
+        self, layer: int, heads: Heads, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, gains: Tensor | None
+    ) -> Tensor:
+        """bias: as `ops.attend_pages` takes it. gains: [tokens, 1, 1], of the queries after their norm."""
+        pages, _ = LayerPages(*self.cache.layers[layer])
+        scores: dict[str, Any] = {"window": heads.window, "scale": heads.scale}
+        parts = []
+        for group in self.groups(heads.window):
+            own, chunks, table = group
+            queries, _ = self._store(group, layer, heads, q[own], k[own], v[own])
+            if gains is not None:
+                queries.mul_(gains[own])
+            places = (pages, table, chunks.rows, chunks.positions)
+            parts.append(ops.attend_pages(queries, *places, distance_bias=bias[own], **scores))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
     def store(self, layer: int, heads: Heads, k: Tensor, v: Tensor) -> None:
         """Adds the keys and values of tokens that ask nothing themselves."""
         for group in self.groups(heads.window):

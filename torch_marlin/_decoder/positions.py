@@ -20,6 +20,14 @@ def _step_positions(steps: Steps) -> Tensor:
     return steps._replace(positions=steps.positions.where(steps.positions >= 0, -steps.tokens)).token_positions()
 
 
+def positions_of(tokens: Pass) -> Tensor:
+    """Of each token, with 0 for padding."""
+    parts = [] if tokens.steps is None else [_step_positions(tokens.steps)]
+    if tokens.chunks is not None:
+        parts.append(tokens.chunks.positions)
+    return torch.cat(parts).clamp(min=0)
+
+
 @dataclass(frozen=True, slots=True)
 class QueryScale:
     """Llama 4's and Mistral's: 1 + gain * log(1 + (position + offset) // period)."""
@@ -29,10 +37,7 @@ class QueryScale:
     offset: int = 0
 
     def _factors(self, tokens: Pass) -> Tensor:
-        parts = [] if tokens.steps is None else [_step_positions(tokens.steps)]
-        if tokens.chunks is not None:
-            parts.append(tokens.chunks.positions)
-        periods = (torch.cat(parts).clamp(min=0) + self.offset) // self.period
+        periods = (positions_of(tokens) + self.offset) // self.period
         return (1 + self.gain * periods.float().log1p())[:, None]
 
     def apply(self, q: Tensor, tokens: Pass) -> None:

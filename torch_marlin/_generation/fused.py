@@ -212,6 +212,8 @@ def _workspace(
 def _check_fp8_cache(layout: Layout) -> None:
     if any(isinstance(state, LatentShape) for state in layout.states):
         raise ValueError("cache_dtype: must be None for a model with latent attention, got 'fp8'")
+    if any(isinstance(state, KeyShape) and state.is_biased for state in layout.states):
+        raise ValueError("cache_dtype: must be None for a model whose scores have a bias by distance, got 'fp8'")
     width = max(state.width for state in layout.states if isinstance(state, KeyShape))
     if width > MAX_HEAD_WIDTH:
         raise ValueError(f"cache_dtype: 'fp8' takes heads of up to {MAX_HEAD_WIDTH} columns, got a model with {width}")

@@ -36,7 +36,7 @@ _TOKENS = 8
 _LONG_TOKENS = PAGE_TOKENS + 3  # so that the step with drafts crosses into the second page
 _STEP_TOKENS = 4  # the last of the text, which go through steps
 _WINDOW = 3
-_SHORT_PERIODS = {"attention_chunk_size": PAGE_TOKENS, "floor_scale": _WINDOW}
+_SHORT_PERIODS = {"attention_chunk_size": PAGE_TOKENS, "floor_scale": _WINDOW, "log_scaling_n_floor": _WINDOW}
 _LAST_POSITION = 1 << 17
 _LARGE = 1e4
 _MAX_STAND_IN_COLUMNS = 1 << 16
@@ -130,8 +130,10 @@ def _light_copy(model: Any, gain: float, short_periods: bool) -> Any:
         return _Columns(module.in_features, module.out_features, salt, gain) if is_linear else None
 
     def setting(name: str, value: Any) -> Any:
-        if name == "sliding_window" and value:
+        if name in ("sliding_window", "sliding_window_size") and value:
             return _WINDOW
+        if name == "rel_extent":  # the distances that have a bias
+            return min(value, _WINDOW + 2)
         if name in _SHORT_PERIODS and short_periods and value:
             return _SHORT_PERIODS[name]
         if name == "rope_parameters" and value and value.get("llama_4_scaling_beta"):
@@ -173,7 +175,7 @@ def _pages_for(tokens: int) -> int:
 
 
 def _through_cache(mixer: Mixer, x: Tensor, angles: Tensor, cache: PagedCache, takes_steps: bool) -> Tensor:
-    tables = {mixer.state.window: torch.arange(_pages_for(len(x)), dtype=torch.int32)[None]}
+    tables = dict.fromkeys(cache.windows, torch.arange(_pages_for(len(x)), dtype=torch.int32)[None])
 
     def run(start: int, tokens: Tensor, steps: Steps | None, chunks: Chunks | None) -> Tensor:
         own_angles = angles[:, start : start + len(tokens)]
@@ -225,7 +227,8 @@ def _try(model: Any, gain: float, called_layers: set[int], short_periods: bool =
     values = "" if gain == 1 else "large "
     require(len(passes) == len(modules), "it does not run each layer once")
     require(not wrong_rows(decoder.embed(ids[0]), passes[0][0]), "it changes its embeddings")
-    require(not wrong_rows(decoder.logits(passes[-1][1]), logits[0]), f"it changes its {values}logits")
+    our_logits = decoder.logits(passes[-1][1])[:, : logits.shape[2]]  # the sampler leaves out a vocabulary's padding
+    require(not wrong_rows(our_logits, logits[0]), f"it changes its {values}logits")
     states = _for_steps(decoder.states, _STEP_TOKENS)
     cache = PagedCache(states, {state.window: _pages_for(ids.shape[1]) for state in states}, torch.float32, ids.device)
     stepped: set[Any] = set()

@@ -237,13 +237,20 @@ class PagedAttention(_Attention):
         positions: Tensor,
         cos: Tensor | None = None,
         sin: Tensor | None = None,
+        *,
+        distance_bias: Tensor | None = None,
     ) -> Tensor:
-        """Adds any tokens of any requests, as `ops.store_pages` takes them. q, k, v: [tokens, their heads * width]."""
+        """Adds any tokens of any requests, as `ops.store_pages` takes them. q, k, v: [tokens, their heads * width].
+
+        distance_bias: as in `ops.attend_pages`.
+        """
         heads = self._split((q, k, v), ("tokens",), q)
         pages, scales = self._cache()
         places = (pages, page_table, requests, positions)
         q, _ = ops.store_pages(*heads, *places, page_scales=scales, **self._before_scores(cos, sin))
-        return ops.attend_pages(q, *places, page_scales=scales, **self._scores()).flatten(1)
+        return ops.attend_pages(q, *places, page_scales=scales, distance_bias=distance_bias, **self._scores()).flatten(
+            1
+        )
 
     def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
         pages = PageSettings(self.pages.shape[3], fp8=self.scale_bits is not None)

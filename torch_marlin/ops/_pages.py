@@ -82,14 +82,18 @@ def attend_pages(
     sinks: Tensor | None = None,
     window: int | None = None,
     scale: float | None = None,
+    distance_bias: Tensor | None = None,
 ) -> Tensor:
     """The second half, after `store_pages`: each token of q [T, heads, width] attends to its request's keys so far.
 
     It is fastest where a request's tokens follow each other in order. Such a run may get NaN as a whole if one of its
     tokens lacks a page. A token at a negative position is padding, and gets 0.
+
+    distance_bias: [T, heads, D], added to the scaled score of the key that lies 0 to D - 1 positions back. On CUDA it
+        takes no FP8 pages.
     """
     return torch.ops.marlin.attend_pages.default(
-        q, pages, page_table, requests, positions, page_scales, sinks, window, scale
+        q, pages, page_table, requests, positions, page_scales, sinks, window, scale, distance_bias
     )
 
 

@@ -57,7 +57,7 @@ class AttendKernel(Spec):
 @on_cuda
 def attend_pages(out: Tensor, call: AttendPages) -> None:
     tokens, heads, width = out.shape
-    if width > MAX_HEAD_WIDTH:
+    if width > MAX_HEAD_WIDTH or call.distance_bias is not None:
         attend_wide(out, call, window_of(call), score_scale(call), call.sinks)
         return
     key_heads = call.pages.shape[1]

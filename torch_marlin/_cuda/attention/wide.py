@@ -1,4 +1,4 @@
-"""Attention with wide heads or with latents. See csrc/attention/attend_wide.cu."""
+"""Attention with wide heads, latents or a bias by distance. See csrc/attention/attend_wide.cu."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from ..._weights.formats import ceil_div
 from ...meta.latents import AttendLatents
 from ...meta.pages import AttendPages
 from ..routing.routing import check_route_count
+from ..tensors import contiguous
 from ..tuning import rules
 from .decode import TILE, MergeSplits, ResultsParams, merge_splits, tile_bytes
 from .heads import PagesParams
@@ -49,6 +50,8 @@ class WideParams(NamedTuple):
     block_heads: int
     window: int
     scale: float
+    bias: Reads
+    distances: int
 
 
 class WideShape(NamedTuple):
@@ -57,6 +60,7 @@ class WideShape(NamedTuple):
     value_width: int
     page_tokens: int
     latent: bool
+    biased: bool = False
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class AttendWide(Spec):
     value_width: int
     page_tokens: int
     latent: bool
+    biased: bool
     row_tiles: int
     stages: int
     shared_bytes: int
@@ -93,6 +98,7 @@ def attend_wide(
     tokens, heads, value_width = out.shape
     check_route_count("q", tokens * heads)
     is_latent = isinstance(call, AttendLatents)
+    bias = call.distance_bias if isinstance(call, AttendPages) else None
     key_heads = 1 if is_latent else call.pages.shape[1]
     page_tokens, width = call.pages.shape[-2:]
     target = target_of(out.get_device())
@@ -115,8 +121,10 @@ def attend_wide(
         block_heads=block_heads,
         window=window,
         scale=scale,
+        bias=contiguous(bias),
+        distances=0 if bias is None else bias.shape[2],
     )
-    shape = WideShape(out.dtype, width, value_width, page_tokens, is_latent)
+    shape = WideShape(out.dtype, width, value_width, page_tokens, is_latent, biased=bias is not None)
     kernel = AttendWide.of(target, shape, block_tokens * block_heads)
     chain = Chain(out.get_device())
     chain.launch(

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+import torch
+
 from ..._decoder.decoder import Decoder, Layer
 from ..wrappers import lm_head, text_decoder
-from . import gemma, granite, others, usual
+from . import gemma, granite, inkling, others, usual
 from .parts import Parts, centers, require
 
 # By the text config's `model_type`. Any other is tried as the usual kind.
@@ -28,7 +30,7 @@ FAMILIES: dict[str, Callable[[Any, Parts], Layer]] = {
     "granitemoeshared": granite.layer,
     "hunyuan_v1_dense": others.hunyuan,
     "hunyuan_v1_moe": others.hunyuan,
-    "inkling_text": others.inkling,
+    "inkling_text": inkling.layer,
     "kolibri1": others.kolibri,
     "laguna": others.laguna,
     "lara_mini": others.lara,
@@ -107,13 +109,17 @@ def describe(model: Any, parts: Parts, lazily: bool = False) -> Decoder:
     is_known = "layers" in decoder._modules and norm is not None
     require(is_known, f"its decoder has the parts {', '.join(decoder._modules)}")
     layers = _layers(decoder.layers, layer_kinds(model), config, parts)
+    table = model.get_input_embeddings()
+    if "embed_norm" in decoder._modules:  # transformers 5.17 keeps Inkling's apart from its table
+        table = torch.nn.Sequential(table, decoder.embed_norm)
+    divisor = getattr(config, "logits_scaling", 1) * getattr(config, "logits_mup_width_multiplier", 1)
     return Decoder(
-        embedding=parts.embedding(model.get_input_embeddings(), _replaced_tokens(model.config)),
+        embedding=parts.embedding(table, _replaced_tokens(model.config)),
         head=parts.projection(lm_head(model)),
         layers=_LazyLayers(layers, len(decoder.layers)) if lazily else list(layers),
         norm=parts.norm(norm),
         embedding_scale=getattr(decoder, "embedding_multiplier", 1),
-        logits_divisor=getattr(config, "logits_scaling", 1) / getattr(model, "logit_scale", 1),
+        logits_divisor=divisor / getattr(model, "logit_scale", 1),
         logits_cap=getattr(config, "final_logit_softcapping", None),
         centers=centers(norm),
     )

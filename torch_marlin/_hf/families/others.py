@@ -11,7 +11,7 @@ from ..._decoder.positions import QueryScale
 from ..._decoder.recurrent import GatedConvolution
 from ..._decoder.wiring import Normed, SideBySide
 from . import usual
-from .parts import Parts, Unfit, centers, require_children
+from .parts import Parts, centers, require_children
 from .recurrent import convolution, mamba
 
 
@@ -74,10 +74,6 @@ def hunyuan(module: Any, parts: Parts) -> Layer:
     gate = module.mlp._modules.get("gate")
     router = None if gate is None else _router_over(gate.wg, gate.top_k, "softmax", renormalize=True)
     return usual.layer(module, parts, router, rotates_first=True)
-
-
-def inkling(module: Any, parts: Parts) -> Layer:
-    raise Unfit("its attention adds a bias by distance to the scores")
 
 
 def kolibri(module: Any, parts: Parts) -> Layer:

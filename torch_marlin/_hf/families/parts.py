@@ -204,15 +204,15 @@ class Parts:
         self.preparations.append(fill)
         return tensor
 
-    def _called(self, module: Any) -> Any:
+    def called(self, module: Any) -> Any:
         self.calls_modules = True
         return module
 
     def embedding(self, module: Any, replaced: Mapping[int, int]) -> Any:
         """replaced: for some tokens, the one to embed in their place."""
         if replaced:
-            return self._called(partial(_embed_replacing, module, replaced))
-        return module if type(module) is torch.nn.Embedding and module.max_norm is None else self._called(module)
+            return self.called(partial(_embed_replacing, module, replaced))
+        return module if type(module) is torch.nn.Embedding and module.max_norm is None else self.called(module)
 
     def norm(self, module: Any) -> Norm:
         weight = module.weight
@@ -244,7 +244,7 @@ class Parts:
             if (product := product_of(base, self.dtype)) is not None:
                 product.low_rank = self._low_rank(adapters)
                 return product
-        return self._called(module)
+        return self.called(module)
 
     def attention(
         self,
@@ -322,7 +322,7 @@ class Parts:
                 return moe
             if shared is None and module._modules.keys() - {"act_fn", "activation_fn"} == set(_GATED):
                 return self.gated_mlp(module, norm, scale)
-        call = ModuleCall(self._optional_norm(norm), self._called(module), scale)
+        call = ModuleCall(self._optional_norm(norm), self.called(module), scale)
         return call if shared is None else Parallel(call, ModuleCall(call.norm, shared, scale))
 
     def _weigher(self, module: Any) -> Projection:
@@ -330,14 +330,14 @@ class Parts:
         is_plain = isinstance(product, Product) and product.bias is None and product.low_rank is None
         if is_plain and isinstance(weight := module.weight, Tensor):
             return Product(self.prepared((WEIGHER_COLUMNS, weight.shape[1]), weight.device, lambda: weight))
-        return _Repeated(self._called(module))
+        return _Repeated(self.called(module))
 
     def _shared_expert(self, module: Any, gate: Any, scale: float) -> Block:
         activation = type(getattr(module, "act_fn", None)).__name__
         is_clamped = any("limit" in name for name in vars(module))
         is_usual = module._modules.keys() == {*_GATED, "act_fn"} and activation.startswith("SiLU") and not is_clamped
         if not is_usual or module.down_proj.in_features % WEIGHER_COLUMNS:
-            return WeighedCall(self._called(module), gate, scale)
+            return WeighedCall(self.called(module), gate, scale)
         mlp = self.gated_mlp(module, None, scale)
         mlp.weigher = None if gate is None else self._weigher(gate)
         return mlp
@@ -369,5 +369,5 @@ class Parts:
                 moe.experts = base
                 moe.low_rank = (self._low_rank(gate_up), self._low_rank(down))
         if type(moe.experts) is not Experts:
-            self._called(moe.experts)
+            self.called(moe.experts)
         return moe
