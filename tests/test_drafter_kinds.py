@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 from unittest import mock
 
 import pytest
@@ -11,11 +12,13 @@ import transformers
 from families import tiny_family
 from generating import assert_follows_the_model, on_own_code, ours, ours_with_stats, theirs
 from models import drafter_config, tiny_model
+from released import TRANSFORMERS
 from safetensors.torch import load_file, save_file
 from test_blocks import floats, in_16_bits
 from test_drafter import write
 from test_loading import FP8, GPTQ, fp4, fp8, gptq
 from test_scheduler import least_memory, load
+from test_wiring import INKLING
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 import torch_marlin as tm
@@ -28,6 +31,7 @@ from torch_marlin._engine.scheduler import Scheduler
 from torch_marlin._generation.kept import kept_for
 
 DRAFTS = 3
+LAYER_0 = r"model\.(llm\.)?layers\.0\."
 PROMPTS = [list(range(3, 48)), [9, 4, 7]]
 # The family, the prefixes of its layers with the model's layers that they are like, and its other tensors' names.
 QWEN = ({"mtp.layers.0.": 1}, ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm", "mtp.fc"))
@@ -140,6 +144,37 @@ def test_prediction_layer(family, tmp_path, check_drafts):
         return model.lm_head(states[-1])
 
     check_drafts(tm.from_pretrained(tmp_path, progress=False), "mtp", reference)
+
+
+@pytest.mark.parametrize(("family", "has_norm"), [("inkling_text", False), ("inkling_mm_model", True)])
+def test_inklings_prediction_layer_as_transformers_runs_it(family, has_norm, tmp_path, check_drafts):
+    sizes = {"mlp_layer_types": ["dense", "sparse"], "num_mtp_layers": 1, "chain_hidden_post_norm": has_norm}
+    floats(family, **INKLING | sizes | {"mtp_local_layer_ids": [0] * has_norm or None}).save_pretrained(tmp_path)
+    tensors = {name: each.clone() for name, each in load_file(tmp_path / "model.safetensors").items()}
+    block = {name.split("layers.0.")[1]: each for name, each in tensors.items() if re.match(LAYER_0, name)}
+    if not has_norm:  # its attention then has no window, as that of the model's second layer
+        block |= {name.split("layers.1.")[1]: each for name, each in tensors.items() if "layers.1.self_attn" in name}
+    own = {f"transformer_block.{name}": each + 0.05 * torch.randn_like(each) for name, each in block.items()}
+    own |= {f"{name}.weight": 0.5 + torch.rand(128) for name in ("embed_norm", "hidden_norm")}
+    own |= {"input_proj.weight": torch.randn(128, 256) / 16}
+    tensors |= {f"model.mtp.layers.0.{name}": each for name, each in own.items()}
+    tensors |= {"model.mtp.chain_norm.weight": 0.5 + torch.rand(128)} if has_norm else {}
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    ours = tm.from_pretrained(tmp_path, progress=False)
+    if TRANSFORMERS == "5.17":
+        pytest.skip("its MtpModel has no forward_layer")
+    model = type(floats(family)).from_pretrained(tmp_path)
+    theirs = transformers.modeling_layers.MtpModel.from_pretrained(model)
+
+    def reference(text, drafts):
+        states = model.model(torch.tensor([text[:-1]]), use_cache=False).last_hidden_state
+        for depth in range(len(drafts) + 1):
+            ids = torch.tensor([text[1:] + drafts[:depth]])
+            made = theirs.forward_layer(0, states, torch.arange(ids.shape[1])[None], None, input_ids=ids)
+            states = torch.cat((states, made[:, -1:]), 1)
+        return theirs._project_to_logits(states[0, -1])
+
+    check_drafts(ours, "mtp", reference)
 
 
 def test_prediction_layer_as_transformers_runs_it(tmp_path, check_drafts):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._runtime.spec import Spec
 from .blocks import Block, Build, Mixer
-from .cache import StateShape
+from .cache import SlotShape, StateShape
 from .passes import Pass
 from .products import Norm, Projection, centered, project, projection_kernels
 
@@ -19,7 +19,7 @@ class Layer:
     mixer: Mixer | None
     feed_forward: Block | None
     scale: Tensor | None = None  # of the residual stream after it
-    slots: tuple[StateShape, ...] = ()  # further state of the mixer, which follows its own in the cache
+    slots: tuple[SlotShape, ...] = ()  # further state of the mixer, which follows its own in the cache
 
     def mix(self, x: Tensor, tokens: Pass) -> Tensor:
         return x if self.mixer is None else self.mixer.run(x, x, tokens)

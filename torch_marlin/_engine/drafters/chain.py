@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._decoder.blocks import Attention, Block, Build, Mixer
+from ..._decoder.decoder import Layer
 from ..._decoder.passes import Pass, Steps
 from ..._decoder.products import Norm, Projection, project, projection_kernels
 from ..._runtime.spec import Spec
@@ -26,8 +27,8 @@ class Chain(Proposer):
     hidden_norm: Norm
     join: Projection
     mixer: Mixer
-    feed_forward: Block
-    norm: Norm
+    feed_forward: Block | None  # None if the mixer is the whole layer
+    norm: Norm | None
     passes_normed_state: bool
     head: Head
 
@@ -54,8 +55,9 @@ class Chain(Proposer):
             if drafts:
                 tokens = cache.pass_over(Steps(anchors.positions + (len(drafts) - 1), 1, anchors.columns))
                 state = self._attend(self.embedding_norm(self.embed(drafts[-1])), state, tokens)
-            state = self.feed_forward.run(state, state, alone)
-            normed = self.norm(state)
+            if self.feed_forward is not None:
+                state = self.feed_forward.run(state, state, alone)
+            normed = state if self.norm is None else self.norm(state)
             if self.passes_normed_state:
                 state = normed
             return normed
@@ -64,7 +66,7 @@ class Chain(Proposer):
 
     def kernels(self, build: Build) -> list[Spec]:
         own = replace(build, angles=self.layout.angles, step_tokens=(1, *build.step_tokens), fp8_cache=False)
-        specs = [*self.mixer.kernels(own), *self.feed_forward.kernels(own), *self.head.kernels(own)]
+        specs = Layer(self.mixer, self.feed_forward).kernels(own) + self.head.kernels(own)
         return specs + projection_kernels([self.join], None, build.dtype, build.target)
 
 
@@ -73,12 +75,14 @@ class PredictionLayer(Chain):
     """A checkpoint's multi-token-prediction layer. It reads the model's last state, after its norm."""
 
     model_norm: Norm
+    joins_state_first: bool = False
 
     def _state_of(self, tapped: Tensor) -> Tensor:
         return self.model_norm(tapped)
 
     def _attend(self, embedded: Tensor, state: Tensor, tokens: Pass) -> Tensor:
-        x = project(self.join, torch.cat((embedded, self.hidden_norm(state)), 1))
+        halves = (embedded, self.hidden_norm(state))
+        x = project(self.join, torch.cat(halves[::-1] if self.joins_state_first else halves, 1))
         return self.mixer.run(x, x, tokens)
 
 

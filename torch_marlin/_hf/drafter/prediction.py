@@ -1,5 +1,6 @@
-"""A checkpoint's multi-token-prediction layer as a drafter. `prediction_module.py` loads it."""
+"""A checkpoint's multi-token-prediction layer as a drafter. `prediction_module.py` or `inkling.py` loads it."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..._decoder.cache import RECURRENT
@@ -8,9 +9,10 @@ from ..._engine.drafters.chain import PredictionLayer
 from ..._engine.drafters.costs import DrafterCost
 from ..families import describe_layer, layer_kinds
 from ..families.parts import Unfit
-from ..prediction_layers import prediction_layers_of
+from ..prediction_layers import PredictionLayers, prediction_layers_of
 from ..rotation import Rotation
 from ..vocabulary import lookup_of
+from . import inkling
 from .pairing import USUAL_DRAFTS, Pairing
 from .prediction_module import PredictionModule, naming_of
 from .weights import weights_of
@@ -24,12 +26,44 @@ def check_fits(model: Any) -> None:
             f"drafter: 'mtp' needs a multi-token-prediction layer, got a model without one from "
             f"{model.name_or_path!r}. They are kept by from_pretrained and quantize_model, unless split over ranks"
         )
-    naming_of(model, kept)
+    if inkling.prefix_of(kept) is None:
+        naming_of(model, kept)
+
+
+def _describe_inklings(pairing: Pairing, kept: PredictionLayers, prefix: str) -> PredictionLayer:
+    model = pairing.model
+    module = pairing.store.once("module", lambda: inkling.InklingPrediction(model, kept, prefix))
+    config = module.config
+    parts = pairing.parts()
+    layer = describe_layer(module.transformer_block, 0, config.layer_types[0], config, parts)
+    assert layer.mixer is not None
+    count = pairing.draft_tokens or USUAL_DRAFTS
+    states = (layer.mixer.state, *(replace(slot, step_tokens=count + 1) for slot in layer.slots))
+    head, head_weights = pairing.head()
+    return PredictionLayer(
+        draft_tokens=count,
+        layout=DrafterLayout(states, 0, Carried(pairing.table.dtype, pairing.table.shape[1])),
+        cost=DrafterCost(weights_of([module], 1.5, config), head_weights, upkeep=1.0),
+        taps=(len(layer_kinds(model)) - 1,),
+        embed=lookup_of(model),
+        embedding_norm=parts.norm(module.embed_norm),
+        hidden_norm=parts.norm(module.hidden_norm),
+        join=parts.projection(module.input_proj),
+        joins_state_first=config.mtp_hidden_states_first,
+        mixer=layer.mixer,
+        feed_forward=None,
+        norm=None if module.chain_norm is None else parts.norm(module.chain_norm),
+        passes_normed_state=True,
+        head=head,
+        model_norm=pairing.model_ends().norm,
+    )
 
 
 def describe_prediction_layer(pairing: Pairing) -> PredictionLayer:
     fused = pairing.fused("'mtp'")
     model = pairing.model
+    if (kept := prediction_layers_of(model)) is not None and (prefix := inkling.prefix_of(kept)) is not None:
+        return _describe_inklings(pairing, kept, prefix)
     config = model.config.get_text_config()
     kinds = layer_kinds(model)
     module = pairing.store.once("module", lambda: PredictionModule(model))

@@ -52,7 +52,7 @@ def naming_of(model: Any, kept: PredictionLayers) -> tuple[str, Naming]:
             if prefix != name and f"{prefix}{naming.norm}.weight" in kept.stored:
                 return prefix, naming
     raise ValueError(
-        "drafter: 'mtp' knows the layers of Qwen, GLM, DeepSeek and Nemotron, got those of a "
+        "drafter: 'mtp' knows the layers of Qwen, GLM, DeepSeek, Nemotron and Inkling, got those of a "
         f"{model.config.model_type}, with tensors such as {min(kept.stored, key=len)}"
     )
 
