@@ -80,10 +80,9 @@ def without(checkpoint, ending, folder):
     save_file(kept, folder / "model.safetensors")
 
 
-def with_an_unknown_tensor(folder):
-    write("qwen3moe-gptq-int4", folder)
-    more = {"model.layers.0.mlp.experts.0.up_proj.pre_quant_scale": torch.rand(256)}
-    save_file(stored(folder) | more, folder / "model.safetensors")
+def with_tensor(checkpoint, name, shape, folder):
+    write(checkpoint, folder)
+    save_file(stored(folder) | {f"model.layers.0.{name}": torch.rand(shape)}, folder / "model.safetensors")
 
 
 def as_gptq_with_activation_order(checkpoint, folder):
@@ -149,6 +148,8 @@ def common_cases(tensor, expert):
         "gptoss-int4": Case(GPT_OSS_INT4),
         "int8-attention": Case(INT8_ATTENTION),
         "int8-attention-mixtral": Case(partial(quantized_again, "mixtral-awq-int4", linears=True)),
+        "gptoss-other-constants": Case(partial(of_family, "gpt_oss", sizes={"swiglu_limit": 0.5, "swiglu_alpha": 1.0})),
+        "tied-head": Case(partial(of_family, "qwen3_moe", sizes={"tie_word_embeddings": True})),
         "calibrated": Case(calibrated),
         "signed-scales": Case(with_signed_scales),
         "tensor-parallel": Case(
@@ -181,7 +182,27 @@ def common_cases(tensor, expert):
         "float-experts": Case(
             partial(of_family, "qwen3_moe", ignore=["layers.1"]), refusal="each must be stored quantized"
         ),
-        "unknown-tensor": Case(with_an_unknown_tensor, refusal="up_proj.pre_quant_scale"),
+        "unknown-tensor": Case(
+            partial(with_tensor, "qwen3moe-gptq-int4", "mlp.experts.0.up_proj.pre_quant_scale", 256),
+            refusal="up_proj.pre_quant_scale",
+        ),
+        "unused-bias": Case(
+            partial(with_tensor, INT8_ATTENTION, "self_attn.o_proj.bias", 256), refusal="o_proj.bias: must be absent"
+        ),
+        "unused-bias-of-floats": Case(
+            partial(with_tensor, FLOAT_ATTENTION, "self_attn.k_proj.bias", 64), refusal="k_proj.bias: must be absent"
+        ),
+        "too-many-rows": Case(
+            partial(with_tensor, FLOAT_ATTENTION, "self_attn.k_proj.weight", (1024, 256)),
+            refusal="k_proj.weight: must be [",
+        ),
+        "other-activation": Case(
+            partial(of_family, "qwen3_moe", sizes={"hidden_act": "gelu"}),
+            refusal="hidden_act must be what the engine's",
+        ),
+        "missing-layer-scalar": Case(
+            partial(without, FAMILIES["gemma-4"], "layer_scalar"), refusal="layer_scalar: must be stored"
+        ),
         "missing-g-idx": Case(
             partial(without, ACTIVATION_ORDER, "g_idx"), refusal="g_idx: must be stored, since desc_act is set"
         ),

@@ -49,8 +49,8 @@ class StoredExperts:
         if expert not in self.own:
             return
         self._tensors[expert, shard, suffix] = tensor.cpu()
-        if holds_codes(suffix, tensor) and (name := noted_projection(tensor)):
-            self._stored_names[expert, shard] = name
+        if holds_codes(suffix, tensor) and (noted := noted_projection(tensor)):
+            self._stored_names[expert, shard] = noted.name
 
     def keep_stack(self, name: str, tensor: Tensor) -> None:
         """One of gpt-oss's, whole. Gate and up alternate in its rows, and its columns come in blocks of 32."""

@@ -15,7 +15,17 @@ from torch.nn.functional import pad
 import torch_marlin as tm
 
 from .checkpoint import Checkpoint
-from .receiving import SUFFIXES, Share, add_receiver, holds_floats, is_unfilled, mark_unfilled, naming, noted_projection
+from .receiving import (
+    SUFFIXES,
+    Projection,
+    Share,
+    add_receiver,
+    holds_floats,
+    is_unfilled,
+    mark_unfilled,
+    naming,
+    noted_projection,
+)
 
 Shards = tuple[int, ...]  # the parts of a fused layer that one stored matrix holds
 ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -53,7 +63,7 @@ class PackedLinear:
         self._part_words = fused.get(name.rpartition(".")[2], ())
         self._has_floats = False
         self._stored: dict[Shards, dict[str, Tensor]] = defaultdict(dict)
-        self._stored_names: dict[Shards, str] = {}
+        self._noted: dict[Shards, Projection] = {}
 
     def share(self, layer: Any, part: int) -> Share:
         """This rank's share of a part's rows, or of the columns, if the layer splits them."""
@@ -64,13 +74,14 @@ class PackedLinear:
     ) -> None:
         self._columns = input_size_per_partition
         self._rows = output_partition_sizes
-        kwargs["weight_loader"] = partial(self._take_weight, kwargs["weight_loader"])
+        kwargs["weight_loader"] = partial(self._take_weight, layer, kwargs["weight_loader"])
         self._floats.create_weights(layer, input_size_per_partition, output_partition_sizes, *args, **kwargs)
         mark_unfilled(layer.weight)
         for suffix in SUFFIXES:
             add_receiver(layer, suffix, self._take)
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        self._check_bias(layer)
         with naming(self.name):
             weights = self._random(layer) if self._checkpoint.is_dummy else self._read_all(layer)
         self._stored.clear()
@@ -92,23 +103,41 @@ class PackedLinear:
         y = torch.cat([part(x) for part in layer.packed], -1)
         return y if bias is None else y + bias
 
-    def _take_weight(self, load_floats: Any, param: Tensor, loaded_weight: Tensor, *shard: Any) -> None:
-        if holds_floats(loaded_weight):
-            self._has_floats = True
-            load_floats(param, loaded_weight, *(each for each in shard if each is not None))
-        else:
+    def _take_weight(self, layer: Any, load_floats: Any, param: Tensor, loaded_weight: Tensor, *shard: Any) -> None:
+        if not holds_floats(loaded_weight):
             self._take("weight", param, loaded_weight, *shard)
+            return
+        self._has_floats = True
+        if noted := noted_projection(loaded_weight):
+            shards = self._shards(*shard)
+            self._noted[shards] = noted
+            shape = self._own_part(layer, shards).shape
+            # The engines take the start of a matrix that is too large. They pad some that are smaller, by design.
+            if any(got > wanted for got, wanted in zip(loaded_weight.shape, shape, strict=False)):
+                raise ValueError(f"{noted.name}.weight: must be {list(shape)}, got {list(loaded_weight.shape)}")
+        load_floats(param, loaded_weight, *(each for each in shard if each is not None))
 
     def _take(self, suffix: str, param: Tensor, loaded_weight: Tensor, shard: Any = None) -> None:
+        shards = self._shards(shard)
+        self._stored[shards][suffix] = loaded_weight.cpu()
+        if noted := noted_projection(loaded_weight):
+            self._noted[shards] = noted
+
+    def _shards(self, shard: Any = None) -> Shards:
+        """From an engine's `shard_id`."""
         if shard is None:
-            shard = range(len(self._rows))
-        elif isinstance(shard, str):
-            shard = ["qkv".index(shard)]
-        elif isinstance(shard, int):
-            shard = [shard]
-        self._stored[tuple(shard)][suffix] = loaded_weight.cpu()
-        if name := noted_projection(loaded_weight):
-            self._stored_names[tuple(shard)] = name
+            return tuple(range(len(self._rows)))
+        if isinstance(shard, str):
+            return ("qkv".index(shard),)
+        return (shard,) if isinstance(shard, int) else tuple(shard)
+
+    def _check_bias(self, layer: Any) -> None:
+        """Some models keep a router's bias beside the layer, for the choice alone."""
+        if getattr(layer, "bias", None) is not None or self.name.rpartition(".")[2] in ROUTERS:
+            return
+        for noted in self._noted.values():
+            if noted.has_bias:
+                raise ValueError(f"{noted.name}.bias: must be absent or zero, since the engine's layer has no bias")
 
     def _rejoin_codes(self) -> None:
         """A model may cut a matrix's `weight` into its parts, and hand over its scales whole."""
@@ -164,8 +193,9 @@ class PackedLinear:
 
     def _stored_name(self, shards: Shards) -> str:
         """A part that lost its name beside one that kept it is the engine's copy, as Gemma-4's values are of keys."""
-        noted = self._stored_names.get(shards) or self._stored_names.get((shards[0] - 1,))
-        return noted or (self._part_name(shards[0]) if len(shards) == 1 else self.name)
+        if noted := self._noted.get(shards) or self._noted.get((shards[0] - 1,)):
+            return noted.name
+        return self._part_name(shards[0]) if len(shards) == 1 else self.name
 
     def _read(self, layer: Any, shards: Shards, part: Part) -> tm.QuantizedWeight:
         name = self._stored_name(shards)

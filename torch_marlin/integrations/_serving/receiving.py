@@ -49,12 +49,19 @@ def holds_codes(suffix: str, tensor: Tensor) -> bool:
     return suffix in ("qweight", "weight_packed") or (suffix == "weight" and not holds_floats(tensor))
 
 
-def note_projection(tensor: Any, projection: str) -> None:
-    """The engines rename a tensor on its way, and a checkpoint's settings may differ by the stored name."""
+@dataclass
+class Projection:
+    """What the checkpoint holds under one name. All its tensors carry the same one."""
+
+    name: str  # the engines rename a tensor on its way, and a checkpoint's settings may differ by the stored name
+    has_bias: bool = False  # one that is not zero; known only once all tensors have come
+
+
+def note_projection(tensor: Any, projection: Projection) -> None:
     tensor.stored_projection = projection
 
 
-def noted_projection(tensor: Tensor) -> str | None:
+def noted_projection(tensor: Tensor) -> Projection | None:
     """None if the engine has cut or copied it."""
     return getattr(tensor, "stored_projection", None)
 

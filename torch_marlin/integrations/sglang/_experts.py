@@ -7,6 +7,7 @@ from sglang.srt.layers.moe.token_dispatcher import StandardCombineInput
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.utils import is_cuda
 
+from .._serving.activation import as_configured
 from .._serving.checkpoint import Checkpoint, refuse
 from .._serving.experts import SHARDS, StoredExperts
 from .._serving.receiving import Share, naming
@@ -58,7 +59,7 @@ class ExpertsMethod(FusedMoEMethodBase):
     def __init__(self, checkpoint: Checkpoint, text_config: Any) -> None:
         self._checkpoint = checkpoint
         self._family = text_config.model_type
-        self._has_tanh_gelu = getattr(text_config, "hidden_activation", None) == "gelu_pytorch_tanh"
+        self._text_config = text_config
 
     def create_weights(self, layer: Any, num_experts: int, params_dtype: torch.dtype, **others: Any) -> None:
         config = layer.moe_runner_config
@@ -72,10 +73,8 @@ class ExpertsMethod(FusedMoEMethodBase):
                     "experts that are stored for each rank": layer.use_presharded_weights,
                 }
             )
-            options = _activation(config) | {"apply_router_weight_on_input": config.apply_router_weight_on_input}
+            activation = as_configured(_activation(config), self._text_config)
             self._factor = _scaling_factor(config, self._family)
-        if options["activation"] == "gelu" and self._has_tanh_gelu:
-            options["activation"] = "gelu_tanh"  # Gemma-4's own, where SGLang asks for the exact one
         self.stored = StoredExperts(
             layer.layer_name,
             self._checkpoint,
@@ -86,7 +85,7 @@ class ExpertsMethod(FusedMoEMethodBase):
             width=layer.intermediate_size_per_partition * layer.moe_tp_size,
             dtype=params_dtype,
             has_bias=layer.with_bias,
-            options=options,
+            options=activation | {"apply_router_weight_on_input": config.apply_router_weight_on_input},
         )
         self.stored.add_receivers(layer)
 

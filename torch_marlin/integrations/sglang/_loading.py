@@ -108,6 +108,9 @@ def _build(theirs: Callable[..., Any], model_config: Any, load_config: Any, quan
     quant_config.checkpoint = checkpoint
     quant_config.model_config = model_config
     model = theirs(model_config, load_config, quant_config)
+    # Such a model copies each expert's `weight` into a stack, past every quantization method.
+    stacks_floats = any(hasattr(module, "pack_params") for module in model.modules())
+    refuse({f"SGLang's {type(model).__name__}, whose experts take only floats": stacks_floats})
     model._derived_weight_cache_error = _NO_UPDATES  # SGLang answers a request to update them with this
     if checkpoint.is_dummy:
         model.load_weights = _refuse_more_weights
@@ -129,7 +132,17 @@ def _load(model: Any, theirs: Callable[[Named], Any], checkpoint: Checkpoint, co
     elif family == "mixtral":
         weights = ((_as_mixtral_names_it(name), tensor) for name, tensor in weights)
     with filling_floats(model, config.is_draft_model) as floats:
+        if "lm_head.weight" in floats and getattr(config.hf_text_config, "tie_word_embeddings", False):
+            weights = _with_a_head(weights)
         return theirs(_expanding(weights, floats, checkpoint, config.dtype))
+
+
+def _with_a_head(weights: Named) -> Iterator[tuple[str, Tensor]]:
+    """For a tied checkpoint, where SGLang's model has a head of its own."""
+    for name, tensor in weights:
+        yield name, tensor
+        if name.endswith("embed_tokens.weight"):
+            yield "lm_head.weight", tensor
 
 
 def _without_experts(weights: Named, model: Any) -> Iterator[tuple[str, Tensor]]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
+from .._serving.activation import as_configured
 from .._serving.checkpoint import Checkpoint, refuse
 from .._serving.experts import OF_ONE_EXPERT, SHARDS, StoredExperts
 from .._serving.receiving import Share
@@ -62,6 +63,8 @@ class ExpertsMethod(FusedMoEMethodBase):
         places = range(layer.global_num_experts) if layer.expert_map is None else layer.expert_map.tolist()
         own = [expert for expert, place in enumerate(places) if place >= 0]
         parallel = self.moe.moe_parallel_config
+        text_config = get_current_vllm_config().model_config.hf_text_config
+        activation = as_configured(_activation(layer), text_config)
         self._stored = StoredExperts(
             layer.layer_name,
             self._checkpoint,
@@ -72,10 +75,10 @@ class ExpertsMethod(FusedMoEMethodBase):
             width=self.moe.intermediate_size,
             dtype=sizes["params_dtype"],
             has_bias=self.moe.has_bias,
-            options=_activation(layer) | {"apply_router_weight_on_input": layer.apply_router_weight_on_input},
+            options=activation | {"apply_router_weight_on_input": layer.apply_router_weight_on_input},
         )
         self._stored.add_receivers(layer)
-        if get_current_vllm_config().model_config.hf_text_config.model_type == "gpt_oss":
+        if text_config.model_type == "gpt_oss":
             _bypassed[layer.layer_name] = self._stored
 
     def process_weights_after_loading(self, layer: Any) -> None:
