@@ -132,11 +132,3 @@ def fused_moe(call: FusedMoe) -> Tensor:
     if call.residual is not None:
         check_tensor("residual", call.residual, (dtype,), x.shape, device)
     return x.new_empty(x.shape, dtype=dtype)
-
-
-@op("(Tensor packed, Tensor topk_ids, Tensor? expert_map=None) -> Tensor")
-def _fetch_experts(packed: Tensor, topk_ids: Tensor, expert_map: Tensor | None = None) -> Tensor:
-    """A tensor like `packed`, in which only the experts with a route are set."""
-    check_tensor("topk_ids", topk_ids, ID_DTYPES, ("tokens", "top_k"), packed.device)
-    check_expert_map(expert_map, packed.device)
-    return packed.new_empty(packed.shape)

@@ -27,13 +27,21 @@ def places(model):
 def in_host(layer):
     (block,) = _offload.pin({"": _offload.packed_bytes(layer)}, torch.device("cuda", 0)).values()
     _offload.move_to_host(layer, block)
+    _offload.resize_cache(layer, 5)
     return layer
 
 
-def test_as_many_layers_stay_as_fit():
+def test_as_many_layers_go_to_the_host_as_can_have_half_their_experts_held():
     layers = dict.fromkeys("abcd", 100)
-    chosen = [_offload.layers_for_the_host(budget, 50, layers) for budget in (150, 249, 250, 449, 450)]
-    assert ["".join(names) for names in chosen] == ["abcd", "abcd", "bcd", "cd", ""]
+    chosen = [_offload.layers_for_the_host(budget, 50, layers) for budget in (150, 250, 350, 400, 450)]
+    held = [
+        dict.fromkeys("abcd", 0),
+        dict.fromkeys("abcd", 25),
+        dict.fromkeys("abcd", 50),
+        dict.fromkeys("bcd", 50),
+        {},
+    ]
+    assert chosen == held
     with pytest.raises(ValueError, match="gpu_memory: must hold the 2 GB outside the experts and 0.3 GB .* got 2.2 GB"):
         _offload.layers_for_the_host(2.2e9, 2 * 10**9, {"a": 3 * 10**8, "b": 1})
 
@@ -76,8 +84,11 @@ def test_a_loaded_model_takes_one_budget_after_another():
         _offload.packed_bytes(model.model.layers[0].mlp.experts),
     )
     whole = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    for missing, count in ((1, 2), (3 * layer, 4), (layer + 1, 3), (0, 0)):
+    for missing, count in ((1, 3), (3 * layer, 4), (layer + 1, 4), (0, 0)):
         assert sum(places(tm.offload_experts(model, whole - missing))) == count
+        slots = [each._expert_cache.slots for each in model.modules() if getattr(each, "_is_in_host", False)]
+        experts = model.model.layers[0].mlp.experts.num_experts
+        assert sum(slots) / 2 == max(0, (count - 1) * layer - missing) * experts // layer
         assert ours(model, PROMPTS, 6) == want
 
 
@@ -92,7 +103,7 @@ def test_loading(monkeypatch, tmp_path, options):
     load = partial(tm.from_pretrained, tmp_path, progress=False, **options)
     whole, ids = load("cuda"), torch.arange(8, device="cuda")[None]
     size = sum(tensor.nbytes for tensor in (*whole.parameters(), *whole.buffers()))
-    for gpu_memory, count in ((size - 4096, 2), (2 * size, 0)):
+    for gpu_memory, count in ((size - 4096, 3), (2 * size, 0)):
         model = load(gpu_memory=gpu_memory)
         assert sum(places(model)) == count and torch.equal(model(ids).logits, whole(ids).logits)
 

@@ -311,6 +311,7 @@ constexpr std::common_type_t<A, B> max(A a, B b) {
 
 #define __ldca device::load
 #define __ldcg device::load
+#define __threadfence()
 #define __trap() device::fail("trap")
 #define __nanosleep(time) device::pause()
 #define __syncwarp() (void)device::Lanes<int>(0)
@@ -353,6 +354,12 @@ unsigned __match_any_sync(unsigned, T value) {
 }
 
 inline unsigned __vmaxu2(unsigned a, unsigned b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
+
+inline int atomicExch(int* target, int value) {
+  const int old = *target;
+  *target = value;
+  return old;
+}
 
 template <typename T>
 T atomicAdd(T* target, std::type_identity_t<T> value) {

@@ -103,8 +103,3 @@ def _adapted_moe(outs: Sequence[Tensor], *args: Any) -> None:
 @on_cpu
 def low_rank_moe(out: Tensor, call: LowRankMoe) -> None:
     _run(out, call)
-
-
-@on_cpu
-def _fetch_experts(out: Tensor, packed: Tensor, topk_ids: Tensor, expert_map: Tensor | None = None) -> None:
-    out.copy_(packed)

@@ -61,6 +61,7 @@ class ExpertsPlan:
         weights_on_input: bool,
         adapted: bool = False,
         keeps: bool = False,
+        cached: bool = False,
     ) -> None:
         fp8, self.folded = activation_format == "fp8", activation_format == "fp8_token"
         if activation_format:
@@ -84,11 +85,13 @@ class ExpertsPlan:
         self.has_few_path = (
             not (adapted or self.folded) and (target.has_clusters or not fp8) and rules.fits_grid(table.few_down, down)
         )
+        self.reads_cache = cached and not (up.orders or down.orders)  # other kernels read those orders
         if self.has_few_path:
             storing = activating._replace(destination="scattered") if down.orders == 1 else activating
             summing = EpilogueSettings(dtype) if weights_on_input else weighting
-            self._few_up = [FewTokens.of(up, up_format, tile, storing) for tile in table.few_up]
-            tiles = [table.few_down._replace(adds_residual=adds) for adds in (False, True)]
+            tiles = [tile._replace(cached=self.reads_cache) for tile in table.few_up]
+            self._few_up = [FewTokens.of(up, up_format, tile, storing) for tile in tiles]
+            tiles = [table.few_down._replace(adds_residual=adds, cached=self.reads_cache) for adds in (False, True)]
             self._few_down = [FewTokens.of(down, down_format, tile, summing) for tile in tiles]
             self.specs += [*self._few_up, *self._few_down]
         self.specs += [SortRoutes(), SumRoutes(dtype)]
@@ -142,11 +145,14 @@ class ExpertsPlan:
             x = quantize_rows(chain, x, release_first=True)
         tables = sort_routes(chain, routing, self._tiles[which].max_tokens, out, in_order=layer.needs_order)
         work = _Sorted(chain, routing, tables, layer, which, self._band_reports(routing, tables, layer, which))
-        routes, reports = self._second_product(work, self._first_product(work, x, out))
+        inner = self._first_product(work, x, out)
+        if layer.beside_first:
+            layer.beside_first.launch()
+        routes, reports = self._second_product(work, inner)
         sum_routes(chain, out, routes, tables.positions, residual, reports)
 
     def _band_reports(self, routing: RoutingParams, tables: Tables, layer: Layer, which: int) -> Pointer:
-        are_adjacent = not (layer.down_update or self.down.orders or self.folded)
+        are_adjacent = not (layer.down_update or layer.beside_first or self.down.orders or self.folded)
         pays = rules.pays_to_start_early(self._tiles[which], self.down, routing.experts, routing.routes, self.target)
         return tables.band_reports if are_adjacent and pays else None
 
@@ -170,6 +176,7 @@ class ExpertsPlan:
             addend=addend,
             kept=layer.products,
             overlap=OverlapParams(band_reports, reports_by_band=True, guessed_experts=guessed_experts),
+            sections=WHOLE._replace(spare_sms=layer.beside_first.sms) if layer.beside_first else WHOLE,
         )
         return inner
 

@@ -1,5 +1,6 @@
 """What both passes of an expert layer make of their arguments."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,13 @@ from .routing.routing import RoutingParams
 from .tuning import rules
 
 
+class Beside(NamedTuple):
+    """A kernel that runs at the same time as a grouped product."""
+
+    launch: Callable[[], None]
+    sms: int  # that the product leaves to it
+
+
 class Layer(NamedTuple):
     up: Weights
     down: Weights
@@ -22,6 +30,7 @@ class Layer(NamedTuple):
     up_update: Update | None
     down_update: Update | None
     products: Tensor | None  # [tokens, top_k, rows], if the forward pass keeps them
+    beside_first: Beside | None = None  # it writes `down`
 
     @staticmethod
     def of(given: AdaptedMoe, kept: Kept, dtype: torch.dtype) -> "Layer":

@@ -12,7 +12,7 @@ from .. import ops
 from .._cuda.attention.heads import HeadSettings, PageSettings
 from .._cuda.attention.paged_attention import paged_kernels
 from .._cuda.attention.store_pages import StoreKernel
-from .._cuda.host.fetch_experts import FetchExperts
+from .._cuda.host.fetch_experts import FETCH_KERNELS
 from .._cuda.recurrent.gated_norm import GatedNormKernel
 from .._cuda.routing.fused_router import router_kernels
 from .._cuda.routing.topk_route import RuleParams
@@ -333,4 +333,4 @@ class Moe:
         specs += (spec for shared in self.shared for spec in shared.kernels(build))
         if self.low_rank is None:
             return specs + module_kernels(self.experts, build.dtype, build.target)
-        return [*specs, *low_rank_kernels(self.experts, build.dtype, build.target), FetchExperts()]
+        return [*specs, *low_rank_kernels(self.experts, build.dtype, build.target), *FETCH_KERNELS]

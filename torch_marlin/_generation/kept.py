@@ -17,6 +17,7 @@ from .._hf.own_code.session import Session, Setup
 from .._hf.trial import Fused
 from .._hf.vocabulary import table_like
 from .._hf.wrappers import unwrap
+from ..nn import Experts
 
 
 class SeveralDevices(ValueError):
@@ -104,6 +105,8 @@ def using(model: Any, drafter: Any) -> Iterator[tuple[ModelCache, list[Fingerpri
     with kept.lock, torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
         prints = [fingerprint(root) for root in (model, drafter) if root is not None]
         kept.follow(model, prints[0])
+        for layer in (module for each in prints for module in each.modules if type(module) is Experts):
+            layer._cache()  # a captured step would not notice a write to weights in host memory
         for module in (module for each in prints for module in each.training):
             vars(module)["training"] = False
             stack.callback(vars(module).__setitem__, "training", True)

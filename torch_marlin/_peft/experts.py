@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..meta.training import LowRank
 from ..nn import Experts
+from ..ops._moe import _fetched
 
 
 class Factors(NamedTuple):
@@ -42,5 +43,6 @@ def adapted_experts(
     for name, terms in (("gate_up", gate_up), ("down", down)):
         if terms:
             named[f"{name}_a"], named[f"{name}_b"], named[f"{name}_scale"] = joined(terms, layer.num_experts)
-    *_, out = torch.ops.marlin._adapted_moe.default(x, topk_ids, topk_weights, *layer._arguments(topk_ids), **named)
+    arguments = _fetched(layer._cache(), topk_ids, layer._arguments())
+    *_, out = torch.ops.marlin._adapted_moe.default(x, topk_ids, topk_weights, *arguments, **named)
     return out

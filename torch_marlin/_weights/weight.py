@@ -2,6 +2,7 @@
 
 import builtins
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .._runtime.pinned import pinned_bytes
 from . import saved
+from .cache import ExpertCache
 from .formats import find_format
 from .layout import Layout, parse_layout
 from .plain import Plain, checked_plain
@@ -55,7 +57,7 @@ class QuantizedWeight(torch.nn.Module):
     """
 
     packed: Tensor
-    _is_in_host = False  # `packed` is pinned host memory, which passes for the GPU's
+    _expert_cache: ExpertCache | None = None  # with one, `packed` is pinned host memory, which passes for the GPU's
 
     def __init__(self, packed: Tensor, layout: str, shape: torch.Size) -> None:
         super().__init__()
@@ -165,19 +167,25 @@ class QuantizedWeight(torch.nn.Module):
             return self
         return build(self._plain, replace(self._layout, gated=gated), self.shape, self.device)
 
-    def _hold_in_host(self, memory: Tensor) -> None:
-        self.packed, self._is_in_host = memory.view(self.packed.shape).copy_(self.packed), True
+    @property
+    def _is_in_host(self) -> bool:
+        return self._expert_cache is not None
+
+    def _hold_in_host(self, memory: Tensor, cache: ExpertCache) -> None:
+        self.packed = memory.view(self.packed.shape).copy_(self.packed)
+        self._expert_cache = cache
 
     def _leave_host(self, device: torch.device) -> None:
         if self._is_in_host:
             with torch.inference_mode(False):
-                self.packed, self._is_in_host = self.packed.to(device, copy=True), False
+                self.packed = self.packed.to(device, copy=True)
+            self._expert_cache = None
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         before = self.packed
         super()._apply(*args, **kwargs)
         if self._is_in_host and self.packed is not before:
-            self._is_in_host = False
+            self._expert_cache = None
         return self
 
     def _plain(self, part: builtins.slice) -> Plain:
@@ -245,6 +253,8 @@ class QuantizedWeight(torch.nn.Module):
             self.packed = packed
         else:
             self.packed.copy_(packed)
+        if self._expert_cache is not None:
+            self._expert_cache.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The empty tensor carries the device, and lets torch.load's map_location change it.
@@ -253,8 +263,8 @@ class QuantizedWeight(torch.nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeight":
         copy = QuantizedWeight(self.packed if self._is_in_host else self.packed.clone(), self.layout, self.shape)
-        if self._is_in_host:
-            copy._hold_in_host(pinned_bytes(self.nbytes, self.device))
+        if self._expert_cache is not None:
+            copy._hold_in_host(pinned_bytes(self.nbytes, self.device), deepcopy(self._expert_cache, memo))
         return copy.train(self.training)
 
 

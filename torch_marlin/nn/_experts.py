@@ -8,14 +8,14 @@ from torch import Tensor
 
 from .. import _activations
 from .._cuda.backward import ExpertsBackwardPlan
+from .._cuda.cached_moe import CachedPlan
 from .._cuda.fused_moe import ExpertsPlan, roundings_of
-from .._cuda.host.fetch_experts import FetchExperts
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from .._weights.weight import QuantizedWeight, quantize
 from ..meta.checks import require_tensors
 from ..meta.experts import check_experts
-from ..ops._moe import _weights_and_options
+from ..ops._moe import _cache_of, _fetched, _run_moe, _weights_and_options
 from ._collectives import Gather, Spread
 from ._shared import check_quantized, needs_autograd, own_copy
 
@@ -114,12 +114,15 @@ class Experts(torch.nn.Module):
         if self._sum_over is not None and torch.is_grad_enabled():
             require_tensors(x=x, topk_weights=topk_weights)
             x, topk_weights = Spread.apply(x, self._sum_over), Spread.apply(topk_weights, self._sum_over)
-        arguments = self._arguments(topk_ids, x_scales, out_dtype, residual if self._sum_over is None else None)
+        arguments = self._arguments(x_scales, out_dtype, residual if self._sum_over is None else None)
+        cache = self._cache()
         # An exported program is saved, and so names only the public op.
         if needs_autograd(x) and self._keeps_products and not torch.compiler.is_exporting():
-            _, y = torch.ops.marlin._keeping_moe.default(x, topk_ids, topk_weights, *arguments)
+            _, y = torch.ops.marlin._keeping_moe.default(
+                x, topk_ids, topk_weights, *_fetched(cache, topk_ids, arguments)
+            )
         else:
-            y = torch.ops.marlin.fused_moe.default(x, topk_ids, topk_weights, *arguments)
+            y = _run_moe(cache, x, topk_ids, topk_weights, *arguments)
         if self._sum_over is None:
             return y
         y = Gather.apply(y, self._sum_over)
@@ -129,9 +132,12 @@ class Experts(torch.nn.Module):
     def _keeps_products(self) -> bool:
         return self.training and self.activation_format is None
 
+    def _cache(self) -> tuple[Tensor, ...] | None:
+        weights: dict[str, Any] = self._modules
+        return _cache_of(weights["gate_up"], weights["down"])
+
     def _arguments(
         self,
-        topk_ids: Tensor,
         x_scales: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
         residual: Tensor | None = None,
@@ -141,7 +147,7 @@ class Experts(torch.nn.Module):
         buffers = (self._buffers["gate_up_bias"], self._buffers["down_bias"], self._buffers["expert_map"])
         settings, on_input = (self.activation, self.alpha, self.limit), self.apply_router_weight_on_input
         rare = (self.batch_invariant, self.activation_format, x_scales, out_dtype, on_input, residual)
-        return _weights_and_options(topk_ids, weights["gate_up"], weights["down"], buffers, settings, rare)
+        return _weights_and_options(weights["gate_up"], weights["down"], buffers, settings, rare)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
         """gate_up [E, 2I, H] with the gate's rows first, and down [E, H, I]."""
@@ -166,7 +172,8 @@ class Experts(torch.nn.Module):
         if self._keeps_products:
             specs += self._forward_kernels(dtype, target, adapted, keeps=True)
         if self.gate_up._is_in_host:
-            specs.append(FetchExperts())
+            kind = (self.gate_up.layout, self.down.layout, self.activation, self.activation_format)
+            specs += CachedPlan(target, dtype, *kind, self.apply_router_weight_on_input).specs
         return specs
 
     def _training_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._weights.cache import ExpertCache
 from .._weights.weight import QuantizedWeight
 
 LowRank = tuple[Tensor, Tensor]  # LoRA's factors a and b
@@ -17,16 +18,20 @@ def _parts(name: str, weight: QuantizedWeight) -> tuple[Tensor, str]:
     return buffers["packed"], weight.layout
 
 
-def _in_use(name: str, weight: QuantizedWeight, topk_ids: Tensor, expert_map: Tensor | None) -> tuple[Tensor, str]:
-    """`_parts`, or from host memory a copy of the experts that have a route."""
-    packed, layout = _parts(name, weight)
-    if weight._is_in_host:
-        packed = torch.ops.marlin._fetch_experts.default(packed, topk_ids, expert_map)
-    return packed, layout
+def _cache_of(gate_up: QuantizedWeight, down: QuantizedWeight) -> tuple[Tensor, ...] | None:
+    """The cache of a layer in host memory, as the private ops take it. An exported program names only public ones."""
+    cache: ExpertCache | None = getattr(gate_up, "_expert_cache", None)
+    if cache is None or torch.compiler.is_exporting():
+        return None
+    is_shared = getattr(down, "_expert_cache", None) is cache
+    if not is_shared:
+        return None
+    if not torch.compiler.is_compiling():
+        cache.follow(gate_up.packed, down.packed)
+    return cache.tensors
 
 
 def _weights_and_options(
-    topk_ids: Tensor,
     gate_up: QuantizedWeight,
     down: QuantizedWeight,
     buffers: tuple[Any, ...],
@@ -39,13 +44,33 @@ def _weights_and_options(
     """
     gate_up_bias, down_bias, expert_map = buffers
     batch_invariant, activation_format, x_scales, out_dtype, weights_on_input, residual = rare
-    weights = (*_in_use("gate_up", gate_up, topk_ids, expert_map), *_in_use("down", down, topk_ids, expert_map))
+    weights = (*_parts("gate_up", gate_up), *_parts("down", down))
     are_absent = activation_format is x_scales is out_dtype is residual is None
     if not (are_absent and batch_invariant is weights_on_input is False):
         return *weights, *buffers, *settings, *rare
     if gate_up_bias is down_bias is expert_map is None and settings == ("silu", None, None):
         return weights
     return *weights, *buffers, *settings
+
+
+def _fetched(cache: tuple[Tensor, ...] | None, topk_ids: Tensor, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments from `gate_up` on. With a cache, the weights in them become copies of the experts in use."""
+    if cache is None:
+        return arguments
+    gate_up, gate_up_layout, down, down_layout, *others = arguments
+    expert_map = others[2] if others else None
+    gate_up, down = torch.ops.marlin._fetch_experts.default(*cache, gate_up, down, topk_ids, expert_map)
+    return gate_up, gate_up_layout, down, down_layout, *others
+
+
+def _run_moe(cache: tuple[Tensor, ...] | None, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, *rest: Any) -> Tensor:
+    """`_cached_moe` has no gradient, and autocast passes it by."""
+    if cache is not None:
+        tracks = torch.is_grad_enabled() and any(getattr(each, "requires_grad", 0) for each in (x, topk_weights, *rest))
+        if not (tracks or torch.is_autocast_enabled(cache[0].device.type)):
+            return torch.ops.marlin._cached_moe.default(*cache, x, topk_ids, topk_weights, *rest)[-1]
+        rest = _fetched(cache, topk_ids, rest)
+    return torch.ops.marlin.fused_moe.default(x, topk_ids, topk_weights, *rest)
 
 
 def fused_moe(
@@ -91,8 +116,8 @@ def fused_moe(
     """
     buffers, settings = (gate_up_bias, down_bias, expert_map), (activation, alpha, limit)
     rare = (batch_invariant, activation_format, x_scales, out_dtype, apply_router_weight_on_input, residual)
-    arguments = _weights_and_options(topk_ids, gate_up, down, buffers, settings, rare)
-    return torch.ops.marlin.fused_moe.default(x, topk_ids, topk_weights, *arguments)
+    arguments = _weights_and_options(gate_up, down, buffers, settings, rare)
+    return _run_moe(_cache_of(gate_up, down), x, topk_ids, topk_weights, *arguments)
 
 
 def low_rank_moe(
@@ -119,12 +144,13 @@ def low_rank_moe(
     gate_up_factors, down_factors: (a [E, rank, K], b [E, rank, N]) in x's dtype. In the first b, each of the gate's
         columns is followed by its up column.
     """
-    weights = (*_in_use("gate_up", gate_up, topk_ids, expert_map), *_in_use("down", down, topk_ids, expert_map))
+    weights = (*_parts("gate_up", gate_up), *_parts("down", down))
     settings = (gate_up_bias, down_bias, expert_map, activation, alpha, limit, batch_invariant)
+    arguments = _fetched(_cache_of(gate_up, down), topk_ids, (*weights, *settings))
     without_fp8 = (None, None, None)
     factors = (*(gate_up_factors or (None, None)), *(down_factors or (None, None)))
     return torch.ops.marlin.low_rank_moe.default(
-        x, topk_ids, topk_weights, *weights, *settings, *without_fp8, apply_router_weight_on_input, residual, *factors
+        x, topk_ids, topk_weights, *arguments, *without_fp8, apply_router_weight_on_input, residual, *factors
     )
 
 

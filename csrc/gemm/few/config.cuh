@@ -31,6 +31,18 @@ struct DownTerms {
   int parts;
 };
 
+// An expert with a slot lies there, and not among the weights. See host/claim_slots.cu.
+struct Cache {
+  const int* slot_of;
+  const u8* slots;
+
+  // The bytes from the expert's place among the weights to where it is.
+  TM_DEVICE u64 shift(const Weights& weights, int expert) const {
+    const int slot = __ldca(slot_of + expert);
+    return slot < 0 ? 0 : u64(slots + slot * weights.expert_bytes) - u64(weights.base(expert));
+  }
+};
+
 struct Params {
   Weights weights;
   Routing routing;
@@ -46,6 +58,7 @@ struct Params {
   Joined second, third;
   UpTerms up_terms;
   DownTerms down_terms;
+  Cache cache;
 };
 
 // `Tile` is `FewTile` of _cuda/tuning/tiles.py.
@@ -66,6 +79,7 @@ struct Config {
   static constexpr bool kJoined = Tile::kJoined;
   static constexpr bool kAddsResidual = Tile::kAddsResidual;
   static constexpr bool kAdapted = Tile::kAdapted;
+  static constexpr bool kCached = Tile::kCached;
 
   static constexpr int kTokenBlocks = ceil_div(kMaxTokens, 8);
   static constexpr int kLineBytes = kTileK * F::kElementBytes;

@@ -46,7 +46,8 @@ struct Copier {
   }
 
   TM_DEVICE void aim_at(const Params& p, const Job<C>& job) {
-    const u64 expert_offset = u32(job.expert) * u64(p.weights.expert_bytes);
+    u64 expert_offset = u32(job.expert) * u64(p.weights.expert_bytes);
+    if (C::kCached) expert_offset += p.cache.shift(p.weights, job.expert);
     codes += expert_offset, side[0] += expert_offset, side[1] += expert_offset;
     count = job.count;
 #pragma unroll

@@ -92,10 +92,12 @@ struct LaneRows {
   TM_DEVICE static int token(int j) { return j / 2 * 8 + 2 * (int(threadIdx.x) % 4) + j % 2; }
 
   TM_DEVICE LaneRows(const Params& p, const Job<C>& job, int tile) {
+    const u64 shift = C::kCached ? p.cache.shift(p.weights, job.expert) : 0;
+    const float* row_scales = p.weights.row_scales(job.expert) + i64(shift) / 4;
 #pragma unroll
     for (int i = 0; i < C::kTiles; ++i) {
       const int row = first_row(tile + i, int(threadIdx.x) / 4);
-      scales[i] = __ldca(reinterpret_cast<const float2*>(p.weights.row_scales(job.expert) + row));
+      scales[i] = __ldca(reinterpret_cast<const float2*>(row_scales + row));
       if (!C::kNormed && threadIdx.y == 0 && row < p.weights.rows)
         p.weights.load_bias(biases[i], job.expert, row, E::kGated);
     }

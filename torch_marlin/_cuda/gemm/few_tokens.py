@@ -18,7 +18,16 @@ from ..routing.routing import NO_ROUTING, RoutingParams
 from ..tuning import rules
 from ..tuning.tiles import FewTile
 from .fusion import NO_NORM, NO_RESIDUAL, NormParams, ResidualParams
-from .operands import EpilogueSettings, FormatSettings, OutputParams, Tokens, TokensParams, Weights, WeightsParams
+from .operands import (
+    CacheParams,
+    EpilogueSettings,
+    FormatSettings,
+    OutputParams,
+    Tokens,
+    TokensParams,
+    Weights,
+    WeightsParams,
+)
 
 
 class JoinedParams(NamedTuple):
@@ -59,6 +68,7 @@ class FewParams(NamedTuple):
     third: JoinedParams
     up_terms: UpTermsParams
     down_terms: DownTermsParams
+    cache: CacheParams
 
 
 @dataclass(frozen=True)
@@ -91,7 +101,7 @@ class FewTokens(Spec):
             return Order()
         matrices, routing = (params.weights, params.second.weights, params.third.weights), params.routing
         constants = (*(each.data for each in matrices), *(each.bias for each in matrices), params.norm.weight)
-        early = (*constants, routing.ids, routing.weights, routing.expert_map, params.places)
+        early = (*constants, routing.ids, routing.weights, routing.expert_map, params.places, *params.cache)
         return Order(early, releases_first=self.tile.role == "dense" and not self.tile.joined)
 
     def cluster_fits(self, device_index: int) -> bool:
@@ -145,5 +155,6 @@ class FewTokens(Spec):
             third=others[1],
             up_terms=up_terms,
             down_terms=down_terms,
+            cache=weights.cache,
         )
         chain.launch(self, params, grid, (32, splits, slots), splits * slots * self.warp_bytes + self.store_bytes)

@@ -63,6 +63,11 @@ class WeightsParams(NamedTuple):
     k_tiles: int = 0
 
 
+class CacheParams(NamedTuple):
+    slot_of: Reads = None
+    slots: Reads = None
+
+
 class TokensParams(NamedTuple):
     data: Reads
     scales: Reads
@@ -80,6 +85,8 @@ class OutputParams(NamedTuple):
 
 class Weights:
     """One call's packed weights, and their bias."""
+
+    cache = CacheParams()  # where some of the experts lie instead
 
     def __init__(self, name: str, packed: Tensor, layout: Layout, bias: Tensor | None) -> None:
         if packed.data_ptr() % 16:

@@ -32,6 +32,7 @@ class FewTile(NamedTuple):
     joined: bool = False  # it takes up to three matrices
     adds_residual: bool = False  # down: being able to costs a layer without one 0.35 us
     adapted: bool = False  # see csrc/gemm/few/low_rank.cuh
+    cached: bool = False  # an expert may lie in a slot of the cache
 
     def fitted_to(self, layout: Layout, fp8: bool) -> "FewTile":
         tile = self._replace(early=self.early or self.role == "down" or fp8 or layout.orders > 0)
@@ -110,7 +111,7 @@ class Sections(NamedTuple):
 
     number: int
     columns: int
-    spare_sms: int  # left to the sum
+    spare_sms: int  # left to the sum, or to another kernel that runs beside the product
 
 
 WHOLE = Sections(number=1, columns=0, spare_sms=0)

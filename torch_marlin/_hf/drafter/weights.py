@@ -16,7 +16,9 @@ _HOST_SLOWNESS = 50  # of a GPU's link to the host, against its own memory
 def _sizes(module: Any) -> tuple[int, int]:
     """The bytes and the values of its own weights."""
     if isinstance(module, QuantizedWeight):
-        return module.nbytes * (_HOST_SLOWNESS if module._is_in_host else 1), module.shape.numel()
+        cache = module._expert_cache
+        missing = 0.0 if cache is None else 1 - cache.slots / len(module.packed)
+        return round(module.nbytes * (1 + missing * _HOST_SLOWNESS)), module.shape.numel()
     tensors = list(module.parameters(recurse=False))
     return sum(each.nbytes for each in tensors), sum(each.numel() for each in tensors)
 
