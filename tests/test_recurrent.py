@@ -3,6 +3,7 @@
 import pytest
 import torch
 from reference import LIMITS, assert_right, poison
+from stand_in import standing_in
 from torch.nn import functional
 
 import torch_marlin as tm
@@ -97,6 +98,58 @@ def test_no_error_adds_up(device, kind, rate):
     check(layer.module, layer.inputs, layer.want, [(0, 0, 300)])
     for position in range(300, 600, 2):
         check(layer.module, layer.inputs, layer.want, [(0, position, 2)])
+
+
+@pytest.mark.parametrize("kind", ["delta", "mamba"])
+@pytest.mark.parametrize(("rate", "widths"), [(-8.0, (48, 80)), (0.0, (256, 16)), (12.0, (16, 16))], ids=str)
+def test_long_runs_in_chunks(kernels_on, kind, rate, widths):
+    layer = Layer(kind, kernels_on, torch.float16, 330, *widths, rate=rate)
+    for runs in (
+        [(1, 0, 3), (0, 0, 49), (2, 0, 15)],
+        [(2, 15, 5), (1, 3, 64), (0, 49, 1)],
+        [(0, 50, 279)],
+        [(0, 329, 1)],
+    ):
+        check(layer.module, layer.inputs, layer.want, runs, padding=2)
+
+
+def test_chunks_of_one_key_again_and_again(kernels_on):
+    layer = Layer("delta", kernels_on, torch.float16, 100, 32, 16, rate=-8.0)
+    layer.inputs["k"][:] = layer.inputs["k"][:, :1]
+    layer.inputs["k"][:, 40:45] = 0
+    layer.inputs["beta"] += 6
+    layer.inputs["dt"][:, 70] = 6e4  # one that forgets all, among those that forget nothing
+    check(layer.module, layer.inputs, layer._reference(0)[None], [(0, 0, 100)])
+
+
+def test_a_run_in_chunks_keeps_its_nan_to_itself(kernels_on):
+    layer = Layer("delta", kernels_on, torch.bfloat16, 70, 32, 16)
+    for tensor in layer.inputs.values():
+        tensor[1] = torch.nan
+    before, broken, lost = run(layer.module, layer.inputs, [(0, 0, 21), (1, 0, 21), (2, 30, 40)])
+    assert_right(before, layer.want[0, :21])
+    assert broken.isnan().all() and lost.isnan().all()
+
+
+def test_chunks_of_tokens_at_odd_addresses(kernels_on):
+    layer = Layer("mamba", kernels_on, torch.bfloat16, 70, 32, 16)
+    shifted = {
+        name: functional.pad(each[0].flatten(1), (1, 0))[:, 1:].view_as(each[0]) for name, each in layer.inputs.items()
+    }
+    slots, positions, ends = torch.tensor([[0], [0], [70]], device=kernels_on)
+    assert_right(layer.module(**shifted, slots=slots, positions=positions, ends=ends), layer.want[0])
+
+
+@pytest.mark.parametrize(("runs", "length", "launches"), [(1, 63, 1), (1, 64, 3), (128, 4, 1), (128, 5, 3)])
+def test_only_long_runs_launch_the_chunks(runs, length, launches):
+    layer = Layer("delta", "cpu", torch.bfloat16, length, 32, 16)
+    with standing_in("H100") as driver:
+        inputs = {name: each[0].repeat_interleave(runs, 0) for name, each in layer.inputs.items()}
+        places = torch.arange(runs)
+        layer.module(**inputs, slots=places, positions=0 * places, ends=length * (places + 1))
+        assert [each.spec.name for each in driver.take()] == ["gated_recurrence", "chunk_tables", "scan_chunks"][
+            :launches
+        ]
 
 
 def test_a_step_of_more_tokens_than_a_tile(kernels_on):

@@ -7,7 +7,7 @@
 // A slot holds the state at position `folded`, and a ring with the tokens since then: the log. A short run adds to the
 // log and leaves the state as it is, which lets the next run take tokens back, and saves most writes of the state.
 // The log never holds more than half its rows, so a run's own rows are none that another block still reads.
-#include "recurrent/runs.cuh"
+#include "recurrent/inputs.cuh"
 #include "settings.cuh"
 
 using H = Half<settings::kDtype>;
@@ -19,18 +19,6 @@ constexpr int kWarps = 4, kColumns = 32, kTileTokens = 16;
 constexpr int kParts = ceil_div(kKeyWidth, 32);  // of 32 key channels
 constexpr int kDecayParts = kByChannel ? kParts : 1;
 
-struct Tokens {
-  const u16* data;  // [tokens, heads, width], with contiguous tokens
-  i64 stride;
-};
-
-struct Floats {
-  const void* data;
-  FloatType type;
-
-  TM_DEVICE float operator[](int index) const { return load_float(data, index, type); }
-};
-
 struct Params {
   Runs runs;
   Tokens q, k, v, dt, beta;
@@ -40,6 +28,7 @@ struct Params {
   int* folded;    // [slots, heads, value width]
   Pair* out;
   int group, value_width, log_rows;
+  int chunks_follow;  // they take the runs that are too long for the log, from a state with nothing left in it
 };
 
 // Channels past the keys' width hold zeros.
@@ -53,8 +42,6 @@ struct alignas(16) Token {
 TM_DEVICE bool has_channel(int part) { return kKeyWidth % 32 == 0 || 32 * part + lane_id() < kKeyWidth; }
 
 TM_DEVICE int lane_column() { return blockIdx.z * kColumns + lane_id(); }
-
-TM_DEVICE float softplus(float value) { return value > 20.0f ? value : log1pf(__expf(value)); }
 
 // A head's constants, as a lane needs them.
 struct Rates {
@@ -100,8 +87,8 @@ struct Loaded {
       k_squares = fmaf(key, key, k_squares);
       overlap = fmaf(query, key, overlap);
     }
-    const float q_factor = kCorrects ? rsqrtf((warp_sum(q_squares) + 1e-6f) * kKeyWidth) : 1.0f;
-    const float k_factor = kCorrects ? rsqrtf(warp_sum(k_squares) + 1e-6f) : 1.0f;
+    const float q_factor = kCorrects ? rsqrtf((warp_sum(q_squares) + kNormEps) * kKeyWidth) : 1.0f;
+    const float k_factor = kCorrects ? rsqrtf(warp_sum(k_squares) + kNormEps) : 1.0f;
     overlap = warp_sum(overlap) * q_factor * k_factor;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
@@ -289,6 +276,10 @@ struct Block {
   TM_DEVICE void advance(int pending) {
     const int length = run.end - run.start;
     const bool is_logged = length <= p.log_rows / 2;
+    if (p.chunks_follow && !is_logged) {
+      if (run.position == 0 || pending) store(run.position);
+      return;
+    }
     const Rates rates(p);
     const float skip = p.skip[blockIdx.y];
     Loaded loaded[kTileTokens / kWarps];

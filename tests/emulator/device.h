@@ -221,6 +221,17 @@ void mma(float* const (&sums)[4], Fragments own) {
   }
 }
 
+inline void mma_tf32(float* const (&sums)[4], Fragments own) {
+  const Lanes<Fragments> all(own);
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 8; ++k) {
+      const unsigned a = all[lane() / 4 * 4 + k % 4].a[i / 2 + k / 4 * 2];
+      const unsigned b = all[(lane() % 4 * 2 + i % 2) * 4 + k % 4].b[k / 4];
+      *sums[i] += bits<float>(a & ~0x1fffu) * bits<float>(b & ~0x1fffu);
+    }
+  }
+}
+
 inline void load_matrices(unsigned* const (&out)[4], unsigned row, bool transposes) {
   check_alignment(at(row), 16);
   const Lanes<uint4> rows(*at<uint4>(row));

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import ops
 from .._cuda.recurrent.causal_conv import ConvKernel
 from .._cuda.recurrent.gated_norm import GatedNormKernel
-from .._cuda.recurrent.gated_recurrence import RecurrenceKernel
+from .._cuda.recurrent.gated_recurrence import RecurrencePlan
 from .._runtime.spec import Spec
 from ..meta.recurrent import kernel_takes_heads
 from .blocks import Build
@@ -113,11 +113,12 @@ class Recurrent:
         return project(self.out, self.output_norm(y, gate), residual=residual, scale=self.scale)
 
     def kernels(self, build: Build) -> list[Spec]:
-        recurrence = RecurrenceKernel.of(build.dtype, self.key_width, self.skip is None, self.dt_bias.dim() == 2)
+        kind = (self.key_width, self.value_width, self.skip is None, self.dt_bias.dim() == 2)
+        recurrence = RecurrencePlan(build.target, build.dtype, *kind)
         specs = projection_kernels(self.projections, self.norm, build.dtype, build.target)
         for projection in (*self.inner_projections, self.out):
             specs += projection_kernels([projection], None, build.dtype, build.target)
-        return [*specs, recurrence, self.convolution.kernel(build), self.output_norm.kernel(build)]
+        return [*specs, *recurrence.specs, self.convolution.kernel(build), self.output_norm.kernel(build)]
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from torch import Tensor
 from .. import ops
 from .._cuda.recurrent.causal_conv import ConvKernel
 from .._cuda.recurrent.gated_norm import GatedNormKernel
-from .._cuda.recurrent.gated_recurrence import RecurrenceKernel
+from .._cuda.recurrent.gated_recurrence import RecurrencePlan
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from ..meta.checks import require_tensors
@@ -114,7 +114,8 @@ class GatedRecurrence(torch.nn.Module):
         )
 
     def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
-        return [RecurrenceKernel.of(dtype, self.state_bits.shape[3], self.delta, self.dt_bias.dim() == 2)]
+        value_width, key_width = self.state_bits.shape[2:]
+        return RecurrencePlan(target, dtype, key_width, value_width, self.delta, self.dt_bias.dim() == 2).specs
 
     def extra_repr(self) -> str:
         return f"states={list(self.state_bits.shape)}, delta={self.delta}"
