@@ -141,7 +141,7 @@ TM_DEVICE int run_of(const Chunks& chunks, int chunk) {
   return low;
 }
 
-extern "C" __global__ void __launch_bounds__(32 * kWarps, 6) chunk_tables(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(32 * kWarps, 5) chunk_tables(const __grid_constant__ Params p) {
   __shared__ Grams grams[kWarps];
   follow_previous_kernel();
   const int warp = threadIdx.x / 32, head = blockIdx.y * kWarps + warp;
