@@ -38,14 +38,14 @@ def hit_rate(routes: Tensor, experts: int, slots: int) -> float:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--sample", type=Path, help="writes every sixth layer's routes on two parts, for the tests")
+    parser.add_argument("--sample", type=Path, help="writes the routes of two parts, for the tests")
     args = parser.parse_args()
     routes, experts = routes_of(scored_text())
     for slots in (experts // 8, experts // 4, experts // 2):
         rate = sum(hit_rate(layer, experts, slots) for layer in routes) / len(routes)
         print(f"{slots} of {experts} experts held: {rate:.1%} hits", flush=True)
     if args.sample:
-        masks = (1 << routes[::6, 3 * WINDOW : 5 * WINDOW]).sum(-1)  # a bit for each expert
+        masks = (1 << routes[:, 3 * WINDOW : 5 * WINDOW]).sum(-1)  # a bit for each expert
         args.sample.write_text(json.dumps({"layers": masks.tolist()}, separators=(",", ":")) + "\n")
 
 

@@ -11,7 +11,7 @@ from .checks import FLOAT_DTYPES, ID_DTYPES, activation_dtypes, check_finite, ch
 from .registry import op
 from .routing import check_rule
 
-_NORM = "Tensor? norm_weight=None, float eps=1e-06"
+NORM = "Tensor? norm_weight=None, float eps=1e-06"
 
 
 class Projection(NamedTuple):
@@ -50,7 +50,7 @@ class FusedQkv(NamedTuple):
     q_layout: str | None
     k: Tensor
     k_layout: str | None
-    v: Tensor
+    v: Tensor | None
     v_layout: str | None
     q_bias: Tensor | None = None
     k_bias: Tensor | None = None
@@ -67,11 +67,9 @@ class FusedQkv(NamedTuple):
 
     @property
     def projections(self) -> tuple[Projection, ...]:
-        return (
-            Projection(self.q, self.q_layout, self.q_bias, self.q_a, self.q_b),
-            Projection(self.k, self.k_layout, self.k_bias, self.k_a, self.k_b),
-            Projection(self.v, self.v_layout, self.v_bias, self.v_a, self.v_b),
-        )
+        q = Projection(self.q, self.q_layout, self.q_bias, self.q_a, self.q_b)
+        k = Projection(self.k, self.k_layout, self.k_bias, self.k_a, self.k_b)
+        return (q, k) if self.v is None else (q, k, Projection(self.v, self.v_layout, self.v_bias, self.v_a, self.v_b))
 
 
 class FusedRouter(NamedTuple):
@@ -90,6 +88,7 @@ class FusedRouter(NamedTuple):
     float32_logits: bool = False
     ids_dtype: torch.dtype | None = None
     settled: bool = False
+    expert_scales: Tensor | None = None
 
 
 def check_eps(eps: float) -> None:
@@ -97,7 +96,7 @@ def check_eps(eps: float) -> None:
         raise ValueError(f"eps: must be finite and not negative, got {eps}")
 
 
-def _check_input(x: Tensor, norm_name: str, norm_weight: Tensor | None, eps: float) -> None:
+def check_input(x: Tensor, norm_name: str, norm_weight: Tensor | None, eps: float) -> None:
     check_tensor("x", x, activation_dtypes(x.device), (*x.shape[:-1], "columns"), x.device)
     if x.shape[-1] == 0 or (x.is_cuda and x.shape[-1] % 8):
         raise ValueError(f"x: last dimension must be positive, and a multiple of 8 on CUDA, got {x.shape[-1]}")
@@ -106,7 +105,7 @@ def _check_input(x: Tensor, norm_name: str, norm_weight: Tensor | None, eps: flo
         check_tensor(norm_name, norm_weight, (x.dtype,), x.shape[-1:], x.device)
 
 
-def _product(x: Tensor, projection: Projection, name: str, prefix: str) -> Tensor:
+def product_of(x: Tensor, projection: Projection, name: str, prefix: str) -> Tensor:
     """prefix: of the names of its other arguments."""
     weight, layout, bias, a, b = projection
     if layout is None:
@@ -127,27 +126,35 @@ def _product(x: Tensor, projection: Projection, name: str, prefix: str) -> Tenso
     return x.new_empty(*x.shape[:-1], projection.rows)
 
 
-def _flops(x: Any, *projections: Any) -> int:
+def product_flops(x: Any, *projections: Any) -> int:
     rows = sum(weight[0] if layout is None else parse_layout(layout).rows for weight, layout, *_ in projections)
     factors = sum(math.prod(shape) for projection in projections for shape in projection[3:] if shape is not None)
     return 2 * math.prod(x) * rows + 2 * math.prod(x[:-1]) * factors
 
 
-@op("(Tensor x, Tensor weight, float eps=1e-06) -> Tensor")
-def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
-    _check_input(x, "weight", weight, eps)
+@op("(Tensor x, Tensor weight, float eps=1e-06, Tensor? residual=None, Tensor? scale=None) -> Tensor")
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float = 1e-6, residual: Tensor | None = None, scale: Tensor | None = None
+) -> Tensor:
+    check_input(x, "weight", weight, eps)
+    if residual is not None:
+        check_tensor("residual", residual, (x.dtype,), x.shape, x.device)
+    if scale is not None:
+        check_tensor("scale", scale, FLOAT_DTYPES, (1,), x.device)
+        if residual is None:
+            raise ValueError("scale: must be None without a residual, got a tensor")
     return x.new_empty(x.shape)
 
 
 @op(
-    f"(Tensor x, Tensor weight, str? layout, Tensor? bias=None, {_NORM}, Tensor? residual=None, float scale=1.0, "
+    f"(Tensor x, Tensor weight, str? layout, Tensor? bias=None, {NORM}, Tensor? residual=None, float scale=1.0, "
     "bool settled=False, Tensor? a=None, Tensor? b=None) -> Tensor",
     record=FusedLinear,
-    flops=lambda call: _flops(call.x, call.projection),
+    flops=lambda call: product_flops(call.x, call.projection),
 )
 def fused_linear(call: FusedLinear) -> Tensor:
-    _check_input(call.x, "norm_weight", call.norm_weight, call.eps)
-    out = _product(call.x, call.projection, "weight", "")
+    check_input(call.x, "norm_weight", call.norm_weight, call.eps)
+    out = product_of(call.x, call.projection, "weight", "")
     check_finite("scale", call.scale)
     if call.residual is not None:
         check_tensor("residual", call.residual, (out.dtype,), out.shape, out.device)
@@ -157,37 +164,38 @@ def fused_linear(call: FusedLinear) -> Tensor:
 
 
 @op(
-    "(Tensor x, Tensor q, str? q_layout, Tensor k, str? k_layout, Tensor v, str? v_layout, Tensor? q_bias=None, "
-    f"Tensor? k_bias=None, Tensor? v_bias=None, {_NORM}, bool settled=False, Tensor? q_a=None, "
+    "(Tensor x, Tensor q, str? q_layout, Tensor k, str? k_layout, Tensor? v, str? v_layout, Tensor? q_bias=None, "
+    f"Tensor? k_bias=None, Tensor? v_bias=None, {NORM}, bool settled=False, Tensor? q_a=None, "
     "Tensor? q_b=None, Tensor? k_a=None, Tensor? k_b=None, Tensor? v_a=None, Tensor? v_b=None) "
     "-> (Tensor, Tensor, Tensor)",
     record=FusedQkv,
-    flops=lambda call: _flops(call.x, *call.projections),
+    flops=lambda call: product_flops(call.x, *call.projections),
 )
 def fused_qkv(call: FusedQkv) -> tuple[Tensor, ...]:
-    _check_input(call.x, "norm_weight", call.norm_weight, call.eps)
-    named = zip("qkv", call.projections, strict=True)
-    return tuple(_product(call.x, projection, name, f"{name}_") for name, projection in named)
+    check_input(call.x, "norm_weight", call.norm_weight, call.eps)
+    named = zip("qkv", call.projections, strict=False)
+    outs = tuple(product_of(call.x, projection, name, f"{name}_") for name, projection in named)
+    return outs if call.v is not None else (*outs, call.x.new_empty(*call.x.shape[:-1], 0))
 
 
 @op(
-    f"(Tensor x, Tensor weight, int top_k, Tensor? bias=None, {_NORM}, str scoring='softmax', bool renormalize=True, "
+    f"(Tensor x, Tensor weight, int top_k, Tensor? bias=None, {NORM}, str scoring='softmax', bool renormalize=True, "
     "Tensor? correction_bias=None, int groups=1, int? kept_groups=None, float scale=1.0, bool float32_logits=False, "
-    "ScalarType? ids_dtype=None, bool settled=False) -> (Tensor, Tensor, Tensor, Tensor)",
+    "ScalarType? ids_dtype=None, bool settled=False, Tensor? expert_scales=None) -> (Tensor, Tensor, Tensor, Tensor)",
     record=FusedRouter,
-    flops=lambda call: _flops(call.x, (call.weight, None, None)),
+    flops=lambda call: product_flops(call.x, (call.weight, None, None)),
 )
 def fused_router(call: FusedRouter) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     x, device = call.x, call.x.device
     check_tensor("x", x, activation_dtypes(device), ("tokens", "hidden"), device)
-    _check_input(x, "norm_weight", call.norm_weight, call.eps)
+    check_input(x, "norm_weight", call.norm_weight, call.eps)
     check_tensor("weight", call.weight, (x.dtype, torch.float32), ("experts", x.shape[1]), device)
     tokens, experts = x.shape[0], call.weight.shape[0]
     has_correction = call.correction_bias is not None
     check_rule(experts, call.top_k, call.scoring, has_correction, call.groups, call.kept_groups, call.scale)
-    for name, bias in (("bias", call.bias), ("correction_bias", call.correction_bias)):
-        if bias is not None:
-            check_tensor(name, bias, FLOAT_DTYPES, (experts,), device)
+    for name in ("bias", "correction_bias", "expert_scales"):
+        if (values := getattr(call, name)) is not None:
+            check_tensor(name, values, FLOAT_DTYPES, (experts,), device)
     if call.ids_dtype not in (None, *ID_DTYPES):
         raise ValueError(f"ids_dtype: must be torch.int32 or torch.int64, got {call.ids_dtype}")
     return (

@@ -144,6 +144,17 @@ def _fused_qkv(device):
     return lambda x: tm.ops.fused_qkv(x, weights, norm_weight=norm), lambda n: (_floats(device, n, 96),)
 
 
+def _fused_gate_up(device):
+    gate, up, weigher = (_floats(device, rows, 96) / 9 for rows in (40, 40, 1))
+    return lambda x: tm.ops.fused_gate_up(x, gate, up, weigher=weigher), lambda n: (_floats(device, n, 96),)
+
+
+def _shared_moe(device):
+    layer = Layer(device, 8, hidden=192, inner=64)
+    shared = [_floats(device, *shape) / 9 for shape in ((40, 192), (40, 192), (192, 40))]
+    return lambda *inputs: tm.ops.shared_moe(*inputs, layer.module.gate_up, layer.module.down, shared), layer.inputs
+
+
 def _fused_router(device):
     weight, norm = _floats(device, 24, 96), _floats(device, 96)
     return lambda x: tm.ops.fused_router(x, weight, 3, norm_weight=norm), lambda n: (_floats(device, n, 96),)

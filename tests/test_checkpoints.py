@@ -236,7 +236,7 @@ def test_bad_tensor(copy, key, tensor, message):
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [
-        ("qwen3moe-gptq-int4", "bits", 3),
+        ("qwen3moe-gptq-int4", "bits", 7),
         ("qwen3moe-gptq-int4", "checkpoint_format", "marlin"),
         ("qwen3moe-gptq-int4", "pack_dtype", "int16"),
         ("qwen3moe-gptq-int4", "quant_method", "bitsandbytes"),
@@ -309,7 +309,7 @@ def test_hub_name_fetches_only_what_is_used(copy, monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     assert_expected(load("someone/model"), "qwen3moe-gptq-int4")
-    assert asked[-1] == ["part0.safetensors", "part1.safetensors"]
+    assert asked[-1] == ["config.json", "part0.safetensors", "part1.safetensors"]
     assert any(fnmatch("mtp.safetensors", pattern) for patterns in asked for pattern in patterns)
 
 

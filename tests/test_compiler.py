@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple, get_type_hints
 
 import pytest
@@ -21,10 +22,14 @@ from turns import share
 
 import torch_marlin as tm
 from torch_marlin._cuda.attention.wide import WideShape, wide_kernels
+from torch_marlin._cuda.cached_moe import CachedPlan
+from torch_marlin._cuda.gate_up import GateUpPlan
 from torch_marlin._cuda.gemm.grouped_gemm import GroupedGemm
+from torch_marlin._cuda.gemm.rms_norm import RmsNorm
 from torch_marlin._cuda.gemm.sum_routes import SumParams, SumRoutes
 from torch_marlin._cuda.quantize.per_token_group_quant import PerTokenGroupQuant
 from torch_marlin._cuda.sampling.markov_scores import MarkovScores
+from torch_marlin._cuda.shared_moe import SharedPlan
 from torch_marlin._decoder.blocks import Build
 from torch_marlin._generation.kernels import adapter_kernels
 from torch_marlin._hf.families import describe
@@ -137,6 +142,20 @@ def test_recurrent_layers_and_wide_heads_on_every_architecture(chosen):
 
 
 @pytest.mark.parametrize("chosen", TARGETS, ids=lambda chosen: chosen.arch)
+def test_mlps_and_shared_experts_on_every_architecture(chosen):
+    index = TARGETS.index(chosen)
+    dtype, activation = HALF_DTYPES[index % 2], ("gelu", "relu2", "silu", "gelu_tanh", "silu")[index]
+    layer = Layer("cpu", 1, scheme=SCHEMES[2 * index], activation=activation).module
+    layouts = (layer.gate_up.layout, layer.down.layout)
+    needed = SharedPlan(chosen, dtype, *layouts, activation, False).specs
+    needed += CachedPlan(chosen, dtype, *layouts, activation, None, False).specs
+    tiles = {spec: getattr(spec, "tile", None) for spec in needed}
+    needed = [spec for spec, tile in tiles.items() if getattr(tile, "shared", False) or getattr(tile, "cached", False)]
+    plan = GateUpPlan(chosen, dtype, (None,), activation, normed=index > 1, weighed=False, settled=False)
+    assert_compiles_cleanly([*needed, *plan.few, plan.activate, RmsNorm(dtype, adds=True)], chosen.arch)
+
+
+@pytest.mark.parametrize("chosen", TARGETS, ids=lambda chosen: chosen.arch)
 def test_training_on_every_architecture(chosen):
     """Each takes another format; of the products, the widest tile."""
     index = TARGETS.index(chosen)
@@ -233,7 +252,7 @@ def test_parameters_that_differ_do_not_compile(fields, message, monkeypatch):
 def test_declared_order_is_the_code_s(spec):
     ptx = compiler.find_compiler().compile(spec, "compute_90")[0].decode()
     before_the_wait = ptx[: ptx.index("griddepcontrol.wait")]
-    assert spec.order(None) == ((), "griddepcontrol.launch_dependents" in before_the_wait)
+    assert spec.order(SimpleNamespace(early=False)) == ((), "griddepcontrol.launch_dependents" in before_the_wait)
     assert not re.search(r"\b(ld|st|atom|cp\.async)\S*\.global", before_the_wait)
 
 

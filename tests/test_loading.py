@@ -339,7 +339,7 @@ def test_choosing_what_is_quantized(tmp_path):
     for bad, message in (
         ({"ignore": ["nothing"]}, "must match"),
         ({"ignore": "mlp"}, "a list"),
-        ({"overrides": {"mlp": "int3"}}, "format"),
+        ({"overrides": {"mlp": "int7"}}, "format"),
     ):
         with pytest.raises((ValueError, TypeError), match=message):
             tm.quantize_model(floats, **bad)

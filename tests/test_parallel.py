@@ -75,7 +75,7 @@ def test_parts_of_matrices_too_narrow_to_shard(name, matrices_read, monkeypatch)
     assert not matrices_read
     tm.from_pretrained(CHECKPOINTS / name, progress=False)
     gate = StoredWeight(matrices_read[:1], torch.device("cpu"))
-    whole, rows, columns = gate.dequantize(), slice(16, 48), slice(gate.shape[1] - gate.group_size, None)
+    whole, rows, columns = gate.dequantize(), slice(16, 48), slice(gate.shape[1] - matrices_read[0].group_size, None)
     assert torch.equal(gate.slice(rows=rows).dequantize(), whole[rows])
     assert torch.equal(gate.slice(columns=columns).dequantize(), whole[:, columns])
 

@@ -101,7 +101,7 @@ def test_no_error_adds_up(device, kind, rate):
 
 
 @pytest.mark.parametrize("kind", ["delta", "mamba"])
-@pytest.mark.parametrize(("rate", "widths"), [(-8.0, (48, 80)), (0.0, (256, 16)), (12.0, (16, 16))], ids=str)
+@pytest.mark.parametrize(("rate", "widths"), [(-8.0, (48, 80)), (0.0, (128, 16)), (12.0, (16, 16))], ids=str)
 def test_long_runs_in_chunks(kernels_on, kind, rate, widths):
     layer = Layer(kind, kernels_on, torch.float16, 330, *widths, rate=rate)
     for runs in (

@@ -66,6 +66,8 @@ TM_DEVICE float fast_exp2(float value) {
   return value;
 }
 
+TM_DEVICE float sigmoid(float value) { return fast_reciprocal(1.0f + fast_exp2(value * -kLog2E)); }
+
 TM_DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
 
 // NaN if either is.

@@ -18,9 +18,7 @@ enum class Destination {
 TM_DEVICE float at_most(float value, float limit) { return value > limit ? limit : value; }
 TM_DEVICE float at_least(float value, float limit) { return value < limit ? limit : value; }
 
-TM_DEVICE float times_sigmoid(float value, float argument) {
-  return value * fast_reciprocal(1.0f + fast_exp2(argument * -kLog2E));
-}
+TM_DEVICE float times_sigmoid(float value, float argument) { return value * sigmoid(argument); }
 
 // The tanh form of GELU is x * sigmoid(kGeluLinear * x + kGeluCubic * x^3).
 constexpr float kGeluLinear = 1.59576912f, kGeluCubic = 0.07135481f;

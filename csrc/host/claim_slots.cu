@@ -57,7 +57,7 @@ TM_DEVICE void find_held(const Params& p, const Shared& s) {
     const u32 expert = __ldcg(p.holders + slot);
     const bool is_held = expert < p.routing.experts;
     if (is_held) s.slot_of[expert] = slot;
-    s.worth[slot] = is_held ? expert : kEmpty;  // the expert, until the counts are known
+    s.worth[slot] = is_held ? int(expert) : kEmpty;  // the expert, until the counts are known
   }
 }
 

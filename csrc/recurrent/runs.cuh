@@ -39,5 +39,3 @@ struct Runs {
 
 // Both 16-bit floats read these bits as NaN.
 constexpr Pair kNanPair = 0x7fff7fffu;
-
-TM_DEVICE float sigmoid(float value) { return fast_reciprocal(1.0f + fast_exp2(value * -kLog2E)); }

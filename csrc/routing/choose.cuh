@@ -19,6 +19,8 @@ struct Choices {
   float* weights;
   int ids_are_64_bit;
   float scale;
+  const void* expert_scales;  // or null
+  FloatType expert_scales_type;
 };
 
 // The first index of the largest key, which is then cleared. A lane touches only its own keys.
@@ -100,6 +102,8 @@ TM_DEVICE void choose_experts(const Rule& rule, const Choices& out, i64 token, u
     const i64 route = token * rule.top_k + slot;
     if (out.ids_are_64_bit) reinterpret_cast<i64*>(out.ids)[route] = chosen[slot];
     else out.ids[route] = chosen[slot];
-    out.weights[route] = scores[chosen[slot]] / total * out.scale;
+    float weight = scores[chosen[slot]] / total * out.scale;
+    if (out.expert_scales) weight *= load_float(out.expert_scales, chosen[slot], out.expert_scales_type);
+    out.weights[route] = weight;
   }
 }

@@ -11,6 +11,7 @@ from .._runtime.repeats import Work
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from ..meta.decoder import FusedLinear, FusedQkv, Projection
+from ..meta.mlp import FusedGateUp
 from ..meta.registry import on_cuda_repeating
 from .gemm.few_floats import FewFloats, InputParams, MatrixParams
 from .gemm.few_tokens import FewTokens
@@ -91,7 +92,7 @@ class _Packed:
         norm: NormParams,
         residual: ResidualParams,
     ) -> bool:
-        named = zip("qkv" if len(parts) > 1 else ["weight"], parts, self.plain, strict=True)
+        named = zip("qkv"[: len(parts)] if len(parts) > 1 else ["weight"], parts, self.plain, strict=True)
         weights = [Weights(name, part.weight, plan.layout, part.bias) for name, part, plan in named]
         split = rules.pick_split(len(rows), self.plain[0].layout, self.target) if len(parts) == 1 else None
         kernel = None if split else self._pick(len(rows))
@@ -119,7 +120,7 @@ def _add(out: Tensor, residual: ResidualParams) -> None:
 
 
 class LinearPlan:
-    """Every kernel that one product, or three of the same tokens, can need."""
+    """Every kernel that one product, or up to three of the same tokens, can need."""
 
     def __init__(
         self, target: Target, dtype: torch.dtype, layouts: tuple[str | None, ...], normed: bool, settled: bool
@@ -136,8 +137,11 @@ class LinearPlan:
             self.specs.append(RmsNorm(dtype))
 
 
-def _project(
-    outs: Sequence[Tensor], call: FusedLinear | FusedQkv, parts: Sequence[Projection], residual: ResidualParams
+def project(
+    outs: Sequence[Tensor],
+    call: FusedLinear | FusedQkv | FusedGateUp,
+    parts: Sequence[Projection],
+    residual: ResidualParams,
 ) -> Work | None:
     x, layouts = call.x, tuple(part.layout for part in parts)
     normed = call.norm_weight is not None
@@ -171,9 +175,9 @@ def _project(
 @on_cuda_repeating
 def fused_linear(out: Tensor, call: FusedLinear) -> Work | None:
     residual = NO_RESIDUAL if call.residual is None else ResidualParams(aligned(call.residual), call.scale)
-    return _project([out], call, [call.projection], residual)
+    return project([out], call, [call.projection], residual)
 
 
 @on_cuda_repeating
 def fused_qkv(out: tuple[Tensor, Tensor, Tensor], call: FusedQkv) -> Work | None:
-    return _project(out, call, call.projections, NO_RESIDUAL)
+    return project(out[: len(call.projections)], call, call.projections, NO_RESIDUAL)

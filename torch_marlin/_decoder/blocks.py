@@ -1,43 +1,31 @@
-"""The branches of a decoder layer. Each reads the residual stream [tokens, hidden] through its own norm."""
+"""A decoder layer's branches, and its attention. Each reads the residual stream [tokens, hidden] through its norm."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, silu
+from torch.nn.functional import pad
 
 from .. import ops
 from .._cuda.attention.heads import HeadSettings, PageSettings
 from .._cuda.attention.paged_attention import paged_kernels
 from .._cuda.attention.store_pages import StoreKernel
-from .._cuda.host.fetch_experts import FETCH_KERNELS
 from .._cuda.recurrent.gated_norm import GatedNormKernel
-from .._cuda.routing.fused_router import router_kernels
-from .._cuda.routing.topk_route import RuleParams
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from ..meta.attention import MAX_HEAD_WIDTH, MAX_WIDE_HEAD_WIDTH, kernels_take
-from ..nn import Experts
-from ..nn._low_rank import low_rank_kernels, run_low_rank
-from ..ops._moe import LowRank
 from .cache import PAGE_TOKENS, KeyShape, StateShape
 from .passes import Angles, Heads, Pass
 from .positions import QueryScale, attend_in_segments, rotate
 from .products import (
     Norm,
     Projection,
-    module_kernels,
-    norm_options,
-    ops_take,
-    out_features,
     project,
     project_all,
     projection_kernels,
 )
-
-WEIGHER_COLUMNS = 8  # the fewest that `gated_norm` takes
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,10 +61,6 @@ class Mixer(Block, Protocol):
 
     def cuda_obstacle(self, angles: int) -> str | None:
         """Why the kernels cannot run it. angles: those of a pass."""
-
-
-def _added(residual: Tensor | None, y: Tensor, scale: float) -> Tensor:
-    return scale * y if residual is None else torch.add(residual, y, alpha=scale)
 
 
 @dataclass(slots=True)
@@ -192,145 +176,3 @@ class Attention:
             step_tokens = (1, *build.step_tokens) if self.segmented else build.step_tokens
             specs += paged_kernels(build.target, heads, self.query_heads // self.key_heads, pages, step_tokens)
         return specs
-
-
-@dataclass(slots=True)
-class GatedMlp:
-    norm: Norm | None
-    gate: Projection
-    up: Projection
-    down: Projection
-    scale: float = 1.0
-    activation: Callable[[Tensor], Tensor] = silu
-    weigher: Projection | None = None  # the sigmoid of its result, which comes WEIGHER_COLUMNS times, scales the branch
-
-    @property
-    def _first(self) -> tuple[Projection, ...]:
-        return (self.gate, self.up) if self.weigher is None else (self.gate, self.up, self.weigher)
-
-    def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
-        gate, up, *weights = project_all(self._first, x, self.norm)
-        if self.activation is silu and ops_take(up):
-            inner = ops.gated_norm(up[:, None], gate[:, None])[:, 0]
-        else:
-            inner = self.activation(gate) * up
-        if weights:
-            groups = inner.unflatten(1, (-1, WEIGHER_COLUMNS))
-            inner = ops.gated_norm(groups, weights[0][:, None].expand(groups.shape), activation="sigmoid").flatten(1)
-        if residual is None and self.scale != 1:
-            return self.scale * project(self.down, inner)
-        return project(self.down, inner, residual=residual, scale=self.scale)
-
-    def kernels(self, build: Build) -> list[Spec]:
-        specs = projection_kernels(self._first, self.norm, build.dtype, build.target)
-        specs += projection_kernels([self.down], None, build.dtype, build.target)
-        if self.activation is silu and (width := out_features(self.up)) % 8 == 0:
-            specs.append(GatedNormKernel.of(build.dtype, width, "silu", gate_first=False))
-        if self.weigher is not None:
-            specs.append(GatedNormKernel.of(build.dtype, WEIGHER_COLUMNS, "sigmoid", gate_first=False))
-        return specs
-
-
-@dataclass(slots=True)
-class ModuleCall:
-    """A feed-forward module of the model, called as it is."""
-
-    norm: Norm | None
-    module: Any
-    scale: float = 1.0
-
-    def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
-        y = self.module((x if self.norm is None else self.norm(x))[None])
-        return _added(residual, (y[0] if isinstance(y, tuple) else y).view(x.shape), self.scale)
-
-    def kernels(self, build: Build) -> list[Spec]:
-        return module_kernels(self.module, build.dtype, build.target)
-
-
-@dataclass(slots=True)
-class Router:
-    weight: Tensor
-    top_k: int
-    bias: Tensor | None
-    correction_bias: Tensor | None
-    scoring: str
-    renormalize: bool
-    groups: int
-    kept_groups: int
-    scale: float
-    float32_logits: bool
-
-    def route(self, x: Tensor, gain: float = 1.0, **options: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """As `ops.fused_router`, with the routing weights times `gain`."""
-        return ops.fused_router(
-            x,
-            self.weight,
-            self.top_k,
-            self.bias,
-            scoring=self.scoring,
-            renormalize=self.renormalize,
-            correction_bias=self.correction_bias,
-            groups=self.groups,
-            kept_groups=self.kept_groups,
-            scale=self.scale * gain,
-            float32_logits=self.float32_logits,
-            **options,
-        )
-
-    def kernels(self, dtype: torch.dtype, target: Target, normed: bool) -> list[Spec]:
-        choice = (self.top_k, self.scoring, self.renormalize, self.groups, self.kept_groups)
-        return router_kernels(target, dtype, self.weight, RuleParams.of(len(self.weight), *choice), normed)
-
-
-@dataclass(slots=True)
-class WeighedCall:
-    """A module that is called as it is, with another whose sigmoid weighs it."""
-
-    module: Any
-    gate: Any
-    scale: float = 1.0
-
-    def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
-        y = self.module(x)
-        return _added(residual, y if self.gate is None else self.gate(x).sigmoid() * y, self.scale)
-
-    def kernels(self, build: Build) -> list[Spec]:
-        modules = (module for module in (self.module, self.gate) if module is not None)
-        return [spec for module in modules for spec in module_kernels(module, build.dtype, build.target)]
-
-
-@dataclass(slots=True)
-class Moe:
-    norm: Norm | None
-    router: Router
-    experts: Any  # `nn.Experts`, or a module with transformers' interface
-    low_rank: tuple[LowRank | None, LowRank | None] | None = None  # of gate_up and of down
-    shared: tuple[Block, ...] = ()  # experts that take every token, after the norm
-    scale: float = 1.0
-    router_norm: Norm | None = None  # where the router has another than the experts
-    expert_scales: Tensor | None = None
-
-    def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
-        ids, weights, _, normed = self.router.route(
-            x, self.scale, **norm_options(self.router_norm or self.norm, x.dtype)
-        )
-        if self.norm is not None:
-            x = normed if self.router_norm is None else self.norm(x)
-        if self.expert_scales is not None:
-            weights = weights * self.expert_scales[ids]
-        for shared in self.shared:
-            residual = shared.run(x, residual, tokens)
-        if self.low_rank is not None:
-            return run_low_rank(self.experts, *self.low_rank, x, ids, weights, residual)
-        if type(self.experts) is Experts:
-            if tokens.unverified is not None:
-                ids = ids.masked_fill(tokens.unverified, -1)
-            return self.experts(x, ids, weights, residual=residual)
-        return _added(residual, self.experts(x, ids.long(), weights.to(x.dtype)), 1.0)
-
-    def kernels(self, build: Build) -> list[Spec]:
-        specs = self.router.kernels(build.dtype, build.target, normed=self.norm is not None)
-        specs += (spec for shared in self.shared for spec in shared.kernels(build))
-        if self.low_rank is None:
-            return specs + module_kernels(self.experts, build.dtype, build.target)
-        return [*specs, *low_rank_kernels(self.experts, build.dtype, build.target), *FETCH_KERNELS]

@@ -18,7 +18,6 @@ from .products import Norm, Projection, centered, project, projection_kernels
 class Layer:
     mixer: Mixer | None
     feed_forward: Block | None
-    scale: Tensor | None = None  # of the residual stream after it
     slots: tuple[SlotShape, ...] = ()  # further state of the mixer, which follows its own in the cache
 
     def mix(self, x: Tensor, tokens: Pass) -> Tensor:
@@ -26,9 +25,7 @@ class Layer:
 
     def finish(self, x: Tensor, tokens: Pass) -> Tensor:
         """The rest, in which each token is alone."""
-        if self.feed_forward is not None:
-            x = self.feed_forward.run(x, x, tokens)
-        return x if self.scale is None else (x * self.scale).to(x.dtype)
+        return x if self.feed_forward is None else self.feed_forward.run(x, x, tokens)
 
     def kernels(self, build: Build) -> list[Spec]:
         return [spec for block in (self.feed_forward, self.mixer) if block is not None for spec in block.kernels(build)]

@@ -33,11 +33,15 @@ class Norm:
     weight: Tensor
     eps: float
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
+        """As `ops.rms_norm`."""
         weight = self.weight.to(x.dtype)
         if ops_take(x):
-            return ops.rms_norm(x, weight, self.eps)
-        return functional.rms_norm(x, weight.shape, weight, self.eps)
+            return ops.rms_norm(x, weight, self.eps, residual=residual, scale=scale)
+        y = functional.rms_norm(x, weight.shape, weight, self.eps)
+        if residual is not None:
+            y = y + residual
+        return y if scale is None else (y * scale).to(y.dtype)
 
 
 def centered(x: Tensor) -> Tensor:
@@ -64,8 +68,12 @@ class Product:
     bias: Tensor | None = None
     low_rank: LowRank | None = None
 
+    @property
+    def layout(self) -> str | None:
+        return self.weight.layout if isinstance(self.weight, QuantizedWeight) else None
+
     def __call__(self, x: Tensor) -> Tensor:
-        if isinstance(self.weight, QuantizedWeight) or _is_fused(self, x):
+        if isinstance(self.weight, QuantizedWeight) or is_fused(self, x):
             return ops.fused_linear(x, self.weight, self.bias, low_rank=self.low_rank)
         y = functional.linear(x, self.weight, self.bias)
         return y if self.low_rank is None else y + x @ self.low_rank[0].T @ self.low_rank[1]
@@ -75,11 +83,15 @@ class Product:
 Projection = Callable[[Tensor], Tensor]
 
 
-def out_features(projection: Any) -> int:
-    return projection.weight.shape[0] if isinstance(projection, Product) else projection.out_features
+def plain_floats(projection: Projection | None, dtype: torch.dtype) -> Tensor | None:
+    """Its weight, if that is all there is to it."""
+    if not isinstance(projection, Product) or projection.bias is not None or projection.low_rank is not None:
+        return None
+    weight = projection.weight
+    return weight if isinstance(weight, Tensor) and weight.dtype == dtype else None
 
 
-def _is_fused(projection: Projection, x: Tensor) -> bool:
+def is_fused(projection: Projection, x: Tensor) -> bool:
     if not isinstance(projection, Product) or not ops_take(x):
         return False
     return isinstance(projection.weight, QuantizedWeight) or projection.weight.dtype == x.dtype  # autocast parts them
@@ -89,7 +101,7 @@ def project(
     projection: Any, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, scale: float = 1.0
 ) -> Tensor:
     """residual + scale * projection(norm(x))."""
-    if _is_fused(projection, x):
+    if is_fused(projection, x):
         options = norm_options(norm, x.dtype) | {"low_rank": projection.low_rank}
         return ops.fused_linear(x, projection.weight, projection.bias, residual=residual, scale=scale, **options)
     y = projection(x if norm is None else norm(x))
@@ -97,13 +109,12 @@ def project(
 
 
 def _launches(projections: Sequence[Any]) -> list[Sequence[Any]]:
-    """Three at a time share a launch, and the rest go alone."""
-    whole = len(projections) // 3 * 3
-    return [projections[first : first + 3] for first in range(0, whole, 3)] + [[each] for each in projections[whole:]]
+    """Up to three share a launch."""
+    return [projections[first : first + 3] for first in range(0, len(projections), 3)]
 
 
-def _project_three(projections: Sequence[Any], x: Tensor, norm: Norm | None) -> Sequence[Tensor]:
-    if all(_is_fused(each, x) for each in projections):
+def _project_together(projections: Sequence[Any], x: Tensor, norm: Norm | None) -> Sequence[Tensor]:
+    if all(is_fused(each, x) for each in projections):
         weights = [each.weight for each in projections]
         biases = [each.bias for each in projections]
         low_rank = [each.low_rank for each in projections]
@@ -116,7 +127,7 @@ def _project_three(projections: Sequence[Any], x: Tensor, norm: Norm | None) -> 
 def project_all(projections: Sequence[Any], x: Tensor, norm: Norm | None) -> list[Tensor]:
     results: list[Tensor] = []
     for some in _launches(projections):
-        results += _project_three(some, x, norm) if len(some) == 3 else [project(some[0], x, norm)]
+        results += _project_together(some, x, norm) if len(some) > 1 else [project(some[0], x, norm)]
     return results
 
 
@@ -139,11 +150,11 @@ def projection_kernels(projections: Sequence[Any], norm: Norm | None, dtype: tor
 
 def _launch_kernels(projections: Sequence[Any], norm: Norm | None, dtype: torch.dtype, target: Target) -> list[Spec]:
     products = [each for each in projections if isinstance(each, Product)]
-    layouts = tuple(each.weight.layout if isinstance(each.weight, QuantizedWeight) else None for each in products)
-    is_fused = len(products) == len(projections)
-    normed = is_fused and norm is not None
+    layouts = tuple(each.layout for each in products)
+    are_fused = len(products) == len(projections)
+    normed = are_fused and norm is not None
     specs: list[Spec] = [RmsNorm(dtype)]
-    if is_fused:
+    if are_fused:
         specs += _plan(target, dtype, layouts, normed, norm_options(norm, dtype).get("settled", False))
     else:
         specs += (spec for layout in layouts for spec in _plan(target, dtype, (layout,), False, False))

@@ -19,6 +19,7 @@ class Normed:
 
     branch: Any
     norm: Norm
+    scale: Tensor | None = None  # [1], of the residual stream after it
 
     @property
     def state(self) -> StateShape:
@@ -32,11 +33,10 @@ class Normed:
         return self.branch.cuda_obstacle(angles)
 
     def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
-        y = self.norm(self.branch.run(x, None, tokens))
-        return y if residual is None else residual + y
+        return self.norm(self.branch.run(x, None, tokens), residual, self.scale)
 
     def kernels(self, build: Build) -> list[Spec]:
-        return [*self.branch.kernels(build), RmsNorm(build.dtype)]
+        return [*self.branch.kernels(build), RmsNorm(build.dtype), RmsNorm(build.dtype, adds=True)]
 
 
 @dataclass(slots=True)

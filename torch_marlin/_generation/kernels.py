@@ -14,7 +14,7 @@ from .._engine.drafters.policy import draft_counts
 from .._engine.sampler import SAMPLER_KERNELS
 from .._runtime.spec import Spec
 from .._runtime.target import Target
-from ..nn._low_rank import low_rank_kernels, takes_low_rank
+from ..nn._low_rank import is_whole_and_16_bit, low_rank_kernels
 
 
 def fused_kernels(
@@ -31,7 +31,7 @@ def own_code_kernels(model: Any, drafter: Proposer | None, dtype: torch.dtype, t
 
 def adapter_kernels(model: Any, dtype: torch.dtype, target: Target) -> list[Spec]:
     """Those that any LoRA adapter would add."""
-    layers = (module for module in model.modules() if takes_low_rank(module))
+    layers = (module for module in model.modules() if is_whole_and_16_bit(module))
     dense = [AddLowRank.of(dtype, normed) for normed in (False, True)]
     return [*dense, *(spec for layer in layers for spec in low_rank_kernels(layer, dtype, target))]
 

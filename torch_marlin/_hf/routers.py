@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._decoder.blocks import Router
+from .._decoder.feed_forward import Router
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from ..meta.checks import HALF_DTYPES, activation_dtypes

@@ -9,6 +9,7 @@ from ._group_quant import GroupQuant
 from ._heads import CandidateSelector, ConfidenceHead, MarkovHead, PromptLookup
 from ._linear import Linear
 from ._low_rank import LowRankExperts
+from ._mlp import FusedMlp, SharedExperts
 from ._moe import MoE, Router
 from ._recurrent import CausalConv, GatedNorm, GatedRecurrence
 
@@ -21,6 +22,7 @@ __all__ = [
     "Embedding",
     "Experts",
     "FusedLinear",
+    "FusedMlp",
     "FusedQKV",
     "FusedRouter",
     "GatedNorm",
@@ -34,6 +36,7 @@ __all__ = [
     "PagedAttention",
     "PromptLookup",
     "Router",
+    "SharedExperts",
 ]
 
 # Pickles then name the public place, which stays.

@@ -110,7 +110,7 @@ class FusedQKV(torch.nn.Module):
         self.eps = eps
         self.register_buffer("norm_weight", own_copy("norm_weight", norm_weight))
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         parts = (self.q_proj, self.k_proj, self.v_proj)
         weights, biases = [part.weight for part in parts], [part.bias for part in parts]
         low_rank = [part._low_rank for part in parts]

@@ -34,7 +34,7 @@ def low_rank_kernels(experts: Experts, dtype: torch.dtype, target: Target) -> li
     return LowRankPlan(target, dtype, *layouts, experts.activation, experts.apply_router_weight_on_input).specs
 
 
-def takes_low_rank(experts: torch.nn.Module) -> bool:
+def is_whole_and_16_bit(experts: torch.nn.Module) -> bool:
     """A rank's share of a layer would need the sum over the ranks, and a subclass its own code."""
     return type(experts) is Experts and experts._sum_over is None and experts.activation_format is None
 
@@ -44,7 +44,7 @@ class LowRankExperts(torch.nn.Module):
 
     def __init__(self, experts: Experts, gate_up: LowRank | None = None, down: LowRank | None = None) -> None:
         super().__init__()
-        if not takes_low_rank(experts):
+        if not is_whole_and_16_bit(experts):
             raise ValueError(f"experts: must be a whole Experts layer with 16-bit activations, got {experts!r:.200}")
         self.experts = experts
         for name, pair in (("gate_up", gate_up), ("down", down)):

@@ -6,6 +6,7 @@ No op waits for the device, the same call gives the same bits, and no argument c
 
 from .. import _library  # noqa: F401  (registers the ops)
 from ._decoder import decode_attention, fused_linear, fused_qkv, fused_router, prepare_attention, rms_norm
+from ._mlp import fused_gate_up, shared_moe
 from ._moe import fused_moe, low_rank_moe, marlin_gemm, moe_align_block_size, moe_wna16_marlin_gemm, topk_route
 from ._pages import attend_latents, attend_pages, paged_attention, store_latents, store_pages
 from ._quantization import per_token_group_quant
@@ -27,6 +28,7 @@ __all__ = [
     "capture_hidden",
     "causal_conv",
     "decode_attention",
+    "fused_gate_up",
     "fused_linear",
     "fused_moe",
     "fused_qkv",
@@ -45,6 +47,7 @@ __all__ = [
     "rms_norm",
     "schedule_verify_lens",
     "selector_walk",
+    "shared_moe",
     "store_latents",
     "store_pages",
     "topk_lse",

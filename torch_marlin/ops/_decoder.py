@@ -13,9 +13,14 @@ def _weight(name: str, weight: QuantizedWeight | Tensor) -> tuple[Tensor, str | 
     return (weight, None) if isinstance(weight, Tensor) else _parts(name, weight)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
-    """x [..., K] over the root of its mean square plus `eps`, times weight [K]. It is rounded once."""
-    return torch.ops.marlin.rms_norm.default(x, weight, eps)
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float = 1e-6, *, residual: Tensor | None = None, scale: Tensor | None = None
+) -> Tensor:
+    """x [..., K] over the root of its mean square plus `eps`, times weight [K]. It is rounded once.
+
+    residual: shaped as x, and added to that, for a norm after a branch. scale: [1], which then multiplies the sum.
+    """
+    return torch.ops.marlin.rms_norm.default(x, weight, eps, residual, scale)
 
 
 def fused_linear(
@@ -45,20 +50,24 @@ def fused_linear(
 def fused_qkv(
     x: Tensor,
     weights: Sequence[QuantizedWeight | Tensor],
-    biases: Sequence[Tensor | None] = (None, None, None),
+    biases: Sequence[Tensor | None] | None = None,
     *,
     norm_weight: Tensor | None = None,
     eps: float = 1e-6,
     settled: bool = False,
-    low_rank: Sequence[LowRank | None] = (None, None, None),
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Three products of the same x, each as in `fused_linear`. Weights of one format share a launch."""
-    for name, three in (("weights", weights), ("biases", biases), ("low_rank", low_rank)):
-        if len(three) != 3:
-            raise ValueError(f"{name}: must be three, for q, k and v, got {len(three)}")
-    q, k, v = (_weight("weights", weight) for weight in weights)
-    factors = [factor for pair in low_rank for factor in pair or (None, None)] if any(low_rank) else ()
-    return torch.ops.marlin.fused_qkv.default(x, *q, *k, *v, *biases, norm_weight, eps, settled, *factors)
+    low_rank: Sequence[LowRank | None] | None = None,
+) -> tuple[Tensor, ...]:
+    """Two or three products of the same x, each as in `fused_linear`. Weights of one format share a launch."""
+    if len(weights) not in (2, 3):
+        raise ValueError(f"weights: must be two or three, got {len(weights)}")
+    for name, given in (("biases", biases), ("low_rank", low_rank)):
+        if given is not None and len(given) != len(weights):
+            raise ValueError(f"{name}: must be one for each of the {len(weights)} weights, got {len(given)}")
+    q, k, v = (*(_weight("weights", weight) for weight in weights), (None, None))[:3]
+    three_biases = (*(biases or ()), None, None, None)[:3]
+    factors = [factor for pair in low_rank for factor in pair or (None, None)] if low_rank and any(low_rank) else ()
+    outs = torch.ops.marlin.fused_qkv.default(x, *q, *k, *v, *three_biases, norm_weight, eps, settled, *factors)
+    return outs[: len(weights)]
 
 
 def fused_router(
@@ -78,6 +87,7 @@ def fused_router(
     float32_logits: bool = False,
     ids_dtype: torch.dtype | None = None,
     settled: bool = False,
+    expert_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """An optional `rms_norm`, a linear layer and `topk_route`. Returns (topk_ids, topk_weights, logits, normalized x).
 
@@ -85,10 +95,11 @@ def fused_router(
     float32_logits: otherwise they are rounded to the weight's dtype before the choice.
     ids_dtype: torch.int32 unless torch.int64 is given.
     settled: as in `fused_linear`.
+    expert_scales: [E]. Each multiplies the weights of its expert's routes, last of all.
     """
     rule = (scoring, renormalize, correction_bias, groups, kept_groups, scale)
     ids, weights, logits, normalized = torch.ops.marlin.fused_router.default(
-        x, weight, top_k, bias, norm_weight, eps, *rule, float32_logits, ids_dtype, settled
+        x, weight, top_k, bias, norm_weight, eps, *rule, float32_logits, ids_dtype, settled, expert_scales
     )
     return ids, weights, logits, x if norm_weight is None else normalized
 

@@ -43,6 +43,18 @@ struct Cache {
   }
 };
 
+// For shared_expert.cuh.
+struct SharedExpert {
+  const u16 *gate, *up;  // [width, hidden]
+  const u16* down;       // [hidden, width]
+  const u16* weigher;    // [hidden], or null
+  u16* inner;            // [tokens, width]
+  float* gains;          // [tokens], from the weigher
+  int width, hidden;
+  float scale;
+  int first_block;  // of its own, along the up product's x
+};
+
 struct Params {
   Weights weights;
   Routing routing;
@@ -59,6 +71,7 @@ struct Params {
   UpTerms up_terms;
   DownTerms down_terms;
   Cache cache;
+  SharedExpert shared;
 };
 
 // `Tile` is `FewTile` of _cuda/tuning/tiles.py.
@@ -80,6 +93,7 @@ struct Config {
   static constexpr bool kAddsResidual = Tile::kAddsResidual;
   static constexpr bool kAdapted = Tile::kAdapted;
   static constexpr bool kCached = Tile::kCached;
+  static constexpr bool kShared = Tile::kShared;
 
   static constexpr int kTokenBlocks = ceil_div(kMaxTokens, 8);
   static constexpr int kLineBytes = kTileK * F::kElementBytes;

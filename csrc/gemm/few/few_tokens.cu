@@ -11,6 +11,7 @@
 //   dense  grid (token blocks, tiles). No routing. It can normalize its tokens, and take up to three
 //          matrices, whose tiles follow each other in the grid.
 #include "gemm/few/product.cuh"
+#include "gemm/few/shared_expert.cuh"
 #include "gemm/few/store.cuh"
 #include "gemm/few/store_fp8.cuh"
 #include "settings.cuh"
@@ -35,14 +36,20 @@ TM_DEVICE void run_block(const Params& p, int row_block, u8* rings) {
   static_assert(4 % C::kTiles == 0, "a thread adds up the same rows of every token");
   const int row = first_row(tile + threadIdx.x / 8 % C::kTiles, threadIdx.x % 8);
   store.prepare(p, job, row);
+  SharedDown<C> shared(p, tile);
+  const auto after_wait = [&] {
+    store.fetch_residuals(p, job, row);
+    shared.multiply(p, tile);
+  };
   if (warp_uniform(job.expert) >= 0) {
-    run_warp<C>(p, job, tile, copier, [&] { store.fetch_residuals(p, job, row); });
+    run_warp<C>(p, job, tile, copier, after_wait);
   } else {
     follow_previous_kernel();
     if (C::kRole == Role::up) return;
-    store.fetch_residuals(p, job, row);
+    after_wait();
     if (int(threadIdx.x) < 8 * C::kTiles) reinterpret_cast<float2*>(ring)[int(threadIdx.x)] = {};
   }
+  shared.add_to(ring);
   store.finish(p, job, row);
 }
 
@@ -50,6 +57,12 @@ template <typename C>
 TM_DEVICE void run_adapted_up(const Params& p, u8* rings) {
   if (blockIdx.x < p.up_terms.blocks) find_terms<C>(p);
   else run_block<C>(p, blockIdx.x - p.up_terms.blocks, rings);
+}
+
+template <typename C>
+TM_DEVICE void run_up_with_shared(const Params& p, u8* rings) {
+  if (blockIdx.x < p.shared.first_block) run_block<C>(p, blockIdx.x, rings);
+  else run_shared_up<C>(p, rings);
 }
 
 template <typename C>
@@ -74,5 +87,6 @@ extern "C" __global__ void __maxnreg__(Config::kRegisters) few_tokens(const __gr
   extern __shared__ __align__(16) u8 rings[];
   if constexpr (Config::kJoined) few::run_joined<Config>(p, rings);
   else if constexpr (Config::kAdapted && Config::kRole == Role::up) few::run_adapted_up<Config>(p, rings);
+  else if constexpr (Config::kShared && Config::kRole == Role::up) few::run_up_with_shared<Config>(p, rings);
   else few::run_block<Config>(p, Config::kRole == Role::up ? blockIdx.x : blockIdx.y, rings);
 }

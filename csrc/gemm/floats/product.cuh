@@ -96,16 +96,23 @@ struct Product {
     }
   }
 
-  // Starts on a tile of rows. The first tile of a kernel waits for the previous kernel.
-  TM_DEVICE void begin(const Matrix& matrix, int tile, bool waits) {
-    const auto row = [&](int index) { return min(kRows * tile + index, matrix.rows - 1); };
-#pragma unroll
-    for (int i = 0; i < 2; ++i) rows[i] = matrix.data + i64(row(8 * i + lane_id() / 4)) * x.columns * kElementBytes;
+  // Starts on a tile, of which a quad has these two rows. The first tile of a kernel waits for the previous kernel.
+  template <typename Fetch>
+  TM_DEVICE void begin(const u8* top, const u8* bottom, bool waits, Fetch fetch_constants) {
+    rows[0] = top;
+    rows[1] = bottom;
     if (waits && !x.early) prefetch(first_column()), follow_previous_kernel();
     load_weights(first_column());
     prefetch(first_column() + round_columns());
-    bias = load_float(matrix.bias, row(threadIdx.x % kRows), matrix.bias_type);
+    fetch_constants();
     if (waits && x.early) follow_previous_kernel();
+  }
+
+  TM_DEVICE void begin(const Matrix& matrix, int tile, bool waits) {
+    const auto row = [&](int index) { return min(kRows * tile + index, matrix.rows - 1); };
+    const auto start = [&](int index) { return matrix.data + i64(row(index)) * x.columns * kElementBytes; };
+    begin(start(lane_id() / 4), start(8 + lane_id() / 4), waits,
+          [&] { bias = load_float(matrix.bias, row(threadIdx.x % kRows), matrix.bias_type); });
   }
 
   // Leaves each warp's partial sums in shared memory.
@@ -158,7 +165,7 @@ struct Product {
     }
   }
 
-  // These two come after `multiply`.
+  // These come after `multiply`.
 
   TM_DEVICE float norm_factor(int token) const {
     float squares = 0.0f;
@@ -167,15 +174,18 @@ struct Product {
     return x.norm.factor(squares);
   }
 
+  TM_DEVICE float value(int token, int row, float row_bias) const {
+    float sum = 0.0f;
+#pragma unroll 8
+    for (int warp = 0; warp < blockDim.x / 32; ++warp) sum += shared.sums[warp][token][row];
+    return fmaf(sum, kNormed ? norm_factor(token) : 1.0f, row_bias);
+  }
+
   // Calls visit(token, value) for row threadIdx.x % kRows.
   template <typename Visit>
   TM_DEVICE void each_value(Visit visit) const {
-    for (int token = threadIdx.x / kRows; token < count; token += blockDim.x / kRows) {
-      float sum = 0.0f;
-#pragma unroll 8
-      for (int warp = 0; warp < blockDim.x / 32; ++warp) sum += shared.sums[warp][token][threadIdx.x % kRows];
-      visit(token, fmaf(sum, kNormed ? norm_factor(token) : 1.0f, bias));
-    }
+    for (int token = threadIdx.x / kRows; token < count; token += blockDim.x / kRows)
+      visit(token, value(token, threadIdx.x % kRows, bias));
   }
 };
 

@@ -17,6 +17,7 @@ from ..low_rank.factor import FactorParams
 from ..routing.routing import NO_ROUTING, RoutingParams
 from ..tuning import rules
 from ..tuning.tiles import FewTile
+from .few_floats import TILE_ROWS
 from .fusion import NO_NORM, NO_RESIDUAL, NormParams, ResidualParams
 from .operands import (
     CacheParams,
@@ -48,6 +49,21 @@ class DownTermsParams(NamedTuple):
     parts: int = 0
 
 
+class SharedParams(NamedTuple):
+    gate: Reads = None
+    up: Reads = None
+    down: Reads = None
+    weigher: Reads = None
+    inner: Writes = None
+    gains: Writes = None
+    width: int = 0
+    hidden: int = 0
+    scale: float = 1.0
+    first_block: int = 0  # `launch` sets it
+
+
+MAX_SHARED_TOKENS = 8  # the columns of one tensor-core product
+NO_SHARED = SharedParams()
 NO_UP_TERMS = UpTermsParams()
 NO_DOWN_TERMS = DownTermsParams()
 
@@ -69,6 +85,7 @@ class FewParams(NamedTuple):
     up_terms: UpTermsParams
     down_terms: DownTermsParams
     cache: CacheParams
+    shared: SharedParams
 
 
 @dataclass(frozen=True)
@@ -123,6 +140,7 @@ class FewTokens(Spec):
         joined: Sequence[tuple[Weights, Tensor]] = (),
         up_terms: UpTermsParams = NO_UP_TERMS,
         down_terms: DownTermsParams = NO_DOWN_TERMS,
+        shared: SharedParams = NO_SHARED,
     ) -> None:
         """next_weights: those whose activation order a scattered output takes. joined: more weights and outputs."""
         tile, layout = self.tile, weights.layout
@@ -139,6 +157,10 @@ class FewTokens(Spec):
         if up_terms.a.rank:
             up_terms = up_terms._replace(blocks=ceil_div(up_terms.a.rank, splits))
             grid = (grid[0] + up_terms.blocks, grid[1], 1)
+        if tile.shared and tile.role == "up":
+            shared = shared._replace(first_block=grid[0])
+            blocks = ceil_div(shared.width * (1 + layout.gated), TILE_ROWS) + (shared.weigher is not None)
+            grid = (grid[0] + ceil_div(blocks, grid[1]), grid[1], 1)
         params = FewParams(
             weights=weights.params,
             routing=routing,
@@ -156,5 +178,6 @@ class FewTokens(Spec):
             up_terms=up_terms,
             down_terms=down_terms,
             cache=weights.cache,
+            shared=shared,
         )
         chain.launch(self, params, grid, (32, splits, slots), splits * slots * self.warp_bytes + self.store_bytes)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..._runtime.chain import Chain
-from ..._runtime.params import Reads, Writes
+from ..._runtime.params import FloatType, Reads, Writes, float_type
 from ..._runtime.spec import Spec
 from ..._weights.formats import ceil_div
 from ...meta.registry import on_cuda
-from ..tensors import as_rows
+from ..tensors import aligned, as_rows
 from .fusion import NormParams
 
 
@@ -21,6 +21,9 @@ class RmsNormParams(NamedTuple):
     norm: NormParams
     x_row_chunks: int
     row_chunks: int
+    residual: Reads
+    scale: Reads
+    scale_type: FloatType
 
 
 @dataclass(frozen=True)
@@ -29,15 +32,35 @@ class RmsNorm(Spec):
     params = RmsNormParams
 
     dtype: torch.dtype
+    adds: bool = False
 
 
-def normalize(chain: Chain, rows: Tensor, norm: NormParams, out: Tensor | None = None) -> Tensor:
-    out, chunks = rows.new_empty(rows.shape) if out is None else out, rows.shape[1] // 8
-    params = RmsNormParams(x=rows, out=out, norm=norm, x_row_chunks=rows.stride(0) // 8, row_chunks=chunks)
-    chain.launch(RmsNorm(rows.dtype), params, (len(rows), 1, 1), (min(1024, 32 * ceil_div(chunks, 64)), 1, 1))
+def normalize(
+    chain: Chain,
+    rows: Tensor,
+    norm: NormParams,
+    out: Tensor | None = None,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+) -> Tensor:
+    if out is None:
+        out = rows.new_empty(rows.shape)
+    chunks = rows.shape[1] // 8
+    params = RmsNormParams(rows, out, norm, rows.stride(0) // 8, chunks, residual, scale, float_type(scale))
+    threads = min(1024, 32 * ceil_div(chunks, 64))
+    chain.launch(RmsNorm(rows.dtype, adds=residual is not None), params, (len(rows), 1, 1), (threads, 1, 1))
     return out
 
 
 @on_cuda
-def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float = 1e-6) -> None:
-    normalize(Chain(x.get_device()), as_rows(x), NormParams.of(weight, eps), out)
+def rms_norm(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+) -> None:
+    if residual is not None:
+        residual = aligned(residual)
+    normalize(Chain(x.get_device()), as_rows(x), NormParams.of(weight, eps), out, residual, scale)

@@ -13,6 +13,7 @@ from ..._weights.formats import ceil_div
 from .inputs import FloatsParams, RecurrenceParams, TokensParams
 from .runs import RunsParams
 
+MAX_CHUNK_KEY_WIDTH = 128  # a warp's share of a wider state would spill
 _CHUNK_TOKENS = 16
 _WARPS = 4
 _COLUMNS = 64

@@ -13,7 +13,7 @@ from ..._weights.formats import ceil_div
 from ...meta.recurrent import GatedRecurrence
 from ...meta.registry import on_cuda
 from ..tensors import aligned_rows, check_start
-from .chunks import ChunkKernels
+from .chunks import MAX_CHUNK_KEY_WIDTH, ChunkKernels
 from .inputs import FloatsParams, RecurrenceParams, TokensParams
 from .runs import RunsParams
 
@@ -46,7 +46,7 @@ class RecurrencePlan:
         token_floats = (2 + by_channel) * ceil_div(key_width, 32) * 32 + _COLUMNS + 4
         self.by_token = RecurrenceKernel(dtype, key_width, corrects, by_channel, 4 * _TILE_TOKENS * token_floats)
         # A decay for each channel lies inside the products of queries and keys, and so does not fit a chunk's table.
-        has_chunks = key_width % 16 == 0 and value_width % 16 == 0 and not by_channel
+        has_chunks = not by_channel and key_width % 16 == value_width % 16 == 0 and key_width <= MAX_CHUNK_KEY_WIDTH
         self.by_chunk = ChunkKernels.of(dtype, key_width, corrects) if has_chunks else None
         self.specs: list[Spec] = [self.by_token, *(self.by_chunk or ())]
 

@@ -37,10 +37,14 @@ class ChoicesParams(NamedTuple):
     weights: Writes
     ids_are_64_bit: bool
     scale: float
+    expert_scales: Reads
+    expert_scales_type: FloatType
 
     @staticmethod
-    def of(ids: Tensor, weights: Tensor, scale: float) -> "ChoicesParams":
-        return ChoicesParams(ids, weights, ids_are_64_bit=ids.itemsize == 8, scale=scale)
+    def of(ids: Tensor, weights: Tensor, scale: float, expert_scales: Tensor | None = None) -> "ChoicesParams":
+        return ChoicesParams(
+            ids, weights, ids.itemsize == 8, scale, contiguous(expert_scales), float_type(expert_scales)
+        )
 
 
 class RouteParams(NamedTuple):

@@ -33,6 +33,7 @@ class FewTile(NamedTuple):
     adds_residual: bool = False  # down: being able to costs a layer without one 0.35 us
     adapted: bool = False  # see csrc/gemm/few/low_rank.cuh
     cached: bool = False  # an expert may lie in a slot of the cache
+    shared: bool = False  # see csrc/gemm/few/shared_expert.cuh
 
     def fitted_to(self, layout: Layout, fp8: bool) -> "FewTile":
         tile = self._replace(early=self.early or self.role == "down" or fp8 or layout.orders > 0)
@@ -46,6 +47,8 @@ class FewTile(NamedTuple):
             tile = tile._replace(stages=2, tiles=2, registers=96)
         if _needs_registers(layout) or (layout.has_zeros and 0 < layout.group_size < TILE_K):
             tile = tile._replace(max_warps=min(tile.max_warps, 24), registers=max(tile.registers, 80))
+        elif self.shared and self.role == "down":
+            tile = tile._replace(max_warps=min(tile.max_warps, 28), registers=max(tile.registers, 72))
         while tile.tiles * layout.tile_side_bytes > _MAX_SIDE_BYTES:
             tile = tile._replace(tiles=tile.tiles // 2)
         if layout.tile_bytes > _MAX_DEEP_TILE_BYTES:

@@ -61,11 +61,10 @@ def _layer(module: Any, kind: str, parts: Parts, fused: Fused, kinds: list[str])
         score_scale=own.scaling,
         angles=parts.angles(),
     )
-    mlp = parts.gated_mlp(module.mlp, module.pre_feedforward_layernorm, activation=module.mlp.act_fn)
+    mlp = parts.mlp(module.mlp, module.pre_feedforward_layernorm)
     return Layer(
         Normed(attention, parts.norm(module.post_attention_layernorm)),
-        Normed(mlp, parts.norm(module.post_feedforward_layernorm)),
-        scale=module.layer_scalar,
+        Normed(mlp, parts.norm(module.post_feedforward_layernorm), module.layer_scalar),
     )
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import Embedding, Linear, ModuleList, RMSNorm
 
 from ..._checkpoints.settings import Settings
-from ..._decoder.blocks import Attention, GatedMlp
+from ..._decoder.blocks import Attention
+from ..._decoder.feed_forward import Mlp
 from ..._decoder.passes import Heads
 from ..._engine.drafters import Carried, DrafterLayout
 from ..._engine.drafters.chain import Eagle3
@@ -146,7 +147,7 @@ class Eagle3Drafter(StoredDrafter):
             hidden_norm=norm_of(layer.hidden_norm),
             join=pairing.projection(self.fc),
             mixer=attention,
-            feed_forward=GatedMlp(norm_of(layer.post_attention_layernorm), gate, up, down),
+            feed_forward=Mlp(norm_of(layer.post_attention_layernorm), gate, up, down),
             norm=norm_of(self.norm),
             passes_normed_state=self._passes_normed_state,
             head=head,

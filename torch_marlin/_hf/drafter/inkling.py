@@ -4,12 +4,10 @@ import copy
 from typing import Any
 
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ..._checkpoints.files import Tensors
 from ..families import last_norm
 from ..prediction_layers import PredictionLayers, as_floats
-from ..sources import Sources
 from ..swaps import original_class
 from ..vocabulary import table_like
 from ..wrappers import decoder_layers
@@ -44,6 +42,10 @@ class InklingPrediction(torch.nn.Module):
         self.eval().requires_grad_(False)
 
     def _load(self, model: Any, kept: PredictionLayers, prefix: str) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        from ..sources import Sources
+
         table = table_like(model)
         floats, weights = kept.read()
         stored = {}

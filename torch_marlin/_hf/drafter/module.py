@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._decoder.blocks import Attention, Block, GatedMlp
+from ..._decoder.blocks import Attention, Block
+from ..._decoder.feed_forward import Mlp
 from ..._decoder.passes import Heads
 from ..._engine.drafters import DrafterLayout
 from ..._engine.drafters.block import BlockDrafter, Convolved
@@ -98,7 +99,7 @@ class Drafter(StoredDrafter):
         sizes = (own.attention.heads, own.attention.key_heads, own.attention.width)
         attention = Attention(index, None, (q, k, v), out, *sizes, heads, value_scale=own.attention_value_scale)
         gate, up, down = map(pairing.projection, (layer.mlp.gate_proj, layer.mlp.up_proj, layer.mlp.down_proj))
-        mlp = GatedMlp(None, gate, up, down)
+        mlp = Mlp(None, gate, up, down)
         first_norm = norm_of(layer.input_layernorm)
         second_norm = norm_of(layer.post_attention_layernorm)
         if own.conv:

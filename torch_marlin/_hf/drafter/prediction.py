@@ -77,7 +77,7 @@ def describe_prediction_layer(pairing: Pairing) -> PredictionLayer:
         raise ValueError(f"drafter: 'mtp' needs a layer for the fused path, but {reason}") from None
     mixer = layers[0].mixer
     feed_forward = layers[-1].feed_forward
-    blocks = sum(block is not None for layer in layers for block in (layer.mixer, layer.feed_forward, layer.scale))
+    blocks = sum(block is not None for layer in layers for block in (layer.mixer, layer.feed_forward))
     if mixer is None or feed_forward is None or blocks != 2 or mixer.state.window == RECURRENT:
         raise ValueError("drafter: 'mtp' needs a layer of attention and then a feed-forward block, got another kind")
     head, head_weights = pairing.head()

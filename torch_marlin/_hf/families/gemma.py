@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ..._decoder.blocks import Block, Moe, Router
+from ..._decoder.blocks import Block
 from ..._decoder.decoder import Layer
+from ..._decoder.feed_forward import Moe, Router
 from ..._decoder.products import Norm
 from ..._decoder.wiring import Normed, Parallel
 from .parts import Parts, eps_of, require
@@ -23,7 +24,7 @@ def _experts(module: Any, parts: Parts) -> Moe:
 
 def layer_of_gemma3(module: Any, parts: Parts) -> Layer:
     attention = parts.attention(module.self_attn, module.input_layernorm)
-    feed_forward = parts.gated_mlp(module.mlp, module.pre_feedforward_layernorm, activation=module.mlp.act_fn)
+    feed_forward = parts.mlp(module.mlp, module.pre_feedforward_layernorm)
     return Layer(
         Normed(attention, parts.norm(module.post_attention_layernorm)),
         Normed(feed_forward, parts.norm(module.post_feedforward_layernorm)),
@@ -34,7 +35,7 @@ def layer(module: Any, parts: Parts) -> Layer:
     require(not module.hidden_size_per_layer_input, "its layers have embeddings of their own")
     require(not parts.config.num_kv_shared_layers, "its layers share their keys")
     attention = parts.attention(module.self_attn, module.input_layernorm)
-    feed_forward: Block = parts.gated_mlp(module.mlp, module.pre_feedforward_layernorm, activation=module.mlp.act_fn)
+    feed_forward: Block = parts.mlp(module.mlp, module.pre_feedforward_layernorm)
     if module.enable_moe_block:
         feed_forward = Parallel(
             Normed(feed_forward, parts.norm(module.post_feedforward_layernorm_1)),
@@ -42,6 +43,5 @@ def layer(module: Any, parts: Parts) -> Layer:
         )
     return Layer(
         Normed(attention, parts.norm(module.post_attention_layernorm)),
-        Normed(feed_forward, parts.norm(module.post_feedforward_layernorm)),
-        scale=module.layer_scalar,
+        Normed(feed_forward, parts.norm(module.post_feedforward_layernorm), module.layer_scalar),
     )

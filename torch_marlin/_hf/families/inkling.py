@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..._decoder.blocks import ModuleCall
 from ..._decoder.convolved import AddedConvolution, BiasedAttention, ConvolvedBranches, LogScale
 from ..._decoder.decoder import Layer
+from ..._decoder.feed_forward import ModuleCall
 from ..._decoder.passes import Heads
 from .parts import Parts, require_children
 from .recurrent import convolution

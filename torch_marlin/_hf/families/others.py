@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch.nn.functional import softplus
 
-from ..._decoder.blocks import Attention, Router
+from ..._decoder.blocks import Attention
 from ..._decoder.decoder import Layer
+from ..._decoder.feed_forward import Router
 from ..._decoder.positions import QueryScale
 from ..._decoder.recurrent import GatedConvolution
 from ..._decoder.wiring import Normed, SideBySide

@@ -6,27 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
-from ..._decoder.blocks import (
-    WEIGHER_COLUMNS,
-    Attention,
-    Block,
-    GatedMlp,
-    ModuleCall,
-    Moe,
-    OutputGate,
-    Router,
-    WeighedCall,
-)
+from ..._activations import GATED
+from ..._decoder.blocks import Attention, Block, OutputGate
 from ..._decoder.cache import PAGE_TOKENS, Window
+from ..._decoder.feed_forward import Mlp, ModuleCall, Moe, Router, WeighedCall
 from ..._decoder.passes import Angles, Heads
 from ..._decoder.positions import QueryScale
 from ..._decoder.products import Norm, Product, Projection
 from ..._decoder.wiring import Parallel
 from ..._peft import inference as lora
 from ...nn import Experts, Linear
-from ...nn._low_rank import takes_low_rank
+from ...nn._low_rank import is_whole_and_16_bit
 from ..rotation import Rotations
 from ..routers import ROUTER_NAMES, op_takes, rule_of
 from ..skeleton import Skeletons, trial_conditions
@@ -45,7 +36,15 @@ _ATTENTION_NAMES = {
     "v_norm": ("v_norm",),
     "gate": ("gate_proj", "g_proj"),
 }
-_GATED = ("gate_proj", "up_proj", "down_proj")
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_ACTIVATIONS = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "ReLUSquaredActivation": "relu2",
+}
 
 
 class Unfit(Exception):
@@ -114,13 +113,14 @@ def _embed_replacing(module: Any, replaced: Mapping[int, int], ids: Tensor) -> T
     return module(ids)
 
 
-class _Repeated(torch.nn.Module):
-    def __init__(self, module: Any) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.module(x).repeat(1, WEIGHER_COLUMNS)
+def _activation_of(mlp: Any) -> str | None:
+    """None unless it is two or three projections and an activation that we know, with no clamp of its own."""
+    children = dict(mlp._modules)
+    found = [type(children.pop(name)).__name__ for name in ("act_fn", "activation_fn") if name in children]
+    activation = _ACTIVATIONS.get(found[0]) if len(found) == 1 else None
+    projections = _PROJECTIONS if activation in GATED else _PROJECTIONS[1:]
+    is_clamped = any("limit" in name and value is not None for name, value in vars(mlp).items())
+    return activation if children.keys() == set(projections) and not is_clamped else None
 
 
 class Parts:
@@ -304,42 +304,33 @@ class Parts:
             attention.value_norm = self._head_norm(found["v_norm"], width, norm.weight.device)
         return attention
 
-    def gated_mlp(
-        self, module: Any, norm: Any, scale: float = 1.0, activation: Callable[[Tensor], Tensor] = silu
-    ) -> GatedMlp:
-        gate, up, down = (self.projection(module._modules[name]) for name in _GATED)
-        return GatedMlp(self._optional_norm(norm), gate, up, down, scale, activation)
+    def mlp(self, module: Any, norm: Any, scale: float = 1.0) -> Mlp | ModuleCall:
+        if (activation := _activation_of(module)) is None:
+            return ModuleCall(self._optional_norm(norm), self.called(module), scale)
+        gate = self.projection(module.gate_proj) if activation in GATED else None
+        up = self.projection(module.up_proj)
+        return Mlp(self._optional_norm(norm), gate, up, self.projection(module.down_proj), scale, activation)
 
     def feed_forward(
         self, module: Any, norm: Any, scale: float = 1.0, shared: Any = None, router: Router | None = None
     ) -> Block:
-        """A router with its experts, or a gated MLP with SiLU, or else a call.
+        """A router with its experts, or an MLP, or else a call.
 
         shared: an expert outside the module. router: the module's, where trying its code cannot show the rule.
         """
         if self._index not in self._called_layers:
             if (moe := self._moe(module, norm, scale, shared, router)) is not None:
                 return moe
-            if shared is None and module._modules.keys() - {"act_fn", "activation_fn"} == set(_GATED):
-                return self.gated_mlp(module, norm, scale)
+            if shared is None:
+                return self.mlp(module, norm, scale)
         call = ModuleCall(self._optional_norm(norm), self.called(module), scale)
         return call if shared is None else Parallel(call, ModuleCall(call.norm, shared, scale))
 
-    def _weigher(self, module: Any) -> Projection:
-        product = self.projection(module)
-        is_plain = isinstance(product, Product) and product.bias is None and product.low_rank is None
-        if is_plain and isinstance(weight := module.weight, Tensor):
-            return Product(self.prepared((WEIGHER_COLUMNS, weight.shape[1]), weight.device, lambda: weight))
-        return _Repeated(self.called(module))
-
     def _shared_expert(self, module: Any, gate: Any, scale: float) -> Block:
-        activation = type(getattr(module, "act_fn", None)).__name__
-        is_clamped = any("limit" in name for name in vars(module))
-        is_usual = module._modules.keys() == {*_GATED, "act_fn"} and activation.startswith("SiLU") and not is_clamped
-        if not is_usual or module.down_proj.in_features % WEIGHER_COLUMNS:
-            return WeighedCall(self.called(module), gate, scale)
-        mlp = self.gated_mlp(module, None, scale)
-        mlp.weigher = None if gate is None else self._weigher(gate)
+        mlp = self.mlp(module, None, scale)
+        if not isinstance(mlp, Mlp):
+            return WeighedCall(module, gate, scale)
+        mlp.weigher = None if gate is None else self.projection(gate)
         return mlp
 
     def _moe(self, module: Any, norm: Any, scale: float, outside: Any, router: Router | None) -> Moe | None:
@@ -365,7 +356,7 @@ class Parts:
             base, gate_up, down = adapted
             if not gate_up.terms and not down.terms:
                 moe.experts = base
-            elif takes_low_rank(base):
+            elif is_whole_and_16_bit(base):
                 moe.experts = base
                 moe.low_rank = (self._low_rank(gate_up), self._low_rank(down))
         if type(moe.experts) is not Experts:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._decoder.products import Projection, project
+from ..._decoder.products import Product, Projection, plain_floats, project
 from ..._decoder.recurrent import Convolution, OutputNorm, Projected, Recurrent
 from ...meta.recurrent import MAX_TAPS
 from .parts import Parts, eps_of, require, require_children
@@ -38,10 +38,23 @@ def _by_key_head(module: Any, qkvz: Tensor, ba: Tensor) -> Projected:
     return Projected(torch.cat([each.flatten(1) for each in (q, k, v)], 1), z, a.flatten(1), b.flatten(1))
 
 
+def _with_gates_together(mixed: Tensor, gate: Tensor, dt_and_beta: Tensor) -> Projected:
+    return Projected(mixed, gate, *dt_and_beta.chunk(2, 1))
+
+
+def _join_gates(mixer: Recurrent, parts: Parts) -> None:
+    """The last two of its four projections are so narrow that a copy costs nothing, and three are one launch."""
+    dt, beta = (plain_floats(each, parts.dtype) for each in mixer.projections[2:])
+    if dt is not None and beta is not None:
+        both = parts.prepared((2 * len(dt), dt.shape[1]), dt.device, partial(torch.cat, (dt, beta)))
+        mixer.projections = (*mixer.projections[:2], Product(both))
+        mixer.arrange = _with_gates_together
+
+
 def delta_net(module: Any, norm: Any, parts: Parts) -> Recurrent:
     names = _JOINED if _JOINED[0] in module._modules else _SPLIT
     require_children(module, {*_DELTA_NET, *names, *module._modules.keys() & {"act"}}, "its delta-net has")
-    return Recurrent(
+    mixer = Recurrent(
         index=parts.next_state(),
         norm=parts.norm(norm),
         projections=tuple(parts.projection(module._modules[name]) for name in names),
@@ -54,6 +67,9 @@ def delta_net(module: Any, norm: Any, parts: Parts) -> Recurrent:
         output_norm=OutputNorm(module.norm.weight, eps_of(module.norm), getattr(module.norm, "activation", "silu")),
         out=parts.projection(module.out_proj),
     )
+    if names == _SPLIT:
+        _join_gates(mixer, parts)
+    return mixer
 
 
 def _through_low_ranks(inner: tuple[Projection, ...], *projected: Tensor) -> Projected:

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ..._decoder.blocks import Mixer, Router
+from ..._decoder.blocks import Mixer
 from ..._decoder.decoder import Layer
+from ..._decoder.feed_forward import Router
 from .latent import latent_attention
 from .parts import Parts, require_children
 from .recurrent import bailing_delta, delta_net, kimi_delta

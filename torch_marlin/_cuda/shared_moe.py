@@ -1,0 +1,89 @@
+"""`shared_moe`. For a few tokens the shared expert is part of the experts' two launches. Else it runs first."""
+
+import torch
+from torch import Tensor
+
+from .._runtime import driver
+from .._runtime.chain import Chain
+from .._runtime.repeats import Work
+from .._runtime.spec import Spec
+from .._runtime.target import Target
+from ..meta.mlp import SharedMoe
+from ..meta.registry import on_cuda_repeating
+from ..meta.training import AdaptedMoe, Kept
+from .fused_moe import ExpertsPlan, fused_moe, with_aligned_inputs
+from .gate_up import GateUpPlan, fused_gate_up
+from .gemm.few_tokens import MAX_SHARED_TOKENS, FewTokens, SharedParams
+from .gemm.fusion import ResidualParams
+from .gemm.operands import EpilogueSettings, FormatSettings, Tokens
+from .layer import Layer, pieces_of
+from .linear import LinearPlan, fused_linear
+from .routing.routing import RoutingParams
+from .tensors import aligned
+from .tuning.tables import table_for
+
+
+class SharedPlan:
+    def __init__(
+        self,
+        target: Target,
+        dtype: torch.dtype,
+        gate_up_layout: str,
+        down_layout: str,
+        activation: str,
+        weights_on_input: bool,
+    ) -> None:
+        self.routed = ExpertsPlan(target, dtype, gate_up_layout, down_layout, activation, None, weights_on_input)
+        up = self.routed.up
+        down = self.routed.down
+        self.specs: list[Spec] = [
+            *self.routed.specs,
+            *GateUpPlan(target, dtype, (None,), activation, normed=False, weighed=False, settled=False).specs,
+            *LinearPlan(target, dtype, (None,), normed=False, settled=True).specs,
+        ]
+        self.joins = self.routed.has_few_path and not (up.orders or down.orders)
+        if self.joins:
+            table = table_for(target)
+            activating = EpilogueSettings(dtype, activation, "input" if weights_on_input else "none")
+            tiles = [tile._replace(shared=True) for tile in table.few_up]
+            self._up = [FewTokens.of(up, FormatSettings.of(up, dtype), tile, activating) for tile in tiles]
+            summing = EpilogueSettings(dtype, gain="none" if weights_on_input else "output")
+            tile = table.few_down._replace(adds_residual=True, shared=True)
+            self._down = FewTokens.of(down, FormatSettings.of(down, dtype), tile, summing)
+            self.specs += [*self._up, self._down]
+
+    def few(self, out: Tensor, given: SharedMoe, routing: RoutingParams) -> Work:
+        call = with_aligned_inputs(given.layer)
+        layer = Layer.of(AdaptedMoe(call), Kept(), out.dtype)
+        matrices = (given.gate, given.up, given.down, given.weigher)
+        gate, up, down, weigher = (None if each is None else aligned(each) for each in matrices)
+        width, hidden = given.up.shape
+        chain = Chain(out.get_device())
+        shared_inner = chain.empty(out, len(out), width)
+        gains = chain.empty(out, len(out), dtype=torch.float32)
+        shared = SharedParams(gate, up, down, weigher, shared_inner, gains, width, hidden, given.scale)
+        inner = Tokens(chain.empty(out, routing.routes, self.routed.down.columns))
+        target = self.routed.target
+        first = (inner.as_output(*layer.settings), Tokens(call.x), layer.up, routing, routing.top_k)
+        self._up[len(out) > 1].launch(chain, target, *first, shared=shared)
+        second = (Tokens(out).as_output(), inner, layer.down, routing)
+        self._down.launch(chain, target, *second, residual=ResidualParams(call.residual), shared=shared)
+        return chain.work()
+
+
+@on_cuda_repeating
+def shared_moe(out: Tensor, given: SharedMoe) -> Work | None:
+    call = given.layer
+    device = out.get_device()
+    kind = (call.gate_up_layout, call.down_layout, call.activation, call.apply_router_weight_on_input)
+    plan = driver.loaded_plan(SharedPlan, device, out.dtype, *kind)
+    if plan.joins and len(out) <= MAX_SHARED_TOKENS and len(pieces := pieces_of(call)) == 1:
+        routing = pieces[0][1]
+        if plan.routed.takes_few_path(call, routing, device):
+            return plan.few(out, given, routing)
+    inner = out.new_empty(len(out), len(given.up))
+    fused_gate_up(inner, given.first_half)
+    shared = torch.empty_like(out)
+    fused_linear(shared, given.second_half(inner)._replace(settled=True))  # only our own kernel runs before it
+    fused_moe(out, call._replace(residual=shared))
+    return None
