@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from family_sizes import TEXT
+from test_blocks import floats
 from test_in_transformers import handed  # noqa: F401
 
 import torch_marlin as tm
@@ -159,6 +160,17 @@ def test_a_model_on_its_own_code_is_refused_them():
     model.lm_head.register_forward_hook(lambda *_: None)
     with pytest.raises(ValueError, match="input_ids: must hold only text for this model, since a Linear has a hook"):
         tm.generate(model, inputs, 2)
+
+
+def test_images_that_take_other_experts_are_refused():
+    model = floats("ernie4_5_vl_moe")
+    model.config.image_token_id = IMAGE
+    model.model.get_image_features = lambda *args, **kwargs: mock.Mock(pooler_output=[torch.randn(4, 128)])
+    inputs = _prompts([5, *[IMAGE] * 4, 6])
+    inputs |= dict.fromkeys(("mm_token_type_ids", "moe_mm_token_type_ids"), (inputs["input_ids"] == IMAGE).int())
+    inputs |= {"pixel_values": torch.randn(16, 8), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    with pytest.raises(ValueError, match="its images take experts of their own"):
+        tm.generate(model, inputs, 3)
 
 
 def test_a_processors_lists_and_arrays():

@@ -35,6 +35,7 @@ NEW_BLOCKS = {
     "granitemoe_swa": {"layer_rope_theta": [1e4, 50.0]},
     "cohere2_moe": {},
     "inkling_text": INKLING,
+    "longcat_flash": {"num_layers": 2},
 }
 VARIANTS = [
     ("llama4", LLAMA4 | {"attention_chunk_size": 96, "use_qk_norm": False, "moe_layers": [1]}),
@@ -55,6 +56,7 @@ VARIANTS = [
     ("exaone4", SLIDING),
     ("smollm3", {"no_rope_layer_interval": 2}),
     ("ernie4_5", {}),
+    ("ernie4_5_vl_moe", {}),
     ("lfm2", {}),
 ]
 
@@ -71,7 +73,7 @@ def prompts_of(*lengths):
 
 def packed(family, dtype=torch.bfloat16, **overrides):
     """Each token takes every expert, so that no near-tie sets two ways of computing apart."""
-    every_expert = {"moe_topk" if family == "hunyuan_v1_moe" else "num_experts_per_tok": 4}
+    every_expert = {"moe_topk" if family in ("hunyuan_v1_moe", "longcat_flash") else "num_experts_per_tok": 4}
     model = tiny(family, initializer_range=0.04, **NEW_BLOCKS[family] | every_expert | overrides)
     for name, parameter in model.named_parameters():
         if not any(part in name for part in ("conv1d", "A_log", "dt_bias", ".wg.")):  # as loading leaves them

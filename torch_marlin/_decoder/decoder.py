@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._runtime.spec import Spec
 from .blocks import Block, Build, Mixer
-from .cache import SlotShape, StateShape
+from .cache import StateShape
 from .passes import Pass
 from .products import Norm, Projection, centered, project, projection_kernels
 
@@ -18,7 +18,7 @@ from .products import Norm, Projection, centered, project, projection_kernels
 class Layer:
     mixer: Mixer | None
     feed_forward: Block | None
-    slots: tuple[SlotShape, ...] = ()  # further state of the mixer, which follows its own in the cache
+    more_states: tuple[StateShape, ...] = ()  # of the mixer, which follow its own in the cache
 
     def mix(self, x: Tensor, tokens: Pass) -> Tensor:
         return x if self.mixer is None else self.mixer.run(x, x, tokens)
@@ -56,7 +56,10 @@ class Decoder:
     @property
     def states(self) -> list[StateShape]:
         return [
-            state for layer in self.layers if layer.mixer is not None for state in (layer.mixer.state, *layer.slots)
+            state
+            for layer in self.layers
+            if layer.mixer is not None
+            for state in (layer.mixer.state, *layer.more_states)
         ]
 
     def embed(self, ids: Tensor) -> Tensor:

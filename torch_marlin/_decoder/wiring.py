@@ -79,3 +79,34 @@ class SideBySide:
 
     def kernels(self, build: Build) -> list[Spec]:
         return [*self.mixer.kernels(build), *self.feed_forward.kernels(build)]
+
+
+@dataclass(slots=True)
+class Shortcut:
+    """LongCat's layer: two mixers, each with its feed-forward block. A third block starts beside the first of those
+    blocks, and is added only at the end. Together they count as a mixer."""
+
+    mixers: tuple[Mixer, Mixer]
+    feed_forwards: tuple[Block, Block]
+    shortcut: Block
+
+    @property
+    def state(self) -> StateShape:
+        return self.mixers[0].state
+
+    @property
+    def widest(self) -> int:
+        return max(mixer.widest for mixer in self.mixers)
+
+    def cuda_obstacle(self, angles: int) -> str | None:
+        return self.mixers[0].cuda_obstacle(angles) or self.mixers[1].cuda_obstacle(angles)
+
+    def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
+        assert residual is x
+        start = self.mixers[0].run(x, x, tokens)
+        x = self.feed_forwards[0].run(start, start, tokens)
+        x = self.mixers[1].run(x, x, tokens)
+        return self.shortcut.run(start, self.feed_forwards[1].run(x, x, tokens), tokens)
+
+    def kernels(self, build: Build) -> list[Spec]:
+        return [spec for block in (*self.mixers, *self.feed_forwards, self.shortcut) for spec in block.kernels(build)]

@@ -49,6 +49,7 @@ def embed_prompts(
     given = _decoder_arguments(model, inputs)
     unknown = sorted(given.keys() - _UNDERSTOOD - _WITHOUT_EFFECT - inputs.keys())
     require("inputs_embeds" in given, "it does not embed them before its text decoder")
+    require("moe_mm_token_type_ids" not in given, "its images take experts of their own")
     require(not unknown, f"its text decoder also takes {unknown}")
     require(given.get("attention_mask") is inputs["attention_mask"], "its images attend through a mask of their own")
     require(rotation.fixed_length is None, "its RoPE changes with the length")

@@ -105,7 +105,7 @@ class _Experts(torch.nn.Module):
 
 def _routers_products(routers: set[Any]) -> set[Any]:
     """Routers that are linear layers with a rule of their own, and the linear layers within others."""
-    inner = (getattr(router, name, None) for router in routers for name in ("proj", "wg"))
+    inner = (getattr(router, name, None) for router in routers for name in ("proj", "wg", "classifier"))
     own = (router for router in routers if isinstance(router, torch.nn.Linear) and hasattr(router, "top_k"))
     return {*own, *(each for each in inner if type(each) is torch.nn.Linear)}
 

@@ -38,7 +38,7 @@ def _describe_inklings(pairing: Pairing, kept: PredictionLayers, prefix: str) ->
     layer = describe_layer(module.transformer_block, 0, config.layer_types[0], config, parts)
     assert layer.mixer is not None
     count = pairing.draft_tokens or USUAL_DRAFTS
-    states = (layer.mixer.state, *(replace(slot, step_tokens=count + 1) for slot in layer.slots))
+    states = (layer.mixer.state, *(replace(slot, step_tokens=count + 1) for slot in layer.more_states))
     head, head_weights = pairing.head()
     return PredictionLayer(
         draft_tokens=count,

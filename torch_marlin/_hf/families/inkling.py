@@ -50,4 +50,4 @@ def layer(module: Any, parts: Parts) -> Layer:
         ModuleCall(parts.norm(module.post_attention_layernorm), parts.called(module.mlp)),
         _added(module.mlp_sconv, parts),
     )
-    return Layer(branches, None, slots=tuple(each.state for each in branches.convolutions))
+    return Layer(branches, None, more_states=tuple(each.state for each in branches.convolutions))

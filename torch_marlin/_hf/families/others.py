@@ -8,10 +8,13 @@ from torch.nn.functional import softplus
 from ..._decoder.blocks import Attention
 from ..._decoder.decoder import Layer
 from ..._decoder.feed_forward import Router
+from ..._decoder.latent import LatentAttention
 from ..._decoder.positions import QueryScale
+from ..._decoder.products import Norm
 from ..._decoder.recurrent import GatedConvolution
-from ..._decoder.wiring import Normed, SideBySide
+from ..._decoder.wiring import Normed, Shortcut, SideBySide
 from . import usual
+from .latent import latent_attention
 from .parts import Parts, centers, require_children
 from .recurrent import convolution, mamba
 
@@ -124,6 +127,23 @@ def llama4(module: Any, parts: Parts) -> Layer:
         layer.mixer.query_scale = QueryScale(attention.attn_scale, attention.floor_scale, offset=1)
         parts.has_periods = True
     return layer
+
+
+def _longcat_attention(module: Any, norm: Any, parts: Parts) -> LatentAttention:
+    """It scales its queries and its latents by their ranks."""
+    attention = latent_attention(module, norm, parts)
+    attention.score_scale *= module.mla_scale_q_lora
+    weight = attention.latent_norm.weight
+    scaled = parts.prepared(weight.shape, weight.device, lambda: weight.float() * module.mla_scale_kv_lora)
+    attention.latent_norm = Norm(scaled, attention.latent_norm.eps)
+    return attention
+
+
+def longcat(module: Any, parts: Parts) -> Layer:
+    first, second = (_longcat_attention(module.self_attn[i], module.input_layernorm[i], parts) for i in range(2))
+    norms = module.post_attention_layernorm
+    dense = (parts.mlp(module.mlps[0], norms[0]), parts.mlp(module.mlps[1], norms[1]))
+    return Layer(Shortcut((first, second), dense, parts.feed_forward(module.mlp, norms[0])), None, (second.state,))
 
 
 def mimo(module: Any, parts: Parts) -> Layer:
