@@ -78,6 +78,25 @@ def dense(ceilings: Ceilings) -> None:
         print(f"dense, {tokens} tokens: {us:.1f}, {share:.0%} of the bandwidth, {cublas / us:.2f}x bf16 cuBLAS")
 
 
+def shared(ceilings: Ceilings) -> None:
+    """Experts, top_k, hidden, their width and the shared expert's, as in Qwen3.5-35B and GLM-4.7-Flash."""
+    for experts, top_k, hidden, inner, width in ((256, 8, 2048, 512, 512), (64, 4, 2048, 1536, 1536)):
+        first = tm.nn.Experts.from_float(bf16(experts, 2 * inner, hidden) / 45, bf16(experts, hidden, inner) / 45)
+        layers = [copy.deepcopy(first) for _ in range(16)]  # so that no shared expert stays in the L2 cache
+        weights = [(bf16(width, hidden) / 45, bf16(width, hidden) / 45, bf16(hidden, width) / 45) for _ in layers]
+        joined = [tm.nn.SharedExperts(layer, *own) for layer, own in zip(layers, weights, strict=True)]
+        mlps = [tm.nn.FusedMlp(*own) for own in weights]
+
+        def one_by_one(layer: tm.nn.Experts, mlp: tm.nn.FusedMlp, x: Tensor, *routes: Tensor) -> None:
+            layer(x, *routes, residual=mlp(x))
+
+        for tokens in (1, 2, 4, 8):
+            inputs = (bf16(tokens, hidden), *tm.ops.topk_route(torch.randn(tokens, experts), top_k))
+            inside = replay_us([partial(each, *inputs) for each in joined])
+            before = replay_us([partial(one_by_one, *pair, *inputs) for pair in zip(layers, mlps, strict=True)])
+            print(f"a shared expert of {width}, {tokens} tokens: {inside:.1f} inside, {before:.1f} before the others")
+
+
 def packing(ceilings: Ceilings) -> None:
     codes, scales = torch.randint(16, (512, 1024, 2048), dtype=torch.uint8), bf16(512, 1024, 16)
     for _ in range(2):
@@ -155,7 +174,7 @@ def sglang(ceilings: Ceilings) -> None:
 
 
 PARTS: dict[str, Callable[[Ceilings], None]] = {
-    part.__name__: part for part in (formats, dense, packing, quantization, speculative, sglang)
+    part.__name__: part for part in (formats, dense, shared, packing, quantization, speculative, sglang)
 }
 
 if __name__ == "__main__":

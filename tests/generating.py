@@ -143,6 +143,16 @@ def with_lora(model, rank=4, **options):
 
 
 @torch.no_grad()
+def logit_errors(model, prompt, new_tokens, logprobs, row):
+    """For each new token, how far its best logits are from those of the model's own pass over the whole text."""
+    count = len(new_tokens)
+    text = torch.tensor([prompt + new_tokens[:-1].tolist()], device=new_tokens.device)
+    logits = model(input_ids=text, use_cache=False).logits[0, -count:].float()
+    want = logits.gather(1, logprobs.top_ids[row, :count])
+    got = logprobs.top[row, :count] + logits.logsumexp(-1, keepdim=True)
+    return (got - want).norm(dim=-1) / want.norm(dim=-1)
+
+
 def assert_follows_the_model(model, prompts, count, *args, tolerance=0.03, **options):
     """The logits behind each new token are those of the model's own pass over the whole text. Returns the stats."""
     options = (
@@ -152,10 +162,6 @@ def assert_follows_the_model(model, prompts, count, *args, tolerance=0.03, **opt
     start = max(map(len, prompts))
     for row, prompt in enumerate(prompts):
         own = count[row] if isinstance(count, list) else count
-        text = torch.tensor([prompt + tokens[row, start : start + own - 1].tolist()], device=tokens.device)
-        logits = model(input_ids=text, use_cache=False).logits[0, -own:].float()
-        want = logits.gather(1, logprobs.top_ids[row, :own])
-        got = logprobs.top[row, :own] + logits.logsumexp(-1, keepdim=True)
-        errors = (got - want).norm(dim=-1) / want.norm(dim=-1)
+        errors = logit_errors(model, prompt, tokens[row, start : start + own], logprobs, row)
         assert errors.max() < tolerance, (row, errors)
     return stats

@@ -4,7 +4,7 @@ import pytest
 import torch
 from emulator import IS_AVAILABLE, emulated
 from families import tiny_family
-from generating import Oracle, assert_follows_the_model, ours, ours_with_stats, theirs, with_lora
+from generating import Oracle, assert_follows_the_model, logit_errors, ours, ours_with_stats, theirs, with_lora
 from models import drafter_config
 from test_scheduler import least_memory, load
 
@@ -37,10 +37,10 @@ def floats(family, **overrides):
     return model
 
 
-def in_16_bits(family, device, linears=False):
-    """Each token takes every expert, so that no near-tie sets two ways of computing apart."""
+def in_16_bits(family, device, linears=False, top_k=4):
+    """By default each token takes every expert, so that no near-tie sets two ways of computing apart."""
     config = tiny_family(family).config.get_text_config()
-    every_expert = {name: 4 for name in EVERY_EXPERT if name in type(config).__dataclass_fields__}
+    every_expert = {name: top_k for name in EVERY_EXPERT if name in type(config).__dataclass_fields__}
     model = floats(family, initializer_range=0.04, **WIDE.get(family, {}), **every_expert)
     for name, parameter in model.named_parameters():
         parameter.data = parameter.data.bfloat16()
@@ -106,6 +106,19 @@ def test_in_16_bits(device, family):
     for call in calls:
         stats = assert_follows_the_model(model, *call, max_concurrent=5)
         assert (stats.path, stats.reason, stats.cuda_graph) == ("fused", None, device == "cuda")
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "nemotron_h", "gemma4_text", "glm4_moe_lite"])
+def test_a_long_answer_with_experts_really_chosen(device, family):
+    """A near-tie gives a few tokens other experts than the model's own pass does, so nine in ten must match."""
+    model = in_16_bits(family, device, top_k=2)
+    steps = 2000 if device == "cuda" else 40
+    prompts = [torch.randint(1, 128, (length,)).tolist() for length in (3, 150, 41)]
+    options = {"logprobs": 64, "stop_tokens": [], "temperature": 1.0, "seed": 0}
+    tokens, logprobs = tm.generate(model, prompts, steps, **options)
+    for row, prompt in enumerate(prompts):
+        errors = logit_errors(model, prompt, tokens[row, -steps:], logprobs, row)
+        assert errors[-steps // 2 :].quantile(0.9) < 0.03
 
 
 @pytest.mark.skipif(not IS_AVAILABLE, reason="needs GCC 12 or later on Linux")
