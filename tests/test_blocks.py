@@ -1,5 +1,7 @@
 """Generation with recurrent layers, latent attention, wide heads and other wiring."""
 
+import copy
+
 import pytest
 import torch
 from emulator import IS_AVAILABLE, emulated
@@ -136,6 +138,24 @@ def test_through_the_emulated_kernels(family, monkeypatch):
         model, [prompt + tokens[row, -3:-1].tolist() for row, prompt in enumerate(prompts)], 1, **options
     )
     torch.testing.assert_close(got.top[:, 2], last.top[:, 0], atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("qwen3_5_moe_text", "mlp.gate"), ("gemma4_text", "pre_feedforward_layernorm_2"), ("gemma4_text", "router.proj")],
+)
+def test_a_subclass_of_a_quantized_models_part_is_followed(family, name):
+    model = tm.quantize_model(floats(family), "int4", 32, progress=False)
+    part = model.model.layers[1].get_submodule(name)
+
+    class Halved(type(part)):
+        def forward(self, x):
+            y = super().forward(x)
+            return y / 2 if isinstance(y, torch.Tensor) else (y[0], y[1] / 2, y[2])
+
+    part.__class__ = Halved
+    assert_follows_the_model(model, [[5, 6, 7]], 4, tolerance=1e-4)
+    assert type(copy.deepcopy(part)) is Halved
 
 
 def test_derived_weights_follow_the_model():

@@ -171,6 +171,8 @@ def test_images_that_take_other_experts_are_refused():
     inputs |= {"pixel_values": torch.randn(16, 8), "image_grid_thw": torch.tensor([[1, 4, 4]])}
     with pytest.raises(ValueError, match="its images take experts of their own"):
         tm.generate(model, inputs, 3)
+    text = _prompts([5, 6]) | dict.fromkeys(("mm_token_type_ids", "moe_mm_token_type_ids"), torch.zeros(1, 2).int())
+    assert torch.equal(tm.generate(model, text, 3), tm.generate(model, [[5, 6]], 3))
 
 
 def test_a_processors_lists_and_arrays():

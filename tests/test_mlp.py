@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-from generating import PROMPTS, ours
+from generating import PROMPTS, assert_follows_the_model, ours, with_lora
 from reference import Layer, Scheme, assert_right, poison
 from stand_in import standing_in
-from test_blocks import in_16_bits
+from test_blocks import floats, in_16_bits
 from test_decoder_ops import EPS, normalized, some_weight, tokens_of
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -165,7 +165,7 @@ def test_a_scale_for_each_expert(kernels_on, tokens):
     scales = torch.rand(32).to(x)[::2]
     want_ids, want, *_ = tm.ops.fused_router(x, weight, 3)
     ids, got, *_ = tm.ops.fused_router(x, weight, 3, expert_scales=scales)
-    assert torch.equal(ids, want_ids)
+    assert torch.equal(ids, want_ids) and torch.equal(tm.nn.FusedRouter(weight, 3, expert_scales=scales)(x)[2], got)
     torch.testing.assert_close(got, want * scales[ids])
 
 
@@ -189,3 +189,13 @@ def test_the_decoder_uses_them(family, op):
     with Names() as names:
         ours(model, PROMPTS, 2)
     assert op in names.seen and not names.seen & {"silu", "gelu", "relu"}
+
+
+@pytest.mark.parametrize("way", ["bias", "adapter"])
+def test_a_shared_experts_last_bias_is_weighed_too(way):
+    model = floats("qwen3_5_moe_text")
+    if way == "adapter":
+        model = with_lora(model, target_modules=["shared_expert.down_proj"], target_parameters=None, lora_bias=True)
+    else:
+        model.model.layers[0].mlp.shared_expert.down_proj.bias = torch.nn.Parameter(torch.randn(128))
+    assert assert_follows_the_model(model, PROMPTS, 4, tolerance=1e-4).path == "fused"

@@ -214,3 +214,9 @@ def test_what_is_turned_down_by_name():
         assert try_fusing(model, on_cuda=False) == reason
     half = tiny("bailing_hybrid").half()
     assert try_fusing(half, on_cuda=False) == "its bounded decay needs more range than float16 has"
+
+
+def test_an_adapter_on_all_linear_layers_of_longcat():
+    model = tm.quantize_model(tiny("longcat_flash"), "int4", 32, progress=False)
+    model = with_lora(model, target_modules="all-linear", target_parameters=None)
+    assert_follows_the_model(model, prompts_of(5), 3, tolerance=1e-4)

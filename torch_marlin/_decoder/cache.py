@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -70,6 +70,10 @@ class SlotShape:
 
 
 StateShape = KeyShape | LatentShape | SlotShape
+
+
+def with_step_tokens(states: Sequence[StateShape], step_tokens: int) -> tuple[StateShape, ...]:
+    return tuple(replace(each, step_tokens=step_tokens) if isinstance(each, SlotShape) else each for each in states)
 
 
 def page_bytes(shape: StateShape, dtype: torch.dtype) -> int:

@@ -53,17 +53,14 @@ class Mlp:
     def _first(self) -> tuple[Any, ...]:
         return (self.up,) if self.gate is None else (self.gate, self.up)
 
-    def _weighed(self, inner: Tensor, x: Tensor) -> Tensor:
-        return inner if self.weigher is None else inner * project(self.weigher, x, self.norm).sigmoid()
-
-    def _inner(self, x: Tensor) -> Tensor:
+    def _inner(self, x: Tensor, weigher: Tensor | None) -> Tensor:
         *gates, up = self._first
         if not all(is_fused(each, x) for each in self._first) or (x.is_cuda and up.weight.shape[0] % 8):
             products = torch.cat(project_all(self._first, x, self.norm), 1)
-            return self._weighed(_activations.apply(products, self.activation, 1.0, math.inf), x)
-        weigher = plain_floats(self.weigher, x.dtype)
+            inner = _activations.apply(products, self.activation, 1.0, math.inf)
+            return inner if weigher is None else inner * project(self.weigher, x, self.norm).sigmoid()
         gate, gate_bias, gate_low_rank = (gates[0].weight, gates[0].bias, gates[0].low_rank) if gates else (None,) * 3
-        inner = ops.fused_gate_up(
+        return ops.fused_gate_up(
             x,
             gate,
             up.weight,
@@ -75,18 +72,27 @@ class Mlp:
             up_low_rank=up.low_rank,
             **norm_options(self.norm, x.dtype),
         )
-        return self._weighed(inner, x) if weigher is None else inner
+
+    def _early_weigher(self, dtype: torch.dtype) -> Tensor | None:
+        """Its weight, where it can come before `down`, which must then be linear."""
+        is_linear = isinstance(self.down, Product) and self.down.bias is None
+        return plain_floats(self.weigher, dtype) if is_linear else None
 
     def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
+        weigher = self._early_weigher(x.dtype)
+        inner = self._inner(x, weigher)
+        if self.weigher is not None and weigher is None:
+            gains = project(self.weigher, x, self.norm).sigmoid()
+            return _added(residual, gains * project(self.down, inner), self.scale)
         if residual is None and self.scale != 1:
-            return self.scale * project(self.down, self._inner(x))
-        return project(self.down, self._inner(x), residual=residual, scale=self.scale)
+            return self.scale * project(self.down, inner)
+        return project(self.down, inner, residual=residual, scale=self.scale)
 
     def kernels(self, build: Build) -> list[Spec]:
         specs = projection_kernels(self._first, self.norm, build.dtype, build.target)
         specs += projection_kernels([self.down], None, build.dtype, build.target)
-        weighed = plain_floats(self.weigher, build.dtype) is not None
-        if self.weigher is not None and not weighed:
+        weighed = self._early_weigher(build.dtype) is not None
+        if self.weigher is not None:
             specs += projection_kernels([self.weigher], self.norm, build.dtype, build.target)
         if all(isinstance(each, Product) for each in self._first):
             settled = norm_options(self.norm, build.dtype).get("settled", False)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 _TEXT = ("input_ids", "attention_mask", "token_type_ids")
-_ONLY_BESIDE_IMAGES = ("mm_token_type_ids",)
+_ONLY_BESIDE_IMAGES = ("mm_token_type_ids", "moe_mm_token_type_ids")
 
 
 @dataclass(frozen=True)

@@ -94,8 +94,9 @@ class FloatExperts:
             if ((got - want).abs() <= 1e-5 * (want.abs() + up.abs() + 1)).all():
                 return options | {"apply_router_weight_on_input": blocks.weights_the_input(self.module)}
         activation = getattr(self.module, "act_fn", None)
+        known_names = [name for name in _activations.NAMES if (name in _activations.GATED) == self.gated]
         raise ValueError(
-            f"{label}: its activation must compute one of {list(_activations.NAMES)}, "
+            f"{label}: its activation must compute one of {known_names} {'with' if self.gated else 'without'} a gate, "
             f"got {'its own _apply_gate' if activation is None else f'{activation!r} as used by its _apply_gate'}"
         )
 

@@ -18,7 +18,10 @@ class Swapped:
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = self._original.__getstate__(self)  # type: ignore[arg-type]
-        return restore, (self._mixin.__name__, self._original), {key: state[key] for key in state if key != "_marlin"}
+        state = {key: state[key] for key in state if key != "_marlin"}
+        if not _is_our_class(type(self)):
+            return object.__new__, (type(self),), state
+        return restore, (self._mixin.__name__, self._original), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._original.__setstate__(self, state)  # type: ignore[arg-type]
@@ -37,10 +40,16 @@ def restore(mixin: str, original: type) -> Any:
     return object.__new__(_class_for(mixins[mixin], original))
 
 
+def _is_our_class(kind: type) -> bool:
+    """A user's subclass of one has code of its own."""
+    return issubclass(kind, Swapped) and "_original" in vars(kind)
+
+
 def original_class(module: torch.nn.Module) -> Any:
-    return module._original if isinstance(module, Swapped) else type(module)
+    return module._original if _is_our_class(type(module)) else type(module)
 
 
 def swap(module: Any, mixin: Any) -> None:
-    module.__class__ = _class_for(mixin, original_class(module))
+    if not isinstance(module, mixin):
+        module.__class__ = _class_for(mixin, original_class(module))
     module._look_over()

@@ -9,14 +9,14 @@ What changes every so many positions gets a third run, with short periods and a 
 
 import copy
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._decoder.blocks import Mixer
-from .._decoder.cache import PAGE_TOKENS, RECURRENT, PagedCache, SlotShape, StateShape
+from .._decoder.cache import PAGE_TOKENS, RECURRENT, PagedCache, StateShape, with_step_tokens
 from .._decoder.decoder import Decoder, Layer
 from .._decoder.passes import Chunks, Pass, Steps, runs_of
 from .._weights.formats import ceil_div
@@ -62,11 +62,7 @@ class Fused:
         return sum(self.rotations.values())
 
     def states_for(self, step_tokens: int) -> tuple[StateShape, ...]:
-        return _for_steps(self.states, step_tokens)
-
-
-def _for_steps(states: Any, step_tokens: int) -> tuple[StateShape, ...]:
-    return tuple(replace(each, step_tokens=step_tokens) if isinstance(each, SlotShape) else each for each in states)
+        return with_step_tokens(self.states, step_tokens)
 
 
 class _Columns(torch.nn.Module):
@@ -100,7 +96,9 @@ class _Experts(torch.nn.Module):
     def forward(self, x: Tensor, ids: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         if ids is None or weights is None:  # Llama 4 gives its float experts every token
             return self.gain * x.flip(-1)
-        return self.gain * x.flip(-1) * (weights * (2 + ids.float().cos())).sum(-1, keepdim=True)
+        # Neither the input's size nor the routes' weights only scale it, since a norm after it would hide that.
+        by_column = 2 + (ids[..., None] + torch.arange(x.shape[-1])).cos()
+        return self.gain * (x.flip(-1) + x.tanh()) * (weights[..., None] * by_column).sum(-2)
 
 
 def _routers_products(routers: set[Any]) -> set[Any]:
@@ -229,7 +227,7 @@ def _try(model: Any, gain: float, called_layers: set[int], short_periods: bool =
     require(not wrong_rows(decoder.embed(ids[0]), passes[0][0]), "it changes its embeddings")
     our_logits = decoder.logits(passes[-1][1])[:, : logits.shape[2]]  # the sampler leaves out a vocabulary's padding
     require(not wrong_rows(our_logits, logits[0]), f"it changes its {values}logits")
-    states = _for_steps(decoder.states, _STEP_TOKENS)
+    states = with_step_tokens(decoder.states, _STEP_TOKENS)
     cache = PagedCache(states, {state.window: _pages_for(ids.shape[1]) for state in states}, torch.float32, ids.device)
     stepped: set[Any] = set()
     for index, (layer, (x, want)) in enumerate(zip(decoder.layers, passes, strict=True)):

@@ -49,7 +49,7 @@ def check_config(model: Any, given: Any) -> None:
     convert_peft_config_for_transformers(config, model=model, conversions=None)  # gate_proj may mean the experts'
     check_no_target_is_a_packed_weight(model, config)
     modules = {name.replace(".base_layer", ""): module for name, module in model.named_modules()}
-    on_experts = _check_targets(config, modules)
+    on_experts = _check_targets(config, given, modules)
     linears = {name: module for name, module in modules.items() if isinstance(module, Linear)}
     every = config.target_modules == "all-linear"
     adapted = {name: module for name, module in linears.items() if every or check_target_module_exists(config, name)}
@@ -72,10 +72,13 @@ def _obstacle(layer: Experts) -> str | None:
     return None if type(layer) is Experts else f"a {type(layer).__name__}"
 
 
-def _check_targets(config: Any, modules: Mapping[str, Any]) -> bool:
+def _check_targets(config: Any, given: Any, modules: Mapping[str, Any]) -> bool:
     """PEFT is content if any one target matches. Returns whether one lies in packed experts."""
     owners = {f"{name}.{key}": module for name, module in modules.items() for key in module._parameters}
     listed = () if isinstance(config.target_modules, str) else config.target_modules or ()
+    guessed = set()  # what PEFT makes of a pattern, which not every model of a family has
+    if isinstance(given.target_modules, str):
+        guessed = {*listed, *(config.target_parameters or ())} - set(given.target_parameters or ())
     on_experts = False
     for argument, targets, names in (
         ("target_modules", listed, modules),
@@ -83,7 +86,7 @@ def _check_targets(config: Any, modules: Mapping[str, Any]) -> bool:
     ):
         for target in sorted(targets):
             found = [module for name, module in names.items() if f".{name}".endswith(f".{target}")]
-            if not found:
+            if not found and target not in guessed:
                 raise ValueError(f"{argument}: each must match a part of the model, got {target!r}")
             experts = [each for each in found if isinstance(each, Experts)]
             if reason := next(filter(None, map(_obstacle, experts)), None):

@@ -140,16 +140,20 @@ class FusedRouter(Router):
         *,
         norm_weight: Tensor | None = None,
         eps: float = 1e-6,
+        expert_scales: Tensor | None = None,
         **options: Any,
     ) -> None:
         super().__init__(weight, top_k, bias, **options)
         self.eps = eps
         self.register_buffer("norm_weight", own_copy("norm_weight", norm_weight))
+        if expert_scales is not None:
+            self.register_buffer("expert_scales", own_copy("expert_scales", expert_scales))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
         """x: [tokens, hidden]. Returns (normalized x, topk_ids, topk_weights), as `Experts` takes them."""
         names = ("norm_weight", "eps", "scoring", "renormalize", "correction_bias", "groups", "kept_groups", "scale")
         options = {name: getattr(self, name) for name in names}
+        options["expert_scales"] = self._buffers.get("expert_scales")
         ids, weights, _, normalized = ops.fused_router(x, self.weight, self.top_k, self.bias, **options)
         return normalized, ids, weights
 

@@ -21,8 +21,8 @@ from ._shared import own_copy
 class FusedMlp(torch.nn.Module):
     """`ops.fused_gate_up` and then `ops.fused_linear`: a frozen MLP, with an optional RMS norm and a residual.
 
-    gate, up: [width, hidden]. down: [hidden, width]. Each is quantized or in the activations' dtype. The other
-    arguments are those of `ops.fused_gate_up`.
+    gate, up: [width, hidden]. down: [hidden, width]. Each is quantized or in the activations' dtype. It has no
+    biases. The keywords mean what they do in `ops.fused_gate_up`.
     """
 
     norm_weight: Tensor | None
@@ -46,6 +46,9 @@ class FusedMlp(torch.nn.Module):
         self.gate_proj = None if gate is None else FusedLinear(gate)
         self.up_proj = FusedLinear(up)
         self.down_proj = FusedLinear(down)
+        width, hidden = up.shape
+        if tuple(down.shape) != (hidden, width):
+            raise ValueError(f"down: shape must be [{hidden}, {width}] to follow up, got {list(down.shape)}")
         self.eps = eps
         self.activation = activation
         self.alpha = alpha
@@ -86,27 +89,33 @@ def takes_shared(experts: Any) -> bool:
     return is_whole_and_16_bit(experts) and not experts.batch_invariant
 
 
+def _check_takes_shared(experts: Any) -> None:
+    if not takes_shared(experts):
+        raise ValueError(
+            "experts: must be a whole Experts layer with 16-bit activations and without batch_invariant, "
+            f"got {experts!r:.200}"
+        )
+
+
 class SharedExperts(torch.nn.Module):
     """`ops.shared_moe`: routed experts and an unquantized one that takes every token, for inference.
 
     gate, up: [width, hidden]. down: [hidden, width]. weigher: [1, hidden]. All are in the activations' dtype.
+    experts: a whole layer, with 16-bit activations and without `batch_invariant`.
     """
 
     def __init__(
         self, experts: Experts, gate: Tensor | None, up: Tensor, down: Tensor, *, weigher: Tensor | None = None
     ) -> None:
         super().__init__()
-        if not takes_shared(experts):
-            raise ValueError(
-                "experts: must be a whole Experts layer with 16-bit activations and without batch_invariant, "
-                f"got {experts!r:.200}"
-            )
+        _check_takes_shared(experts)
         self.experts = experts
         for name, tensor in (("gate", gate), ("up", up), ("down", down), ("weigher", weigher)):
             self.register_buffer(name, own_copy(name, tensor))
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, *, residual: Tensor | None = None) -> Tensor:
         """As `Experts`."""
+        _check_takes_shared(self.experts)  # its settings may have changed
         options = {"shared": (self.gate, self.up, self.down), "shared_weigher": self.weigher, "residual": residual}
         return run_shared(self.experts, x, topk_ids, topk_weights, **options)
 

@@ -10,7 +10,13 @@ from ._moe import LowRank, _parts
 
 
 def _weight(name: str, weight: QuantizedWeight | Tensor) -> tuple[Tensor, str | None]:
-    return (weight, None) if isinstance(weight, Tensor) else _parts(name, weight)
+    if isinstance(weight, Tensor):
+        return weight, None
+    if not isinstance(weight, QuantizedWeight):
+        raise TypeError(f"{name}: must be a tensor or a QuantizedWeight, got {type(weight).__name__}")
+    if len(weight.shape) != 2 and weight.shape[0] != 1:
+        raise ValueError(f"{name}: must be one matrix, got shape {list(weight.shape)}")
+    return _parts(name, weight)
 
 
 def rms_norm(
@@ -18,8 +24,11 @@ def rms_norm(
 ) -> Tensor:
     """x [..., K] over the root of its mean square plus `eps`, times weight [K]. It is rounded once.
 
-    residual: shaped as x, and added to that, for a norm after a branch. scale: [1], which then multiplies the sum.
+    residual: shaped as x, and added to that, for a norm after a branch.
+    scale: a tensor [1] that multiplies this sum. It needs a residual.
     """
+    if not (scale is None or isinstance(scale, Tensor)):
+        raise TypeError(f"scale: must be a tensor [1] or None, got {scale!r}")
     return torch.ops.marlin.rms_norm.default(x, weight, eps, residual, scale)
 
 
@@ -40,6 +49,7 @@ def fused_linear(
     x: [..., K]. weight: [N, K], quantized or in x's dtype. bias: [N]. norm_weight: [K]. residual: [..., N].
     settled: a promise that no op which may still be running writes the weights. They are then fetched early. Such
         ops are the one just before on this stream and, if that is a settled product, those that may run beside it.
+        On CUDA the bias and `norm_weight` must then be contiguous, the latter from a multiple of 16 bytes.
     low_rank: LoRA's factors (a [rank, K], b [rank, N]) in x's dtype. The weight then counts as weight + b^T a.
     """
     return torch.ops.marlin.fused_linear.default(

@@ -61,12 +61,16 @@ def shared_moe(
 ) -> Tensor:
     """`fused_moe`, plus an unquantized expert that takes every token, with the same activation. It has no gradient.
 
-    shared: its gate [N, H], up [N, H] and down [H, N], in x's dtype. The gate is None for "relu2".
+    shared: its gate [N, H], up [N, H] and down [H, N], in x's dtype. The gate is None for "relu2". On CUDA, N is a
+        multiple of 8. For a quantized shared expert, give the result of `nn.FusedMlp` to `fused_moe` as its residual.
     shared_weigher: as `weigher` of `fused_gate_up`.
     shared_scale: multiplies its result. It must be 1 without a residual.
     """
-    if len(shared) != 3:
-        raise ValueError(f"shared: must be three, for gate, up and down, got {len(shared)}")
+    if not isinstance(shared, list | tuple) or len(shared) != 3:
+        raise ValueError(f"shared: must be a tuple of gate, up and down, got {shared!r:.80}")
+    for weight in shared:
+        if not (weight is None or isinstance(weight, Tensor)):
+            raise TypeError(f"shared: must be unquantized tensors, got a {type(weight).__name__}")
     weights = (*_parts("gate_up", gate_up), *_parts("down", down))
     settings = (gate_up_bias, down_bias, expert_map, activation, alpha, limit)
     arguments = _fetched(_cache_of(gate_up, down), topk_ids, (*weights, *settings))

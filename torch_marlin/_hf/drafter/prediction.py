@@ -1,9 +1,8 @@
 """A checkpoint's multi-token-prediction layer as a drafter. `prediction_module.py` or `inkling.py` loads it."""
 
-from dataclasses import replace
 from typing import Any
 
-from ..._decoder.cache import RECURRENT
+from ..._decoder.cache import RECURRENT, with_step_tokens
 from ..._engine.drafters import Carried, DrafterLayout
 from ..._engine.drafters.chain import PredictionLayer
 from ..._engine.drafters.costs import DrafterCost
@@ -38,7 +37,7 @@ def _describe_inklings(pairing: Pairing, kept: PredictionLayers, prefix: str) ->
     layer = describe_layer(module.transformer_block, 0, config.layer_types[0], config, parts)
     assert layer.mixer is not None
     count = pairing.draft_tokens or USUAL_DRAFTS
-    states = (layer.mixer.state, *(replace(slot, step_tokens=count + 1) for slot in layer.more_states))
+    states = with_step_tokens((layer.mixer.state, *layer.more_states), count + 1)
     head, head_weights = pairing.head()
     return PredictionLayer(
         draft_tokens=count,

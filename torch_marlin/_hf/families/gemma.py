@@ -15,7 +15,7 @@ def _experts(module: Any, parts: Parts) -> Moe:
     weight = (router.proj._parameters | router.proj._buffers).get("weight")
     require(weight is not None and weight.dtype == parts.dtype, "its router is of another kind than ours")
     gains = parts.prepared(router.scale.shape, weight.device, lambda: router.scale.float() * router.scalar_root_size)
-    rule = Router(weight, parts.config.top_k_experts, None, None, "softmax", True, 1, 1, 1.0, False)
+    rule = Router(weight, parts.config.top_k_experts, router.proj.bias, None, "softmax", True, 1, 1, 1.0, False)
     moe = Moe(parts.norm(module.pre_feedforward_layernorm_2), rule, module.experts)
     moe.router_norm = Norm(gains, eps_of(router.norm))
     moe.expert_scales = router.per_expert_scale

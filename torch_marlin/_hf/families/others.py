@@ -15,7 +15,7 @@ from ..._decoder.recurrent import GatedConvolution
 from ..._decoder.wiring import Normed, Shortcut, SideBySide
 from . import usual
 from .latent import latent_attention
-from .parts import Parts, centers, require_children
+from .parts import Parts, centers, require, require_children
 from .recurrent import convolution, mamba
 
 
@@ -140,6 +140,7 @@ def _longcat_attention(module: Any, norm: Any, parts: Parts) -> LatentAttention:
 
 
 def longcat(module: Any, parts: Parts) -> Layer:
+    require(type(module.mlp.router.classifier) is torch.nn.Linear, "its router is of another kind than ours")
     first, second = (_longcat_attention(module.self_attn[i], module.input_layernorm[i], parts) for i in range(2))
     norms = module.post_attention_layernorm
     dense = (parts.mlp(module.mlps[0], norms[0]), parts.mlp(module.mlps[1], norms[1]))
