@@ -228,3 +228,20 @@ def test_macos_links_no_openmp_runtime_of_its_own(monkeypatch):
     monkeypatch.setattr(host.platform, "system", lambda: "Darwin")
     flags = host._openmp_flags()
     assert flags[flags.index("-fopenmp") - 1] == "-Xpreprocessor" and not any(flag[:2] == "-l" for flag in flags)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_greedy_verdict_is_that_of_plain_pytorch(dtype):
+    logits = torch.randint(-40, 1, (8, 4, 2100)).to(dtype)  # with many ties
+    logits[0, 0, 1500:1502] = torch.nan
+    logits[1, 0] = -torch.inf
+    logits[2, 0, 0] = -0.0
+    logits[3, 0, 2048] = torch.inf
+    logits[..., 2090] = 9  # past the vocabulary
+    drafts = logits[:, :3, :2050].argmax(-1).int()
+    drafts[4:7].diagonal().add_(1)
+    for lengths in (None, torch.arange(-1, 7, dtype=torch.int32)):
+        got = tm.ops.verify_greedy(drafts, logits, lengths, 2050)
+        with calls.in_plain_pytorch():
+            want = tm.ops.verify_greedy(drafts, logits, lengths, 2050)
+        assert all(map(torch.equal, got, want))

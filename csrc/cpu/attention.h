@@ -96,9 +96,19 @@ class HeadGroup {
       call.out.write(place_of(call.heads, row / group, head_of(row)), call.width, &sums[row * padded]);
   }
 
+  // A head's part of a page is too short for the processor to find its stride.
+  void prefetch_block(const Tensor& cache, i64 offset, i64 first) const {
+    const i64 element_bytes = cache.type == Tensor::float32 ? 4 : 2;
+    const i64 keys = std::min({i64(kBlockKeys), end - first, call.capacity - first % call.capacity});
+    const u8* start = static_cast<const u8*>(cache.data) + (slot_of(first) + offset) * element_bytes;
+    for (i64 byte = 0; byte < keys * call.width * element_bytes; byte += 64) __builtin_prefetch(start + byte, 0, 2);
+  }
+
   // The keys or values of up to kBlockKeys positions. Rows past the last position keep what they held.
   void read_block(const Tensor& cache, i64 offset, i64 first, float* block) const {
     const i64 last = std::min(first + kBlockKeys, end);
+    if (last < end) prefetch_block(cache, offset, last);
+    else prefetch_block(call.value_cache, value_offset, oldest);
     for (i64 position = first; position < last;) {
       const i64 slot = slot_of(position) + offset;
       const i64 neighbours = std::min(last - position, call.capacity - position % call.capacity);

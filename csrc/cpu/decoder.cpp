@@ -2,6 +2,8 @@
 #include "attention.h"
 #include "float_product.h"
 #include "router.h"
+#include "sequence.h"
+#include "verify.h"
 
 extern "C" {
 
@@ -28,5 +30,16 @@ Status route(const RouterCall* call, int) {
 Status decode_attention(const AttentionCall* call, int threads) {
   const auto attend = [&](i64 i, i64) { HeadGroup(*call, i / call->key_heads, i % call->key_heads).run(); };
   return status_of([&] { parallel_for(call->requests * call->key_heads, threads, attend, 1); });
+}
+
+Status verify_greedy(const GreedyCall* call, int threads) {
+  return status_of([&] { parallel_for(call->requests, threads, [&](i64 i, i64) { verify_request(*call, i); }); });
+}
+
+Status run_sequence(const Recorded* calls, int count, int threads) {
+  for (int i = 0; i < count; ++i) {
+    if (const Status status = calls[i].run(threads)) return status;
+  }
+  return kDone;
 }
 }

@@ -24,6 +24,11 @@ struct Tensor {
     return type == int64 ? static_cast<const i64*>(data)[index] : static_cast<const int*>(data)[index];
   }
 
+  void set_integer(i64 index, i64 value) const {
+    if (type == int64) static_cast<i64*>(data)[index] = value;
+    else static_cast<int*>(data)[index] = value;
+  }
+
   void read(i64 first, i64 count, float* __restrict__ out) const {
     if (type == float32) {
       std::memcpy(out, static_cast<const float*>(data) + first, count * sizeof(float));

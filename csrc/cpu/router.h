@@ -44,8 +44,7 @@ void route_token(const RouterCall& call, i64 token) {
   float total = 0.0f;
   for (i64 slot = 0; slot < call.top_k; ++slot) total += scores[order[slot]];
   for (i64 slot = 0, at = token * call.top_k; slot < call.top_k; ++slot, ++at) {
-    if (call.ids.type == Tensor::int64) static_cast<i64*>(call.ids.data)[at] = order[slot];
-    else static_cast<int*>(call.ids.data)[at] = order[slot];
+    call.ids.set_integer(at, order[slot]);
     call.weights.set(at, scores[order[slot]] / (call.renormalizes ? total + 1e-20f : 1.0f) * float(call.scale));
   }
 }

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeGuard
 
@@ -41,6 +41,7 @@ _ExpertsCall = _struct(
 _RouterCall = _struct(
     "ids weights logits x matrix bias correction", "tokens experts columns top_k is_softmax renormalizes", "scale"
 )
+_GreedyCall = _struct("accepted bonus tokens drafts logits verify_lens", "requests slots columns valid_columns", "")
 _NormCall = _struct("out x weight", "tokens columns", "eps")
 _GatedNormCall = _struct("out x gate weight", "rows width weight_rows is_silu gates_first", "eps")
 _AttentionCall = _struct(
@@ -61,6 +62,10 @@ class Call(NamedTuple):
 
     def run(self) -> None:
         self.function(*self.structs, torch.get_num_threads())
+
+
+class _Recorded(ctypes.Structure):
+    _fields_ = (("function", ctypes.c_void_p), ("structs", ctypes.c_void_p * 3))
 
 
 class _ThreadState(threading.local):
@@ -169,6 +174,24 @@ def _decoder() -> Any:
     return None if _thread.is_plain else _decoder_library()
 
 
+def in_sequence(calls: Sequence[Call]) -> Callable[[], None]:
+    """A function that makes these calls again, and holds their tensors."""
+    library = _decoder()
+    recorded = (_Recorded * len(calls))()
+    for entry, call in zip(recorded, calls, strict=True):
+        entry.function = ctypes.cast(call.function, ctypes.c_void_p)
+        entry.structs[: len(call.structs)] = [ctypes.cast(each, ctypes.c_void_p) for each in call.structs]
+
+    def run() -> None:
+        if library is not None:
+            library.run_sequence(recorded, len(calls), torch.get_num_threads())
+            return
+        for call in calls:
+            call.run()
+
+    return run
+
+
 def floats(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None, residual: Tensor | None, scale: float) -> bool:
     (rows, columns), tokens = matrix.shape, x.numel() // x.shape[-1]
     is_slow_in_torch = matrix.dtype == torch.bfloat16 and host.instruction_set() == "AVX2"  # by six times
@@ -264,3 +287,14 @@ def router(out: tuple[Tensor, ...], x: Tensor, call: FusedRouter) -> bool:
     sizes = {"tokens": x.shape[0], "experts": count, "columns": columns, "top_k": call.top_k}
     rule = {"is_softmax": is_softmax, "renormalizes": call.renormalize, "scale": call.scale}
     return _run(library.route, _RouterCall, out[:3], inputs, (), **sizes, **rule)
+
+
+def verify_greedy(
+    out: tuple[Tensor, ...], drafts: Tensor, logits: Tensor, verify_lens: Tensor | None, valid_vocab: int | None
+) -> bool:
+    if logits.dtype == torch.float16 or not logits.is_contiguous() or (library := _decoder()) is None:
+        return False
+    requests, slots = drafts.shape
+    columns = logits.shape[2]
+    sizes = {"requests": requests, "slots": slots, "columns": columns, "valid_columns": valid_vocab or columns}
+    return _run(library.verify_greedy, _GreedyCall, out, (drafts, logits, verify_lens), (), **sizes)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from .._runtime.waiting import waits_for_values
 from . import calls
@@ -17,7 +17,11 @@ _READING = (Tensor.tolist, Tensor.numpy, Tensor.__array__)  # they pass the disp
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(values) if isinstance(each, Tensor) and each.numel()]
+    """Those in an op's arguments or results. `tree_leaves` would take longer than many of the ops do."""
+    if isinstance(values, Tensor):
+        return [values] if values.numel() else []
+    nested = (each for each in values if isinstance(each, Tensor | list | tuple))
+    return [tensor for each in nested for tensor in _tensors(each)]
 
 
 def _memory_of(values: Iterable[Any]) -> set[int]:
@@ -43,7 +47,7 @@ def _run_into(outputs: list[Tensor], op: Callable[[], Any]) -> None:
 class _Recording(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[Callable[[], Any]] = []
+        self.calls: list[calls.Call | Callable[[], Any]] = []
         self.is_whole = True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -51,13 +55,13 @@ class _Recording(TorchDispatchMode):
         run = partial(op, *args, **kwargs)
         with calls.listening() as made:
             out = run()
-        given = _memory_of((args, kwargs))
+        given = _memory_of((*args, *kwargs.values()))
         results = _memory_of([out])
         changes_a_shape = torch.Tag.inplace_view in op.tags
         if waits_for_values(op, args, kwargs, "cpu") or changes_a_shape or op._opname == "lift_fresh":
             self.is_whole = False
         elif op.namespace == "marlin" and _did_it_all(made, given, results):
-            self.calls += [call.run for call in made]
+            self.calls += made
         elif not results <= given:
             self.calls.append(partial(_run_into, _tensors(out), run))
         elif op._schema.is_mutable or op.namespace not in ("aten", "prim"):  # a view needs no call
@@ -80,4 +84,10 @@ def record(work: Callable[[], None]) -> list[Callable[[], None]] | None:
     """Runs the work. Returns the calls that do it again, or None if what it does depends on its tensors' values."""
     with _Recording() as recording, _Watching(recording):
         work()
-    return recording.calls if recording.is_whole else None
+    if not recording.is_whole:
+        return None
+    again: list[Any] = []
+    for is_native, run in groupby(recording.calls, lambda each: isinstance(each, calls.Call)):
+        steps: list[Any] = list(run)
+        again += [calls.in_sequence(steps)] if is_native else steps
+    return again

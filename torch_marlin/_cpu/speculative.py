@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from ..meta.registry import on_cpu
+from . import calls
 
 Verdict = tuple[Tensor, Tensor, Tensor]
 
@@ -142,6 +143,8 @@ def verify_greedy(
     verify_lens: Tensor | None = None,
     valid_vocab: int | None = None,
 ) -> None:
+    if calls.verify_greedy(out, draft_tokens, target_logits, verify_lens, valid_vocab):
+        return
     best = target_logits[..., :valid_vocab].argmax(-1)
     accepted, _ = _accept(draft_tokens == best[:, :-1], verify_lens)
     _write(out, draft_tokens, accepted, best.gather(1, accepted[:, None])[:, 0])
