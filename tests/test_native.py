@@ -238,7 +238,7 @@ def test_the_greedy_verdict_is_that_of_plain_pytorch(dtype):
     logits[2, 0, 0] = -0.0
     logits[3, 0, 2048] = torch.inf
     logits[..., 2090] = 9  # past the vocabulary
-    drafts = logits[:, :3, :2050].argmax(-1).int()
+    drafts = logits[:, :3, :2050].argmax(-1)
     drafts[4:7].diagonal().add_(1)
     for lengths in (None, torch.arange(-1, 7, dtype=torch.int32)):
         got = tm.ops.verify_greedy(drafts, logits, lengths, 2050)
