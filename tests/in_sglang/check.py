@@ -10,6 +10,7 @@ import socket
 import sys
 import time
 import urllib.request
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -217,6 +218,14 @@ CASES |= {
     "gptoss-mxfp4": Case(declared_float32),
     "tensor-parallel-stacks": Case(declared_float32, TENSOR),
     "expert-parallel-stacks": Case(declared_float32, EXPERT),
+    "tensor-parallel-one-key-head": replace(
+        CASES["tensor-parallel-one-key-head"], refusal="padded num_attention_heads"
+    ),
+    "tensor-parallel-odd-width": Case(
+        partial(served.of_family, "qwen3_moe", sizes={"moe_intermediate_size": 96}),
+        TENSOR,
+        refusal="padded moe_intermediate_size from 96 to 128",
+    ),
     "command": Case(served.INT8_ATTENTION, check=check_the_command),
     "unasked": Case(served.in_floats, {"quantization": None}, check=check_unasked),
     "scaling-factor-as-on-cuda": Case("glm4moe-ct-fp8-channel", check=check_scaling_as_on_cuda),

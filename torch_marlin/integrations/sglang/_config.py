@@ -66,7 +66,7 @@ class MarlinConfig(QuantizationConfig):
         if isinstance(layer, LinearBase):
             if prefix.rpartition(".")[2] in READ_AS_FLOATS:
                 return UnquantizedLinearMethod()
-            return LinearMethod(prefix, self.checkpoint)
+            return LinearMethod(prefix, self.checkpoint, self.model_config.hf_text_config)
         if isinstance(layer, ParallelLMHead) and not any(getattr(each, "tie_word_embeddings", 0) for each in configs):
             return HeadMethod(prefix, self.checkpoint, may_be_empty=self.model_config.is_draft_model)
         return None

@@ -11,6 +11,7 @@ from .._serving.activation import as_configured
 from .._serving.checkpoint import Checkpoint, refuse
 from .._serving.experts import SHARDS, StoredExperts
 from .._serving.receiving import Share, naming
+from ._padding import naming_the_padding
 
 # Without CUDA, whether a family's model leaves the routed scaling factor to its experts. With CUDA all do.
 _LEAVES_SCALING = {"deepseek_v2": False, "deepseek_v3": False, "glm4_moe": False, "glm4_moe_lite": False}
@@ -93,7 +94,8 @@ class ExpertsMethod(FusedMoEMethodBase):
         return None
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self.stored.replace_receivers(layer)
+        with naming_the_padding(self._text_config):
+            self.stored.replace_receivers(layer)
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         routes = dispatch_output.topk_output

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._serving.checkpoint import Checkpoint
 from .._serving.linear import ROUTERS, PackedHead, PackedLinear
 from .._serving.receiving import Share
+from ._padding import naming_the_padding
 
 # SGLang's models read or join these layers' weights themselves, so quantized ones are expanded as they load.
 READ_AS_FLOATS = (*ROUTERS, "q_a_proj", "kv_a_proj_with_mqa", "fused_qkv_a_proj_with_mqa", "kv_b_proj")
@@ -21,8 +22,13 @@ FUSED = {
 
 
 class LinearMethod(PackedLinear, LinearMethodBase):
-    def __init__(self, name: str, checkpoint: Checkpoint) -> None:
+    def __init__(self, name: str, checkpoint: Checkpoint, text_config: Any) -> None:
         super().__init__(name, checkpoint, UnquantizedLinearMethod(), FUSED)
+        self._text_config = text_config
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        with naming_the_padding(self._text_config):
+            super().process_weights_after_loading(layer)
 
     def share(self, layer: Any, part: int) -> Share:
         if part >= getattr(layer, "num_column_parallel", part + 1):  # the later parts are whole on every rank
