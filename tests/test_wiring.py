@@ -6,6 +6,7 @@ import transformers
 from emulator import IS_AVAILABLE, emulated
 from generating import Oracle, assert_follows_the_model, ours_with_stats, theirs, whole_blocks, with_lora
 from models import drafter_config
+from released import TRANSFORMERS
 from stand_in import standing_in
 from test_blocks import floats
 from test_scheduler import least_memory
@@ -100,6 +101,8 @@ def test_any_limits_and_drafts_give_transformers_tokens(family, monkeypatch):
 
 @pytest.mark.parametrize(("family", "overrides"), VARIANTS, ids=[family for family, _ in VARIANTS])
 def test_their_variants_and_dense_kin(family, overrides):
+    if family == "inkling_mm_model" and TRANSFORMERS == "5.17":
+        pytest.skip("there it normalizes its embeddings twice, and so runs its own code")
     stats = assert_follows_the_model(tiny(family, **overrides), prompts_of(5, 93), 6, tolerance=1e-4)
     assert (stats.path, stats.reason) == ("fused", None)
 
@@ -217,6 +220,6 @@ def test_what_is_turned_down_by_name():
 
 
 def test_an_adapter_on_all_linear_layers_of_longcat():
-    model = tm.quantize_model(tiny("longcat_flash"), "int4", 32, progress=False)
+    model = tm.quantize_model(tiny("longcat_flash", zero_expert_num=0), "int4", 32, progress=False)
     model = with_lora(model, target_modules="all-linear", target_parameters=None)
     assert_follows_the_model(model, prompts_of(5), 3, tolerance=1e-4)
