@@ -9,7 +9,7 @@
 
 // As in _cpu/calls.py.
 struct RouterCall {
-  Tensor ids, weights, logits, x, matrix, bias, correction;
+  Tensor ids, weights, logits, x, matrix, bias, correction, expert_scales;
   i64 tokens, experts, columns, top_k, is_softmax, renormalizes;
   double scale;
 };
@@ -45,7 +45,8 @@ void route_token(const RouterCall& call, i64 token) {
   for (i64 slot = 0; slot < call.top_k; ++slot) total += scores[order[slot]];
   for (i64 slot = 0, at = token * call.top_k; slot < call.top_k; ++slot, ++at) {
     call.ids.set_integer(at, order[slot]);
-    call.weights.set(at, scores[order[slot]] / (call.renormalizes ? total + 1e-20f : 1.0f) * float(call.scale));
+    const float weight = scores[order[slot]] / (call.renormalizes ? total + 1e-20f : 1.0f) * float(call.scale);
+    call.weights.set(at, call.expert_scales.data ? weight * call.expert_scales[order[slot]] : weight);
   }
 }
 

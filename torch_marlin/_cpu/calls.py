@@ -39,7 +39,9 @@ _ExpertsCall = _struct(
     "alpha limit",
 )
 _RouterCall = _struct(
-    "ids weights logits x matrix bias correction", "tokens experts columns top_k is_softmax renormalizes", "scale"
+    "ids weights logits x matrix bias correction expert_scales",
+    "tokens experts columns top_k is_softmax renormalizes",
+    "scale",
 )
 _GreedyCall = _struct("accepted bonus tokens drafts logits verify_lens", "requests slots columns valid_columns", "")
 _NormCall = _struct("out x weight", "tokens columns", "eps")
@@ -283,7 +285,7 @@ def router(out: tuple[Tensor, ...], x: Tensor, call: FusedRouter) -> bool:
     if out[2].dtype == torch.float16 or len(x) > native.FEW_TOKENS or has_groups or (library := _decoder()) is None:
         return False
     (count, columns), is_softmax = call.weight.shape, call.scoring == "softmax"
-    inputs = (x, call.weight, call.bias, call.correction_bias)
+    inputs = (x, call.weight, call.bias, call.correction_bias, call.expert_scales)
     sizes = {"tokens": x.shape[0], "experts": count, "columns": columns, "top_k": call.top_k}
     rule = {"is_softmax": is_softmax, "renormalizes": call.renormalize, "scale": call.scale}
     return _run(library.route, _RouterCall, out[:3], inputs, (), **sizes, **rule)

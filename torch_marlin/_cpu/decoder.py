@@ -66,7 +66,7 @@ def fused_linear(out: Tensor, call: FusedLinear) -> None:
 @on_cpu
 def fused_qkv(out: tuple[Tensor, Tensor, Tensor], call: FusedQkv) -> None:
     x = input_of(call)
-    for target, projection in zip(out, call.projections, strict=False):
+    for target, projection in zip(out[: len(call.projections)], call.projections, strict=True):
         multiply(target, x, projection)
 
 
@@ -76,7 +76,7 @@ def fused_router(out: tuple[Tensor, Tensor, Tensor, Tensor], call: FusedRouter) 
     x = call.x
     if call.norm_weight is not None:
         rms_norm(x := normalized, call.x, call.norm_weight, call.eps)
-    if call.expert_scales is None and calls.router(out, x, call):
+    if calls.router(out, x, call):
         return
     logits.copy_(
         torch.nn.functional.linear(x.float(), call.weight.float(), None if call.bias is None else call.bias.float())

@@ -33,7 +33,7 @@ from .routing.tables import Tables
 from .tensors import aligned, aligned_rows
 from .tuning import rules
 from .tuning.tables import table_for
-from .tuning.tiles import WHOLE
+from .tuning.tiles import WHOLE, FewTile
 
 
 class _Sorted(NamedTuple):
@@ -89,10 +89,9 @@ class ExpertsPlan:
         if self.has_few_path:
             storing = activating._replace(destination="scattered") if down.orders == 1 else activating
             summing = EpilogueSettings(dtype) if weights_on_input else weighting
-            tiles = [tile._replace(cached=self.reads_cache) for tile in table.few_up]
-            self._few_up = [FewTokens.of(up, up_format, tile, storing) for tile in tiles]
-            tiles = [table.few_down._replace(adds_residual=adds, cached=self.reads_cache) for adds in (False, True)]
-            self._few_down = [FewTokens.of(down, down_format, tile, summing) for tile in tiles]
+            self._few_roles = {"up": (up, up_format, storing), "down": (down, down_format, summing)}
+            self._few_up = [self.few_kernel(tile) for tile in table.few_up]
+            self._few_down = [self.few_kernel(table.few_down._replace(adds_residual=adds)) for adds in (False, True)]
             self.specs += [*self._few_up, *self._few_down]
         self.specs += [SortRoutes(), SumRoutes(dtype)]
         if up.orders or down.orders:
@@ -103,6 +102,10 @@ class ExpertsPlan:
             self.specs.append(QuantizeRows(dtype))
         if adapted:
             self.specs += update_kernels(dtype)
+
+    def few_kernel(self, tile: FewTile) -> FewTokens:
+        layout, format, epilogue = self._few_roles[tile.role]
+        return FewTokens.of(layout, format, tile._replace(cached=self.reads_cache), epilogue)
 
     def takes_few_path(self, call: FusedMoe, routing: RoutingParams, device_index: int) -> bool:
         tokens = len(call.topk_ids)

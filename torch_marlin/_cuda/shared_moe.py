@@ -13,9 +13,9 @@ from ..meta.registry import on_cuda_repeating
 from ..meta.training import AdaptedMoe, Kept
 from .fused_moe import ExpertsPlan, fused_moe, with_aligned_inputs
 from .gate_up import GateUpPlan, fused_gate_up
-from .gemm.few_tokens import MAX_SHARED_TOKENS, FewTokens, SharedParams
+from .gemm.few_tokens import MAX_SHARED_TOKENS, SharedParams
 from .gemm.fusion import ResidualParams
-from .gemm.operands import EpilogueSettings, FormatSettings, Tokens
+from .gemm.operands import Tokens
 from .layer import Layer, pieces_of
 from .linear import LinearPlan, fused_linear
 from .routing.routing import RoutingParams
@@ -34,22 +34,16 @@ class SharedPlan:
         weights_on_input: bool,
     ) -> None:
         self.routed = ExpertsPlan(target, dtype, gate_up_layout, down_layout, activation, None, weights_on_input)
-        up = self.routed.up
-        down = self.routed.down
         self.specs: list[Spec] = [
             *self.routed.specs,
             *GateUpPlan(target, dtype, (None,), activation, normed=False, weighed=False, settled=False).specs,
             *LinearPlan(target, dtype, (None,), normed=False, settled=True).specs,
         ]
-        self.joins = self.routed.has_few_path and not (up.orders or down.orders)
+        self.joins = self.routed.has_few_path and not (self.routed.up.orders or self.routed.down.orders)
         if self.joins:
             table = table_for(target)
-            activating = EpilogueSettings(dtype, activation, "input" if weights_on_input else "none")
-            tiles = [tile._replace(shared=True) for tile in table.few_up]
-            self._up = [FewTokens.of(up, FormatSettings.of(up, dtype), tile, activating) for tile in tiles]
-            summing = EpilogueSettings(dtype, gain="none" if weights_on_input else "output")
-            tile = table.few_down._replace(adds_residual=True, shared=True)
-            self._down = FewTokens.of(down, FormatSettings.of(down, dtype), tile, summing)
+            self._up = [self.routed.few_kernel(tile._replace(shared=True)) for tile in table.few_up]
+            self._down = self.routed.few_kernel(table.few_down._replace(adds_residual=True, shared=True))
             self.specs += [*self._up, self._down]
 
     def few(self, out: Tensor, given: SharedMoe, routing: RoutingParams) -> Work:

@@ -19,13 +19,7 @@ from ..meta.attention import MAX_HEAD_WIDTH, MAX_WIDE_HEAD_WIDTH, kernels_take
 from .cache import PAGE_TOKENS, KeyShape, StateShape
 from .passes import Angles, Heads, Pass
 from .positions import QueryScale, attend_in_segments, rotate
-from .products import (
-    Norm,
-    Projection,
-    project,
-    project_all,
-    projection_kernels,
-)
+from .products import Norm, Projection, project, project_all, projection_kernels
 
 
 @dataclass(frozen=True, slots=True)

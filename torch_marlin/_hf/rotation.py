@@ -56,9 +56,8 @@ def _all_angles(rotary: Any, positions: Tensor, kind: str | None) -> Tensor:
         positions = positions.expand(3, -1)
     given = rotary(positions.new_empty(0, dtype=torch.float32), positions[..., None, :], *([kind] if kind else []))
     cos, sin = (given.real, given.imag) if isinstance(given, Tensor) else given
-    step = (
-        2 if type(rotary).__name__.startswith(("Cohere2", "Ernie4_5_VL")) else 1
-    )  # they give each angle twice in a row
+    gives_each_twice = type(rotary).__name__.startswith(("Cohere2", "Ernie4_5_VL"))  # in a row
+    step = 2 if gives_each_twice else 1
     return torch.stack((cos[0], sin[0]))[..., ::step]
 
 
