@@ -1,6 +1,8 @@
 """Generation with recurrent layers, latent attention, wide heads and other wiring."""
 
 import copy
+import inspect
+import sys
 
 import pytest
 import torch
@@ -227,6 +229,25 @@ def test_a_trial_builds_no_cpu_kernel(monkeypatch):
     """A model on a GPU would wait for the C++ compiler in its first call."""
     monkeypatch.setattr("torch_marlin._cpu.calls._decoder_library", None)
     assert try_fusing(floats("qwen3_moe"), on_cuda=False).widest == 128
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "nemotron_h", "granitemoehybrid", "kimi_linear", "lfm2_moe"])
+def test_a_trial_calls_no_kernel_of_another_package(family, monkeypatch):
+    """Such as flash-linear-attention's, which take no CPU tensors."""
+
+    def kernel(*args, **kwargs):
+        raise RuntimeError("needs a GPU")
+
+    model = floats(family)
+    for function in vars(sys.modules[type(model).__module__]).values():
+        if isinstance(function, torch.nn.Module):
+            function = inspect.getclosurevars(function.forward).nonlocals["func"]
+        if inspect.isfunction(function) and "implementation" in function.__code__.co_freevars:
+            cell = function.__closure__[function.__code__.co_freevars.index("implementation")]
+            monkeypatch.setattr(cell, "cell_contents", kernel)
+    with pytest.raises(RuntimeError, match="needs a GPU"):
+        model(torch.tensor([[5, 6, 7]]))
+    assert not isinstance(try_fusing(model, on_cuda=False), str)
 
 
 def test_no_fp8_cache_for_latents_or_wide_heads():

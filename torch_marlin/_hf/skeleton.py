@@ -1,8 +1,10 @@
 """Copies of modules with their code and settings but random float32 tensors, on which to try what they compute."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -35,6 +37,28 @@ def noise(shape: tuple[int, ...], salt: int) -> Tensor:
     return _pool(max(20, count.bit_length()))[salt * 37 % _OFFSETS :][:count].view(shape)
 
 
+def _in_pytorch(function: Any, depth: int = 2) -> Any:
+    """The function without the kernels of other packages, or None if it calls none.
+
+    transformers wraps some functions to call those where they are installed, in 5.17 even on CPU tensors.
+    """
+    if isinstance(function, torch.nn.Module):  # the `kernels` package wraps them once more
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+    if not isinstance(function, FunctionType):
+        return None
+    if "is_new_implementation" in function.__code__.co_freevars:
+        return function.__wrapped__  # type: ignore[attr-defined]
+    if not depth or not isinstance(function := inspect.unwrap(function), FunctionType):
+        return None
+    code, names = function.__code__, function.__globals__
+    plain = {name: own for name in code.co_names if (own := _in_pytorch(names.get(name), depth - 1))}
+    if not plain:
+        return None
+    rebound = FunctionType(code, names | plain, argdefs=function.__defaults__, closure=function.__closure__)
+    rebound.__kwdefaults__ = function.__kwdefaults__
+    return rebound
+
+
 class Skeletons:
     """stand_in: gives what takes a module's place, or None to copy it. setting: gives an attribute's copy."""
 
@@ -61,6 +85,8 @@ class Skeletons:
         vars(copy).pop("_compiled_call_impl", None)
         torch.nn.Module.__init__(copy)  # which leaves it without hooks, tensors and children
         copy.training = False
+        if forward := _in_pytorch(type(copy).forward):
+            copy.forward = MethodType(forward, copy)
         for name, tensor in (module._parameters | module._buffers).items():
             copy._buffers[name] = None if tensor is None else self._like(tensor)
         copy._modules.update(
