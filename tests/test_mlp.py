@@ -93,11 +93,10 @@ def test_a_shared_expert(kernels_on, activation, dtype, width, weighed, options)
     layer = Layer(kernels_on, 40, 160, 64, activation=activation, **options)
     mlp = Mlp(kernels_on, dtype, activation, 160, width, weighed)
     module = tm.nn.SharedExperts(layer.module, *mlp.weights, weigher=mlp.weigher)
-    for tokens in (1, 0, 3, 8, 9):
+    for tokens, skipped in ((1, 0), (1, 1), (1, 2), (0, 0), (3, 1), (9, 2)):
         x, ids, weights = layer.inputs(tokens, top_k=2, dtype=dtype)
-        ids[1:2] = -1
-        ids[2:3, 0] = -1
-        residual = torch.randn_like(x) if tokens != 3 else None
+        ids[:1, :skipped] = -1
+        residual = torch.randn_like(x) if skipped != 1 else None
         poison(kernels_on)
         want = layer.want(x, ids, weights) + mlp.want(x)
         assert_right(module(x, ids, weights, residual=residual), want if residual is None else want + residual)
@@ -107,7 +106,7 @@ def test_a_shared_expert(kernels_on, activation, dtype, width, weighed, options)
 def test_a_shared_expert_with_a_scale(kernels_on, scheme):
     layer = Layer(kernels_on, 40, 160, 64, scheme)
     mlp = Mlp(kernels_on, torch.bfloat16, "silu", 160, 40, weighed=True)
-    x, ids, weights = layer.inputs(2, top_k=2)
+    x, ids, weights = layer.inputs(1, top_k=2)
     options = {"shared_weigher": mlp.weigher, "shared_scale": 3.0, "residual": x}
     got = tm.ops.shared_moe(x, ids, weights, layer.module.gate_up, layer.module.down, mlp.weights, **options)
     assert_right(got, x + layer.want(x, ids, weights) + 3 * mlp.want(x))
@@ -119,11 +118,12 @@ def test_the_launches():
     shared = tm.nn.SharedExperts(layer.module, *mlp.weights, weigher=mlp.weigher)
     dense = tm.nn.FusedMlp(*mlp.weights, norm_weight=torch.ones(256).bfloat16())
     with standing_in("H100") as driver:
-        for tokens in (1, 1, 8):  # the second is a repeat
+        mlp_names = ["few_gate_up", "few_floats"]
+        for tokens, first in ((1, []), (1, []), (8, mlp_names), (8, mlp_names)):  # each second one is a repeat
             inputs = layer.inputs(tokens, top_k=2)
             shared(*inputs)
             dense(inputs[0])
-            assert [each.spec.name for each in driver.take()] == ["few_tokens"] * 2 + ["few_gate_up", "few_floats"]
+            assert [each.spec.name for each in driver.take()] == [*first, "few_tokens", "few_tokens", *mlp_names]
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,7 @@ def check(prefill, inputs, angles, want):
         ([(0, 0, 190), (1, -2, 0), (1, 0, 3), (2, 0, 150)], table),
         ([(2, 150, 151), (1, -1, 0), (1, 3, 4), (0, 190, 191)], long_table),
         ([(1, 4, 23), (0, 191, 200)], table),
+        ([(0, 196, 200), (1, 19, 23), (2, 147, 151)], long_table),
     ):
         got, right, is_real = run(runs, own_table)
         assert_right(got[is_real], right[is_real], 3 * LIMITS[got.dtype])  # queries and keys are rounded on the way
@@ -59,13 +60,6 @@ def check(prefill, inputs, angles, want):
         got, right, _ = run([(0, 199, 200), (1, 22, 23)], own_table)
         assert got[0].isnan().all()
         assert_right(got[1:], right[1:], 3 * LIMITS[got.dtype])
-
-
-@pytest.fixture(autouse=True)
-def few_sms(monkeypatch):
-    """So that these few tokens share their blocks, as a long prompt's do."""
-    rule = "torch_marlin._cuda.tuning.rules.wide_block_tokens"
-    monkeypatch.setattr(rule, lambda target, blocks, most: 1 if blocks < 100 else most)
 
 
 @pytest.mark.parametrize(

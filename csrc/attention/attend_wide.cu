@@ -1,9 +1,9 @@
-// As attend_pages.cu, for heads so wide that one warp cannot hold them, for latent attention, and for scores with a
-// bias by distance.
+// As attend_pages.cu, for heads of up to 512 columns, for latent attention, and for scores with a bias by distance.
 //
-// Grid (blocks of tokens times blocks of a key head's query heads, key heads, splits of the keys). A team of four warps
-// takes 16 rows, and all teams share each stage of 16 keys. A warp multiplies every fourth step of 16 columns, and its
-// team adds the scores up in shared memory. Then the warp takes every fourth step of the values' columns.
+// Grid (blocks of tokens times blocks of a key head's query heads, key heads, splits of the keys). The keys are the
+// tensor cores' A operand and the queries their narrow B operand, so one warp holds eight rows of any width. A team has
+// a warp for each eight rows of the block. The teams take turns at the tiles of 16 keys, each through a ring of its
+// own, and meet only to add up what they have found.
 #include "attention/cache.cuh"
 #include "settings.cuh"
 
@@ -11,9 +11,10 @@ using H = Half<settings::kDtype>;
 constexpr int kWidth = settings::kWidth, kValueWidth = settings::kValueWidth, kPageTokens = settings::kPageTokens;
 constexpr bool kLatent = settings::kLatent;  // the values are the keys' first columns, and a page holds only keys
 constexpr bool kBiased = settings::kBiased;
-constexpr int kRowTiles = settings::kRowTiles, kStages = settings::kStages;
-constexpr int kWarps = 4, kThreads = 32 * kWarps * kRowTiles;  // warps of a team
-constexpr int kKeySteps = ceil_div(kWidth / 16, kWarps), kValueSteps = ceil_div(kValueWidth / 16, kWarps);
+constexpr int kTeams = settings::kTeams, kTeamWarps = settings::kTeamWarps, kStages = settings::kStages;
+constexpr int kThreads = 32 * kTeams * kTeamWarps;
+constexpr int kWarpRows = 8;
+constexpr int kKeySteps = kWidth / 16, kValueSteps = kValueWidth / 16, kChunks = kWidth / 8;
 constexpr int kPlanes = kLatent ? 1 : 2;
 
 struct Queries {
@@ -28,62 +29,92 @@ struct Params {
   const i64* positions;
   Results results;
   int tokens, group;
-  int block_tokens, block_heads;
+  int block_tokens, block_heads;  // at most 32 tokens
   int window;
   float scale;
   const u16* bias;  // [tokens, heads, distances]
   int distances;
 };
 
-struct Shared {
-  HeadTile<kWidth> ring[kStages][kPlanes];
-  float4 scores[kRowTiles][kWarps][2][32];
+// Both are padded against bank conflicts.
+using Tile = uint4[kTile][kChunks + 1];
+
+struct Found {
+  float4 sums[kWarpRows][kValueWidth / 4 + 1];
+  float2 stats[kWarpRows];
+};
+
+union Shared {
+  Tile rings[kTeams][kStages][kPlanes];
+  Found found[kTeams];
 };
 static_assert(sizeof(Shared) <= settings::kSharedBytes, "the launcher provides this much");
 
-TM_DEVICE int warp() { return threadIdx.x / 32 % kWarps; }
-TM_DEVICE int team() { return threadIdx.x / (32 * kWarps); }
+TM_DEVICE int warp_in_team() { return kTeamWarps == 1 ? 0 : warp_uniform(threadIdx.x / 32) % kTeamWarps; }
+TM_DEVICE int team() { return kTeams == 1 ? 0 : warp_uniform(threadIdx.x / 32) / kTeamWarps; }
 
-// This split's share of the keys that some consecutive positions of one request see.
+TM_DEVICE void sync_team() {
+  if constexpr (kTeamWarps == 1) __syncwarp();
+  else sync_threads(1 + team(), 32 * kTeamWarps);
+}
+
+// Of an 8 x 8 matrix, of which a lane holds a pair.
+TM_DEVICE Pair transposed(Pair pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// Consecutive positions of one request. Its rows go token by token, and within a token head by head.
+struct Run {
+  const Params& p;
+  int first_head, token, tokens, position;
+
+  TM_DEVICE int offset_of(int row) const { return row / p.block_heads; }
+  TM_DEVICE int head_of(int row) const { return blockIdx.y * p.group + first_head + row % p.block_heads; }
+  TM_DEVICE bool has(int row) const { return offset_of(row) < tokens && first_head + row % p.block_heads < p.group; }
+  TM_DEVICE int place_of(int row) const { return (token + offset_of(row)) * int(gridDim.y) * p.group + head_of(row); }
+};
+
+// This team's share of the keys that a run sees.
 struct Keys {
   const Params& p;
-  Shared& shared;
-  i64 request;
+  const int* pages;  // the request's row of the table, or null
   int oldest, begin, end;
-  bool lacks_page = false;
+  bool lacks_page;
 
-  TM_DEVICE Keys(const Params& p, Shared& shared, i64 request, int position, int tokens)
-      : p(p), shared(shared), request(request), oldest(max(0, position - p.window + 1)) {
-    const int last = position < 0 ? 0 : position + tokens, start = oldest / kTile * kTile;
+  TM_DEVICE Keys(const Run& run, i64 request) : p(run.p), oldest(max(0, run.position - p.window + 1)) {
+    pages = u64(request) < p.pages.requests ? p.pages.table + request * p.pages.table_stride : nullptr;
+    const int last = run.position < 0 ? 0 : run.position + run.tokens, start = oldest / kTile * kTile;
     lacks_page = last > p.pages.columns * kPageTokens;
     const int length = lacks_page ? 0 : ceil_div(last - start, kTile * gridDim.z) * kTile;
-    begin = min(start + int(blockIdx.z) * length, last);
-    end = min(begin + length, last);
+    const int first = min(start + int(blockIdx.z) * length, last);
+    begin = first + kTile * team();
+    end = min(first + length, last);
   }
 
-  TM_DEVICE int start_of(int stage) const { return begin + stage * kTile; }
+  TM_DEVICE int start_of(int stage) const { return begin + stage * kTile * kTeams; }
 
   TM_DEVICE int page_of(int stage) const {
-    const bool is_listed = u64(request) < p.pages.requests && start_of(stage) < end;
-    return is_listed ? __ldcg(p.pages.table + request * p.pages.table_stride + start_of(stage) / kPageTokens) : -1;
+    return pages && start_of(stage) < end ? __ldca(pages + u32(start_of(stage)) / kPageTokens) : -1;
   }
 
   // Keys that no row sees become zeros.
-  TM_DEVICE void copy(int stage, int page) {
-    constexpr int kChunks = kWidth / 8;
+  TM_DEVICE void copy(Tile (&tiles)[kPlanes], int stage, int page) {
     if (const int start = start_of(stage); start < end) {
       const bool is_held = u32(page) < p.pages.pages;
       lacks_page |= !is_held;
-      const i64 row = is_held ? (i64(page) * gridDim.y + blockIdx.y) * kPlanes * kPageTokens + start % kPageTokens : 0;
-      const uint4* source = reinterpret_cast<const uint4*>(p.pages.data) + row * kChunks;
-#pragma unroll 4
-      for (u32 index = threadIdx.x; index < kTile * kChunks; index += kThreads) {
-        const int key = index / kChunks;
+      const i64 head = is_held ? i64(page) * gridDim.y + blockIdx.y : 0;
+      const i64 row = head * kPlanes * kPageTokens + u32(start) % kPageTokens + warp_in_team();
+      const uint4* source = reinterpret_cast<const uint4*>(p.pages.data) + row * kChunks + lane_id();
+#pragma unroll 2
+      for (int key = warp_in_team(); key < kTile; key += kTeamWarps, source += kTeamWarps * kChunks) {
         const bool is_zero = !is_held || start + key < oldest || start + key >= end;
 #pragma unroll
-        for (int plane = 0; plane < kPlanes; ++plane) {
-          uint4* target = &shared.ring[stage % kStages][plane].at(key, index % kChunks);
-          copy_16_or_zero(target, source + plane * kPageTokens * kChunks + index, is_zero);
+        for (int i = 0; i < kPlanes * ceil_div(kChunks, 32); ++i) {
+          const int plane = i % kPlanes, chunk = i / kPlanes * 32;
+          if (chunk + 32 <= kChunks || chunk + lane_id() < kChunks)
+            copy_16_or_zero(&tiles[plane][key][chunk + lane_id()], source + plane * kPageTokens * kChunks + chunk,
+                            is_zero);
         }
       }
     }
@@ -91,178 +122,198 @@ struct Keys {
   }
 };
 
-// A lane holds rows lane / 4 and lane / 4 + 8 of its team's: its halves. The team's warps have the same `top` and
-// `total`.
+// A warp's eight rows. A lane holds the queries of row lane / 4. Its scores and sums are of rows 2 * (lane % 4) and
+// the next, and of the keys or columns lane / 4 and lane / 4 + 8 in each 16.
 struct Rows {
-  const Params& p;
-  Shared& shared;
-  int places[2];     // among all tokens' heads, or -1 for a row outside the run
-  int positions[2];  // likewise
-  Pair queries[kKeySteps][4];
-  float sums[2 * kValueSteps][4] = {};
-  float top[2] = {kNoScore, kNoScore}, total[2] = {};
+  const Run& run;
+  const int first = kWarpRows * warp_in_team();
+  int positions[2];  // -1 for a row outside the run
+  Pair queries[kKeySteps][2];
+  float sums[kValueSteps][4] = {};
+  float top[2] = {kNoScore, kNoScore};
+  float total[2] = {};  // of this lane's keys
 
-  TM_DEVICE Rows(const Params& p, Shared& shared, int first_head, int token, int tokens, int position)
-      : p(p), shared(shared) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = kTile * team() + 8 * half + lane_id() / 4;
-      const int offset = row / p.block_heads, member = first_head + row % p.block_heads;
-      const int head = blockIdx.y * p.group + member;
-      const bool exists = offset < tokens && member < p.group;
-      places[half] = exists ? (token + offset) * int(gridDim.y) * p.group + head : -1;
-      positions[half] = exists ? position + offset : -1;
-#pragma unroll
-      for (int i = 0; i < 2 * kKeySteps; ++i) {
-        const int column = 16 * (i / 2 * kWarps + warp()) + 8 * (i % 2) + lane_id() % 4 * 2;
-        const Queries& from = column < kValueWidth ? p.queries : p.rotated;
-        const Pair* pairs = from.data + (token + offset) * from.token_stride + head * from.head_stride;
-        const int pair = (column < kValueWidth ? column : column - kValueWidth) / 2;
-        queries[i / 2][i % 2 * 2 + half] = exists && column < kWidth ? __ldca(pairs + pair) : 0;
-      }
-    }
-  }
+  TM_DEVICE int own_row(int odd) const { return first + lane_id() % 4 * 2 + odd; }
 
-  TM_DEVICE void write_scores(HeadTile<kWidth>& tile) const {
-    const int lane = lane_id();
-    float products[2][4] = {};
+  TM_DEVICE Rows(const Run& run) : run(run) {
+    const int row = run.has(first + lane_id() / 4) ? first + lane_id() / 4 : 0;
+    const auto pairs_in = [&](const Queries& from) {
+      const i64 token = run.token + run.offset_of(row);
+      return from.data + token * from.token_stride + run.head_of(row) * from.head_stride + lane_id() % 4;
+    };
+    const Pair *plain = pairs_in(run.p.queries), *rotated = pairs_in(run.p.rotated);
 #pragma unroll
-    for (int i = 0; i < kKeySteps; ++i) {
-      const int step = i * kWarps + warp();
-      if (kWidth % (16 * kWarps) && 16 * step >= kWidth) break;
-      Pair keys[4];
-      load_matrices(keys, &tile.at(lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2));
-      H::mma(products[0], queries[i], keys[0], keys[1]);
-      H::mma(products[1], queries[i], keys[2], keys[3]);
-    }
+    for (int i = 0; i < 2 * kKeySteps; ++i)
+      queries[i / 2][i % 2] = __ldca(i < 2 * kValueSteps ? plain + 4 * i : rotated + 4 * (i - 2 * kValueSteps));
 #pragma unroll
-    for (int j = 0; j < 2; ++j)
-      shared.scores[team()][warp()][j][lane] = {products[j][0], products[j][1], products[j][2], products[j][3]};
+    for (int odd = 0; odd < 2; ++odd)
+      positions[odd] = run.has(own_row(odd)) ? run.position + run.offset_of(own_row(odd)) : -1;
   }
 
   // For a key that the row sees.
-  TM_DEVICE float bias_of(int half, int key) const {
-    const int distance = positions[half] - key;
+  TM_DEVICE float bias_of(int odd, int key) const {
+    const Params& p = run.p;
+    const int distance = positions[odd] - key;
     if (distance >= p.distances) return 0.0f;
-    return kLog2E * H::to_float(__ldca(p.bias + i64(places[half]) * p.distances + distance), 0);
+    return kLog2E * H::to_float(__ldca(p.bias + i64(run.place_of(own_row(odd))) * p.distances + distance), 0);
   }
 
-  // Takes the stage's scores into the softmax, and shrinks the sums to the new top.
-  TM_DEVICE void weigh(Pair (&weights)[4], int start, int end) {
-    float products[2][4] = {};
+  TM_DEVICE void score(float (&scores)[4], Tile& tile, int start, int end) const {
+    float products[2][4] = {};  // two chains, so that neighbouring products are independent
 #pragma unroll
-    for (int i = 0; i < 2 * kWarps; ++i) {
-      const float4 part = shared.scores[team()][i / 2][i % 2][lane_id()];
-#pragma unroll
-      for (int j = 0; j < 4; ++j) products[i % 2][j] += (&part.x)[j];
+    for (int step = 0; step < kKeySteps; ++step) {
+      Pair keys[4];
+      load_matrices(keys, &tile[lane_id() % 16][2 * step + lane_id() / 16]);
+      H::mma(products[step % 2], keys, queries[step][0], queries[step][1]);
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float scores[4], best = top[half];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int key = start + i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
-        const bool is_seen = key > positions[half] - p.window && key <= positions[half] && key < end;
-        scores[i] = is_seen ? products[i / 2][2 * half + i % 2] * (p.scale * kLog2E) : -infinity();
-        if constexpr (kBiased) {
-          if (is_seen) scores[i] += bias_of(half, key);
-        }
-        best = fmaxf(best, scores[i]);
+    for (int i = 0; i < 4; ++i) {
+      const int key = start + lane_id() / 4 + i / 2 * 8, position = positions[i % 2];
+      const bool is_seen = key > position - run.p.window && key <= position && key < end;
+      scores[i] = is_seen ? (products[0][i] + products[1][i]) * (run.p.scale * kLog2E) : -infinity();
+      if constexpr (kBiased) {
+        if (is_seen) scores[i] += bias_of(i % 2, key);
       }
-      best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 1));
-      best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 2));
-      const float shrink = fast_exp2(top[half] - best);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) scores[i] = fast_exp2(scores[i] - best);
-      top[half] = best;
-      total[half] = fmaf(total[half], shrink, (scores[0] + scores[1]) + (scores[2] + scores[3]));
-      weights[half] = H::to_pair(scores[0], scores[1]);
-      weights[2 + half] = H::to_pair(scores[2], scores[3]);
-#pragma unroll
-      for (int i = 0; i < 4 * kValueSteps; ++i) sums[i / 2][2 * half + i % 2] *= shrink;
     }
   }
 
-  TM_DEVICE void add_values(HeadTile<kWidth>& tile, int start, int end) {
-    Pair weights[4];
-    weigh(weights, start, end);
+  // Shrinks the sums to the new top scores.
+  TM_DEVICE void raise_top(const float (&scores)[4]) {
 #pragma unroll
-    for (int i = 0; i < kValueSteps; ++i) {
-      const int step = i * kWarps + warp();
-      if (kValueWidth % (16 * kWarps) && 16 * step >= kValueWidth) break;
+    for (int odd = 0; odd < 2; ++odd) {
+      float best = fmaxf(top[odd], fmaxf(scores[odd], scores[2 + odd]));
+#pragma unroll
+      for (int distance = 4; distance < 32; distance *= 2)
+        best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, distance));
+      const float shrink = fast_exp2(top[odd] - best);
+      top[odd] = best;
+      total[odd] *= shrink;
+#pragma unroll
+      for (int i = 0; i < 2 * kValueSteps; ++i) sums[i / 2][i % 2 * 2 + odd] *= shrink;
+    }
+  }
+
+  TM_DEVICE void attend(Tile (&tiles)[kPlanes], int start, int end) {
+    float scores[4];
+    score(scores, tiles[0], start, end);
+    const bool is_below = fmaxf(scores[0], scores[2]) <= top[0] && fmaxf(scores[1], scores[3]) <= top[1];
+    if (!__all_sync(kAllLanes, is_below)) raise_top(scores);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      scores[i] = fast_exp2(scores[i] - top[i % 2]);
+      total[i % 2] += scores[i];
+    }
+    const Pair low = transposed(H::to_pair(scores[0], scores[1])), high = transposed(H::to_pair(scores[2], scores[3]));
+    const int lane = lane_id();
+#pragma unroll
+    for (int step = 0; step < kValueSteps; ++step) {
       Pair values[4];
-      load_matrices_transposed(values, &tile.at(lane_id() % 16, 2 * step + lane_id() / 16));
-      H::mma(sums[2 * i], weights, values[0], values[1]);
-      H::mma(sums[2 * i + 1], weights, values[2], values[3]);
+      load_matrices_transposed(values, &tiles[kPlanes - 1][lane % 8 + lane / 16 * 8][2 * step + lane / 8 % 2]);
+      H::mma(sums[step], values, low, high);
     }
   }
 
-  TM_DEVICE void store(bool is_padding, bool is_lost) const {
-    const Results& results = p.results;
+  TM_DEVICE void write(Found& found, bool is_lost) const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float sum = warp_sum<4>(total[half]);
-      if (places[half] < 0) continue;
-      if (is_padding) sum = 1.0f;  // which gives zeros
+    for (int odd = 0; odd < 2; ++odd) {
+      const int row = own_row(odd) - first;
+      float sum = total[odd];
+#pragma unroll
+      for (int distance = 4; distance < 32; distance *= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+      if (run.position < 0) sum = 1.0f;  // padding, which this turns into zeros
       if (is_lost) sum = __uint_as_float(kNanBits);
-      const i64 place = i64(places[half]) * results.splits + blockIdx.z;
-      if (results.splits > 1 && threadIdx.x % 4 + warp() == 0) results.split_stats[place] = {top[half], sum};
-      const float sink = results.load_sink(places[half] % (gridDim.y * p.group)), best = fmaxf(top[half], sink);
-      const float shrink = fast_exp2(top[half] - best);
-      const float factor = shrink * fast_reciprocal(fmaf(sum, shrink, fast_exp2(sink - best)));
+      if (lane_id() < 4) found.stats[row] = {top[odd], sum};
+      float* columns = &found.sums[row][0].x + lane_id() / 4;
 #pragma unroll
-      for (int i = 0; i < 2 * kValueSteps; ++i) {
-        const int column = 16 * (i / 2 * kWarps + warp()) + 8 * (i % 2) + lane_id() % 4 * 2;
-        const i64 pair = (place * kValueWidth + column) / 2;
-        const float* own = sums[i] + 2 * half;
-        if (column >= kValueWidth) break;
-        if (results.splits > 1) reinterpret_cast<float2*>(results.split_sums)[pair] = {own[0], own[1]};
-        else reinterpret_cast<Pair*>(results.out)[pair] = H::to_pair(own[0] * factor, own[1] * factor);
-      }
+      for (int i = 0; i < 2 * kValueSteps; ++i) columns[8 * i] = sums[i / 2][i % 2 * 2 + odd];
     }
   }
 };
 
-TM_DEVICE int position_of(const Params& p, int token) { return max(-1ll, min(__ldca(p.positions + token), 1ll << 30)); }
-
-TM_DEVICE void attend(const Params& p, Shared& shared, int first_head, int token, int tokens) {
-  const int position = position_of(p, token);
-  Keys keys(p, shared, __ldca(p.requests + token), position, tokens);
-  int pages[kStages];
+// Adds up the teams' results for the eight rows from `first` on, a row a warp.
+TM_DEVICE void store(const Run& run, const Found (&found)[kTeams], int first) {
+  constexpr int kQuads = kValueWidth / 4;
+  const Results& results = run.p.results;
+#pragma unroll 1
+  for (int row = threadIdx.x / 32; row < kWarpRows; row += kThreads / 32) {
+    if (!run.has(first + row)) continue;
+    const i64 place = i64(run.place_of(first + row)) * results.splits + blockIdx.z;
+    const float sink = results.splits > 1 ? -infinity() : results.load_sink(run.head_of(first + row));
+    float top = sink, weights[kTeams];
 #pragma unroll
-  for (int stage = 0; stage < kStages; ++stage) pages[stage] = keys.page_of(stage);
+    for (int i = 0; i < kTeams; ++i) top = fmaxf(top, found[i].stats[row].x);
+    float total = fast_exp2(sink - top);
 #pragma unroll
-  for (int stage = 0; stage < kStages - 1; ++stage) keys.copy(stage, pages[stage]);
-  Rows rows(p, shared, first_head, token, tokens, position);
-  for (int stage = 0, page = pages[kStages - 1]; keys.start_of(stage) < keys.end; ++stage) {
-    wait_for_copies<kStages - 2>();
-    __syncthreads();  // every thread's copies of this stage have landed, and all have read the last stage and scores
-    keys.copy(stage + kStages - 1, page);
-    page = keys.page_of(stage + kStages);
-    rows.write_scores(shared.ring[stage % kStages][0]);
-    __syncthreads();  // every warp's part of the scores is written
-    rows.add_values(shared.ring[stage % kStages][kPlanes - 1], keys.start_of(stage), keys.end);
+    for (int i = 0; i < kTeams; ++i) {
+      weights[i] = fast_exp2(found[i].stats[row].x - top);
+      total = fmaf(found[i].stats[row].y, weights[i], total);
+    }
+    if (results.splits > 1 && lane_id() == 0) results.split_stats[place] = {top, total};
+    const float inverse = fast_reciprocal(total);
+#pragma unroll 2
+    for (int quad = lane_id(); quad < kQuads; quad += 32) {
+      float4 sums = {};
+#pragma unroll
+      for (int i = 0; i < 4 * kTeams; ++i)
+        (&sums.x)[i % 4] = fmaf((&found[i / 4].sums[row][quad].x)[i % 4], weights[i / 4], (&sums.x)[i % 4]);
+      const uint2 pairs = {H::to_pair(sums.x * inverse, sums.y * inverse),
+                           H::to_pair(sums.z * inverse, sums.w * inverse)};
+      if (results.splits > 1) results.split_sums[place * kQuads + quad] = sums;
+      else reinterpret_cast<uint2*>(results.out)[place * kQuads + quad] = pairs;
+    }
   }
-  __syncthreads();  // the ring is free for the next run
-  rows.store(position < 0, keys.lacks_page);
+}
+
+TM_DEVICE void attend(const Run& run, i64 request, Shared& shared) {
+  Keys keys(run, request);
+  auto& ring = shared.rings[team()];
+  int page = keys.page_of(0);
+#pragma unroll 1
+  for (int stage = 0; stage < kStages; ++stage) {
+    const int next_page = keys.page_of(stage + 1);
+    keys.copy(ring[stage], stage, page);
+    page = next_page;
+  }
+  Rows rows(run);
+  const int row_count = run.tokens * run.p.block_heads;
+#pragma unroll 1
+  for (int stage = 0, slot = 0; keys.start_of(stage) < keys.end; ++stage, slot = slot + 1 < kStages ? slot + 1 : 0) {
+    wait_for_copies<kStages - 1>();
+    sync_team();  // every thread's copies of this stage have landed
+    if (rows.first < row_count) rows.attend(ring[slot], keys.start_of(stage), keys.end);
+    sync_team();  // and all have read it
+    keys.copy(ring[slot], stage + kStages, page);
+    page = keys.page_of(stage + kStages + 1);
+  }
+  __syncthreads();  // the rings are free
+#pragma unroll 1
+  for (int first = 0; first < row_count; first += kWarpRows) {
+    if (first == rows.first) rows.write(shared.found[team()], keys.lacks_page);
+    __syncthreads();  // every team's results are written
+    store(run, shared.found, first);
+    __syncthreads();  // and read
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) attend_wide(const __grid_constant__ Params p) {
   extern __shared__ __align__(16) u8 memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int head_blocks = ceil_div(p.group, p.block_heads);
   const int block = gridDim.x - 1 - blockIdx.x;  // the last tokens have the most keys, so go first
   const int first = block / head_blocks * p.block_tokens, last = min(p.tokens, first + p.block_tokens);
   follow_previous_kernel();
 #pragma unroll 1
-  for (int start = first, end; start < last; start = end) {
-    const auto continues = [&](int token) {
-      const int position = position_of(p, start);
-      if (position < 0) return position_of(p, token) < 0;
-      const bool is_next = position_of(p, token) == position + token - start;
-      return is_next && __ldca(p.requests + token) == __ldca(p.requests + start);
-    };
-    for (end = start + 1; end < last && continues(end);) ++end;
-    attend(p, shared, block % head_blocks * p.block_heads, start, end - start);
+  for (int start = first; start < last;) {
+    const int token = min(start + lane_id(), last - 1);
+    const int own_position = max(-1ll, min(__ldca(p.positions + token), 1ll << 30));
+    const i64 own_request = __ldca(p.requests + token);
+    const int position = __shfl_sync(kAllLanes, own_position, 0);
+    const i64 request = __shfl_sync(kAllLanes, own_request, 0);
+    const bool is_next = own_position == position + lane_id() && own_request == request;
+    const bool continues = start + lane_id() < last && (position < 0 ? own_position < 0 : is_next);
+    const u32 others = __ballot_sync(kAllLanes, !continues);
+    const int tokens = others ? __ffs(others) - 1 : 32;
+    attend({p, block % head_blocks * p.block_heads, start, tokens, position}, request,
+           *reinterpret_cast<Shared*>(memory));
+    start += tokens;
   }
 }

@@ -55,6 +55,7 @@ _INSTRUCTIONS = {
     r"m16n8k8.*tf32": "device::mma_tf32({&%0, &%1, &%2, &%3}, {{%4, %5, %6, %7}, {%8, %9}})",
     r"^ldmatrix.*trans": "device::load_matrices({&%0, &%1, &%2, &%3}, %4, true)",
     r"^ldmatrix": "device::load_matrices({&%0, &%1, &%2, &%3}, %4, false)",
+    r"^movmatrix": "%0 = device::transpose(%0)",
     r"^ld.global.*v4": "const uint4 v = device::load((const uint4*)%4); %0 = v.x; %1 = v.y; %2 = v.z; %3 = v.w",
     r"^ld.acquire": "%0 = *%1",
     r"^red.release": "*%0 += %1",

@@ -245,6 +245,12 @@ inline void load_matrices(unsigned* const (&out)[4], unsigned row, bool transpos
   }
 }
 
+inline unsigned transpose(unsigned own) {
+  const Lanes<unsigned> all(own);
+  const auto element = [&](int row, int column) { return all[4 * row + column / 2] >> column % 2 * 16 & 0xffff; };
+  return element(lane() % 4 * 2, lane() / 4) | element(lane() % 4 * 2 + 1, lane() / 4) << 16;
+}
+
 // Launches.
 
 static void (*body)();

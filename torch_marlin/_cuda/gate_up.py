@@ -68,7 +68,7 @@ def fused_gate_up(out: Tensor, call: FusedGateUp) -> Work | None:
             rows = normalize(chain, rows, norm)
             norm = NO_NORM
         kernel.launch(chain, plan.target, output, rows, norm, matrices, weigher)
-        return chain.work() if len(chain.launches) == 1 else None
+        return chain.work()
 
     if norm.weight is not None and weigher is not None:
         rows = normalize(Chain(device), rows, norm)

@@ -50,7 +50,7 @@ class _Floats:
         if is_few:
             early = chain.is_settled(norm.weight, *(each.data for each in matrices), *(each.bias for each in matrices))
             kernel.launch(chain, self.target, outs, InputParams.of(rows, norm, early), matrices, residual)
-            return len(chain.launches) == 1
+            return True
         for out, (weight, _, bias, *_) in zip(outs, parts, strict=True):
             if bias is None:
                 torch.mm(rows, weight.T, out=out.view(len(rows), len(weight)))
@@ -100,18 +100,18 @@ class _Packed:
             rows, norm = normalize(chain, rows, norm), NO_NORM
         if split:
             self.plain[0].launch_split(chain, outs[0], Tokens(rows), weights[0], split, residual)
-            return False
+            return True
         if kernel is None:
             for plan, out, each in zip(self.plain, outs, weights, strict=True):
                 plan.launch(chain, out, Tokens(rows), each)
             _add(outs[0], residual)
-            return False
+            return residual.data is None
         if kernel.tile.early and not chain.is_settled(norm.weight, *(each.bias for each in weights)):
             raise ValueError("settled: needs contiguous biases, and a contiguous norm_weight at a multiple of 16 bytes")
         joined = list(zip(weights[1:], outs[1:], strict=True))
         output = Tokens(outs[0]).as_output()
         kernel.launch(chain, self.target, output, Tokens(rows), weights[0], residual=residual, norm=norm, joined=joined)
-        return len(chain.launches) == 1
+        return True
 
 
 def _add(out: Tensor, residual: ResidualParams) -> None:
@@ -158,8 +158,8 @@ def project(
     updates = [(out, a, b) for out, (*_, a, b) in zip(outs, parts, strict=True) if a is not None and b is not None]
     if len(products) == 1:
         chain = new_chain()
-        is_one_launch = products[0].run(chain, outs, rows, parts, norm, residual)
-        if is_one_launch and not updates:
+        is_all_in_chain = products[0].run(chain, outs, rows, parts, norm, residual)
+        if is_all_in_chain and not updates:
             return chain.work()
     else:
         if norm.weight is not None:

@@ -1,4 +1,4 @@
-"""`shared_moe`. For a few tokens the shared expert is part of the experts' two launches. Else it runs first."""
+"""`shared_moe`. For one token the shared expert is part of the experts' two launches. Else it runs first."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from ..meta.registry import on_cuda_repeating
 from ..meta.training import AdaptedMoe, Kept
 from .fused_moe import ExpertsPlan, fused_moe, with_aligned_inputs
 from .gate_up import GateUpPlan, fused_gate_up
-from .gemm.few_tokens import MAX_SHARED_TOKENS, SharedParams
+from .gemm.few_tokens import SharedParams
 from .gemm.fusion import ResidualParams
 from .gemm.operands import Tokens
 from .layer import Layer, pieces_of
@@ -42,9 +42,9 @@ class SharedPlan:
         self.joins = self.routed.has_few_path and not (self.routed.up.orders or self.routed.down.orders)
         if self.joins:
             table = table_for(target)
-            self._up = [self.routed.few_kernel(tile._replace(shared=True)) for tile in table.few_up]
+            self._up = self.routed.few_kernel(table.few_up[0]._replace(shared=True))
             self._down = self.routed.few_kernel(table.few_down._replace(adds_residual=True, shared=True))
-            self.specs += [*self._up, self._down]
+            self.specs += [self._up, self._down]
 
     def few(self, out: Tensor, given: SharedMoe, routing: RoutingParams) -> Work:
         call = with_aligned_inputs(given.layer)
@@ -59,7 +59,7 @@ class SharedPlan:
         inner = Tokens(chain.empty(out, routing.routes, self.routed.down.columns))
         target = self.routed.target
         first = (inner.as_output(*layer.settings), Tokens(call.x), layer.up, routing, routing.top_k)
-        self._up[len(out) > 1].launch(chain, target, *first, shared=shared)
+        self._up.launch(chain, target, *first, shared=shared)
         second = (Tokens(out).as_output(), inner, layer.down, routing)
         self._down.launch(chain, target, *second, residual=ResidualParams(call.residual), shared=shared)
         return chain.work()
@@ -71,7 +71,7 @@ def shared_moe(out: Tensor, given: SharedMoe) -> Work | None:
     device = out.get_device()
     kind = (call.gate_up_layout, call.down_layout, call.activation, call.apply_router_weight_on_input)
     plan = driver.loaded_plan(SharedPlan, device, out.dtype, *kind)
-    if plan.joins and len(out) <= MAX_SHARED_TOKENS and len(pieces := pieces_of(call)) == 1:
+    if plan.joins and len(out) == 1 and len(pieces := pieces_of(call)) == 1:
         routing = pieces[0][1]
         if plan.routed.takes_few_path(call, routing, device):
             return plan.few(out, given, routing)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
 from .. import ops
 from .._cuda.attention.latents import latent_kernels
@@ -21,6 +21,16 @@ from .passes import Angles, Chunk, Group, Pass, spans_of
 from .positions import QueryScale
 from .products import Norm, Projection, project, project_all, projection_kernels
 from .sizes import bucket
+
+
+def _expanded(latents: Tensor, matrices: Tensor, used: int, width: int) -> Tensor:
+    """[tokens, heads, width], which starts with each head's product. The columns from `used` on are zeros."""
+    heads, columns, _ = matrices.shape
+    out = latents.new_empty(len(latents), heads, width)
+    torch.bmm(latents.expand(heads, -1, -1), matrices.mT, out=out[..., :columns].transpose(0, 1))
+    if used < width:
+        out[..., used:] = 0
+    return out
 
 
 @dataclass(slots=True)
@@ -60,7 +70,8 @@ class LatentAttention:
             q = project(self.q_expansion[1], q, self.q_expansion[0])
         if self.query_scale is not None:
             self.query_scale.apply(q, tokens)
-        plain, turning = q.unflatten(1, (len(self.expansion), -1)).split((self.key_width, self.rotated), 2)
+        q = q.unflatten(1, (len(self.expansion), -1))
+        turning = q[..., self.key_width :]
         tokens = tokens.turned_by(self.angles)
         (pages,) = tokens.cache.layers[self.index]
         parts = []
@@ -72,13 +83,14 @@ class LatentAttention:
             turned = ops.store_latents(
                 turning[own], kv[own], *places, norm.weight, *angles, eps=norm.eps, interleaved=self.interleaved
             )
-            parts += self._attend(group, pages, plain[own], turned)
+            parts += self._attend(group, pages, q[own], turned)
         attended = parts[0] if len(parts) == 1 else torch.cat(parts)
         if self.gate is not None:
             attended = attended * project(self.gate, x, self.norm).sigmoid()[..., None]
         return project(self.out, attended.flatten(1), residual=residual)
 
-    def _attend(self, group: Group, pages: Tensor, plain: Tensor, turned: Tensor) -> list[Tensor]:
+    def _attend(self, group: Group, pages: Tensor, q: Tensor, turned: Tensor) -> list[Tensor]:
+        plain = q[..., : self.key_width]
         to_keys, to_values = self.expansion.tensor_split((self.key_width,), 1)
         width = max(self.key_width + self.rotated, to_values.shape[1])
         parts = []
@@ -91,23 +103,29 @@ class LatentAttention:
                 parts.append(times_each_head(latents, to_values.mT))
             else:
                 tables = group.table[group.chunks.rows[own][:: long.length]]
-                parts.append(self._attend_expanded(torch.cat((plain[own], turned[own]), 2), pages, tables, long, width))
+                q[own, :, self.key_width :] = turned[own]
+                parts.append(self._attend_expanded(q[own], pages, tables, long, width))
         return parts
 
     def _attend_expanded(self, q: Tensor, pages: Tensor, tables: Tensor, first: Chunk, width: int) -> Tensor:
         """q: chunks of one start and length, with a row of `tables` each. Keys and values are padded to one width."""
-        heads, _, rank = self.expansion.shape
+        rank = self.expansion.shape[2]
         end = first.start + first.length
         held = pages[tables[:, : -(-end // PAGE_TOKENS)]].flatten(1, 2)[:, :end]
         extra = 0 if first.start else bucket(end, 16) - end  # so that cuDNN meets a shape again
-        latents, shared = pad(held, (0, 0, 0, extra)).split((rank, self.rotated), 2)
-        expanded = linear(latents, self.expansion.flatten(0, 1)).unflatten(2, (heads, -1))
-        k, v = expanded.tensor_split((self.key_width,), 3)
-        k = torch.cat((k, shared[:, :, None].expand(-1, -1, heads, -1)), 3)
-        q = pad(q.unflatten(0, (-1, first.length)), (0, 0, 0, 0, 0, extra))
-        q, k, wide = (each if each.shape[3] == width else pad(each, (0, width - each.shape[3])) for each in (q, k, v))
-        attended = attend_prompt(q, k, wide, None, self.score_scale, None)
-        return attended[:, : first.length, :, : v.shape[3]].flatten(0, 1)
+        q = q.unflatten(0, (-1, first.length))
+        if extra:
+            held = pad(held, (0, 0, 0, extra))
+        if extra or q.shape[3] < width:
+            q = pad(q, (0, width - q.shape[3], 0, 0, 0, extra))
+        latents, shared = held.flatten(0, 1).split((rank, self.rotated), 1)
+        to_keys, to_values = self.expansion.tensor_split((self.key_width,), 1)
+        k = _expanded(latents, to_keys, self.key_width + self.rotated, width)
+        k[..., self.key_width : self.key_width + self.rotated] = shared[:, None]
+        v = _expanded(latents, to_values, to_values.shape[1], width)
+        k, v = (each.unflatten(0, held.shape[:2]) for each in (k, v))
+        attended = attend_prompt(q, k, v, None, self.score_scale, None)
+        return attended[:, : first.length, :, : to_values.shape[1]].flatten(0, 1)
 
     def kernels(self, build: Build) -> list[Spec]:
         specs = projection_kernels((self.q, self.kv), self.norm, build.dtype, build.target)

@@ -295,7 +295,9 @@ class PagedRunner:
         x = decoder.embed(ids[:-1])
         angles = self._angles_at(rotary_positions)
         additions = self._use_own_inputs(listed, x[step_rows:], angles[:, step_rows:], step_rows)
-        tokens = Pass(self._space.cache, self._space.by_window, angles, steps, chunks, runs)
+        # Attention takes a table's rows for the number of requests, and the workspace may have many more.
+        tables = {window: table[:rows] for window, table in self._space.by_window.items()}
+        tokens = Pass(self._space.cache, tables, angles, steps, chunks, runs)
         taps = drafting.drafter.taps if drafting else ()
         logits, tapped = decoder.run(x, tokens, last_tokens.clamp(min=0), taps, additions)
         active = last_tokens >= 0

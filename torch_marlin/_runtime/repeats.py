@@ -1,6 +1,7 @@
 """Repeats a call's launches for the next call on tensors of the same kind, with only the addresses changed.
 
-Outside a CUDA graph most calls cost less on the GPU than checking and planning them does in Python.
+Outside a CUDA graph most calls cost less on the GPU than checking and planning them does in Python. A call that cannot
+be repeated is at least not checked again.
 """
 
 import threading
@@ -32,7 +33,7 @@ class _Repeat(NamedTuple):
     empty: Callable[[Sizes, Sizes, torch.dtype], Tensor]  # from a shape and strides
     tensors: list[tuple[Sizes, Sizes, torch.dtype]]  # the outputs, and one that holds all the scratch if there is any
     outputs: int
-    launches: Sequence[Launch]
+    launches: Sequence[Launch]  # none: the call must be planned again
     # A launch's words, one of them, the number of the tensor that it points into, and how many bytes into it.
     pointers: list[tuple[Any, int, int, int]]
 
@@ -67,6 +68,10 @@ def _allocator(device: torch.device) -> Callable[[Sizes, Sizes, torch.dtype], Te
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
+def _kinds_of(outputs: Sequence[Tensor]) -> list[tuple[Sizes, Sizes, torch.dtype]]:
+    return [(tuple(out.shape), out.stride(), out.dtype) for out in outputs]
+
+
 def _as_repeat(work: Work, inputs: list[Tensor], outputs: Sequence[Tensor]) -> _Repeat | None:
     """None if a pointer does not lie in exactly one tensor, as when an input had to be copied."""
     named = (*inputs, *outputs)
@@ -83,7 +88,7 @@ def _as_repeat(work: Work, inputs: list[Tensor], outputs: Sequence[Tensor]) -> _
                 if len(found) != 1:
                     return None
                 pointers.append((words, index, found[0].number, found[0].offset + address - found[0].start))
-    tensors = [(tuple(out.shape), out.stride(), out.dtype) for out in outputs]
+    tensors = _kinds_of(outputs)
     if scratch_bytes:
         tensors.append(((scratch_bytes,), (1,), torch.uint8))
     return _Repeat(_allocator(inputs[0].device), tensors, len(outputs), work.launches, pointers)
@@ -123,6 +128,14 @@ def checking_once(allocate: Callable[..., Any]) -> Callable[..., Any]:
     return allocate_again
 
 
+def _keep(key: tuple[Any, ...], work: Work | None, args: tuple[Any, ...], outputs: Sequence[Tensor]) -> None:
+    inputs = [arg for arg in args if isinstance(arg, Tensor)]
+    repeat = _as_repeat(work, inputs, outputs) if work and work.launches else None
+    if len(_kept.repeats) >= _MAX_KEPT:
+        _kept.repeats.clear()
+    _kept.repeats[key] = repeat or _Repeat(_allocator(inputs[0].device), _kinds_of(outputs), len(outputs), (), [])
+
+
 def repeating(allocate: Callable[..., Any], compute: Callable[..., Work | None]) -> Callable[..., Any]:
     """The CUDA implementation of an op whose outputs are contiguous."""
 
@@ -131,17 +144,18 @@ def repeating(allocate: Callable[..., Any], compute: Callable[..., Work | None])
         key = (compute, torch._C._cuda_getDevice(), current_context(), kind)
         if repeat := _kept.repeats.get(key):
             tensors = list(starmap(repeat.empty, repeat.tensors))
-            addresses += map(Tensor.data_ptr, tensors)
-            for words, index, number, offset in repeat.pointers:
-                words[index] = addresses[number] + offset
-            launch_again(repeat.launches)
-            return tensors[0] if repeat.outputs == 1 else tuple(tensors[: repeat.outputs])
-        work = compute(out := allocate(*args), *args)
-        inputs = [arg for arg in args if isinstance(arg, Tensor)]
-        if work and work.launches and (repeat := _as_repeat(work, inputs, out if isinstance(out, tuple) else [out])):
-            if len(_kept.repeats) >= _MAX_KEPT:
-                _kept.repeats.clear()
-            _kept.repeats[key] = repeat
+            out = tensors[0] if repeat.outputs == 1 else tuple(tensors[: repeat.outputs])
+            if repeat.launches:
+                addresses += map(Tensor.data_ptr, tensors)
+                for words, index, number, offset in repeat.pointers:
+                    words[index] = addresses[number] + offset
+                launch_again(repeat.launches)
+                return out
+        else:
+            out = allocate(*args)
+        work = compute(out, *args)
+        if work or not repeat:
+            _keep(key, work, args, out if isinstance(out, tuple) else [out])
         return out
 
     return implementation

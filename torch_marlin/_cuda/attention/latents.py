@@ -8,11 +8,12 @@ from torch import Tensor
 
 from ..._runtime.chain import Chain
 from ..._runtime.params import I64, Reads, Writes
+from ..._runtime.repeats import Work
 from ..._runtime.spec import Spec
 from ..._runtime.target import Target
 from ...meta.attention import ANY_POSITION
 from ...meta.latents import AttendLatents, StoreLatents
-from ...meta.registry import on_cuda
+from ...meta.registry import on_cuda, on_cuda_repeating
 from ..tensors import aligned, aligned_rows, contiguous
 from .heads import PagesParams
 from .wide import WideShape, attend_wide, wide_kernels
@@ -52,8 +53,8 @@ def latent_kernels(target: Target, dtype: torch.dtype, rank: int, rotated: int, 
     return [*wide_kernels(target, shape), StoreLatentsKernel(dtype)]
 
 
-@on_cuda
-def store_latents(out: Tensor, call: StoreLatents) -> None:
+@on_cuda_repeating
+def store_latents(out: Tensor, call: StoreLatents) -> Work:
     q = call.q if call.q.stride(2) == 1 else call.q.contiguous()
     kv = aligned_rows(call.kv)
     params = StoreLatentsParams(
@@ -76,7 +77,9 @@ def store_latents(out: Tensor, call: StoreLatents) -> None:
         interleaved=call.interleaved,
         eps=call.eps,
     )
-    Chain(out.get_device()).launch(StoreLatentsKernel(out.dtype), params, (len(q), 1, 1), (256, 1, 1))
+    chain = Chain(out.get_device())
+    chain.launch(StoreLatentsKernel(out.dtype), params, (len(q), 1, 1), (256, 1, 1))
+    return chain.work()
 
 
 @on_cuda

@@ -16,12 +16,14 @@ from ...meta.pages import AttendPages
 from ..routing.routing import check_route_count
 from ..tensors import contiguous
 from ..tuning import rules
-from .decode import TILE, MergeSplits, ResultsParams, merge_splits, tile_bytes
+from .decode import TILE, MergeSplits, ResultsParams, merge_splits
 from .heads import PagesParams
 
-_TEAM_THREADS = 128
-_MAX_ROWS = 2 * TILE
-_SCORE_BYTES = 4 * 2 * 32 * 16  # for each tile of rows
+_WARP_ROWS = 8  # kWarpRows
+_MAX_WARPS = 8  # each may take 255 registers
+_TEAM_WARPS = (1, 4, _MAX_WARPS)
+_MAX_BLOCK_TOKENS = 32
+_MAX_STAGES = 4
 
 
 class QueriesParams(NamedTuple):
@@ -75,21 +77,23 @@ class AttendWide(Spec):
     page_tokens: int
     latent: bool
     biased: bool
-    row_tiles: int
+    teams: int
+    team_warps: int
     stages: int
     shared_bytes: int
 
     @staticmethod
-    def of(target: Target, shape: WideShape, rows: int) -> "AttendWide":
-        row_tiles = ceil_div(rows, TILE)
-        stage_bytes = tile_bytes(shape.width) * (1 if shape.latent else 2)
-        other_bytes = row_tiles * _SCORE_BYTES
-        stages = min(rules.attention_stages(stage_bytes), (target.shared_bytes - other_bytes) // stage_bytes)
-        return AttendWide(*shape, row_tiles, stages, stages * stage_bytes + other_bytes)
+    def of(target: Target, shape: WideShape, team_warps: int) -> "AttendWide":
+        """As many teams as have room for two stages, and then as many stages as fit."""
+        stage_bytes = TILE * (2 * shape.width + 16) * (1 if shape.latent else 2)
+        room = target.shared_bytes // stage_bytes
+        teams = min(_MAX_WARPS // team_warps, room // 2)
+        stages = min(_MAX_STAGES, room // teams)
+        return AttendWide(*shape, teams, team_warps, stages, teams * stages * stage_bytes)
 
 
 def wide_kernels(target: Target, shape: WideShape) -> list[Spec]:
-    return [AttendWide.of(target, shape, _MAX_ROWS), AttendWide.of(target, shape, TILE), MergeSplits(shape.dtype)]
+    return [*(AttendWide.of(target, shape, warps) for warps in _TEAM_WARPS), MergeSplits(shape.dtype)]
 
 
 def attend_wide(
@@ -103,11 +107,19 @@ def attend_wide(
     page_tokens, width = call.pages.shape[-2:]
     target = target_of(out.get_device())
     group = heads // key_heads
-    head_blocks = ceil_div(group, _MAX_ROWS)
+    keys = min(window, call.page_table.shape[1] * page_tokens)
+    is_small = rules.is_small_attention(target, tokens * key_heads * ceil_div(group, _WARP_ROWS), keys)
+    most_rows = _WARP_ROWS * (1 if is_small else _MAX_WARPS)
+    head_blocks = ceil_div(group, most_rows)
     block_heads = ceil_div(group, head_blocks)
-    block_tokens = rules.wide_block_tokens(target, tokens * key_heads * head_blocks, _MAX_ROWS // block_heads)
+    # Tokens in one block share their keys if they are of one request, and else take turns.
+    request_tokens = max(1, tokens // max(1, len(call.page_table)))
+    block_tokens = min(request_tokens, most_rows // block_heads, _MAX_BLOCK_TOKENS)
     blocks = ceil_div(tokens, block_tokens) * head_blocks
-    splits = rules.key_splits(target, blocks * key_heads, min(window, call.page_table.shape[1] * page_tokens))
+    shape = WideShape(out.dtype, width, value_width, page_tokens, is_latent, biased=bias is not None)
+    team_warps = next(warps for warps in _TEAM_WARPS if block_tokens * block_heads <= warps * _WARP_ROWS)
+    kernel = AttendWide.of(target, shape, team_warps)
+    splits = rules.key_splits(target, blocks * key_heads, keys, blocks_per_sm=1)
     params = WideParams(
         queries=QueriesParams.of(call.q),
         rotated=QueriesParams.of(call.q_rotated) if isinstance(call, AttendLatents) else QueriesParams(),
@@ -124,10 +136,7 @@ def attend_wide(
         bias=contiguous(bias),
         distances=0 if bias is None else bias.shape[2],
     )
-    shape = WideShape(out.dtype, width, value_width, page_tokens, is_latent, biased=bias is not None)
-    kernel = AttendWide.of(target, shape, block_tokens * block_heads)
     chain = Chain(out.get_device())
-    chain.launch(
-        kernel, params, (blocks, key_heads, splits), (_TEAM_THREADS * kernel.row_tiles, 1, 1), kernel.shared_bytes
-    )
+    threads = 32 * kernel.teams * kernel.team_warps
+    chain.launch(kernel, params, (blocks, key_heads, splits), (threads, 1, 1), kernel.shared_bytes)
     merge_splits(chain, out, params.results)

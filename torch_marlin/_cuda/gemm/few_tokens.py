@@ -62,7 +62,6 @@ class SharedParams(NamedTuple):
     first_block: int = 0  # `launch` sets it
 
 
-MAX_SHARED_TOKENS = 8  # the columns of one tensor-core product
 NO_SHARED = SharedParams()
 NO_UP_TERMS = UpTermsParams()
 NO_DOWN_TERMS = DownTermsParams()

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..._runtime.chain import Chain
 from ..._runtime.params import FloatType, Reads, Writes, float_type
+from ..._runtime.repeats import Work
 from ..._runtime.spec import Spec
 from ..._weights.formats import ceil_div
-from ...meta.registry import on_cuda
+from ...meta.registry import on_cuda_repeating
 from ..tensors import aligned, as_rows
 from .fusion import NormParams
 
@@ -44,7 +45,7 @@ def normalize(
     scale: Tensor | None = None,
 ) -> Tensor:
     if out is None:
-        out = rows.new_empty(rows.shape)
+        out = chain.empty(rows, *rows.shape)
     chunks = rows.shape[1] // 8
     params = RmsNormParams(rows, out, norm, rows.stride(0) // 8, chunks, residual, scale, float_type(scale))
     threads = min(1024, 32 * ceil_div(chunks, 64))
@@ -52,7 +53,7 @@ def normalize(
     return out
 
 
-@on_cuda
+@on_cuda_repeating
 def rms_norm(
     out: Tensor,
     x: Tensor,
@@ -60,7 +61,9 @@ def rms_norm(
     eps: float = 1e-6,
     residual: Tensor | None = None,
     scale: Tensor | None = None,
-) -> None:
+) -> Work:
     if residual is not None:
         residual = aligned(residual)
-    normalize(Chain(x.get_device()), as_rows(x), NormParams.of(weight, eps), out, residual, scale)
+    chain = Chain(x.get_device())
+    normalize(chain, as_rows(x), NormParams.of(weight, eps), out, residual, scale)
+    return chain.work()

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ..._runtime.chain import Chain
 from ..._runtime.params import I64, Reads, Writes
+from ..._runtime.repeats import Work
 from ..._runtime.spec import Order, Spec
 from ..._weights.formats import ceil_div
 from ...meta.recurrent import CausalConv
-from ...meta.registry import on_cuda
+from ...meta.registry import on_cuda_repeating
 from ..tensors import aligned, aligned_rows, check_start
 from .runs import RunsParams
 
@@ -45,8 +46,8 @@ class ConvKernel(Spec):
         return Order(early=(params.weight, params.bias, *params.runs.memory) if params.runs.early else ())
 
 
-@on_cuda
-def causal_conv(out: Tensor, call: CausalConv) -> None:
+@on_cuda_repeating
+def causal_conv(out: Tensor, call: CausalConv) -> Work:
     check_start("inputs", call.inputs)
     x = aligned_rows(call.x)
     weight = aligned(call.weight)
@@ -68,3 +69,4 @@ def causal_conv(out: Tensor, call: CausalConv) -> None:
     )
     grid = (ceil_div(len(x), params.block_tokens), ceil_div(params.chunks, _THREADS), 1)
     chain.launch(ConvKernel(x.dtype, weight.shape[1], call.silu), params, grid, (_THREADS, 1, 1))
+    return chain.work()

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ..._runtime.chain import Chain
 from ..._runtime.params import I64, FloatType, Reads, Writes, float_type
+from ..._runtime.repeats import Work
 from ..._runtime.spec import Spec
 from ..._weights.formats import ceil_div
 from ...meta.recurrent import GatedNorm
-from ...meta.registry import on_cuda
+from ...meta.registry import on_cuda_repeating
 from ..tensors import contiguous
 
 _THREADS = 256
@@ -59,8 +60,8 @@ class GatedNormKernel(Spec):
         return GatedNormKernel(dtype, lanes, activation == "silu", gate_first)
 
 
-@on_cuda
-def gated_norm(out: Tensor, call: GatedNorm) -> None:
+@on_cuda_repeating
+def gated_norm(out: Tensor, call: GatedNorm) -> Work:
     tokens, groups, width = out.shape
     kernel = GatedNormKernel.of(out.dtype, width, call.activation, call.gate_first)
     params = GatedNormParams(
@@ -76,4 +77,6 @@ def gated_norm(out: Tensor, call: GatedNorm) -> None:
         eps=call.eps,
     )
     grid = (ceil_div(params.rows, _THREADS // kernel.lanes), 1, 1)
-    Chain(out.get_device()).launch(kernel, params, grid, (_THREADS, 1, 1))
+    chain = Chain(out.get_device())
+    chain.launch(kernel, params, grid, (_THREADS, 1, 1))
+    return chain.work()

@@ -167,13 +167,8 @@ def is_small_attention(target: Target, row_tiles: int, keys: int) -> bool:
     return keys <= _UNSPLIT_KEYS and row_tiles <= target.sm_count
 
 
-def key_splits(target: Target, blocks: int, keys: int) -> int:
-    """Two blocks for each SM, unless the keys are so few that the launch to merge the splits would cost more."""
+def key_splits(target: Target, blocks: int, keys: int, blocks_per_sm: int = 2) -> int:
+    """So many as fill the SMs, unless the keys are so few that the launch to merge the splits would cost more."""
     if keys <= _UNSPLIT_KEYS or not blocks:
         return 1
-    return max(1, min(2 * target.sm_count // blocks, keys // _LEAST_SPLIT_KEYS))
-
-
-def wide_block_tokens(target: Target, token_blocks: int, most: int) -> int:
-    """Tokens in one block share their keys if they are of one request, and else take turns. Steps have few."""
-    return 1 if token_blocks <= 4 * target.sm_count else most
+    return max(1, min(blocks_per_sm * target.sm_count // blocks, keys // _LEAST_SPLIT_KEYS))
