@@ -146,15 +146,18 @@ def with_lora(model, rank=4, **options):
 def logit_errors(model, prompt, new_tokens, logprobs, row):
     """For each new token, how far its best logits are from those of the model's own pass over the whole text."""
     count = len(new_tokens)
-    text = torch.tensor([prompt + new_tokens[:-1].tolist()], device=new_tokens.device)
-    logits = model(input_ids=text, use_cache=False).logits[0, -count:].float()
+    text = torch.tensor([prompt + new_tokens[:-1].tolist()], device=model.device)
+    logits = model(input_ids=text, use_cache=False).logits[0, -count:].float().to(new_tokens.device)
     want = logits.gather(1, logprobs.top_ids[row, :count])
     got = logprobs.top[row, :count] + logits.logsumexp(-1, keepdim=True)
     return (got - want).norm(dim=-1) / want.norm(dim=-1)
 
 
-def assert_follows_the_model(model, prompts, count, *args, tolerance=0.03, **options):
-    """The logits behind each new token are those of the model's own pass over the whole text. Returns the stats."""
+def assert_follows_the_model(model, prompts, count, *args, tolerance=0.03, exact=None, **options):
+    """The logits behind each new token are those of the model's own pass over the whole text. Returns the stats.
+
+    exact: a float32 copy of the model for that pass, which in 16 bits rounds as much as ours does.
+    """
     options = (
         {"compile": False, "stop_tokens": [], "logprobs": 64, "return_stats": True} | whole_blocks(*args) | options
     )
@@ -162,6 +165,6 @@ def assert_follows_the_model(model, prompts, count, *args, tolerance=0.03, **opt
     start = max(map(len, prompts))
     for row, prompt in enumerate(prompts):
         own = count[row] if isinstance(count, list) else count
-        errors = logit_errors(model, prompt, tokens[row, start : start + own], logprobs, row)
+        errors = logit_errors(exact or model, prompt, tokens[row, start : start + own], logprobs, row)
         assert errors.max() < tolerance, (row, errors)
     return stats

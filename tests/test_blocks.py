@@ -107,8 +107,9 @@ def test_in_16_bits(device, family):
     calls = [(prompts, counts, None), (prompts, counts, drafter)]
     if device == "cuda":
         calls.append((torch.randint(1, 128, (2, 2100)).tolist(), 3, None))
+    exact = copy.deepcopy(model).cpu().float()
     for call in calls:
-        stats = assert_follows_the_model(model, *call, max_concurrent=5)
+        stats = assert_follows_the_model(model, *call, exact=exact, max_concurrent=5)
         assert (stats.path, stats.reason, stats.cuda_graph) == ("fused", None, device == "cuda")
 
 

@@ -15,6 +15,7 @@ import torch_marlin as tm
 from torch_marlin import _offload
 from torch_marlin._cpu import expert_cache
 from torch_marlin._cuda import fused_moe
+from torch_marlin._runtime import driver
 from torch_marlin.meta.expert_cache import Fetch, Slots
 
 ROUTES = Path(__file__).parent / "data/granite_routes.json"
@@ -158,6 +159,7 @@ def test_a_call_that_fails_leaves_the_cache_empty_and_free(kernels_on, monkeypat
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(fused_moe, "sort_routes", run_out)
+    driver.forget()  # or the call would repeat another test's launches
     with pytest.raises(torch.OutOfMemoryError):
         away(*layer.inputs(30))
     assert cache_of(away).holders.tolist() == [-1] * 5 and not cache_of(away).lock.item()

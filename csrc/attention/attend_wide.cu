@@ -1,9 +1,9 @@
 // As attend_pages.cu, for heads of up to 512 columns, for latent attention, and for scores with a bias by distance.
 //
 // Grid (blocks of tokens times blocks of a key head's query heads, key heads, splits of the keys). The keys are the
-// tensor cores' A operand and the queries their narrow B operand, so one warp holds eight rows of any width. A team has
-// a warp for each eight rows of the block. The teams take turns at the tiles of 16 keys, each through a ring of its
-// own, and meet only to add up what they have found.
+// tensor cores' A operand and the queries their narrow B operand, so one warp holds the sums of eight rows of any
+// width. A team has a warp for each eight rows of the block. The teams take turns at the tiles of 16 keys, each through
+// a ring of its own, and meet only to add up what they have found.
 #include "attention/cache.cuh"
 #include "settings.cuh"
 
@@ -18,8 +18,8 @@ constexpr int kKeySteps = kWidth / 16, kValueSteps = kValueWidth / 16, kChunks =
 constexpr int kPlanes = kLatent ? 1 : 2;
 
 struct Queries {
-  const Pair* data;
-  i64 token_stride, head_stride;  // in pairs
+  const uint4* data;
+  i64 token_stride, head_stride;  // in chunks of eight
 };
 
 struct Params {
@@ -36,17 +36,26 @@ struct Params {
   int distances;
 };
 
-// Both are padded against bank conflicts.
-using Tile = uint4[kTile][kChunks + 1];
+// These are padded against bank conflicts.
+using Head = uint4[kChunks + 1];
+using Tile = Head[kTile];
 
 struct Found {
   float4 sums[kWarpRows][kValueWidth / 4 + 1];
   float2 stats[kWarpRows];
 };
 
-union Shared {
+// So many warps of each team write their results at once.
+constexpr int kWritingWarps = smaller(kTeamWarps, settings::kSharedBytes / (kTeams * sizeof(Found)));
+
+struct Operands {
+  Head queries[kTeamWarps * kWarpRows];
   Tile rings[kTeams][kStages][kPlanes];
-  Found found[kTeams];
+};
+
+union Shared {
+  Operands operands;
+  Found found[kWritingWarps][kTeams];
 };
 static_assert(sizeof(Shared) <= settings::kSharedBytes, "the launcher provides this much");
 
@@ -73,6 +82,24 @@ struct Run {
   TM_DEVICE int head_of(int row) const { return blockIdx.y * p.group + first_head + row % p.block_heads; }
   TM_DEVICE bool has(int row) const { return offset_of(row) < tokens && first_head + row % p.block_heads < p.group; }
   TM_DEVICE int place_of(int row) const { return (token + offset_of(row)) * int(gridDim.y) * p.group + head_of(row); }
+
+  // Rows that the run lacks keep what they held, which reaches no other row's result.
+  TM_DEVICE void copy_queries(Head* queries) const {
+#pragma unroll 1
+    for (int row = threadIdx.x / 32; row < tokens * p.block_heads; row += kThreads / 32) {
+      if (!has(row)) continue;
+      const auto start_in = [&](const Queries& from) {
+        return from.data + (token + offset_of(row)) * from.token_stride + head_of(row) * from.head_stride;
+      };
+      const uint4 *plain = start_in(p.queries), *rotated = start_in(p.rotated) - kValueWidth / 8;
+#pragma unroll
+      for (int i = 0; i < ceil_div(kChunks, 32); ++i) {
+        const int chunk = 32 * i + lane_id();
+        if (chunk < kChunks) copy_16(&queries[row][chunk], (chunk < kValueWidth / 8 ? plain : rotated) + chunk);
+      }
+    }
+    commit_copies();
+  }
 };
 
 // This team's share of the keys that a run sees.
@@ -122,29 +149,20 @@ struct Keys {
   }
 };
 
-// A warp's eight rows. A lane holds the queries of row lane / 4. Its scores and sums are of rows 2 * (lane % 4) and
-// the next, and of the keys or columns lane / 4 and lane / 4 + 8 in each 16.
+// A warp's eight rows. A lane's scores and sums are of rows 2 * (lane % 4) and the next, and of the keys or columns
+// lane / 4 and lane / 4 + 8 in each 16.
 struct Rows {
   const Run& run;
+  const Head* queries;  // the block's
   const int first = kWarpRows * warp_in_team();
   int positions[2];  // -1 for a row outside the run
-  Pair queries[kKeySteps][2];
   float sums[kValueSteps][4] = {};
   float top[2] = {kNoScore, kNoScore};
   float total[2] = {};  // of this lane's keys
 
   TM_DEVICE int own_row(int odd) const { return first + lane_id() % 4 * 2 + odd; }
 
-  TM_DEVICE Rows(const Run& run) : run(run) {
-    const int row = run.has(first + lane_id() / 4) ? first + lane_id() / 4 : 0;
-    const auto pairs_in = [&](const Queries& from) {
-      const i64 token = run.token + run.offset_of(row);
-      return from.data + token * from.token_stride + run.head_of(row) * from.head_stride + lane_id() % 4;
-    };
-    const Pair *plain = pairs_in(run.p.queries), *rotated = pairs_in(run.p.rotated);
-#pragma unroll
-    for (int i = 0; i < 2 * kKeySteps; ++i)
-      queries[i / 2][i % 2] = __ldca(i < 2 * kValueSteps ? plain + 4 * i : rotated + 4 * (i - 2 * kValueSteps));
+  TM_DEVICE Rows(const Run& run, const Head* queries) : run(run), queries(queries) {
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd)
       positions[odd] = run.has(own_row(odd)) ? run.position + run.offset_of(own_row(odd)) : -1;
@@ -159,18 +177,21 @@ struct Rows {
   }
 
   TM_DEVICE void score(float (&scores)[4], Tile& tile, int start, int end) const {
-    float products[2][4] = {};  // two chains, so that neighbouring products are independent
+    float products[4][4] = {};  // four chains, so that neighbouring products are independent
+    Pair two_steps[4];
 #pragma unroll
     for (int step = 0; step < kKeySteps; ++step) {
       Pair keys[4];
+      if (step % 2 == 0) load_matrices(two_steps, &queries[first + lane_id() % 8][2 * step] + lane_id() / 8);
       load_matrices(keys, &tile[lane_id() % 16][2 * step + lane_id() / 16]);
-      H::mma(products[step % 2], keys, queries[step][0], queries[step][1]);
+      H::mma(products[step % 4], keys, two_steps[step % 2 * 2], two_steps[step % 2 * 2 + 1]);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int key = start + lane_id() / 4 + i / 2 * 8, position = positions[i % 2];
       const bool is_seen = key > position - run.p.window && key <= position && key < end;
-      scores[i] = is_seen ? (products[0][i] + products[1][i]) * (run.p.scale * kLog2E) : -infinity();
+      const float product = (products[0][i] + products[1][i]) + (products[2][i] + products[3][i]);
+      scores[i] = is_seen ? product * (run.p.scale * kLog2E) : -infinity();
       if constexpr (kBiased) {
         if (is_seen) scores[i] += bias_of(i % 2, key);
       }
@@ -230,15 +251,17 @@ struct Rows {
   }
 };
 
-// Adds up the teams' results for the eight rows from `first` on, a row a warp.
-TM_DEVICE void store(const Run& run, const Found (&found)[kTeams], int first) {
+// Adds up the teams' results for the rows from `first` on, a row a warp.
+TM_DEVICE void store(const Run& run, const Shared& shared, int first) {
   constexpr int kQuads = kValueWidth / 4;
   const Results& results = run.p.results;
 #pragma unroll 1
-  for (int row = threadIdx.x / 32; row < kWarpRows; row += kThreads / 32) {
-    if (!run.has(first + row)) continue;
-    const i64 place = i64(run.place_of(first + row)) * results.splits + blockIdx.z;
-    const float sink = results.splits > 1 ? -infinity() : results.load_sink(run.head_of(first + row));
+  for (int index = threadIdx.x / 32; index < kWritingWarps * kWarpRows; index += kThreads / 32) {
+    if (!run.has(first + index)) continue;
+    const auto& found = shared.found[index / kWarpRows];
+    const int row = index % kWarpRows;
+    const i64 place = i64(run.place_of(first + index)) * results.splits + blockIdx.z;
+    const float sink = results.splits > 1 ? -infinity() : results.load_sink(run.head_of(first + index));
     float top = sink, weights[kTeams];
 #pragma unroll
     for (int i = 0; i < kTeams; ++i) top = fmaxf(top, found[i].stats[row].x);
@@ -266,15 +289,18 @@ TM_DEVICE void store(const Run& run, const Found (&found)[kTeams], int first) {
 
 TM_DEVICE void attend(const Run& run, i64 request, Shared& shared) {
   Keys keys(run, request);
-  auto& ring = shared.rings[team()];
+  auto& ring = shared.operands.rings[team()];
   int page = keys.page_of(0);
+  run.copy_queries(shared.operands.queries);
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) {
     const int next_page = keys.page_of(stage + 1);
     keys.copy(ring[stage], stage, page);
     page = next_page;
   }
-  Rows rows(run);
+  Rows rows(run, shared.operands.queries);
+  wait_for_copies<kStages>();
+  __syncthreads();  // the queries have landed
   const int row_count = run.tokens * run.p.block_heads;
 #pragma unroll 1
   for (int stage = 0, slot = 0; keys.start_of(stage) < keys.end; ++stage, slot = slot + 1 < kStages ? slot + 1 : 0) {
@@ -287,10 +313,11 @@ TM_DEVICE void attend(const Run& run, i64 request, Shared& shared) {
   }
   __syncthreads();  // the rings are free
 #pragma unroll 1
-  for (int first = 0; first < row_count; first += kWarpRows) {
-    if (first == rows.first) rows.write(shared.found[team()], keys.lacks_page);
+  for (int first = 0; first < row_count; first += kWritingWarps * kWarpRows) {
+    const u32 writer = (rows.first - first) / kWarpRows;
+    if (writer < kWritingWarps && rows.first < row_count) rows.write(shared.found[writer][team()], keys.lacks_page);
     __syncthreads();  // every team's results are written
-    store(run, shared.found, first);
+    store(run, shared, first);
     __syncthreads();  // and read
   }
 }

@@ -9,16 +9,16 @@ struct Groups {
   const uint4* data;
   i64 token_stride, group_stride;  // in chunks of eight
 
-  TM_DEVICE const uint4* at(i64 token, int group) const { return data + token * token_stride + group * group_stride; }
+  TM_DEVICE const uint4* at(u32 token, u32 group) const { return data + token * token_stride + group * group_stride; }
 };
 
 struct Params {
   Groups x, gate;
-  const void* weight;  // or null, for no norm
+  const uint4* weight;  // or null, for no norm
   uint4* out;
-  i64 rows;  // tokens * groups
+  int rows;  // tokens * groups
   FloatType weight_type;
-  int weight_group_stride;
+  int weight_group_stride;  // in chunks of eight
   int groups, chunks;
   float eps;
 };
@@ -42,32 +42,63 @@ TM_DEVICE float group_sum(float value) {
   return value;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) gated_norm(const __grid_constant__ Params p) {
-  const i64 row = i64(blockIdx.x) * (kThreads / kLanes) + threadIdx.x / kLanes;
-  const int group = row % p.groups, first = threadIdx.x % kLanes, end = row < p.rows ? p.chunks : 0;
-  const uint4 *x = p.x.at(row / p.groups, group), *gate = p.gate.at(row / p.groups, group);
-  const int first_weight = group * p.weight_group_stride;
-  if (p.weight && first < end) {
-    const int place = (first_weight + 8 * first) << (p.weight_type == FloatType::float32);
-    prefetch_line(static_cast<const u16*>(p.weight) + place);
+TM_DEVICE const uint4* weights_at(const Params& p, int chunk) {
+  return p.weight + (chunk << (p.weight_type == FloatType::float32));
+}
+
+// Eight columns on their way from memory.
+struct Chunk {
+  uint4 x = {}, gate = {}, weights[2] = {};
+
+  TM_DEVICE float squares() const {
+    Eight<H> values(x);
+    if (settings::kGateFirst) apply_gate(values, gate);
+    return values.sum_of_squares();
   }
+
+  TM_DEVICE uint4 result(const Params& p, float factor) const {
+    Eight<H> values(x);
+    apply_gate(values, gate);
+    const auto weigh = [&](const float* by) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values.values[i] *= factor * by[i];
+    };
+    if (!p.weight) return Eight<H>::pack(values.values);
+    float wide[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) wide[i] = __uint_as_float((&weights[i / 4].x)[i % 4]);
+    if (p.weight_type == FloatType::float32) weigh(wide);
+    else if (p.weight_type == FloatType::float16) weigh(Eight<Half<FloatType::float16>>(weights[0]).values);
+    else weigh(Eight<Half<FloatType::bfloat16>>(weights[0]).values);
+    return Eight<H>::pack(values.values);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads) gated_norm(const __grid_constant__ Params p) {
+  const u32 row = blockIdx.x * (kThreads / kLanes) + threadIdx.x / kLanes;
+  const u32 token = row / p.groups, group = row % p.groups;
+  const int first = threadIdx.x % kLanes, end = row < p.rows ? p.chunks : 0;
+  const uint4 *x = p.x.at(token, group), *gate = p.gate.at(token, group);
+  uint4* out = p.out + i64(row) * p.chunks;
+  const int first_weight = group * p.weight_group_stride;
+  if (p.weight && first < end && token == 0) prefetch_line(weights_at(p, first_weight + first));
   follow_previous_kernel();
 
-  float squares = 0.0f;
-  for (int chunk = first; chunk < end && p.weight; chunk += kLanes) {
-    Eight<H> values(__ldca(x + chunk));
-    if (settings::kGateFirst) apply_gate(values, __ldca(gate + chunk));
-    else prefetch_line_to_l1(gate + chunk);
-    squares += values.sum_of_squares();
-  }
-  const float factor = rsqrtf(group_sum(squares) / (8 * p.chunks) + p.eps);
-  for (int chunk = first; chunk < end; chunk += kLanes) {
-    Eight<H> values(__ldca(x + chunk));
-    float weights[8];
-    load_floats(weights, p.weight, p.weight_type, [&](int i) { return first_weight + 8 * chunk + i; });
-    apply_gate(values, __ldca(gate + chunk));
-#pragma unroll
-    for (int i = 0; i < 8 && p.weight; ++i) values.values[i] *= factor * weights[i];
-    p.out[row * p.chunks + chunk] = Eight<H>::pack(values.values);
-  }
+  const auto load = [&](int chunk) {
+    Chunk loaded = {__ldca(x + chunk), __ldca(gate + chunk)};
+    const uint4* weights = weights_at(p, first_weight + chunk);
+    if (p.weight) loaded.weights[0] = __ldca(weights);
+    if (p.weight && p.weight_type == FloatType::float32) loaded.weights[1] = __ldca(weights + 1);
+    return loaded;
+  };
+  // A thread keeps its first chunk. Only in the widest groups has it more, which it reads twice.
+  const Chunk held = first < end ? load(first) : Chunk{};
+  float squares = held.squares();
+#pragma unroll 1
+  for (int chunk = first + kLanes; kLanes == kThreads && chunk < end; chunk += kLanes) squares += load(chunk).squares();
+  const float factor = rsqrtf(group_sum(squares) * fast_reciprocal(8 * p.chunks) + p.eps);
+  if (first < end) out[first] = held.result(p, factor);
+#pragma unroll 1
+  for (int chunk = first + kLanes; kLanes == kThreads && chunk < end; chunk += kLanes)
+    out[chunk] = load(chunk).result(p, factor);
 }

@@ -15,8 +15,9 @@ constexpr int kKeyWidth = settings::kKeyWidth;
 constexpr bool kCorrects = settings::kCorrects;    // the delta rule
 constexpr bool kByChannel = settings::kByChannel;  // a decay for each key channel
 
-constexpr int kWarps = 4, kColumns = 32, kTileTokens = 16;
-constexpr int kParts = ceil_div(kKeyWidth, 32);  // of 32 key channels
+constexpr int kWarps = 4, kColumns = 32, kTileTokens = settings::kTileTokens;
+constexpr bool kLoadsAhead = kTileTokens > kWarps;  // a build for steps saves those registers
+constexpr int kParts = ceil_div(kKeyWidth, 32);     // of 32 key channels
 constexpr int kDecayParts = kByChannel ? kParts : 1;
 
 struct Params {
@@ -121,7 +122,9 @@ struct Logged {
     decays = added + p.value_width;
   }
 
-  // A warp calls these two.
+  // A warp calls these.
+
+  TM_DEVICE void prefetch() const { prefetch_line(keys + min(32 * lane_id(), int(decays - keys))); }
 
   TM_DEVICE void read(const Params& p, Token& token) const {
 #pragma unroll
@@ -157,11 +160,12 @@ struct State {
   // Calls visit(cell, its place in memory) for the cells that exist.
   template <typename Visit>
   TM_DEVICE void each(const Params& p, i64 head, Visit visit) {
+    if (column() >= p.value_width) return;
+    float4* first = reinterpret_cast<float4*>(p.states + (head * p.value_width + column()) * kKeyWidth + channel(0));
 #pragma unroll
     for (int i = 0; i < 2 * kParts; ++i) {
-      float* place = p.states + (head * p.value_width + column() + i % 2) * kKeyWidth + channel(i / 2);
-      if (column() < p.value_width && channel(i / 2) < kKeyWidth)
-        visit(cells[i % 2][i / 2], reinterpret_cast<float4*>(place));
+      if (kKeyWidth % 32 == 0 || channel(i / 2) < kKeyWidth)
+        visit(cells[i % 2][i / 2], first + i % 2 * kKeyWidth / 4 + i / 2 * 8);
     }
   }
 
@@ -228,7 +232,7 @@ struct Block {
   i64 head;  // among all slots'
   State state = {};
 
-  TM_DEVICE static int warp() { return threadIdx.x / 32; }
+  TM_DEVICE static int warp() { return warp_uniform(threadIdx.x / 32); }
 
   TM_DEVICE bool writes() const { return threadIdx.x % 8 == 0 && State::column() < p.value_width; }
 
@@ -238,6 +242,7 @@ struct Block {
 
   TM_DEVICE void fill(Pair value) const {
     if (State::column() >= p.value_width) return;
+#pragma unroll 1
     for (int token = run.start + threadIdx.x % 8; token < run.end; token += 8) result(token) = value;
   }
 
@@ -246,11 +251,14 @@ struct Block {
     if (run.position == 0) return 0;
     const int folded = __ldcg(p.folded + head * p.value_width + blockIdx.z * kColumns);
     state.each(p, head, [](float4& cell, const float4* place) { cell = __ldcg(place); });
+    if (warp() < run.position) Logged(p, head, run.position - 1 - warp()).prefetch();
     if (folded < 0 || folded > run.position || run.position - folded > p.log_rows / 2) return -1;
     for (int first = folded; first < run.position; first += kTileTokens) {
       const int count = min(kTileTokens, run.position - first);
+#pragma unroll 1
       for (int i = warp(); i < count; i += kWarps) Logged(p, head, first + i).read(p, tile[i]);
       __syncthreads();  // the tile is written
+#pragma unroll 1
       for (int i = 0; i < count; ++i) {
         state.decay(tile[i]);
         state.add(tile[i], State::values_of(tile[i]));
@@ -292,11 +300,12 @@ struct Block {
       for (int i = 0; i < kTileTokens / kWarps; ++i) {
         if (i * kWarps + warp() < count) loaded[i].prepare(tile[i * kWarps + warp()], rates);
       }
-      load(loaded, first + kTileTokens);
+      if (kLoadsAhead) load(loaded, first + kTileTokens);
       __syncthreads();  // the tile is written
+#pragma unroll 1
       for (int i = warp(); i < count && is_logged && blockIdx.z == 0; i += kWarps)
         Logged(p, head, position + i).write_key(tile[i]);
-#pragma unroll 2
+#pragma unroll(kLoadsAhead ? 2 : 1)
       for (int i = 0; i < count; ++i) {
         float2 added;
         const Pair results = state.step(tile[i], skip, added);
@@ -307,13 +316,14 @@ struct Block {
           place[1] = added.y;
         }
       }
+      if (!kLoadsAhead) load(loaded, first + kTileTokens);
       __syncthreads();  // the tile has been read
     }
     if (!is_logged) store(run.position + length);
   }
 };
 
-extern "C" __global__ void __launch_bounds__(32 * kWarps) gated_recurrence(const __grid_constant__ Params p) {
+extern "C" __global__ void __maxnreg__(settings::kRegisters) gated_recurrence(const __grid_constant__ Params p) {
   extern __shared__ __align__(16) u8 memory[];
   static_assert(kTileTokens * sizeof(Token) <= settings::kSharedBytes, "the launcher provides this much");
   if (!p.runs.early) follow_previous_kernel();

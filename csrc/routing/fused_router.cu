@@ -57,6 +57,18 @@ TM_DEVICE void load_corrections(const Params& p, Shared& shared) {
     shared.corrections[expert] = load_float(p.correction_bias, expert, p.correction_type);
 }
 
+// Asks L2 for the block's tiles after its first, while the previous kernel runs.
+TM_DEVICE void prefetch_later_tiles(const Params& p) {
+  const int row_bytes = p.x.columns * Product::kElementBytes;
+#pragma unroll 1
+  for (int row = floats::kRows * (blockIdx.x + kCluster); row < S::kExperts; row += floats::kRows * kCluster) {
+    const int bytes = min(floats::kRows, S::kExperts - row) * row_bytes;
+#pragma unroll 1
+    for (int offset = 128 * threadIdx.x; offset < bytes; offset += 128 * blockDim.x)
+      prefetch_line(p.matrix.data + i64(row) * row_bytes + offset);
+  }
+}
+
 extern "C" __global__ void __maxnreg__(settings::kRegisters) fused_router(const __grid_constant__ Params p) {
   extern __shared__ __align__(16) u8 memory[];
   static_assert(sizeof(Shared) <= settings::kSharedBytes, "the launcher provides this much");
@@ -69,6 +81,7 @@ extern "C" __global__ void __maxnreg__(settings::kRegisters) fused_router(const 
     if (threadIdx.x + blockIdx.x == 0) shared.arrived.arrive_expecting(4 * S::kExperts * product.count);
   }
   if (p.x.early) load_corrections(p, shared);
+  if constexpr (floats::kRows * kCluster < S::kExperts) prefetch_later_tiles(p);
 
   for (int tile = blockIdx.x; floats::kRows * tile < S::kExperts; tile += kCluster) {
     const bool is_first = tile == blockIdx.x;

@@ -15,7 +15,7 @@ from .._runtime.target import Target
 from .._weights.weight import QuantizedWeight, quantize
 from ..meta.checks import require_tensors
 from ..meta.experts import check_experts
-from ..ops._moe import _cache_of, _fetched, _run_moe, _weights_and_options
+from ..ops._moe import _cache_of, _fetched, _run_moe, _weights_and_options, is_exporting
 from ._collectives import Gather, Spread
 from ._shared import check_quantized, needs_autograd, own_copy
 
@@ -117,7 +117,7 @@ class Experts(torch.nn.Module):
         arguments = self._arguments(x_scales, out_dtype, residual if self._sum_over is None else None)
         cache = self._cache()
         # An exported program is saved, and so names only the public op.
-        if needs_autograd(x) and self._keeps_products and not torch.compiler.is_exporting():
+        if needs_autograd(x) and self._keeps_products and not is_exporting():
             _, y = torch.ops.marlin._keeping_moe.default(
                 x, topk_ids, topk_weights, *_fetched(cache, topk_ids, arguments)
             )

@@ -18,10 +18,15 @@ def _parts(name: str, weight: QuantizedWeight) -> tuple[Tensor, str]:
     return buffers["packed"], weight.layout
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting` is true under torch.compile too."""
+    return torch.compiler._is_exporting_flag
+
+
 def _cache_of(gate_up: QuantizedWeight, down: QuantizedWeight) -> tuple[Tensor, ...] | None:
     """The cache of a layer in host memory, as the private ops take it. An exported program names only public ones."""
     cache: ExpertCache | None = getattr(gate_up, "_expert_cache", None)
-    if cache is None or torch.compiler.is_exporting():
+    if cache is None or is_exporting():
         return None
     is_shared = getattr(down, "_expert_cache", None) is cache
     if not is_shared:

@@ -1,5 +1,6 @@
 """Attention with wide heads, latents or a bias by distance. See csrc/attention/attend_wide.cu."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from .decode import TILE, MergeSplits, ResultsParams, merge_splits
 from .heads import PagesParams
 
 _WARP_ROWS = 8  # kWarpRows
-_MAX_WARPS = 8  # each may take 255 registers
+_MAX_WARPS = 8
 _TEAM_WARPS = (1, 4, _MAX_WARPS)
 _MAX_BLOCK_TOKENS = 32
 _MAX_STAGES = 4
@@ -34,9 +35,9 @@ class QueriesParams(NamedTuple):
     @staticmethod
     def of(heads: Tensor) -> "QueriesParams":
         token, head, column = heads.stride()
-        if column != 1 or (2 * (token | head) | heads.data_ptr()) % 4:
+        if column != 1 or (2 * (token | head) | heads.data_ptr()) % 16:
             heads = heads.new_empty(heads.shape).copy_(heads)
-        return QueriesParams(heads, heads.stride(0) // 2, heads.stride(1) // 2)
+        return QueriesParams(heads, heads.stride(0) // 8, heads.stride(1) // 8)
 
 
 class WideParams(NamedTuple):
@@ -83,17 +84,29 @@ class AttendWide(Spec):
     shared_bytes: int
 
     @staticmethod
-    def of(target: Target, shape: WideShape, team_warps: int) -> "AttendWide":
-        """As many teams as have room for two stages, and then as many stages as fit."""
-        stage_bytes = TILE * (2 * shape.width + 16) * (1 if shape.latent else 2)
-        room = target.shared_bytes // stage_bytes
-        teams = min(_MAX_WARPS // team_warps, room // 2)
-        stages = min(_MAX_STAGES, room // teams)
-        return AttendWide(*shape, teams, team_warps, stages, teams * stages * stage_bytes)
+    @functools.cache
+    def family(target: Target, shape: WideShape) -> list["AttendWide"]:
+        """From the fewest rows to the most. Each has as many teams as have room for two stages."""
+        vector_bytes = 2 * shape.width + 16
+        stage_bytes = TILE * vector_bytes * (1 if shape.latent else 2)
+        kernels = []
+        for team_warps in _TEAM_WARPS:
+            query_bytes = team_warps * _WARP_ROWS * vector_bytes
+            room = (target.shared_bytes - query_bytes) // stage_bytes
+            if teams := min(_MAX_WARPS // team_warps, room // 2):
+                stages = min(_MAX_STAGES, room // teams)
+                kernels.append(
+                    AttendWide(*shape, teams, team_warps, stages, query_bytes + teams * stages * stage_bytes)
+                )
+        return kernels
+
+    @property
+    def rows(self) -> int:
+        return self.team_warps * _WARP_ROWS
 
 
 def wide_kernels(target: Target, shape: WideShape) -> list[Spec]:
-    return [*(AttendWide.of(target, shape, warps) for warps in _TEAM_WARPS), MergeSplits(shape.dtype)]
+    return [*AttendWide.family(target, shape), MergeSplits(shape.dtype)]
 
 
 def attend_wide(
@@ -109,16 +122,16 @@ def attend_wide(
     group = heads // key_heads
     keys = min(window, call.page_table.shape[1] * page_tokens)
     is_small = rules.is_small_attention(target, tokens * key_heads * ceil_div(group, _WARP_ROWS), keys)
-    most_rows = _WARP_ROWS * (1 if is_small else _MAX_WARPS)
+    shape = WideShape(out.dtype, width, value_width, page_tokens, is_latent, biased=bias is not None)
+    kernels = AttendWide.family(target, shape)
+    most_rows = kernels[0 if is_small else -1].rows
     head_blocks = ceil_div(group, most_rows)
     block_heads = ceil_div(group, head_blocks)
     # Tokens in one block share their keys if they are of one request, and else take turns.
     request_tokens = max(1, tokens // max(1, len(call.page_table)))
     block_tokens = min(request_tokens, most_rows // block_heads, _MAX_BLOCK_TOKENS)
     blocks = ceil_div(tokens, block_tokens) * head_blocks
-    shape = WideShape(out.dtype, width, value_width, page_tokens, is_latent, biased=bias is not None)
-    team_warps = next(warps for warps in _TEAM_WARPS if block_tokens * block_heads <= warps * _WARP_ROWS)
-    kernel = AttendWide.of(target, shape, team_warps)
+    kernel = next(each for each in kernels if block_tokens * block_heads <= each.rows)
     splits = rules.key_splits(target, blocks * key_heads, keys, blocks_per_sm=1)
     params = WideParams(
         queries=QueriesParams.of(call.q),

@@ -13,7 +13,8 @@ from ..._runtime.spec import Spec
 from ..._weights.formats import ceil_div
 from ...meta.recurrent import GatedNorm
 from ...meta.registry import on_cuda_repeating
-from ..tensors import contiguous
+from ..routing.routing import check_route_count
+from ..tensors import aligned
 
 _THREADS = 256
 
@@ -36,7 +37,7 @@ class GatedNormParams(NamedTuple):
     gate: GroupsParams
     weight: Reads
     out: Writes
-    rows: I64
+    rows: int
     weight_type: FloatType
     weight_group_stride: int
     groups: int
@@ -63,15 +64,16 @@ class GatedNormKernel(Spec):
 @on_cuda_repeating
 def gated_norm(out: Tensor, call: GatedNorm) -> Work:
     tokens, groups, width = out.shape
+    check_route_count("x", tokens * groups)
     kernel = GatedNormKernel.of(out.dtype, width, call.activation, call.gate_first)
     params = GatedNormParams(
         x=GroupsParams.of(call.x),
         gate=GroupsParams.of(call.gate),
-        weight=contiguous(call.weight),
+        weight=None if call.weight is None else aligned(call.weight),
         out=out,
         rows=tokens * groups,
         weight_type=float_type(call.weight),
-        weight_group_stride=width if call.weight is not None and call.weight.dim() == 2 else 0,
+        weight_group_stride=width // 8 if call.weight is not None and call.weight.dim() == 2 else 0,
         groups=groups,
         chunks=width // 8,
         eps=call.eps,

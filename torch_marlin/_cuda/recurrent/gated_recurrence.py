@@ -19,8 +19,10 @@ from .runs import RunsParams
 
 _THREADS = 128
 _COLUMNS = 32
-_TILE_TOKENS = 16
-_LEAST_CHUNKED_TOKENS = 64  # an estimate of where two more launches pay
+_STEP_TILE = 4  # tokens
+_PROMPT_TILE = 16
+_MAX_REGISTERS = 255
+_LEAST_CHUNKED_TOKENS = 16  # from here on two more launches pay on an H100
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class RecurrenceKernel(Spec):
     key_width: int
     corrects: bool
     by_channel: bool
+    tile_tokens: int
+    registers: int
     shared_bytes: int
 
     def order(self, params: RecurrenceParams) -> Order:
@@ -43,12 +47,18 @@ class RecurrencePlan:
     def __init__(
         self, target: Target, dtype: torch.dtype, key_width: int, value_width: int, corrects: bool, by_channel: bool
     ) -> None:
-        token_floats = (2 + by_channel) * ceil_div(key_width, 32) * 32 + _COLUMNS + 4
-        self.by_token = RecurrenceKernel(dtype, key_width, corrects, by_channel, 4 * _TILE_TOKENS * token_floats)
+        kind = (dtype, key_width, corrects, by_channel)
+        token_bytes = 4 * ((2 + by_channel) * ceil_div(key_width, 32) * 32 + _COLUMNS + 4)
+        # A step mostly waits for its states, so it gets the fewest registers that do not spill, and an SM many blocks.
+        registers = 96 if corrects and not by_channel and target.capability >= 90 else 128
+        if key_width > 128:
+            registers = _MAX_REGISTERS
+        self.for_steps = RecurrenceKernel(*kind, _STEP_TILE, registers, _STEP_TILE * token_bytes)
+        self.for_prompts = RecurrenceKernel(*kind, _PROMPT_TILE, _MAX_REGISTERS, _PROMPT_TILE * token_bytes)
         # A decay for each channel lies inside the products of queries and keys, and so does not fit a chunk's table.
         has_chunks = not by_channel and key_width % 16 == value_width % 16 == 0 and key_width <= MAX_CHUNK_KEY_WIDTH
         self.by_chunk = ChunkKernels.of(dtype, key_width, corrects) if has_chunks else None
-        self.specs: list[Spec] = [self.by_token, *(self.by_chunk or ())]
+        self.specs: list[Spec] = [self.for_prompts, self.for_steps, *(self.by_chunk or ())]
 
 
 def _has_long_runs(runs: RunsParams, log_rows: int) -> bool:
@@ -75,6 +85,8 @@ def gated_recurrence(out: Tensor, call: GatedRecurrence) -> None:
     sizes = (heads // key_heads, value_width, log_rows)
     params = RecurrenceParams._make((runs, *inputs, *constants, *state, out, *sizes, by_chunk is not None))
     grid = (runs.runs + 1 if tokens else 0, heads, ceil_div(value_width, _COLUMNS))
-    chain.launch(plan.by_token, params, grid, (_THREADS, 1, 1), plan.by_token.shared_bytes)
+    has_only_steps = by_chunk is not None or tokens <= runs.runs * (log_rows // 2)
+    by_token = plan.for_steps if has_only_steps else plan.for_prompts
+    chain.launch(by_token, params, grid, (_THREADS, 1, 1), by_token.shared_bytes)
     if by_chunk:
         by_chunk.launch(chain, params, out)

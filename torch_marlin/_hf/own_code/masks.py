@@ -37,14 +37,15 @@ def _is_plainly_causal(q_offset: Any, kv_length: int, options: dict[str, Any]) -
 
 def sdpa_mask(batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, **options: Any) -> Tensor | None:
     """As transformers' own, it gives None where SDPA's causal flag does the same."""
-    from transformers import masking_utils
+    # torch 2.11 cannot compile an import from the top of transformers.
+    from transformers.masking_utils import sdpa_mask as plain_mask
 
     if q_length <= LEAST_BLOCK_TOKENS or q_length <= block_tokens(batch_size):
-        return masking_utils.sdpa_mask(batch_size, q_length, kv_length, q_offset, **options)
+        return plain_mask(batch_size, q_length, kv_length, q_offset, **options)
     if _is_plainly_causal(q_offset, kv_length, options):
         return None
     options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     shape = (batch_size, 1, q_length, kv_length)
     mask = Tensor._make_wrapper_subclass(MaskByRows, shape, dtype=torch.bool, device=options.get("device", "cpu"))
-    mask.rows = lambda first, count: masking_utils.sdpa_mask(batch_size, count, kv_length, q_offset + first, **options)
+    mask.rows = lambda first, count: plain_mask(batch_size, count, kv_length, q_offset + first, **options)
     return mask
