@@ -177,6 +177,9 @@ def build(
     with torch.device(device), one_layer_of_experts() if packed else nullcontext():
         model = AutoModelForCausalLM.from_config(kind.config(layers), dtype=torch.bfloat16)
     model.get_input_embeddings().weight.data.normal_(std=30)  # tokens then stay distinct, and routing even
+    for name, weight in model.named_parameters():
+        if name.endswith(("gate.weight", "router.weight")):  # some families start their routers at zero
+            weight.data.normal_(std=0.02)
     attention = {"self_attn": attention_format or kind.format} if kind.linears else None
     if not packed:
         return model

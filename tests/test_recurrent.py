@@ -140,7 +140,7 @@ def test_chunks_of_tokens_at_odd_addresses(kernels_on):
     assert_right(layer.module(**shifted, slots=slots, positions=positions, ends=ends), layer.want[0])
 
 
-@pytest.mark.parametrize(("runs", "length", "launches"), [(1, 63, 1), (1, 64, 3), (128, 4, 1), (128, 5, 3)])
+@pytest.mark.parametrize(("runs", "length", "launches"), [(1, 15, 1), (1, 16, 3), (128, 4, 1), (128, 5, 3)])
 def test_only_long_runs_launch_the_chunks(runs, length, launches):
     layer = Layer("delta", "cpu", torch.bfloat16, length, 32, 16)
     with standing_in("H100") as driver:

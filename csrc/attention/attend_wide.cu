@@ -15,6 +15,7 @@ constexpr int kTeams = settings::kTeams, kTeamWarps = settings::kTeamWarps, kSta
 constexpr int kThreads = 32 * kTeams * kTeamWarps;
 constexpr int kWarpRows = 8;
 constexpr int kKeySteps = kWidth / 16, kValueSteps = kValueWidth / 16, kChunks = kWidth / 8;
+constexpr int kHeldSteps = smaller(kKeySteps, 16) / 2 * 2;  // of the queries, in registers. Others are read each time
 constexpr int kPlanes = kLatent ? 1 : 2;
 
 struct Queries {
@@ -36,9 +37,10 @@ struct Params {
   int distances;
 };
 
-// These are padded against bank conflicts.
+// A query, and a row of `Found`, are padded against bank conflicts. Keys are swizzled instead: a copy to a row that
+// starts off a line of 128 bytes reads half as much again from L2.
 using Head = uint4[kChunks + 1];
-using Tile = Head[kTile];
+using Tile = HeadTile<kWidth>;
 
 struct Found {
   float4 sums[kWarpRows][kValueWidth / 4 + 1];
@@ -72,6 +74,9 @@ TM_DEVICE Pair transposed(Pair pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;
 }
+
+// The chunk `offset` after `first`, which is a multiple of 8 and so passes through the swizzle as a constant.
+TM_DEVICE uint4* chunk_at(Tile& tile, int key, int first, int offset) { return &tile.at(key, offset) + first; }
 
 // Consecutive positions of one request. Its rows go token by token, and within a token head by head.
 struct Run {
@@ -140,8 +145,8 @@ struct Keys {
         for (int i = 0; i < kPlanes * ceil_div(kChunks, 32); ++i) {
           const int plane = i % kPlanes, chunk = i / kPlanes * 32;
           if (chunk + 32 <= kChunks || chunk + lane_id() < kChunks)
-            copy_16_or_zero(&tiles[plane][key][chunk + lane_id()], source + plane * kPageTokens * kChunks + chunk,
-                            is_zero);
+            copy_16_or_zero(chunk_at(tiles[plane], key, chunk, lane_id()),
+                            source + plane * kPageTokens * kChunks + chunk, is_zero);
         }
       }
     }
@@ -155,14 +160,21 @@ struct Rows {
   const Run& run;
   const Head* queries;  // the block's
   const int first = kWarpRows * warp_in_team();
-  int positions[2];  // -1 for a row outside the run
+  int positions[2];                  // -1 for a row outside the run
+  Pair held[kHeldSteps / 2 + 1][4];  // two steps each. The last is of the two at hand
   float sums[kValueSteps][4] = {};
   float top[2] = {kNoScore, kNoScore};
   float total[2] = {};  // of this lane's keys
 
   TM_DEVICE int own_row(int odd) const { return first + lane_id() % 4 * 2 + odd; }
 
+  TM_DEVICE void load_queries(Pair (&two_steps)[4], int step) const {
+    load_matrices(two_steps, &queries[first + lane_id() % 8][2 * step] + lane_id() / 8);
+  }
+
   TM_DEVICE Rows(const Run& run, const Head* queries) : run(run), queries(queries) {
+#pragma unroll
+    for (int step = 0; step < kHeldSteps; step += 2) load_queries(held[step / 2], step);
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd)
       positions[odd] = run.has(own_row(odd)) ? run.position + run.offset_of(own_row(odd)) : -1;
@@ -176,14 +188,14 @@ struct Rows {
     return kLog2E * H::to_float(__ldca(p.bias + i64(run.place_of(own_row(odd))) * p.distances + distance), 0);
   }
 
-  TM_DEVICE void score(float (&scores)[4], Tile& tile, int start, int end) const {
+  TM_DEVICE void score(float (&scores)[4], Tile& tile, int start, int end) {
     float products[4][4] = {};  // four chains, so that neighbouring products are independent
-    Pair two_steps[4];
 #pragma unroll
     for (int step = 0; step < kKeySteps; ++step) {
       Pair keys[4];
-      if (step % 2 == 0) load_matrices(two_steps, &queries[first + lane_id() % 8][2 * step] + lane_id() / 8);
-      load_matrices(keys, &tile[lane_id() % 16][2 * step + lane_id() / 16]);
+      Pair(&two_steps)[4] = held[smaller(step, kHeldSteps) / 2];
+      if (step >= kHeldSteps && step % 2 == 0) load_queries(two_steps, step);
+      load_matrices(keys, chunk_at(tile, lane_id() % 16, step / 4 * 8, step % 4 * 2 + lane_id() / 16));
       H::mma(products[step % 4], keys, two_steps[step % 2 * 2], two_steps[step % 2 * 2 + 1]);
     }
 #pragma unroll
@@ -229,7 +241,8 @@ struct Rows {
 #pragma unroll
     for (int step = 0; step < kValueSteps; ++step) {
       Pair values[4];
-      load_matrices_transposed(values, &tiles[kPlanes - 1][lane % 8 + lane / 16 * 8][2 * step + lane / 8 % 2]);
+      const int key = lane % 8 + lane / 16 * 8;
+      load_matrices_transposed(values, chunk_at(tiles[kPlanes - 1], key, step / 4 * 8, step % 4 * 2 + lane / 8 % 2));
       H::mma(sums[step], values, low, high);
     }
   }
@@ -298,9 +311,9 @@ TM_DEVICE void attend(const Run& run, i64 request, Shared& shared) {
     keys.copy(ring[stage], stage, page);
     page = next_page;
   }
-  Rows rows(run, shared.operands.queries);
   wait_for_copies<kStages>();
   __syncthreads();  // the queries have landed
+  Rows rows(run, shared.operands.queries);
   const int row_count = run.tokens * run.p.block_heads;
 #pragma unroll 1
   for (int stage = 0, slot = 0; keys.start_of(stage) < keys.end; ++stage, slot = slot + 1 < kStages ? slot + 1 : 0) {
@@ -323,7 +336,7 @@ TM_DEVICE void attend(const Run& run, i64 request, Shared& shared) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) attend_wide(const __grid_constant__ Params p) {
-  extern __shared__ __align__(16) u8 memory[];
+  extern __shared__ __align__(128) u8 memory[];
   const int head_blocks = ceil_div(p.group, p.block_heads);
   const int block = gridDim.x - 1 - blockIdx.x;  // the last tokens have the most keys, so go first
   const int first = block / head_blocks * p.block_tokens, last = min(p.tokens, first + p.block_tokens);

@@ -53,9 +53,9 @@ class SharedPlan:
         gate, up, down, weigher = (None if each is None else aligned(each) for each in matrices)
         width, hidden = given.up.shape
         chain = Chain(out.get_device())
-        shared_inner = chain.empty(out, len(out), width)
-        gains = chain.empty(out, len(out), dtype=torch.float32)
-        shared = SharedParams(gate, up, down, weigher, shared_inner, gains, width, hidden, given.scale)
+        shared_inner = chain.empty(out, width)
+        gain = chain.empty(out, 1, dtype=torch.float32)
+        shared = SharedParams(gate, up, down, weigher, shared_inner, gain, width, hidden, given.scale)
         inner = Tokens(chain.empty(out, routing.routes, self.routed.down.columns))
         target = self.routed.target
         first = (inner.as_output(*layer.settings), Tokens(call.x), layer.up, routing, routing.top_k)

@@ -48,8 +48,8 @@ struct SharedExpert {
   const u16 *gate, *up;  // [width, hidden]
   const u16* down;       // [hidden, width]
   const u16* weigher;    // [hidden], or null
-  u16* inner;            // [tokens, width]
-  float* gains;          // [tokens], from the weigher
+  u16* inner;            // [width]
+  float* gain;           // from the weigher
   int width, hidden;
   float scale;
   int first_block;  // of its own, along the up product's x

@@ -5,6 +5,12 @@
 
 namespace few {
 
+// As `copy_16`, and L2 fetches the whole line at once.
+TM_DEVICE void copy_16_of_line(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global)
+               : "memory");
+}
+
 // A lane's part. It points at the k tile that goes to stage 0, so the other stages' addresses are constants away.
 template <typename C>
 struct Copier {
@@ -76,7 +82,7 @@ struct Copier {
 #pragma unroll
     for (int offset = 0; offset < C::kCodeBytes; offset += 512) {
       if (offset + 512 <= C::kCodeBytes || offset + 16 * threadIdx.x < C::kCodeBytes)
-        copy_16(target + offset, codes + stage * kSlabTiles * F::kTileCodeBytes + offset);
+        copy_16_of_line(target + offset, codes + stage * kSlabTiles * F::kTileCodeBytes + offset);
     }
 #pragma unroll
     for (int pass = 0; 32 * pass < C::kSideChunks; ++pass) {

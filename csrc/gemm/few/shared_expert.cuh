@@ -1,6 +1,6 @@
-// An unquantized expert that takes every token, within the routed experts' two launches. See few_tokens.cu.
+// An unquantized shared expert for one token, within the routed experts' two launches. See few_tokens.cu.
 //
-// In the up product it has blocks of its own, each with 16 rows for all tokens. In the down product every warp adds its
+// In the up product it has blocks of its own, each with 16 rows. In the down product every warp adds its
 // share of the expert's K to its own partial sums. Both ask L2 for their weights while the previous kernel runs.
 #pragma once
 
@@ -25,7 +25,6 @@ struct FloatRows {
       prefetch_line(rows[0] + column), prefetch_line(rows[1] + column);
   }
 
-  // `token` is the one of the quad's number.
   TM_DEVICE void multiply(float (&sums)[4], const u16* token) const {
 #pragma unroll 1
     for (int first = first_column(); first < columns; first += round_columns()) {
@@ -51,7 +50,7 @@ struct FloatRows {
 template <typename C>
 TM_DEVICE void run_shared_up(const Params& p, u8* rings) {
   using E = typename C::E;
-  static_assert(C::kTiles == 1 && C::kRingBytes >= 8 * kTileRows * 4, "a ring holds one tile's sums for eight tokens");
+  static_assert(C::kTiles == 1 && C::kMaxTokens == 1, "a quad has two rows of one token");
   const SharedExpert& shared = p.shared;
   const int tile = blockIdx.y * (gridDim.x - shared.first_block) + blockIdx.x - shared.first_block;
   const int tiles = ceil_div(shared.width, E::column(kTileRows)), quad = threadIdx.x / 4;
@@ -68,20 +67,18 @@ TM_DEVICE void run_shared_up(const Params& p, u8* rings) {
   follow_previous_kernel();
 
   float sums[4] = {};
-  rows.multiply(sums, reinterpret_cast<const u16*>(p.x.data + u64(min(quad, p.tokens - 1)) * p.x.row_bytes));
+  rows.multiply(sums, reinterpret_cast<const u16*>(p.x.data));
   float2* own = reinterpret_cast<float2*>(rings + threadIdx.y * C::kRingBytes);
-#pragma unroll
-  for (int odd = 0; odd < 2; ++odd) own[(threadIdx.x % 4 * 2 + odd) * 8 + quad] = {sums[odd], sums[2 + odd]};
+  if (threadIdx.x % 4 == 0) own[quad] = {sums[0], sums[2]};
   __syncthreads();  // every warp's partial sums are in its ring
   const int pair = threadIdx.x % 8;
-  add_warps<C>(rings, p.tokens, [&](int token, float a, float b, float) {
-    if (weighs && pair == 0) shared.gains[token] = sigmoid(a);
-    if (!weighs && column_of(pair) < shared.width)
-      E::store_2(p.output, shared.inner + token * shared.width + column_of(pair), a, b);
+  add_warps<C>(rings, 1, [&](int, float a, float b, float) {
+    if (weighs && pair == 0) *shared.gain = sigmoid(a);
+    if (!weighs && column_of(pair) < shared.width) E::store_2(p.output, shared.inner + column_of(pair), a, b);
   });
 }
 
-// A warp's share of the shared expert's down product, for its block's token and tile.
+// A warp's share of the shared expert's down product, for its block's tile.
 template <typename C, bool kExists = C::kShared && C::kRole == Role::down>
 struct SharedDown {
   float2 values = {};
@@ -97,9 +94,9 @@ struct SharedDown {
 
   // After the wait for the up product.
   TM_DEVICE void multiply(const Params& p, int tile) {
-    const float gain = p.shared.weigher ? __ldcg(p.shared.gains + blockIdx.x) : 1.0f;
+    const float gain = p.shared.weigher ? __ldcg(p.shared.gain) : 1.0f;
     float sums[4] = {};
-    rows_of(p, tile).multiply(sums, p.shared.inner + blockIdx.x * p.shared.width);
+    rows_of(p, tile).multiply(sums, p.shared.inner);
     values = {sums[0] * gain * p.shared.scale, sums[2] * gain * p.shared.scale};
   }
 

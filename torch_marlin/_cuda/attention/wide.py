@@ -17,7 +17,7 @@ from ...meta.pages import AttendPages
 from ..routing.routing import check_route_count
 from ..tensors import contiguous
 from ..tuning import rules
-from .decode import TILE, MergeSplits, ResultsParams, merge_splits
+from .decode import MergeSplits, ResultsParams, merge_splits, tile_bytes
 from .heads import PagesParams
 
 _WARP_ROWS = 8  # kWarpRows
@@ -87,11 +87,10 @@ class AttendWide(Spec):
     @functools.cache
     def family(target: Target, shape: WideShape) -> list["AttendWide"]:
         """From the fewest rows to the most. Each has as many teams as have room for two stages."""
-        vector_bytes = 2 * shape.width + 16
-        stage_bytes = TILE * vector_bytes * (1 if shape.latent else 2)
+        stage_bytes = tile_bytes(shape.width) * (1 if shape.latent else 2)
         kernels = []
         for team_warps in _TEAM_WARPS:
-            query_bytes = team_warps * _WARP_ROWS * vector_bytes
+            query_bytes = team_warps * _WARP_ROWS * (2 * shape.width + 16)
             room = (target.shared_bytes - query_bytes) // stage_bytes
             if teams := min(_MAX_WARPS // team_warps, room // 2):
                 stages = min(_MAX_STAGES, room // teams)

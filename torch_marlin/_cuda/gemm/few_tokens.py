@@ -55,7 +55,7 @@ class SharedParams(NamedTuple):
     down: Reads = None
     weigher: Reads = None
     inner: Writes = None
-    gains: Writes = None
+    gain: Writes = None
     width: int = 0
     hidden: int = 0
     scale: float = 1.0
