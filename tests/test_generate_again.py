@@ -23,6 +23,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import torch_marlin as tm
 from torch_marlin._engine.request import Request
+from torch_marlin._generation import fused
 from torch_marlin._generation.kept import kept_for
 
 each_path = pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
@@ -57,6 +58,27 @@ def test_a_change_is_noticed(device, family, change):
     CHANGES[change](model)
     assert_follows_the_model(model, PROMPTS, 6)
     assert not torch.equal(tm.generate(model, PROMPTS, 6, logprobs=64, stop_tokens=[], compile=False)[1].top, before)
+
+
+@pytest.mark.parametrize("change", [None, *CHANGES, "freed"])
+def test_a_head_start_leaves_no_trace(device, change, monkeypatch):
+    """Such a call has drawn numbers and shared pages by the time that it meets a change."""
+    if device == "cpu":
+        monkeypatch.setattr(fused.Described, "touches_only_tensors_of", lambda self, found: True)
+    model = small("qwen3_moe", device)
+    options = {"temperature": 1.0, "seed": 3, "stop_tokens": [], "compile": False, "num_return_sequences": 2}
+    prompts = [list(range(1, 70)), [5, 6]]
+    ours(model, prompts, 6, **options)
+    assert kept_for(model).can_replay
+    if change == "freed":
+        storage = model.lm_head.weight.untyped_storage()
+        storage.resize_(2 * storage.nbytes())
+    elif change:
+        CHANGES[change](model)
+    assert kept_for(model).can_replay == (change not in ("new_tensor", "freed"))
+    got, stats = ours_with_stats(model, prompts, 6, **options)
+    tm.free_caches(model)
+    assert (got, stats) == ours_with_stats(model, prompts, 6, **options)
 
 
 def test_a_hook_runs_at_every_step_until_it_is_removed(device):

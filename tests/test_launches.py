@@ -205,6 +205,24 @@ def test_repeats_change_only_the_addresses(card, fp8, monkeypatch):
     assert repeated[-2].cluster == (4 if fp8 else 1)
 
 
+def test_a_repeat_lets_pytorch_take_its_turns(monkeypatch):
+    """cuBLAS multiplies so many tokens. Each product must get this call's tensors, and the next kernel its result."""
+    layer = Layer("cpu", 8, 128, 128)
+    calls = [(layer.inputs(40), torch.randn(3, 128, 128).bfloat16()) for _ in range(2)]
+    products = []
+    monkeypatch.setattr(torch, "mm", lambda x, weight, out: products.append([t.data_ptr() for t in (x, weight, out)]))
+    with standing_in("H100") as stand_in:
+        for (x, *routing), weights in calls:
+            products.clear()
+            y = tm.ops.shared_moe(x, *routing, layer.module.gate_up, layer.module.down, tuple(weights))
+            last = {each.spec.name: each.params for each in stand_in.take()}
+            gate, up, down = products
+            assert [gate[:2], up[:2]] == [[x.data_ptr(), each.data_ptr()] for each in weights[:2]]
+            assert {gate[2], up[2], down[0]} <= set(last["activate"].values()) and down[1] == weights[2].data_ptr()
+            assert {down[2], y.data_ptr()} <= set(last["sum_routes"].values())
+            monkeypatch.setattr(Chain, "launch", None)
+
+
 def test_a_repeated_backward_pass_keeps_its_scratch_apart(monkeypatch):
     layer = Layer("cpu", 8, 128, 128)
     calls = [(*layer.inputs(300), *random_factors(layer, (4, 20), torch.bfloat16)) for _ in range(2)]

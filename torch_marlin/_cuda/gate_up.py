@@ -70,10 +70,12 @@ def fused_gate_up(out: Tensor, call: FusedGateUp) -> Work | None:
         kernel.launch(chain, plan.target, output, rows, norm, matrices, weigher)
         return chain.work()
 
+    before = Chain(device)
     if norm.weight is not None and weigher is not None:
-        rows = normalize(Chain(device), rows, norm)
+        rows = normalize(before, rows, norm)
         call = call._replace(norm_weight=None)
     products = [out.new_empty(len(rows), output.width) for _ in parts]
-    project(products, call._replace(x=rows), parts, NO_RESIDUAL)
-    plan.activate.launch(Chain(device), output, products, rows, weigher)
-    return None
+    multiplying = project(products, call._replace(x=rows), parts, NO_RESIDUAL)
+    after = Chain(device)
+    plan.activate.launch(after, output, products, rows, weigher)
+    return Work.joined(before.work(), multiplying, after.work(), scratch=products)

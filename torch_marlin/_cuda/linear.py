@@ -1,6 +1,7 @@
 """`fused_linear` and `fused_qkv`: which kernels run, and in what order."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -41,7 +42,7 @@ class _Floats:
         parts: Sequence[Projection],
         norm: NormParams,
         residual: ResidualParams,
-    ) -> bool:
+    ) -> None:
         is_few = len(rows) <= rules.MAX_FLOAT_TOKENS
         kernel = next((spec for spec in self.few if len(rows) <= spec.floats.max_tokens), self.few[-1])
         matrices = [MatrixParams.of(part.weight, part.bias) for part in parts]
@@ -50,14 +51,10 @@ class _Floats:
         if is_few:
             early = chain.is_settled(norm.weight, *(each.data for each in matrices), *(each.bias for each in matrices))
             kernel.launch(chain, self.target, outs, InputParams.of(rows, norm, early), matrices, residual)
-            return True
-        for out, (weight, _, bias, *_) in zip(outs, parts, strict=True):
-            if bias is None:
-                torch.mm(rows, weight.T, out=out.view(len(rows), len(weight)))
-            else:
-                torch.addmm(bias.to(rows.dtype), rows, weight.T, out=out.view(len(rows), len(weight)))
-        _add(outs[0], residual)
-        return False
+            return
+        for out, part in zip(outs, parts, strict=True):
+            chain.call(_multiply, out, rows, part.weight, part.bias)
+        _add(chain, outs[0], residual)
 
 
 class _Packed:
@@ -91,7 +88,7 @@ class _Packed:
         parts: Sequence[Projection],
         norm: NormParams,
         residual: ResidualParams,
-    ) -> bool:
+    ) -> None:
         named = zip("qkv"[: len(parts)] if len(parts) > 1 else ["weight"], parts, self.plain, strict=True)
         weights = [Weights(name, part.weight, plan.layout, part.bias) for name, part, plan in named]
         split = rules.pick_split(len(rows), self.plain[0].layout, self.target) if len(parts) == 1 else None
@@ -100,23 +97,33 @@ class _Packed:
             rows, norm = normalize(chain, rows, norm), NO_NORM
         if split:
             self.plain[0].launch_split(chain, outs[0], Tokens(rows), weights[0], split, residual)
-            return True
+            return
         if kernel is None:
             for plan, out, each in zip(self.plain, outs, weights, strict=True):
                 plan.launch(chain, out, Tokens(rows), each)
-            _add(outs[0], residual)
-            return residual.data is None
+            _add(chain, outs[0], residual)
+            return
         if kernel.tile.early and not chain.is_settled(norm.weight, *(each.bias for each in weights)):
             raise ValueError("settled: needs contiguous biases, and a contiguous norm_weight at a multiple of 16 bytes")
         joined = list(zip(weights[1:], outs[1:], strict=True))
         output = Tokens(outs[0]).as_output()
         kernel.launch(chain, self.target, output, Tokens(rows), weights[0], residual=residual, norm=norm, joined=joined)
-        return True
 
 
-def _add(out: Tensor, residual: ResidualParams) -> None:
+def _multiply(out: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if bias is None:
+        torch.mm(rows, weight.T, out=out.view(len(rows), len(weight)))
+    else:
+        torch.addmm(bias.to(rows.dtype), rows, weight.T, out=out.view(len(rows), len(weight)))
+
+
+def _add_scaled(scale: float, out: Tensor, residual: Tensor) -> None:
+    torch.add(residual, out, alpha=scale, out=out)
+
+
+def _add(chain: Chain, out: Tensor, residual: ResidualParams) -> None:
     if isinstance(residual.data, Tensor):
-        torch.add(residual.data, out, alpha=residual.scale, out=out)
+        chain.call(partial(_add_scaled, residual.scale), out, residual.data)
 
 
 class LinearPlan:
@@ -158,8 +165,8 @@ def project(
     updates = [(out, a, b) for out, (*_, a, b) in zip(outs, parts, strict=True) if a is not None and b is not None]
     if len(products) == 1:
         chain = new_chain()
-        is_all_in_chain = products[0].run(chain, outs, rows, parts, norm, residual)
-        if is_all_in_chain and not updates:
+        products[0].run(chain, outs, rows, parts, norm, residual)
+        if not updates:
             return chain.work()
     else:
         if norm.weight is not None:

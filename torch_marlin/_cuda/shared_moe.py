@@ -76,8 +76,8 @@ def shared_moe(out: Tensor, given: SharedMoe) -> Work | None:
         if plan.routed.takes_few_path(call, routing, device):
             return plan.few(out, given, routing)
     inner = out.new_empty(len(out), len(given.up))
-    fused_gate_up(inner, given.first_half)
+    first = fused_gate_up(inner, given.first_half)
     shared = torch.empty_like(out)
-    fused_linear(shared, given.second_half(inner)._replace(settled=True))  # only our own kernel runs before it
-    fused_moe(out, call._replace(residual=shared))
-    return None
+    # Only our own kernel runs before it.
+    second = fused_linear(shared, given.second_half(inner)._replace(settled=True))
+    return Work.joined(first, second, fused_moe(out, call._replace(residual=shared)), scratch=(inner, shared))

@@ -81,6 +81,7 @@ def run(
     processors: Processors | None = None,
     observer: Observer | None = None,
     before_pass: Callable[[], None] | None = None,
+    after_launch: Callable[[], None] = lambda: None,
 ) -> None:
     """Until every request has ended. The processors see each step once, and only after all earlier tokens."""
     last: _InFlight | None = None
@@ -88,6 +89,7 @@ def run(
         if before_pass is not None:
             before_pass()
         launch = runner.launch(is_idle=last is None)
+        after_launch()
         if launch is None and last is None:
             raise RuntimeError("the scheduler has requests, but none that can run")
         if launch is not None and not launch.emitting:

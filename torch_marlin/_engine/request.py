@@ -71,6 +71,13 @@ class Request:
     def wants_step(self) -> bool:
         return not self.is_finished and len(self.tokens) + self.in_flight < self.max_length
 
+    def start_over(self) -> None:
+        """For one without inputs from its caller, before it has taken a token."""
+        self.in_flight = 0
+        self.reused_tokens = 0
+        self.inputs = None
+        self._draws = None
+
     def uniforms(self, count: int) -> list[float]:
         """The next of its own numbers, which are the same on any device and beside any other requests."""
         if self._draws is None:

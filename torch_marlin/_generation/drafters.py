@@ -15,9 +15,9 @@ def check_drafter(model: Any, drafter: Any) -> Any:
     config = model.config.get_text_config()
     drafter = checked_drafter(drafter, model, getattr(config, "unpadded_vocab_size", None) or config.vocab_size, None)
     if drafter is not None:
-        with using(model, None if isinstance(drafter, str) else drafter) as (kept, prints):
-            fused = fusing(model, drafter, kept, prints)
-            describe_drafter(drafter, Pairing(model, fused, kept.store_for(drafter, prints)))
+        with using(model, None if isinstance(drafter, str) else drafter) as use:
+            fused = fusing(model, drafter, use.kept, use.prints)
+            describe_drafter(drafter, Pairing(model, fused, use.kept.store_for(drafter, use.prints)))
     return drafter
 
 
@@ -27,8 +27,8 @@ def set_default_drafter(model: Any, drafter: Any) -> None:
 
     drafter = check_drafter(model, drafter)
     model = unwrap(model)
-    with using(model, None) as (kept, prints):
-        if isinstance(reason := fusing(model, drafter, kept, prints), str):
+    with using(model, None) as use:
+        if isinstance(reason := fusing(model, drafter, use.kept, use.prints), str):
             raise ValueError(f"drafter: the server needs a model on the fused path for it, but {reason}")
     give_methods(model)  # a float model would stay in transformers' loop
     kept_for(model).default_drafter = drafter

@@ -1,5 +1,6 @@
 """Runs a job on our own decoder and scheduler."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +32,7 @@ from .._hf.vocabulary import table_like
 from .._runtime import driver
 from .._runtime.target import target_of
 from ..meta.attention import MAX_HEAD_WIDTH, MAX_NEW_TOKENS
+from ..nn import Experts
 from .job import Job, Outcome
 from .kept import ModelCache
 from .kernels import fused_kernels
@@ -61,10 +63,22 @@ def fusing(model: Any, drafter: Any, kept: ModelCache, prints: list[Fingerprint]
     return kept.fused
 
 
-class Described:
-    """A model as the engine asks for it, for one call."""
+def _nothing() -> None:
+    pass
 
-    def __init__(self, job: Job, fused: Fused, kept: ModelCache, prints: list[Fingerprint]) -> None:
+
+class Described:
+    """A model as the engine asks for it, for one call. confirm: as in `run_fused`."""
+
+    def __init__(
+        self,
+        job: Job,
+        fused: Fused,
+        kept: ModelCache,
+        prints: list[Fingerprint],
+        confirm: Callable[[], None] = _nothing,
+    ) -> None:
+        self._confirm = confirm
         self._model = job.model
         self._fused = fused
         self._longest = max(request.max_length for request in job.requests)
@@ -95,6 +109,7 @@ class Described:
 
     @cached_property
     def decoder(self) -> Decoder:
+        self._confirm()
         return describe(self._model, self._parts, lazily=True)
 
     def _all_parts(self) -> Parts:
@@ -105,11 +120,18 @@ class Described:
     def calls_modules(self) -> bool:
         return self._all_parts().calls_modules or (self.drafter is not None and self.pairing.calls_modules)
 
+    def touches_only_tensors_of(self, found: Fingerprint) -> bool:
+        """Whether its passes are graphs that reach nothing of the model but its parameters and buffers."""
+        if self.layout.device.type != "cuda" or self.calls_modules:
+            return False
+        return not any(type(module) is Experts and module._cache() for module in found.modules)
+
     def prepare(self) -> None:
         for preparation in self._all_parts().preparations:
             preparation()
 
     def fill_angles(self, table: Tensor) -> None:
+        self._confirm()
         self.rotation.fill(table, min(self._longest, table.shape[1]))
 
     def load_kernels(self) -> None:
@@ -221,8 +243,11 @@ def _check_fp8_cache(layout: Layout) -> None:
         target_of(layout.device.index).require_fp8("cache_dtype")
 
 
-def run_fused(job: Job, fused: Fused, kept: ModelCache, prints: list[Fingerprint]) -> Outcome:
-    model = Described(job, fused, kept, prints)
+def run_fused(
+    job: Job, fused: Fused, kept: ModelCache, prints: list[Fingerprint], confirm: Callable[[], None] = _nothing
+) -> Outcome:
+    """confirm: raises if `fused` is out of date. It is called before the model's modules or any tokens are read."""
+    model = Described(job, fused, kept, prints, confirm)
     if job.fp8_cache:
         _check_fp8_cache(model.layout)
     _give_long_prompts_their_angles(job, model.rotation)
@@ -265,10 +290,13 @@ def run_fused(job: Job, fused: Fused, kept: ModelCache, prints: list[Fingerprint
         job.processing,
         job.observer,
         watch if job.has_foreign_code else None,
+        confirm,
     )
     space.replays.end_call()
     if runner.has_given_up_drafting:  # so its own pages lack the last tokens
         space.kept_pools = None
     if not watch.has_seen_a_change:
         kept.workspace = (space, model.store)
+        if kept.storages is None:
+            kept.note_memory(prints[0].tensors if model.touches_only_tensors_of(prints[0]) else [])
     return Outcome("fused", runner.is_graph, [runner.obstacle, _GIVEN_UP if runner.has_given_up_drafting else None])

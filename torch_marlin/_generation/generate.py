@@ -21,6 +21,7 @@ from .._hf.vocabulary import table_like
 from .._hf.wrappers import is_from_transformers, unwrap
 from .config import config_processors, with_generation_config
 from .fused import fusing, run_fused
+from .head_start import run_with_head_start
 from .job import Job, Outcome
 from .kept import using
 from .options import Options, Unset, check, plain
@@ -283,7 +284,10 @@ def _add_images(job: Job, fused: Fused | str, prompts: Prompts, samples: int) ->
 
 
 def _run(job: Job, prompts: Prompts, samples: int) -> Outcome:
-    with using(job.model, job.drafter_module) as (kept, prints):
+    with using(job.model, job.drafter_module) as use:
+        if not prompts.others and (outcome := run_with_head_start(job, use)):
+            return outcome
+        kept, prints = use.kept, use.prints
         fused = fusing(job.model, job.drafter, kept, prints)
         if prompts.others:
             _add_images(job, fused, prompts, samples)

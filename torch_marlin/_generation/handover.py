@@ -26,8 +26,9 @@ from .._hf.trial import Fused
 from .._hf.vocabulary import table_like
 from .._hf.wrappers import is_from_transformers, lm_head
 from .fused import fusing, run_fused
+from .head_start import run_with_head_start
 from .job import Job
-from .kept import SeveralDevices, kept_for, using
+from .kept import SeveralDevices, Use, kept_for, using
 from .outputs import Columns, new_tokens
 from .processors import Processing, is_known, sampling_of
 
@@ -210,21 +211,29 @@ def hand_over(
     if others or streamer is not None:
         job.observer = Columns(requests, pad, _Stopping(requests, pad, others, streamer))
 
+    def run(use: Use) -> bool:
+        if not (has_images or is_asked) and run_with_head_start(job, use, _acts_in_training):
+            return True
+        kept, prints = use.kept, use.prints
+        fused = fusing(model, job.drafter, kept, prints)
+        if isinstance(fused, str) or _acts_in_training(prints[0]):
+            return False
+        if is_asked and not _takes(job, fused, kept.store_for(drafter, prints)):
+            return False
+        if has_images:
+            given = images if positions is None else images | {"position_ids": positions}
+            embedded = embed_prompts(model, Rotation(model, fused.rotations), ids, mask, given)
+            for request, inputs in zip(requests, embedded, strict=True):
+                request.inputs = inputs
+        run_fused(job, fused, kept, prints)
+        return True
+
     try:
-        with using(model, job.drafter_module) as (kept, prints):
-            fused = fusing(model, job.drafter, kept, prints)
-            if isinstance(fused, str) or _acts_in_training(prints[0]):
+        with using(model, job.drafter_module) as use:
+            if not run(use):
                 return None
-            if is_asked and not _takes(job, fused, kept.store_for(drafter, prints)):
-                return None
-            if has_images:
-                given = images if positions is None else images | {"position_ids": positions}
-                embedded = embed_prompts(model, Rotation(model, fused.rotations), ids, mask, given)
-                for request, inputs in zip(requests, embedded, strict=True):
-                    request.inputs = inputs
-            run_fused(job, fused, kept, prints)
-            if kept.workspace is not None and kept.workspace[0].cache_bytes > _MAX_KEPT_BYTES:
-                kept.free()
+            if use.kept.workspace is not None and use.kept.workspace[0].cache_bytes > _MAX_KEPT_BYTES:
+                use.kept.free()
     except (CacheTooSmall, Unfit, SeveralDevices):
         return None
     if streamer is not None:

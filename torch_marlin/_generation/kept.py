@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -37,6 +38,8 @@ class ModelCache:
     default_drafter: Any = None  # for transformers' `generate`
     sessions: list[Session] = field(default_factory=list)
     uncompilable: list[Setup] = field(default_factory=list)
+    # The model's memory, each storage with its address. It is empty if the workspace's graphs may touch any other.
+    storages: list[tuple["weakref.ref[torch.UntypedStorage]", int]] | None = None
     _finalizer: Any = None
 
     @property
@@ -57,6 +60,17 @@ class ModelCache:
             self.drafter_store = DrafterStore(key)
         return self.drafter_store
 
+    def note_memory(self, tensors: list[torch.Tensor]) -> None:
+        storages = (tensor.untyped_storage() for tensor in tensors)
+        self.storages = [(weakref.ref(storage), storage.data_ptr()) for storage in storages]
+
+    @property
+    def can_replay(self) -> bool:
+        """Whether the kept graphs are safe to run, though they may no longer be the model's."""
+        if self.workspace is None or not self.storages:
+            return False
+        return all((storage := held()) is not None and storage.data_ptr() == start for held, start in self.storages)
+
     def follow(self, model: Any, found: Fingerprint) -> None:
         """Forgets what a change of the model has outdated."""
         if found.value == self.fingerprint:
@@ -66,6 +80,7 @@ class ModelCache:
         self.free_all()
         self.fingerprint = found.value
         self.fused = None
+        self.storages = None
         self.cache_cost = None
         self.uncompilable = []
         if self._finalizer is not None:
@@ -98,21 +113,35 @@ def free_caches(model: Any) -> None:
         kept.free_all()
 
 
-@contextmanager
-def using(model: Any, drafter: Any) -> Iterator[tuple[ModelCache, list[Fingerprint]]]:
-    """Waits for the model's other calls, and puts it in evaluation mode. Gives its fingerprint, then the drafter's."""
-    kept = kept_for(model)
-    with kept.lock, torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
-        prints = [fingerprint(root) for root in (model, drafter) if root is not None]
-        kept.follow(model, prints[0])
+@dataclass
+class Use:
+    """One call's hold on a model."""
+
+    kept: ModelCache
+    _roots: list[Any]
+    _stack: ExitStack
+
+    @cached_property
+    def prints(self) -> list[Fingerprint]:
+        """The model's, then the drafter's. Taking them brings `kept` up to date, and starts evaluation mode."""
+        prints = list(map(fingerprint, self._roots))
+        self.kept.follow(self._roots[0], prints[0])
         for layer in (module for each in prints for module in each.modules if type(module) is Experts):
             layer._cache()  # a captured step would not notice a write to weights in host memory
         for module in (module for each in prints for module in each.training):
             vars(module)["training"] = False
-            stack.callback(vars(module).__setitem__, "training", True)
+            self._stack.callback(vars(module).__setitem__, "training", True)
+        return prints
+
+
+@contextmanager
+def using(model: Any, drafter: Any) -> Iterator[Use]:
+    """Waits for the model's other calls."""
+    kept = kept_for(model)
+    with kept.lock, torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
         device = model.device
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
         if torch.is_autocast_enabled(device.type):  # a graph must not hold a cached cast, which is freed later
             stack.enter_context(torch.autocast(device.type, cache_enabled=False))
-        yield kept, prints
+        yield Use(kept, [root for root in (model, drafter) if root is not None], stack)

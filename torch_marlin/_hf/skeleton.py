@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -19,7 +19,8 @@ _OFFSETS = 1 << 12
 
 @contextmanager
 def trial_conditions() -> Iterator[None]:
-    with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad(), in_plain_pytorch():
+    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")  # which slows each op
+    with on_cpu, torch.autocast("cpu", enabled=False), torch.no_grad(), in_plain_pytorch():
         yield
 
 

@@ -8,6 +8,7 @@ What changes every so many positions gets a third run, with short periods and a 
 """
 
 import copy
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -101,6 +102,13 @@ class _Experts(torch.nn.Module):
         return self.gain * (x.flip(-1) + x.tanh()) * (weights[..., None] * by_column).sum(-2)
 
 
+def _dense(in_features: int, out_features: int, gain: float) -> torch.nn.Module:
+    """Stands in for a linear layer whose matrix our blocks read."""
+    linear = torch.nn.Linear(in_features, out_features, bias=False, device="meta")
+    linear.weight = torch.nn.Parameter(gain * in_features**-0.5 * noise((out_features, in_features), 0))
+    return linear
+
+
 def _routers_products(routers: set[Any]) -> set[Any]:
     """Routers that are linear layers with a rule of their own, and the linear layers within others."""
     inner = (getattr(router, name, None) for router in routers for name in ("proj", "wg", "classifier"))
@@ -113,6 +121,8 @@ def _light_copy(model: Any, gain: float, short_periods: bool) -> Any:
     table = model.get_input_embeddings()
     routers = {module for name, module in model.named_modules() if name.rpartition(".")[2] in ROUTER_NAMES}
     routers_products = _routers_products(routers)
+    expansions = {module for name, module in model.named_modules() if name.endswith(".kv_b_proj")}
+    dense = functools.cache(_dense)  # making one for each layer would take most of the trial's time
 
     def stand_in(module: Any, salt: int) -> torch.nn.Module | None:
         if module is table:
@@ -125,6 +135,8 @@ def _light_copy(model: Any, gain: float, short_periods: bool) -> Any:
         if module in routers_products:
             return None
         is_linear = hasattr(module, "in_features") and hasattr(module, "out_features")
+        if is_linear and module in expansions:
+            return dense(module.in_features, module.out_features, gain)
         return _Columns(module.in_features, module.out_features, salt, gain) if is_linear else None
 
     def setting(name: str, value: Any) -> Any:

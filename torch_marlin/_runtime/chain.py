@@ -1,6 +1,6 @@
 """The launches of one call, checked against each other."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import driver
 from .params import Pointer, address
-from .repeats import Work
+from .repeats import TorchStep, Work
 from .spec import Spec
 
 Dims = tuple[int, int, int]
@@ -25,7 +25,7 @@ class Chain:
 
     def __init__(self, device_index: int, settled: Iterable[Pointer] = ()) -> None:
         self.device_index = device_index
-        self.launches: list[driver.Launch] = []
+        self._steps: list[driver.Launch | TorchStep] = []
         self._follows_unknown, self._promised = True, set(map(address, settled))
         self._being_written: set[int] = set()
         self._scratch: list[Tensor] = []
@@ -36,9 +36,15 @@ class Chain:
         self._scratch.append(tensor := like.new_empty(shape, dtype=dtype))
         return tensor
 
+    def call(self, function: Callable[..., Any], *operands: Tensor | None) -> None:
+        """Lets PyTorch take a turn, as a `TorchStep`. It must write nothing that was promised to be settled."""
+        function(*operands)
+        self._steps.append(TorchStep(function, operands))
+        self._follows_unknown = True
+
     def work(self) -> Work:
         """For a call that did nothing else."""
-        return Work(self.launches, self._scratch, self._params)
+        return Work(self._steps, self._scratch, self._params)
 
     def is_settled(self, *pointers: Pointer) -> bool:
         """Whether the next kernel may read these before it waits."""
@@ -53,11 +59,12 @@ class Chain:
             return
         order = spec.order(params)
         if order.early and not self.is_settled(*order.early):
-            earlier = ", ".join(launch.kernel.name for launch in self.launches) or "another op's kernel"
+            names = (step.kernel.name for step in self._steps if isinstance(step, driver.Launch))
+            earlier = ", ".join(names) or "another op's kernel"
             raise RuntimeError(f"{spec.name} would read before its wait what may still be written, after {earlier}")
         self._params.append(params)
         values = kernel.packing.flatten(params)
-        self.launches.append(kernel.launch(grid, block, shared_bytes, values))
+        self._steps.append(kernel.launch(grid, block, shared_bytes, values))
         if not order.releases_first:  # by the time that it releases the next, all older kernels have ended
             self._follows_unknown, self._being_written = False, set()
         self._being_written.update(values[number] for number in kernel.packing.written)

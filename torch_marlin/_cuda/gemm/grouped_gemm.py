@@ -83,7 +83,7 @@ class GroupedGemm(Spec):
         return [
             GroupedGemm(
                 format,
-                tile.fitted_to(layout, format.fp8),
+                tile.fitted_to(layout, format.fp8, variant.transposed),
                 epilogue,
                 variant,
                 min(target.shared_bytes, tile.most_shared_bytes),

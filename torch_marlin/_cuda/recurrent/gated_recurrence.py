@@ -7,11 +7,12 @@ from torch import Tensor
 
 from ..._runtime import driver
 from ..._runtime.chain import Chain
+from ..._runtime.repeats import Work
 from ..._runtime.spec import Order, Spec
 from ..._runtime.target import Target
 from ..._weights.formats import ceil_div
 from ...meta.recurrent import GatedRecurrence
-from ...meta.registry import on_cuda
+from ...meta.registry import on_cuda_repeating
 from ..tensors import aligned_rows, check_start
 from .chunks import MAX_CHUNK_KEY_WIDTH, ChunkKernels
 from .inputs import FloatsParams, RecurrenceParams, TokensParams
@@ -66,8 +67,8 @@ def _has_long_runs(runs: RunsParams, log_rows: int) -> bool:
     return runs.runs > 0 and runs.tokens >= _LEAST_CHUNKED_TOKENS and runs.tokens > runs.runs * (log_rows // 2)
 
 
-@on_cuda
-def gated_recurrence(out: Tensor, call: GatedRecurrence) -> None:
+@on_cuda_repeating
+def gated_recurrence(out: Tensor, call: GatedRecurrence) -> Work:
     check_start("states", call.states)
     tokens, heads, value_width = out.shape
     _, key_heads, key_width = call.q.shape
@@ -90,3 +91,4 @@ def gated_recurrence(out: Tensor, call: GatedRecurrence) -> None:
     chain.launch(by_token, params, grid, (_THREADS, 1, 1), by_token.shared_bytes)
     if by_chunk:
         by_chunk.launch(chain, params, out)
+    return chain.work()

@@ -112,9 +112,9 @@ def fused_router(out: tuple[Tensor, Tensor, Tensor, Tensor], call: FusedRouter) 
     if call.norm_weight is not None and not (kernel and kernel.floats.normed):
         x, norm = normalize(chain, x, norm, normalized), NO_NORM
     if kernel is None:
-        _multiply_many(logits, x, call.weight, call.bias)
-        choose_experts(logits, correction, rule, choices)
-        return None
+        chain.call(_multiply_many, logits, x, call.weight, call.bias)
+        choose_experts(chain, logits, correction, rule, choices)
+        return chain.work()
     early = chain.is_settled(matrix.data, matrix.bias, norm.weight, correction)
     params = FusedRouterParams(
         matrix=matrix,

@@ -64,7 +64,9 @@ class TopkRoute(Spec):
     dynamic_shared = True
 
 
-def choose_experts(logits: Tensor, correction_bias: Tensor | None, rule: RuleParams, choices: ChoicesParams) -> None:
+def choose_experts(
+    chain: Chain, logits: Tensor, correction_bias: Tensor | None, rule: RuleParams, choices: ChoicesParams
+) -> None:
     params = RouteParams(
         logits=logits.contiguous(),
         correction_bias=contiguous(correction_bias),
@@ -76,7 +78,7 @@ def choose_experts(logits: Tensor, correction_bias: Tensor | None, rule: RulePar
     )
     warps = min(4 if rule.warp_bytes <= 16384 else 1, max(1, len(logits)))
     grid = (ceil_div(len(logits), warps), 1, 1)
-    Chain(logits.get_device()).launch(TopkRoute(), params, grid, (32, warps, 1), warps * rule.warp_bytes)
+    chain.launch(TopkRoute(), params, grid, (32, warps, 1), warps * rule.warp_bytes)
 
 
 @on_cuda
@@ -92,4 +94,4 @@ def topk_route(
     scale: float = 1.0,
 ) -> None:
     rule = RuleParams.of(logits.shape[1], top_k, scoring, renormalize, groups, kept_groups)
-    choose_experts(logits, correction_bias, rule, ChoicesParams.of(*out, scale))
+    choose_experts(Chain(logits.get_device()), logits, correction_bias, rule, ChoicesParams.of(*out, scale))

@@ -84,14 +84,19 @@ class GroupedTile(NamedTuple):
     fetches_ahead: bool = False  # it has the registers for a second set of codes
     most_shared_bytes: int = 1 << 20  # with less than an SM has, small kernels can start beside it
 
-    def fitted_to(self, layout: Layout, fp8: bool) -> "GroupedTile":
+    def fitted_to(self, layout: Layout, fp8: bool, transposed: bool = False) -> "GroupedTile":
         """Keeps about as many bytes in flight at other widths as at 4 bits."""
         format = layout.format
         if format.bits < 8:
             # A stage is held until the next has come. With int4's quick decoding, a short ring then runs dry.
             runs_dry = format.is_integer and self.wgmma_steps > 0 and self.teams > 1
             tile = self._replace(max_stages=ceil_div(4 * (self.max_stages + runs_dry), format.bits))
-            if format.is_integer and format.bits == 2 and self.depth == 2 and not self.wgmma_steps and not fp8:
+            if (
+                format.is_integer
+                and format.bits == 2
+                and self.depth == 2
+                and not (self.wgmma_steps or fp8 or transposed)
+            ):
                 tile = tile._replace(depth=4, max_stages=4)  # its stages are over so soon that their barriers count
             if format.has_superblocks and self.wgmma_steps:  # at two k tiles a stage, the sums can end up in memory
                 tile = tile._replace(depth=1)
