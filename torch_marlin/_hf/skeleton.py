@@ -13,7 +13,7 @@ from torch import Tensor
 from .._cpu.calls import in_plain_pytorch
 from .swaps import original_class
 
-_MAX_ELEMENTS = 1 << 24
+MAX_ELEMENTS = 1 << 24
 _OFFSETS = 1 << 12
 
 
@@ -33,7 +33,7 @@ def _pool(bits: int) -> Tensor:
 def noise(shape: tuple[int, ...], salt: int) -> Tensor:
     """Standard normal numbers that cost next to nothing and leave the global generator alone."""
     count = torch.Size(shape).numel()
-    if count > _MAX_ELEMENTS:
+    if count > MAX_ELEMENTS:
         raise ValueError(f"a tensor of shape {list(shape)} is too large to try")
     return _pool(max(20, count.bit_length()))[salt * 37 % _OFFSETS :][:count].view(shape)
 

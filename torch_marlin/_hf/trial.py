@@ -29,7 +29,7 @@ from .families.parts import Parts, Unfit, require
 from .own_code.passes import needs_growing_cache
 from .rotation import Rotations, angles_at, position_limit, rotary_of, rotations_of
 from .routers import ROUTER_NAMES
-from .skeleton import Skeletons, noise, trial_conditions, wrong_rows
+from .skeleton import MAX_ELEMENTS, Skeletons, noise, trial_conditions, wrong_rows
 from .vocabulary import table_like
 from .wrappers import text_decoder
 
@@ -135,7 +135,7 @@ def _light_copy(model: Any, gain: float, short_periods: bool) -> Any:
         if module in routers_products:
             return None
         is_linear = hasattr(module, "in_features") and hasattr(module, "out_features")
-        if is_linear and module in expansions:
+        if is_linear and module in expansions and module.in_features * module.out_features <= MAX_ELEMENTS:
             return dense(module.in_features, module.out_features, gain)
         return _Columns(module.in_features, module.out_features, salt, gain) if is_linear else None
 
