@@ -23,6 +23,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import torch_marlin as tm
 from torch_marlin._engine.request import Request
+from torch_marlin._engine.runner import PagedRunner
 from torch_marlin._generation import fused
 from torch_marlin._generation.kept import kept_for
 
@@ -79,6 +80,23 @@ def test_a_head_start_leaves_no_trace(device, change, monkeypatch):
     got, stats = ours_with_stats(model, prompts, 6, **options)
     tm.free_caches(model)
     assert (got, stats) == ours_with_stats(model, prompts, 6, **options)
+
+
+@pytest.mark.parametrize(
+    "name", ["model.embed_tokens", "model.layers.1.mlp.experts", "model.layers.1.self_attn.o_proj"]
+)
+def test_a_head_start_calls_no_new_hook(device, name, monkeypatch):
+    """A long prompt is no graph, so it runs on the model as that is now."""
+    if device == "cpu":
+        monkeypatch.setattr(fused.Described, "touches_only_tensors_of", lambda self, found: True)
+    monkeypatch.setattr("torch_marlin._engine.runner.GRAPH_TOKENS", 0)
+    monkeypatch.setattr(PagedRunner, "_prepare", lambda self: setattr(self, "_drafting", None))  # as if replayed
+    model, calls = small("qwen3_moe", device), []
+    ours(model, [[5, 6, 7]], 1)
+    assert kept_for(model).can_replay
+    model.get_submodule(name).register_forward_hook(lambda *_: calls.append(1))
+    ours(model, [[5, 6, 7]], 1)
+    assert len(calls) == 1
 
 
 def test_a_hook_runs_at_every_step_until_it_is_removed(device):

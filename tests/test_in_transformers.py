@@ -10,7 +10,7 @@ import transformers
 from generating import PROMPTS, packed, with_lora
 from test_generate_options import letters
 
-from torch_marlin._generation import handover
+from torch_marlin._generation import handover, head_start
 
 IDS = torch.tensor([[0, 0, 5, 6, 7], [9, 8, 7, 6, 5], [0, 0, 0, 0, 3]])
 
@@ -18,7 +18,8 @@ IDS = torch.tensor([[0, 0, 5, 6, 7], [9, 8, 7, 6, 5], [0, 0, 0, 0, 3]])
 @pytest.fixture
 def handed(monkeypatch):
     calls, run = [], handover.run_fused
-    monkeypatch.setattr(handover, "run_fused", lambda *args: calls.append(run(*args)))
+    for module in (handover, head_start):
+        monkeypatch.setattr(module, "run_fused", lambda *args: calls.append(run(*args)) or calls[-1])
     return calls
 
 

@@ -172,6 +172,13 @@ class Graphs(Replays):
                 main.wait_stream(side)
 
     def _capture(self, key: Hashable, work: Work, guard: Any) -> None:
+        """During a capture the allocator cannot give up the blocks that eager work has left it."""
+        with suppress(torch.OutOfMemoryError):
+            return self._capture_once(key, work, guard)
+        torch.cuda.empty_cache()
+        self._capture_once(key, work, guard)
+
+    def _capture_once(self, key: Hashable, work: Work, guard: Any) -> None:
         if not self._graphs:
             self._pool = GraphPool(self._device.index)  # one whose graphs have all gone cannot be used again
         with guard:

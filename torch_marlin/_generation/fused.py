@@ -105,14 +105,15 @@ class Described:
 
     @cached_property
     def _parts(self) -> Parts:
-        return Parts(self.layout.dtype, self._fused.called_layers, self.buffers.handing_out(), self._fused.rotations)
+        fused = self._fused
+        return Parts(self.layout.dtype, fused.called_layers, self.buffers.handing_out(), fused.rotations, self._confirm)
 
     @cached_property
     def decoder(self) -> Decoder:
-        self._confirm()
         return describe(self._model, self._parts, lazily=True)
 
     def _all_parts(self) -> Parts:
+        self._confirm()
         list(self.decoder.layers)
         return self._parts
 
@@ -135,6 +136,7 @@ class Described:
         self.rotation.fill(table, min(self._longest, table.shape[1]))
 
     def load_kernels(self) -> None:
+        self._confirm()
         layout = self.layout
         if layout.device.type == "cuda":
             target = target_of(layout.device.index)
@@ -218,7 +220,10 @@ def _workspace(
         needed = Sizes(max(needed.rows, old.sizes.rows), max(positions, old.sizes.positions), pages)
     del old
     growth = 2 if job.reuses_cache else 1  # for the turns to come
-    roomy = {window: max(_LEAST_PAGES, bucket(growth * count, 1)) for window, count in pages.items()}
+    roomy = {window: bucket(growth * count, 1) for window, count in pages.items()}
+    least = {window: _LEAST_PAGES for window in pages if window != RECURRENT}
+    if job.cache_memory is not None or 4 * nbytes_of(least, page_bytes) <= budget:  # on a full card, passes need it
+        roomy |= {window: max(count, roomy[window]) for window, count in least.items()}
     if RECURRENT in pages:
         roomy[RECURRENT] = bucket(pages[RECURRENT] + growth - 1, 1)
     if nbytes_of(roomy, page_bytes) <= budget:
@@ -246,7 +251,7 @@ def _check_fp8_cache(layout: Layout) -> None:
 def run_fused(
     job: Job, fused: Fused, kept: ModelCache, prints: list[Fingerprint], confirm: Callable[[], None] = _nothing
 ) -> Outcome:
-    """confirm: raises if `fused` is out of date. It is called before the model's modules or any tokens are read."""
+    """confirm: raises if `fused` is out of date. It is called before foreign code runs or a token is read."""
     model = Described(job, fused, kept, prints, confirm)
     if job.fp8_cache:
         _check_fp8_cache(model.layout)

@@ -1,12 +1,12 @@
 """Starts a call on the kept graphs, and looks whether the model has changed while its first pass runs.
 
-Going through a large model's modules takes the host about as long as a short prompt takes the GPU. Nothing reads the
-model's modules or a pass's result before that look, and after a change the call starts over.
+Going through a large model's modules takes the host about as long as a short prompt takes the GPU. Until that look only
+our own ops run, and nothing reads their results. After a change the call starts over.
 """
 
 from collections.abc import Callable
 
-from .._hf.fingerprint import Fingerprint
+from .._hf.fingerprint import Fingerprint, has_global_hooks
 from .._hf.trial import Fused
 from .fused import fusing, run_fused
 from .job import Job, Outcome
@@ -22,7 +22,7 @@ def run_with_head_start(job: Job, use: Use, objects: Callable[[Fingerprint], boo
     kept = use.kept
     fused = kept.fused
     needs_prints = job.drafter is not None or job.reuses_cache or job.has_foreign_code or job.processing is not None
-    if needs_prints or not isinstance(fused, Fused) or not kept.can_replay:
+    if needs_prints or not isinstance(fused, Fused) or has_global_hooks() or not kept.can_replay:
         return None
     is_confirmed = False
 

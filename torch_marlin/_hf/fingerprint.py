@@ -79,8 +79,12 @@ def _values_in(attributes: list[dict[str, Any]], part: str) -> Iterator[Any]:
     return chain.from_iterable(map(_VALUES, filter(None, map(itemgetter(part), attributes))))
 
 
+def has_global_hooks() -> bool:
+    return bool(torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)
+
+
 def _hooked(modules: list[Any], attributes: list[dict[str, Any]]) -> str | None:
-    if torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
+    if has_global_hooks():
         return "Module"
     for module, own in zip(modules, attributes, strict=True):
         if own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own:

@@ -128,6 +128,7 @@ class Parts:
 
     new_tensor: gives memory for what is derived from the model's tensors before each call, such as adapters' factors.
     rotations: in their order among a pass's angles.
+    before_foreign_code: is called once it is known that a pass will run any.
     """
 
     def __init__(
@@ -136,7 +137,9 @@ class Parts:
         called_layers: Collection[int] = (),
         new_tensor: NewTensor | None = None,
         rotations: Rotations | None = None,
+        before_foreign_code: Callable[[], None] = lambda: None,
     ) -> None:
+        self._before_foreign_code = before_foreign_code
         self.dtype = dtype
         self.config: Any = None
         self._called_layers = called_layers
@@ -205,14 +208,22 @@ class Parts:
         return tensor
 
     def called(self, module: Any) -> Any:
+        self._before_foreign_code()
         self.calls_modules = True
+        return module
+
+    def _known(self, module: Any) -> Any:
+        """For a module whose own `forward` we know."""
+        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+            self._before_foreign_code()
         return module
 
     def embedding(self, module: Any, replaced: Mapping[int, int]) -> Any:
         """replaced: for some tokens, the one to embed in their place."""
         if replaced:
             return self.called(partial(_embed_replacing, module, replaced))
-        return module if type(module) is torch.nn.Embedding and module.max_norm is None else self.called(module)
+        is_plain = type(module) is torch.nn.Embedding and module.max_norm is None
+        return self._known(module) if is_plain else self.called(module)
 
     def norm(self, module: Any) -> Norm:
         weight = module.weight
@@ -359,6 +370,5 @@ class Parts:
             elif is_whole_and_16_bit(base):
                 moe.experts = base
                 moe.low_rank = (self._low_rank(gate_up), self._low_rank(down))
-        if type(moe.experts) is not Experts:
-            self.called(moe.experts)
+        moe.experts = self._known(moe.experts) if type(moe.experts) is Experts else self.called(moe.experts)
         return moe
