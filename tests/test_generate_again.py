@@ -99,6 +99,17 @@ def test_a_head_start_calls_no_new_hook(device, name, monkeypatch):
     assert len(calls) == 1
 
 
+@pytest.mark.parametrize("name", ["rotate_half", "apply_rotary_pos_emb"])
+def test_a_patched_function_is_noticed(device, name, monkeypatch):
+    model = small("qwen3_moe", device)
+    assert ours_with_stats(model, PROMPTS, 6)[1].path == "fused"
+    patch = {"rotate_half": lambda x: x.flip(-1), "apply_rotary_pos_emb": lambda q, k, *_, **__: (q, -k)}[name]
+    with monkeypatch.context() as patched:
+        patched.setattr(f"{type(model.model).__module__}.{name}", patch)
+        assert assert_follows_the_model(model, PROMPTS, 6).path != "fused"
+    assert ours_with_stats(model, PROMPTS, 6)[1].path == "fused"
+
+
 def test_a_hook_runs_at_every_step_until_it_is_removed(device):
     model, calls = small("qwen3_moe", device), []
     with last(model).register_forward_hook(lambda *_: calls.append(1)):

@@ -284,3 +284,12 @@ def test_a_split_file_in_the_hubs_cache(tmp_path):
     rewritten("mixtral", folder / "model.gguf", split_max_tensors=15)
     model = load("owner/name/Q8_0/model-00001-of-00002.gguf", cache_dir=tmp_path, local_files_only=True)
     torch.testing.assert_close(model(IDS).logits, EXPECTED["mixtral"], atol=2e-4, rtol=1e-4)
+
+
+def test_other_ways_to_name_a_file(tmp_path):
+    (tmp_path / "sha256-ab").write_bytes((DATA / "qwen3_moe.gguf").read_bytes())
+    want = load(DATA / "qwen3_moe.gguf").state_dict()
+    for model in (load(tmp_path / "sha256-ab"), load(DATA, gguf_file="qwen3_moe.gguf")):
+        torch.testing.assert_close(model.state_dict(), want, rtol=0, atol=0)
+    with pytest.raises(FileNotFoundError, match="absent.gguf"):
+        load(DATA, gguf_file="absent.gguf")

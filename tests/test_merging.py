@@ -191,12 +191,14 @@ def test_merged_weights_are_not_rounded_back_to_their_codes(unloads_later, tmp_p
     else:
         merged = model.merge_and_unload()
     merged.save_pretrained(tmp_path, progress=False)
-    message = "format: must have other than 4 to 6 bits for model.layers.0.mlp.experts, whose int4 .* got 'int4'"
+    message = "format: must have other than 2 to 6 bits for model.layers.0.mlp.experts, whose int4 .* got 'int4'"
     with pytest.raises(ValueError, match=message):
         tm.quantize_model(merged, "int4", 32, progress=False)
     options = {"group_size": 32, "progress": False}
     with pytest.raises(ValueError, match=message):
         tm.from_pretrained(tmp_path, format="int4", **options)
+    with pytest.raises(ValueError, match="got 'int3', which can erase or distort the fine-tune"):
+        tm.from_pretrained(tmp_path, format="int3", **options)
     assert error(logits(tm.from_pretrained(tmp_path, format="int8", **options)), logits(merged)) < 0.05
     forced = tm.from_pretrained(tmp_path, format="int4", torch_marlin_merged=None, **options)
     assert forced.model.layers[0].mlp.experts.down.format == "int4"

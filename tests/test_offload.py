@@ -129,3 +129,10 @@ def test_refusals(options, message):
     for call, first in ((tm.from_pretrained, CHECKPOINT), (tm.offload_experts, Layer("cpu").module)):
         with pytest.raises(ValueError, match=message):
             call(first, **options)
+
+
+@pytest.mark.parametrize("device", ["cuda", 0])
+def test_a_machine_without_a_gpu(device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ValueError, match=f"device: must be one that this torch can use, got {device!r} and no CUDA"):
+        tm.offload_experts(Layer("cpu").module, 1e9, device)

@@ -114,13 +114,15 @@ def offload_experts(model: Model, gpu_memory: float, device: torch.device | str 
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model: must be a torch.nn.Module, got {type(model).__name__}")
-    check_budget(gpu_memory, torch.device(device))
+    check_budget(gpu_memory, torch.device("cuda", device) if isinstance(device, int) else torch.device(device))
     layers = {name: module for name, module in model.named_modules() if isinstance(module, Experts)}
     if not layers:
         raise ValueError(f"model: must have packed experts, got a {type(model).__name__} with none")
     sizes = {name: packed_bytes(layer) for name, layer in layers.items()}
     rest = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers())) - sum(sizes.values())
     in_host = layers_for_the_host(gpu_memory, rest, sizes)
+    if not torch.cuda.is_available():
+        raise ValueError(f"device: must be one that this torch can use, got {device!r} and no CUDA device")
     device = torch.empty(0, device=device).device
 
     def is_there(layer: Experts) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -94,6 +95,15 @@ def _hooked(modules: list[Any], attributes: list[dict[str, Any]]) -> str | None:
     return None
 
 
+def _code_of(kinds: list[type]) -> list[Any]:
+    """Each class's `forward`. Of transformers' classes also their other methods, and the functions in their files."""
+    theirs = [kind for kind in kinds if kind.__module__.startswith("transformers")]
+    files = (sys.modules[name] for name in dict.fromkeys(kind.__module__ for kind in theirs) if name in sys.modules)
+    named = chain.from_iterable(vars(each).items() for each in (*theirs, *files))
+    code = (value for name, value in named if callable(value) and not name.startswith("__"))  # torch.compile adds such
+    return [*(kind.forward for kind in kinds), *code]  # type: ignore[attr-defined]
+
+
 def fingerprint(root: torch.nn.Module) -> Fingerprint:
     """It runs at every call, so each step takes all the modules at once."""
     modules: list[Any] = []
@@ -116,7 +126,7 @@ def fingerprint(root: torch.nn.Module) -> Fingerprint:
     tensors = [tensor for tensor in held if tensor is not None]
     return Fingerprint(
         value=[
-            (kinds, [kind.forward for kind in dict.fromkeys(kinds)], children),
+            (kinds, _code_of(list(dict.fromkeys(kinds))), children),
             (names, settings, list(map(frozen, mutable.values()))),
             [list(map(read, tensors)) for read in _TENSOR_FACTS],
         ],

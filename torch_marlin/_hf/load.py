@@ -65,6 +65,7 @@ def from_pretrained(
     revision: str | None = None,
     subfolder: str = "",
     variant: str | None = None,
+    gguf_file: str | None = None,
     progress: bool = True,
     **options: Any,
 ) -> Any:
@@ -81,6 +82,7 @@ def from_pretrained(
     mesh, parallel: as in `shard`. A rank reads only its share of the experts' codes, except with "tensor" and
         activation order, which scatters that share.
     device_map: in place of `device`, as transformers takes it. It cannot offload; `gpu_memory` can.
+    gguf_file: a GGUF file within that folder or repository.
     options: `token`, `cache_dir`, `local_files_only`, `force_download`, fields of the config to override, and
         whatever else transformers' `from_pretrained` takes.
 
@@ -123,7 +125,9 @@ def from_pretrained(
     if attn_implementation is not None:
         options["attn_implementation"] = attn_implementation
     request = _Request(recipe, device, device_map, dtype, share, gpu_memory, progress, calibration, options)
-    if is_gguf(name_or_folder):
+    if gguf_file is not None:
+        name_or_folder = os.path.join(name_or_folder, gguf_file)
+    if gguf_file is not None or is_gguf(name_or_folder):
         if subfolder or variant:
             raise ValueError(f"subfolder and variant: must be left out for a GGUF file, got {subfolder or variant!r}")
         with _progress_bars(require_transformers(), progress):

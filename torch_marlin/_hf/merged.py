@@ -1,7 +1,8 @@
 """A config's record of the packed layers that an adapter was merged into.
 
 Such weights lie next to their old codes, so rounding them to as many bits again erases most of the fine-tune. A grid
-of a bit or two more has all the points of the old one, and erases it too.
+of a bit or two more has all the points of the old one, and erases it too. A coarser one has old points halfway between
+its own, where the sign of a small update decides a whole step, and so multiplies it.
 """
 
 from collections.abc import Mapping
@@ -32,8 +33,10 @@ def record_merge(model: Any, formats: Mapping[str, set[str]]) -> None:
 
 
 def _erasing_bits(old: str) -> range:
-    bits = find_format(old).bits
-    return range(bits, 9 if bits == 8 else 7)
+    format = find_format(old)
+    if format.bits < 8:
+        return range(2, 7)
+    return range(8 if format.code.is_float else 2, 9)  # no grid of integers lines up with FP8's
 
 
 def erases_fine_tune(model: Any, name: str, format: str) -> str | None:
@@ -47,7 +50,7 @@ def check_fine_tune_survives(model: Any, name: str, format: str) -> None:
         bits = " to ".join(map(str, sorted({_erasing_bits(old)[0], _erasing_bits(old)[-1]})))
         raise ValueError(
             f"format: must have other than {bits} bits for {name}, whose {old} weights an adapter "
-            f"was merged into, got {format!r}, which can erase the fine-tune. Merge the adapter into the original "
-            f"float model and quantize that. To round these weights anyway, set {MERGED_KEY}=None in the config "
-            "or in the call to from_pretrained"
+            f"was merged into, got {format!r}, which can erase or distort the fine-tune. Merge the adapter into the "
+            f"original float model and quantize that. To round these weights anyway, set {MERGED_KEY}=None in the "
+            "config or in the call to from_pretrained"
         )

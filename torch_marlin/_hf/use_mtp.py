@@ -19,7 +19,9 @@ def with_readable_prediction_layers(model: Any) -> Any:
     if not getattr(model.config.get_text_config(), "num_mtp_layers", None):
         raise ValueError(
             "use_mtp: transformers runs these layers only for a config with num_mtp_layers, "
-            f"got a {model.config.model_type} config without it"
+            f"got a {model.config.model_type} config without it. Our own engine runs them unless the call needs "
+            "transformers' loop, as return_dict_in_generate does, or has logits processors beyond sampling and the "
+            "repetition penalty, such as min_new_tokens, no_repeat_ngram_size or suppress_tokens"
         )
     patterns = getattr(model, "_keys_shared_with_mtp", ())
     shared = {

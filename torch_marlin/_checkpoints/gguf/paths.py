@@ -10,7 +10,14 @@ _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
 def is_gguf(name_or_file: str | os.PathLike[str]) -> bool:
-    return os.fspath(name_or_file).lower().endswith(".gguf") and not Path(name_or_file).expanduser().is_dir()
+    """By its suffix, or else by its first bytes, since Ollama names its files by their hashes."""
+    path = Path(name_or_file).expanduser()
+    if path.suffix.lower() == ".gguf":
+        return not path.is_dir()
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 def _part_names(name: str) -> list[str]:
