@@ -347,11 +347,13 @@ def test_a_step_that_cannot_be_captured_runs_eagerly():
 @pytest.mark.parametrize(("family", "rows"), [("qwen3_moe", 3), ("gpt_oss", 3), ("deepseek_v3", 1)])
 @pytest.mark.parametrize("speculative", [False, True])
 def test_second_turn(device, family, rows, speculative):
-    model = packed(family, device, num_key_value_heads=4, **{"sliding_window": 6} if family == "gpt_oss" else {})
-    drafter = tm.Drafter(drafter_config("dspark")).to(device, torch.bfloat16) if speculative else None
+    """On the CPU it runs in float32, since each kind of CPU rounds bfloat16 products in its own way."""
+    dtype, tolerance = (torch.float32, 1e-4) if device == "cpu" else (torch.bfloat16, 0.03)
+    model = packed(family, device, dtype, num_key_value_heads=4, **{"sliding_window": 6} if family == "gpt_oss" else {})
+    drafter = tm.Drafter(drafter_config("dspark")).to(device, dtype) if speculative else None
 
     def reused(prompts):
-        return assert_follows_the_model(model, prompts, 5, drafter, reuse_cache=True).reused_tokens
+        return assert_follows_the_model(model, prompts, 5, drafter, reuse_cache=True, tolerance=tolerance).reused_tokens
 
     first = ours(model, [prompt * 12 for prompt in PROMPTS[:rows]], 5, drafter, reuse_cache=True, stop_tokens=[])
     assert reused([[*text, 1, 2, 3] for text in first]) == sum(len(text) - 1 for text in first)
