@@ -22,9 +22,11 @@ constexpr bool kTakesIntegers = false;
 namespace {
 
 constexpr bool kHasNibbles = kIsInteger && kPlanes == 1;
-constexpr int kAheadBytes = 8192;  // on an Ice Lake Xeon, half of it is slower and twice no faster
 constexpr int kStepColumns = 16, kSteps = kTileK / kStepColumns;
 constexpr int kStageTiles = kSpanTiles > 1 ? 2 : 1;  // k tiles that are decoded together
+constexpr int kStageBytes = kStageTiles * kStoredTileBytes;
+// On an Ice Lake Xeon, 4,096 is slower and 16,384 no faster. Less than a stage would ask for what is read at once.
+constexpr int kAheadBytes = std::max(8192, kStageBytes);
 constexpr int kStageColumns = kStageTiles * kTileK, kUnitColumns = kStageColumns / kGroups;
 constexpr int kMostTogether = kLanes == 16 ? 12 : 6;  // routes whose sums fill the registers
 constexpr i64 kMostInTask = 48;                       // routes that share one decoding
@@ -212,7 +214,8 @@ class SlabProduct {
   template <typename Visit>
   TM_INLINE void decode(i64 k_tile, int line, Visit visit) {
     constexpr int kBytes = kStoredTileBytes / kLines * kLanes, kCacheLines = (kBytes + 63) / 64, kPairs = kTileK / 2;
-    const u8* ahead = slab.codes + k_tile * kStoredTileBytes + line / kLanes * kBytes + kAheadBytes;
+    const int part = line / kLanes * kStageTiles + k_tile % kStageTiles;  // so they are asked for in order
+    const u8* ahead = slab.codes + k_tile / kStageTiles * kStageBytes + part * kBytes + kAheadBytes;
     const u8* lines = slab.lines_of(k_tile, line, kLanes, expanded);
     decode_lines(lines, [&](auto group, int pair, Pairs first, Pairs second) TM_INLINED {
       const int turn = pair % 4 * 8 + pair / 4, cache_line = turn * kCacheLines / kPairs;

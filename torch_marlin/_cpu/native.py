@@ -74,7 +74,7 @@ class Product:
     def takes_whole_op(self, tokens: int, dtype: torch.dtype) -> bool:
         """Whether one native call is the fastest way."""
         if self._has_integers and dtype == torch.bfloat16:
-            return tokens <= FEW_TOKENS or not self._has_bfloat16
+            return tokens <= FEW_TOKENS or not (self._has_bfloat16 and torch.cpu._is_amx_tile_supported())
         return tokens <= MAX_ROUTES_AN_EXPERT
 
     def matrix_of(self, packed: Tensor) -> _Matrix:
