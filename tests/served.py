@@ -91,8 +91,14 @@ def as_gptq_with_activation_order(checkpoint, folder):
     assert json.loads((folder / "config.json").read_text())["quantization_config"]["desc_act"]
 
 
-def quantized_again(checkpoint, folder, **options):
+def as_floats(checkpoint):
     model = load(CHECKPOINTS / checkpoint).dequantize()
+    model.config.torch_marlin_merged = None  # it has no fine-tune to lose
+    return model
+
+
+def quantized_again(checkpoint, folder, **options):
+    model = as_floats(checkpoint)
     save(tm.quantize_model(model, "int4", 32, progress=False, **options), folder)
 
 
@@ -113,7 +119,7 @@ def calibrated(folder):
 
 def with_a_quantized_head(folder):
     """Its vocabulary is one that the engines pad."""
-    model = load(CHECKPOINTS / "qwen3moe-gptq-int4").dequantize()
+    model = as_floats("qwen3moe-gptq-int4")
     model.resize_token_embeddings(104)
     save(tm.quantize_model(model, "int4", 32, overrides={"lm_head": "int8"}, progress=False), folder)
 

@@ -55,6 +55,18 @@ def test_a_loaded_model_saves_as_floats_and_packs_again(loader, tmp_path):
     assert "int8" in tm.summary(tm.quantize_model(model, "int8", 32, progress=False))
 
 
+def test_a_later_fine_tune_is_not_rounded_away(tmp_path):
+    """Nothing tells whether the floats have been trained, in this process or in another."""
+    model = tm.from_pretrained(CHECKPOINT, progress=False).dequantize()
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="whose int4 weights were dequantized"):
+        tm.quantize_model(model, "int4", 32, progress=False)
+    with pytest.raises(ValueError, match="whose int4 weights were dequantized"):
+        tm.from_pretrained(tmp_path, format="int4", group_size=32, progress=False)
+    again = tm.from_pretrained(tmp_path, format="int4", group_size=32, torch_marlin_merged=None, progress=False)
+    assert "int4" in tm.summary(again)
+
+
 def test_the_dtype_is_that_of_the_whole_model():
     model = dequantize(packed(tiny_family("qwen3_moe")), torch.bfloat16)
     assert {parameter.dtype for parameter in model.parameters()} == {logits(model).dtype} == {torch.bfloat16}

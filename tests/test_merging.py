@@ -197,7 +197,7 @@ def test_merged_weights_are_not_rounded_back_to_their_codes(unloads_later, tmp_p
     options = {"group_size": 32, "progress": False}
     with pytest.raises(ValueError, match=message):
         tm.from_pretrained(tmp_path, format="int4", **options)
-    with pytest.raises(ValueError, match="got 'int3', which can erase or distort the fine-tune"):
+    with pytest.raises(ValueError, match="got 'int3', which can erase or distort a fine-tune"):
         tm.from_pretrained(tmp_path, format="int3", **options)
     assert error(logits(tm.from_pretrained(tmp_path, format="int8", **options)), logits(merged)) < 0.05
     forced = tm.from_pretrained(tmp_path, format="int4", torch_marlin_merged=None, **options)
@@ -237,4 +237,4 @@ def test_merged_linear_layers_are_not_rounded_to_their_eight_bits_again():
     model = tm.quantize_model(tiny_family("qwen3_moe"), linears=True, progress=False)
     merged = adapted(model, **BOTH).merge_and_unload()
     tm.quantize_model(merged, "int8", linears=True, progress=False)
-    assert "float32: an adapter was merged into its 8-bit weights" in tm.summary(merged)
+    assert "float32: rounding its former 8-bit weights again could erase a fine-tune" in tm.summary(merged)

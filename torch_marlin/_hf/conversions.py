@@ -111,7 +111,7 @@ def linear_conversion(model: Any, name: str, recipe: Recipe) -> Conversion | str
             return None
         is_widened = scheme.format not in (recipe.format, recipe.linears)
         if recipe.linears is True and scheme.format == "int8" and erases_fine_tune(model, name, scheme.format):
-            return "an adapter was merged into its 8-bit weights"
+            return "rounding its former 8-bit weights again could erase a fine-tune"
     try:
         layout = layout_for(module.weight, *scheme, gated=False, any_rows=any_rows)
     except ValueError as error:

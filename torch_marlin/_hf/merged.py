@@ -1,8 +1,8 @@
-"""A config's record of the packed layers that an adapter was merged into.
+"""A config's record of the packed layers that became floats: an adapter was merged in, or they were dequantized.
 
-Such weights lie next to their old codes, so rounding them to as many bits again erases most of the fine-tune. A grid
-of a bit or two more has all the points of the old one, and erases it too. A coarser one has old points halfway between
-its own, where the sign of a small update decides a whole step, and so multiplies it.
+After a fine-tune such weights lie next to their old codes, so rounding them to as many bits again erases most of it. A
+grid of a bit or two more has all the points of the old one, and erases it too. A coarser one has old points halfway
+between its own, where the sign of a small update decides a whole step, and so multiplies it.
 """
 
 from collections.abc import Mapping
@@ -23,8 +23,8 @@ def merged_formats(model: Any) -> dict[str, list[str]]:
     return getattr(getattr(model, "config", None), MERGED_KEY, None) or {}
 
 
-def record_merge(model: Any, formats: Mapping[str, set[str]]) -> None:
-    """formats: by the name of each layer that has changed."""
+def record_widening(model: Any, formats: Mapping[str, set[str]]) -> None:
+    """formats: by the name of each layer that has become floats."""
     record = dict(merged_formats(model))
     for name, own in formats.items():
         record[_kind(name)] = sorted({*record.get(_kind(name), ()), *own})
@@ -49,8 +49,8 @@ def check_fine_tune_survives(model: Any, name: str, format: str) -> None:
     if old := erases_fine_tune(model, name, format):
         bits = " to ".join(map(str, sorted({_erasing_bits(old)[0], _erasing_bits(old)[-1]})))
         raise ValueError(
-            f"format: must have other than {bits} bits for {name}, whose {old} weights an adapter "
-            f"was merged into, got {format!r}, which can erase or distort the fine-tune. Merge the adapter into the "
-            f"original float model and quantize that. To round these weights anyway, set {MERGED_KEY}=None in the "
-            "config or in the call to from_pretrained"
+            f"format: must have other than {bits} bits for {name}, whose {old} weights were dequantized or had "
+            f"an adapter merged in, got {format!r}, which can erase or distort a fine-tune. Apply the fine-tune to the "
+            "original float model and quantize that. If there is none, or to round these weights anyway, set "
+            f"{MERGED_KEY}=None in the config or in the call to from_pretrained"
         )
