@@ -217,7 +217,9 @@ def test_quantize_takes_fp8(saved, tmp_path, capsys):
         (["out", "--calibration", "text", "--check", "text"], "--check: must be other text"),
         (["text/out"], "out: must be writable"),
         (["out", "--window", "1"], "--window: must be a whole number from 2 up, got '1'"),
-        (["out", "--format", "int9"], "format: must be one of"),
+        (["out", "--format", "int9"], "error: --format: must be one of"),
+        (["out", "--group-size", "7"], "error: --group-size: int4 takes one of"),
+        (["out", "--format", "nvfp4", "--zero-points"], ": --zero-points: only integer formats"),
     ],
 )
 def test_quantize_refuses(arguments, message, saved, tmp_path, monkeypatch, capsys):
@@ -242,7 +244,7 @@ def test_quantize_can_be_interrupted_and_run_again(saved, tmp_path, monkeypatch,
     assert load_tokenizer(out).chat_template == saved[1].chat_template
     monkeypatch.chdir(out)
     for arguments, message in (
-        ([".", "../again", "--search-clipping"], "search_clipping: needs weights to round"),
+        ([".", "../again", "--search-clipping"], "--search-clipping: needs weights to round"),
         (["owner/name", "owner/name"], "out: must differ from the model's name"),
         (["./absent", "../again"], "must be a checkpoint's folder or a Hub name"),
     ):

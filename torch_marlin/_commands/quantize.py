@@ -24,6 +24,17 @@ from .options import add_linears
 _PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")
 _CHARACTERS_A_TOKEN = 16  # far more than text has
 _HELD_OUT_SHARE = 0.2  # at most
+# What sets each argument of `from_pretrained`, by the name that its errors give.
+_OPTIONS = {
+    "calibration": "--calibration",
+    "device": "--device",
+    "embeddings": "--embeddings",
+    "format": "--format",
+    "group_size": "--group-size",
+    "linears": "--linears-format",
+    "search_clipping": "--search-clipping",
+    "symmetric": "--zero-points",
+}
 
 
 def _token_count(text: str) -> int:
@@ -138,6 +149,23 @@ def _compare(model: Any, name: str, texts: list[list[int]]) -> Comparison:
     return compare(model, from_pretrained(name, "cpu", model.dtype), texts, progress=True)
 
 
+def _quantized(args: argparse.Namespace, calibration: list[list[int]] | None) -> Any:
+    try:
+        return from_pretrained(
+            args.model,
+            args.device or ("cuda" if torch.cuda.is_available() else "cpu"),
+            format=args.format,
+            group_size=args.group_size,
+            symmetric=not args.zero_points,
+            linears=args.linears,
+            embeddings=args.embeddings,
+            calibration=calibration,
+            search_clipping=args.search_clipping,
+        )
+    except ValueError as error:
+        raise ValueError(": ".join(_OPTIONS.get(part, part) for part in str(error).split(": "))) from error
+
+
 def _quantize(args: argparse.Namespace) -> None:
     require_transformers()
     from .._hf.source_config import config_and_weight_files
@@ -155,17 +183,7 @@ def _quantize(args: argparse.Namespace) -> None:
         calibration = _windows("--calibration", calibration_text, tokenizer, window, args.calibration_tokens)
         print(f"Calibrating on {sum(map(len, calibration)):,} tokens.", flush=True)
 
-    model = from_pretrained(
-        args.model,
-        args.device or ("cuda" if torch.cuda.is_available() else "cpu"),
-        format=args.format,
-        group_size=args.group_size,
-        symmetric=not args.zero_points,
-        linears=args.linears,
-        embeddings=args.embeddings,
-        calibration=calibration,
-        search_clipping=args.search_clipping,
-    )
+    model = _quantized(args, calibration)
     with replacing(out, model.config.model_type, variant=None) as draft:  # so that no model arrives without the rest
         save_pretrained(model, draft)
         tokenizer.save_pretrained(draft)
