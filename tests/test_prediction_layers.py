@@ -9,11 +9,11 @@ import shutil
 import pytest
 import torch
 import transformers
+from encoders import FP8, GPTQ, fp8, gptq
 from families import IDS, tiny_family
 from reference import error
 from safetensors.torch import load_file, save_file
 from test_checkpoints import load
-from test_loading import FP8, GPTQ, fp8, gptq
 
 import torch_marlin as tm
 
