@@ -27,7 +27,7 @@ class Shape:
     @property
     def expert_bytes(self) -> float:
         """As a checkpoint holds them."""
-        code, scale = {"int4": (0.5, 2), "mxfp4": (0.5, 1), "fp8": (1, 4 / 128)}[self.format]
+        code, scale = {"mxfp4": (0.5, 1), "fp8": (1, 4 / 128)}.get(self.format) or (int(self.format[3:]) / 8, 2)
         return self.expert_weights * (code + scale / self.group_size)
 
 
@@ -42,6 +42,9 @@ SHAPES = {
     "gpt-oss-20b-token": Shape(32, 4, 2880, 2880, "mxfp4", 32, activations="fp8_token"),
     "qwen3-30b-token": Shape(128, 8, 2048, 768, activations="fp8_token"),
     "mixtral-token": Shape(8, 2, 4096, 14336, dtype=torch.float16, activations="fp8_token"),
+    **{f"qwen3-30b-int{bits}": Shape(128, 8, 2048, 768, f"int{bits}") for bits in (2, 3, 5, 6)},
+    "qwen3.5-35b": Shape(256, 8, 2048, 512),
+    "glm-4.7-flash": Shape(64, 4, 2048, 1536),
     # No rule was tuned on these.
     "granite-1b": Shape(32, 8, 1024, 512),
     "glm-4.5-air": Shape(128, 8, 4096, 1408),

@@ -64,7 +64,7 @@ def measure(name: str, args: argparse.Namespace, ceilings: Ceilings) -> list[dic
         for tokens, batch in zip(args.tokens, batches, strict=True)
     ]
     for who in ("ours", *args.peers):
-        if who == "marlin" and shape.activations:
+        if who == "marlin" and (shape.activations or shape.format not in ("int4", "mxfp4", "fp8")):
             continue
         layers = [make_layer(who, shape, *floats) for _ in range(WEIGHT_COPIES)]
         exact = layers[0].dequantize() if who == "ours" else None

@@ -125,10 +125,9 @@ class HummingProjection:
         from humming.tune import get_heuristics_config
 
         weights = {"group_size": shape.group_size} | {
-            "int4": {"dtype": "int4"},
             "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0"},
             "fp8": {"dtype": "float8e4m3", "group_size_n": 128},
-        }[shape.format]
+        }.get(shape.format, {"dtype": shape.format})
         inputs = {"fp8": {"dtype": "float8e4m3", "group_size": 128}, "fp8_token": {"dtype": "float8e4m3"}}
         experts, n, k = weight.shape
         self.module = HummingLayer(
