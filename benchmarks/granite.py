@@ -62,7 +62,7 @@ def speed(args: argparse.Namespace) -> None:
         tm.generate(model, prompt, count, stop_tokens=[])
         return _clock() - start
 
-    seconds(128, 2)  # builds the kernels
+    seconds(128, 256)  # builds the kernels, and the sketch of the LM head
     short, long, whole = (median(seconds(*sizes) for _ in range(3)) for sizes in ((128, 1), (512, 1), (128, 65)))
     decoding = 64 / (whole - short)
     print(f"tokens a second: prompt of 128 {128 / short:.0f}, of 512 {512 / long:.0f}, decoding {decoding:.1f}")
@@ -87,6 +87,30 @@ def linears(args: argparse.Namespace) -> None:
     rounds = [[(seconds(model, 1), seconds(model, 33)) for model in models.values()] for _ in range(4)]
     for name, (first, whole) in zip(models, torch.tensor(rounds[1:]).median(0).values, strict=True):
         print(f"{name}: prefill {128 / first:.0f}, decoding {32 / (whole - first):.1f} tokens a second on one thread")
+
+
+def head(args: argparse.Namespace) -> None:
+    """On the model's own final states. The weights take turns, so that none stays in the caches."""
+    model, input_ids = load("cpu")
+    states = model.model(input_ids[:, :160]).last_hidden_state[0, 32:]
+    weights = [model.lm_head.weight.clone() for _ in range(4)]
+    start = time.perf_counter()
+    sketches = [tm.sketch(weight) for weight in weights]
+    print(f"making a sketch: {(time.perf_counter() - start) / len(weights):.2f} s")
+
+    def milliseconds(tokens: int, top_k: int | None) -> float:
+        start = time.perf_counter()
+        for turn, x in enumerate(states.split(tokens)[:16]):
+            if top_k is None:
+                tm.ops.fused_linear(x, weights[turn % 4])
+            else:
+                tm.ops.screened_linear(x, weights[turn % 4], sketches[turn % 4], top_k)
+        return (time.perf_counter() - start) * 1e3 / 16
+
+    for tokens in (1, 2, 4, 8):
+        rounds = [[milliseconds(tokens, top_k) for top_k in (None, 1, 64)] for _ in range(15)]
+        whole, best, many = map(median, zip(*rounds, strict=True))
+        print(f"{tokens} tokens: whole {whole:.2f} ms, screened for the best {best:.2f}, for the best 64 {many:.2f}")
 
 
 def _chat(tokenizer: Any, question: str) -> list[int]:
@@ -150,6 +174,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
     commands.add_parser("linears", help="what 8-bit attention costs on the CPU").set_defaults(run=linears)
+    commands.add_parser("head", help="the LM head on the CPU, whole and screened").set_defaults(run=head)
     for name, run, subject in (("speed", speed, "prompts and decoding"), ("lookup", lookup, "drafting by lookup")):
         command = commands.add_parser(name, help=f"{subject} on the CPU")
         command.set_defaults(run=run)

@@ -5,6 +5,7 @@ import copy
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import torch
 from timing import Ceilings, replay_us, wall_us
@@ -76,6 +77,20 @@ def dense(ceilings: Ceilings) -> None:
         cublas = replay_us([partial(torch.nn.functional.linear, x, floats)] * 6)
         share = (weights[0].nbytes + 2 * x.nbytes) / ceilings.bytes_per_us / us
         print(f"dense, {tokens} tokens: {us:.1f}, {share:.0%} of the bandwidth, {cublas / us:.2f}x bf16 cuBLAS")
+
+
+def head(ceilings: Ceilings) -> None:
+    """Random weights spread the logits less than trained ones do, so the screen rules out fewer rows."""
+    weight, norm = bf16(VOCAB, HIDDEN) / 50, torch.ones(HIDDEN, dtype=torch.bfloat16)
+    sketches = {name: tm.sketch(weight, name) for name in ("int8", "int6")}
+    for tokens in (1, 2, 4, 8):
+        inputs = bf16(6, tokens, HIDDEN)
+        whole = replay_us([partial(tm.ops.fused_linear, x, weight, norm_weight=norm) for x in inputs])
+        cells = [f"whole {whole:.1f} ({whole * ceilings.bytes_per_us / weight.nbytes:.2f}x floor)"]
+        for (name, sketch), top_k in product(sketches.items(), (1, 64)):
+            calls = [partial(tm.ops.screened_linear, x, weight, sketch, top_k, norm_weight=norm) for x in inputs]
+            cells.append(f"{name}, best {top_k}: {replay_us(calls):.1f}")
+        print(f"LM head, {tokens} tokens", *cells, sep=" | ")
 
 
 def shared(ceilings: Ceilings) -> None:
@@ -174,7 +189,7 @@ def sglang(ceilings: Ceilings) -> None:
 
 
 PARTS: dict[str, Callable[[Ceilings], None]] = {
-    part.__name__: part for part in (formats, dense, shared, packing, quantization, speculative, sglang)
+    part.__name__: part for part in (formats, dense, head, shared, packing, quantization, speculative, sglang)
 }
 
 if __name__ == "__main__":

@@ -149,6 +149,12 @@ def _fused_gate_up(device):
     return lambda x: tm.ops.fused_gate_up(x, gate, up, weigher=weigher), lambda n: (_floats(device, n, 96),)
 
 
+def _screened_linear(device):
+    weight, norm = _floats(device, 300, 96) / 9, _floats(device, 96)
+    sketch = tm.sketch(weight)
+    return lambda x: tm.ops.screened_linear(x, weight, sketch, 3, norm_weight=norm), lambda n: (_floats(device, n, 96),)
+
+
 def _shared_moe(device):
     layer = Layer(device, 8, hidden=192, inner=64)
     shared = [_floats(device, *shape) / 9 for shape in ((40, 192), (40, 192), (192, 40))]

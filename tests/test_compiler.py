@@ -29,6 +29,7 @@ from torch_marlin._cuda.gemm.rms_norm import RmsNorm
 from torch_marlin._cuda.gemm.sum_routes import SumParams, SumRoutes
 from torch_marlin._cuda.quantize.per_token_group_quant import PerTokenGroupQuant
 from torch_marlin._cuda.sampling.markov_scores import MarkovScores
+from torch_marlin._cuda.screening import ScreenPlan
 from torch_marlin._cuda.shared_moe import SharedPlan
 from torch_marlin._decoder.blocks import Build
 from torch_marlin._generation.kernels import adapter_kernels
@@ -153,6 +154,13 @@ def test_mlps_and_shared_experts_on_every_architecture(chosen):
     needed = [spec for spec, tile in tiles.items() if getattr(tile, "shared", False) or getattr(tile, "cached", False)]
     plan = GateUpPlan(chosen, dtype, (None,), activation, normed=index > 1, weighed=False, settled=False)
     assert_compiles_cleanly([*needed, *plan.few, plan.activate, RmsNorm(dtype, adds=True)], chosen.arch)
+
+
+@pytest.mark.parametrize("chosen", TARGETS, ids=lambda chosen: chosen.arch)
+def test_the_screened_head_on_every_architecture(chosen):
+    layout = tm.sketch(torch.ones(8, 128)).weight.layout
+    plans = [ScreenPlan(chosen, dtype, layout, normed, False) for dtype in HALF_DTYPES for normed in (False, True)]
+    assert_compiles_cleanly([spec for plan in plans for spec in (plan.bound, plan.refine)], chosen.arch)
 
 
 @pytest.mark.parametrize("chosen", TARGETS, ids=lambda chosen: chosen.arch)

@@ -21,6 +21,7 @@ from ._parallel import shard
 from ._peft.load import load_adapter
 from ._version import __version__ as __version__
 from ._warm_up import warm_up
+from ._weights.sketch import Sketch, sketch
 from ._weights.weight import QuantizedWeight, UnpackedWeight, pack, quantize
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "GenerationStats",
     "Logprobs",
     "QuantizedWeight",
+    "Sketch",
     "UnpackedWeight",
     "compare",
     "free_caches",
@@ -47,10 +49,11 @@ __all__ = [
     "read_weight",
     "save_pretrained",
     "shard",
+    "sketch",
     "summary",
     "warm_up",
 ]
 
 # Pickles then name the public place, which stays.
-for _public in (Comparison, Drafter, Eagle3Drafter, Logprobs, UnpackedWeight):
+for _public in (Comparison, Drafter, Eagle3Drafter, Logprobs, Sketch, UnpackedWeight):
     _public.__module__ = __name__

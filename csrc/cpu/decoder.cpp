@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "float_product.h"
 #include "router.h"
+#include "screening.h"
 #include "sequence.h"
 #include "verify.h"
 
@@ -18,7 +19,11 @@ Status gated_norm(const GatedNormCall* call, int) {
 }
 
 Status float_product(const FloatsCall* call, int threads) {
-  return status_of([&] { multiply_floats(*call, threads); });
+  return status_of([&] { multiply_floats(*call, {nullptr, call->rows}, threads); });
+}
+
+Status refine_best(const RefineCall* call, int threads) {
+  return status_of([&] { Refinement(*call, threads).run(); });
 }
 
 Status route(const RouterCall* call, int) {

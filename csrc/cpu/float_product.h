@@ -32,11 +32,24 @@ TM_INLINE void split_columns(const float* source, Floats (&out)[2]) {
   out[1] = floats_at(source + kLanes);
 }
 
+// The rows that are computed.
+struct RowList {
+  const i64* rows;  // null stands for all of them
+  i64 count;
+
+  // Those past the end repeat the last.
+  i64 operator[](i64 index) const { return rows ? rows[std::min(index, count - 1)] : std::min(index, count - 1); }
+};
+
 template <typename Element>
 class FloatProduct {
  public:
-  explicit FloatProduct(const FloatsCall& call)
-      : call(call), whole(call.columns / kStride * kStride), width(whole + kStride), x(call.tokens * width) {
+  FloatProduct(const FloatsCall& call, RowList list)
+      : call(call),
+        list(list),
+        whole(call.columns / kStride * kStride),
+        width(whole + kStride),
+        x(call.tokens * width) {
     for (i64 token = 0; token < call.tokens; ++token) {
       float* own = x.data() + token * width;
       call.x.read(token * call.columns, call.columns, own);
@@ -49,12 +62,12 @@ class FloatProduct {
   }
 
   void run(int threads) const {
-    const i64 row_items = (call.rows + kItemRows - 1) / kItemRows;
+    const i64 row_items = (list.count + kItemRows - 1) / kItemRows;
     parallel_for(row_items * ((call.tokens + kItemTokens - 1) / kItemTokens), threads, [&](i64 item, i64) {
       const i64 first_row = item % row_items * kItemRows, first_token = item / row_items * kItemTokens;
       const i64 end = std::min(first_token + kItemTokens, call.tokens);
       for (i64 token = first_token; token < end; token += kFloatTokens) {
-        for (i64 row = first_row; row < std::min(first_row + kItemRows, call.rows); row += kFloatRows)
+        for (i64 row = first_row; row < std::min(first_row + kItemRows, list.count); row += kFloatRows)
           multiply<kFloatTokens>(row, token, end - token);
       }
     });
@@ -66,11 +79,11 @@ class FloatProduct {
     if constexpr (kTokens > 1) {
       if (tokens < kTokens) return multiply<kTokens - 1>(first_row, first_token, tokens);
     }
-    const Element* rows[kFloatRows];  // those past the matrix repeat its last
+    const Element* rows[kFloatRows];
     for (int i = 0; i < kFloatRows; ++i)
-      rows[i] = static_cast<const Element*>(call.matrix.data) + std::min(first_row + i, call.rows - 1) * call.columns;
+      rows[i] = static_cast<const Element*>(call.matrix.data) + list[first_row + i] * call.columns;
     const float* own = x.data() + first_token * width;
-    const i64 ahead = 2 * kFloatRows * call.columns;
+    const i64 ahead = list.rows ? 0 : 2 * kFloatRows * call.columns;
     Floats sums[kFloatRows][kTokens] = {};
     for (i64 column = 0; column < whole; column += kStride) {
       Floats weights[kFloatRows][2];
@@ -90,7 +103,8 @@ class FloatProduct {
 #pragma GCC unroll 20
     for (int i = 0; i < kFloatRows * kTokens; ++i)
       totals[i / kTokens][i % kTokens] = sum_lanes(sums[i / kTokens][i % kTokens]);
-    for (i64 i = 0, row = first_row; i < kFloatRows && row < call.rows; ++i, ++row) {
+    for (i64 i = 0; i < kFloatRows && first_row + i < list.count; ++i) {
+      const i64 row = list[first_row + i];
       for (int token = 0; token < kTokens; ++token) {
         float sum = totals[i][token];
         for (i64 column = whole; column < call.columns; ++column)
@@ -103,14 +117,15 @@ class FloatProduct {
   }
 
   const FloatsCall& call;
+  const RowList list;
   const i64 whole, width;  // the columns that fill vectors, and those of a row of x
   const Aligned<float> x;  // in the order of `split_columns`
 };
 
-// The matrix is of float32 or bfloat16.
-void multiply_floats(const FloatsCall& call, int threads) {
-  if (call.matrix.type == Tensor::bfloat16) FloatProduct<u16>(call).run(threads);
-  else FloatProduct<float>(call).run(threads);
+// The matrix is of float32 or bfloat16. All callers run one copy of its code, so that a row always gets the same bits.
+__attribute__((noinline)) void multiply_floats(const FloatsCall& call, RowList list, int threads) {
+  if (call.matrix.type == Tensor::bfloat16) FloatProduct<u16>(call, list).run(threads);
+  else FloatProduct<float>(call, list).run(threads);
 }
 
 }  // namespace

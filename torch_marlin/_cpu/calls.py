@@ -17,6 +17,7 @@ from ..meta.decoder import FusedRouter
 from ..meta.experts import FusedMoe
 from ..meta.pages import PagedAttention
 from ..meta.recurrent import GatedNorm
+from ..meta.screening import ScreenedLinear
 from . import native
 
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3, torch.int64: 4}
@@ -33,6 +34,9 @@ def _struct(tensors: str, integers: str, floats: str) -> Any:
 
 _DenseCall = _struct("out x bias residual", "tokens", "scale")
 _FloatsCall = _struct("out x matrix bias residual", "tokens rows columns", "scale")
+_RefineCall = _struct(
+    "out x matrix estimates errors", "tokens rows columns estimate_columns valid_rows top_k", "cap eps tie"
+)
 _ExpertsCall = _struct(
     "out x ids gains expert_map first_bias second_bias residual",
     "tokens top_k global_experts gains_on_input activation",
@@ -202,6 +206,30 @@ def floats(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None, residual
         return False
     sizes = {"tokens": tokens, "rows": rows, "columns": columns}
     return _run(library.float_product, _FloatsCall, (out,), (x, matrix, bias, residual), (), **sizes, scale=scale)
+
+
+def takes_floats(dtype: torch.dtype) -> bool:
+    """Whether `floats` takes a handful of such tokens."""
+    return dtype != torch.float16 and _decoder() is not None
+
+
+def refine_best(out: Tensor, x: Tensor, estimates: Tensor, call: ScreenedLinear) -> bool:
+    rows, columns = call.weight.shape
+    return _run(
+        _decoder().refine_best,
+        _RefineCall,
+        (out,),
+        (x, call.weight, estimates, call.errors),
+        tokens=x.numel() // columns,
+        rows=rows,
+        columns=columns,
+        estimate_columns=estimates.shape[-1],
+        valid_rows=call.rows,
+        top_k=call.top_k,
+        cap=call.cap or 0.0,
+        eps=torch.finfo(out.dtype).eps,
+        tie=call.tie,
+    )
 
 
 def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> bool:

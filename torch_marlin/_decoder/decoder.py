@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import ops
 from .._runtime.spec import Spec
+from .._weights.sketch import Sketch
 from .blocks import Block, Build, Mixer
 from .cache import StateShape
 from .passes import Pass
-from .products import Norm, Projection, centered, project, projection_kernels
+from .products import Norm, Projection, centered, norm_options, project, projection_kernels
 
 
 @dataclass(slots=True)
@@ -36,6 +38,15 @@ class Addition(NamedTuple):
 
     tokens: Tensor
     values: Tensor
+
+
+class Screen(NamedTuple):
+    """For logits of which only the best need be exact, as `ops.screened_linear` takes them."""
+
+    weight: Tensor
+    sketch: Sketch
+    top_k: int
+    valid_rows: int
 
 
 @dataclass(slots=True)
@@ -75,6 +86,7 @@ class Decoder:
         wanted: Tensor | None = None,
         taps: Collection[int] = (),
         additions: Mapping[int, Addition] | None = None,
+        screen: Screen | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the logits of the `wanted` tokens, or of all; and the residual stream after the layers in `taps`."""
         tapped = [x] if -1 in taps else []
@@ -89,7 +101,7 @@ class Decoder:
                 tapped.append(x)
             if addition is not None:
                 x = x.index_add(0, addition.tokens, addition.values)
-        return self.logits(x if wanted is None else x[wanted]), torch.cat(tapped, 1) if tapped else None
+        return self.logits(x if wanted is None else x[wanted], screen), torch.cat(tapped, 1) if tapped else None
 
     def mix_all(self, x: Tensor, tokens: Pass) -> Tensor:
         """As far as the last mixer, which is all that the cache needs."""
@@ -98,8 +110,15 @@ class Decoder:
             x = layer.finish(layer.mix(x, tokens), tokens)
         return last.mix(x, tokens)
 
-    def logits(self, x: Tensor) -> Tensor:
-        logits = project(self.head, centered(x) if self.centers else x, self.norm)
+    def logits(self, x: Tensor, screen: Screen | None = None) -> Tensor:
+        if self.centers:
+            x = centered(x)
+        if screen is None:
+            logits = project(self.head, x, self.norm)
+        else:
+            weight, sketch, top_k, valid_rows = screen
+            norm = norm_options(self.norm, x.dtype)
+            logits = ops.screened_linear(x, weight, sketch, top_k, valid_rows=valid_rows, cap=self.logits_cap, **norm)
         if self.logits_cap is not None:
             logits = (logits / self.logits_cap).tanh() * self.logits_cap
         return logits if self.logits_divisor == 1 else logits / self.logits_divisor

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._decoder.cache import PAGE_TOKENS, RECURRENT
-from .._decoder.decoder import Addition, Decoder
+from .._decoder.decoder import Addition, Decoder, Screen
 from .._decoder.passes import Chunk, Chunks, Pass, Steps, runs_of
 from .._decoder.sizes import bucket, coarse_bucket, row_bucket
 from .batch import BatchKind
@@ -20,6 +20,7 @@ from .drafting import Drafting, unverified_tokens
 from .loop import Emitting, Launch
 from .request import Request
 from .scheduler import Plan, PromptChunk, Scheduler
+from .screening import Screening
 from .transfer import upload, upload_into
 from .workspace import Workspace
 
@@ -70,8 +71,10 @@ class PagedRunner:
         kind: BatchKind,
         together: bool,
         policy: DraftPolicy | None = None,
+        screening: Screening | None = None,
     ) -> None:
         self._model = model
+        self._screening = screening
         self._space = workspace
         self._scheduler = scheduler
         self._together = together
@@ -152,11 +155,13 @@ class PagedRunner:
             self._drafting = None
         self._batch.sampler.draw(rows, emitting, choice.drafts)
         positions = self._positions_for(plan, rows)
-        self._last_step = (*self._family, rows, positions, choice.drafts)
+        step_tokens = rows * (choice.drafts + 1)
+        screen = None if self._screening is None else self._screening.for_step(self._model.decoder, step_tokens)
+        self._last_step = (*self._family, rows, positions, choice.drafts, screen is not None)
         self._uses[self._last_step] += 1
         is_rare = choice.drafts > 0 and self._policy is not None and self._uses[self._last_step] <= _RARE_USES
-        tokens = None if is_rare else rows * (choice.drafts + 1)
-        self._replay(self._last_step, partial(self._step, rows, positions, choice.drafts), tokens)
+        step = partial(self._step, rows, positions, choice.drafts, screen)
+        self._replay(self._last_step, step, None if is_rare else step_tokens)
         return self._launched(rows, emitting, choice)
 
     def _launched(self, rows: int, emitting: Emitting, choice: Choice | None) -> Launch:
@@ -229,7 +234,7 @@ class PagedRunner:
 
     # A step of the decoding requests. Without a drafter it is a speculative step that has no drafts.
 
-    def _step(self, rows: int, positions: int, count: int) -> None:
+    def _step(self, rows: int, positions: int, count: int, screen: Screen | None) -> None:
         batch = self._batch
         space = self._space
         decoder = self._model.decoder
@@ -245,7 +250,8 @@ class PagedRunner:
             ids = torch.cat((ids[:, None], draft.tokens), 1).flatten()
         angles = self._angles_at(Steps(batch.rotary_positions[:rows], steps.tokens).token_positions())
         tokens = Pass(space.cache, space.by_window, angles, steps, runs=runs, unverified=unverified_tokens(draft))
-        logits, tapped = decoder.run(decoder.embed(ids), tokens, taps=drafting.drafter.taps if drafting else ())
+        taps = drafting.drafter.taps if drafting else ()
+        logits, tapped = decoder.run(decoder.embed(ids), tokens, taps=taps, screen=screen)
         accepted = batch.take(draft, logits.unflatten(0, (rows, steps.tokens)))
         if drafting is not None and accepted is not None:
             seen = Seen(steps, None, tapped, ids, draft, accepted)

@@ -54,6 +54,13 @@ class SamplerKind:
         )
         return SamplerKind(vocab, tuple(methods), penalized)
 
+    @property
+    def best_needed(self) -> int | None:
+        """How many of the best logits decide a token. None if any may."""
+        if self.penalized or self.methods not in ((), (_FEW,)):
+            return None
+        return min(self.vocab, MAX_CANDIDATES) if self.methods else 1
+
 
 class Sampler:
     """It has a row for each running request. Its methods work on as many rows as their tensors have."""

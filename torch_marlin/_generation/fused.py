@@ -18,13 +18,14 @@ from .._engine.prefixes import any_start_alike
 from .._engine.request import PromptInputs
 from .._engine.runner import PagedRunner, positions_bucket
 from .._engine.scheduler import Limits, Scheduler, Seat
+from .._engine.screening import Screening
 from .._engine.sizing import CacheTooSmall, fitted_pages, free_memory, nbytes_of, set_stops, wanted_pages
 from .._engine.workspace import Buffers, Layout, Sizes, Workspace
 from .._hf.drafter import describe_drafter
 from .._hf.drafter.pairing import DrafterStore, Pairing
 from .._hf.families import describe
 from .._hf.families.parts import Parts
-from .._hf.fingerprint import Fingerprint, checksum
+from .._hf.fingerprint import Fingerprint, checksum_of
 from .._hf.own_code.attention import has_foreign_attention
 from .._hf.rotation import Rotation
 from .._hf.trial import Fused, try_fusing
@@ -267,7 +268,7 @@ def run_fused(
         limits = _limits(job, model, fused.widest)
         space, pages = _workspace(job, model, kept, seats, limits)
 
-    weights = checksum(prints) if limits.keeps_pages else 0
+    weights = checksum_of(prints) if limits.keeps_pages else 0
     if limits.keeps_pages and space.kept_pools is not None and space.kept_pools[1] == weights:
         pools = space.kept_pools[0]
     else:
@@ -275,7 +276,10 @@ def run_fused(
         pools = {window: PagePool(count) for window, count in counts.items()}
     space.kept_pools = (pools, weights) if limits.keeps_pages else None
     together = job.processing is not None and job.processing.needs_all_requests
-    runner = PagedRunner(model, space, Scheduler(seats, pools, limits), job.kind(), together, _policy(job, model))
+    kind = job.kind()
+    screens = space.layout.device.type == "cpu" and not job.has_foreign_code  # no GPU has been timed with it
+    screening = Screening(kept.head_sketch, kind, space.layout.dtype) if screens else None
+    runner = PagedRunner(model, space, Scheduler(seats, pools, limits), kind, together, _policy(job, model), screening)
 
     def go_on(changed: list[Fingerprint]) -> None:
         kept.follow(job.model, changed[0])

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .._engine.screening import KeptSketch
 from .._engine.workspace import Workspace
 from .._hf.drafter.pairing import DrafterStore
 from .._hf.fingerprint import Fingerprint, fingerprint
@@ -35,6 +36,7 @@ class ModelCache:
     cache_cost: CacheCost | None = None  # of the model's own code
     workspace: tuple[Workspace, Any] | None = None  # with its drafter's store
     drafter_store: DrafterStore | None = None  # of the last drafter
+    head_sketch: KeptSketch = field(default_factory=KeptSketch)
     default_drafter: Any = None  # for transformers' `generate`
     sessions: list[Session] = field(default_factory=list)
     uncompilable: list[Setup] = field(default_factory=list)
@@ -53,6 +55,7 @@ class ModelCache:
     def free_all(self) -> None:
         self.free()
         self.drafter_store = None
+        self.head_sketch = KeptSketch()
 
     def store_for(self, drafter: Any, prints: list[Fingerprint]) -> DrafterStore:
         key = drafter if isinstance(drafter, str) else prints[1].value
@@ -104,7 +107,7 @@ def kept_for(model: Any) -> ModelCache:
 
 
 def free_caches(model: Any) -> None:
-    """Frees the caches, graphs and drafting weights that `generate` has kept, once the model's running call has ended.
+    """Frees the caches, graphs and copies of weights that `generate` has kept, once the model's running call has ended.
 
     The memory returns to torch's allocator; `torch.cuda.empty_cache()` hands it on to other processes.
     """

@@ -10,7 +10,7 @@ from .._engine.drafting import Drafting
 from .._engine.sizing import CacheTooSmall, free_memory
 from .._hf.drafter import describe_drafter
 from .._hf.drafter.pairing import Pairing
-from .._hf.fingerprint import Fingerprint, checksum, fingerprint
+from .._hf.fingerprint import Fingerprint, checksum_of, fingerprint
 from .._hf.own_code.runner import CacheCost, LockstepRunner, into_waves
 from .._hf.own_code.session import Setup
 from .._hf.own_code.static import static_obstacle
@@ -72,7 +72,7 @@ def run_own_code(job: Job, reason: str, kept: ModelCache, prints: list[Fingerpri
 
     reuses = job.reuses_cache and not (setup.hooked or setup.grows) and len(requests) == 1
     drafting = None if drafter is None else Drafting(drafter, policy)
-    weights = checksum(prints) if reuses else None
+    weights = checksum_of(prints) if reuses else None
     runner = LockstepRunner(model, drafting, setup, job.kind(), waves, kept.sessions, kept.uncompilable, weights)
 
     def go_on(changed: list[Fingerprint]) -> None:

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_modules
 
+from .._weights.checksum import checksum
+
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.Size, torch.device})
 # torch's own, and what we and transformers note on a module.
 _NO_SETTINGS = frozenset(vars(torch.nn.Module())) | {
@@ -34,8 +36,6 @@ _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")  # transfor
 _VALUES = methodcaller("values")
 _TENSOR_FACTS = (methodcaller("data_ptr"), attrgetter("dtype", "shape"), methodcaller("is_contiguous"))
 _MAX_DEPTH = 6
-_ELEMENTWISE_WORDS = 1 << 16  # a larger tensor's checksum weighs whole runs of words
-_RUN_WORDS = 64
 
 
 def frozen(value: Any, depth: int = 0) -> Any:
@@ -161,16 +161,5 @@ class Snapshot:
             return False
 
 
-def checksum(prints: list[Fingerprint]) -> int:
-    """Of all tensors' bits. A fused optimizer, or a write through `.data`, leaves no other trace."""
-    sums = []
-    for tensor in (tensor for each in prints for tensor in each.tensors if tensor.numel()):
-        data = tensor.detach().reshape(-1).view(torch.uint8)
-        is_in_words = data.numel() % 8 == 0 and data.storage_offset() % 8 == 0
-        words = data.view(torch.int64) if is_in_words else data.long()
-        if len(words) > _ELEMENTWISE_WORDS:
-            whole = len(words) // _RUN_WORDS * _RUN_WORDS
-            words = torch.cat((words[:whole].view(-1, _RUN_WORDS).sum(1), words[whole:]))
-        words = words ^ (words >> 29)  # a change in the top bits alone would else cancel out in pairs
-        sums.append((words * torch.arange(1, 2 * len(words), 2, device=words.device)).sum())
-    return hash(tuple(torch.stack(sums).tolist()))
+def checksum_of(prints: list[Fingerprint]) -> int:
+    return checksum(tensor for each in prints for tensor in each.tensors)

@@ -12,6 +12,7 @@ from ._low_rank import LowRankExperts
 from ._mlp import FusedMlp, SharedExperts
 from ._moe import MoE, Router
 from ._recurrent import CausalConv, GatedNorm, GatedRecurrence
+from ._screened import ScreenedLinear
 
 __all__ = [
     "AuxHiddenCapture",
@@ -36,6 +37,7 @@ __all__ = [
     "PagedAttention",
     "PromptLookup",
     "Router",
+    "ScreenedLinear",
     "SharedExperts",
 ]
 

@@ -11,6 +11,7 @@ from ._moe import fused_moe, low_rank_moe, marlin_gemm, moe_align_block_size, mo
 from ._pages import attend_latents, attend_pages, paged_attention, store_latents, store_pages
 from ._quantization import per_token_group_quant
 from ._recurrent import causal_conv, gated_norm, gated_recurrence
+from ._screening import screened_linear
 from ._speculative import (
     capture_hidden,
     lookup_drafts,
@@ -46,6 +47,7 @@ __all__ = [
     "prepare_attention",
     "rms_norm",
     "schedule_verify_lens",
+    "screened_linear",
     "selector_walk",
     "shared_moe",
     "store_latents",

@@ -1,0 +1,111 @@
+"""On the CPU, steps come to read a sketch of the LM head. No token changes."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from generating import PROMPTS, ours, packed
+from test_blocks import in_16_bits
+
+import torch_marlin as tm
+from torch_marlin._cpu import calls
+from torch_marlin._engine import screening
+from torch_marlin._generation.kept import kept_for
+from torch_marlin._runtime import host
+
+pytestmark = pytest.mark.skipif(
+    host.instruction_set() == "portable" or host.find_compiler() is None, reason="needs a C++ compiler and AVX2"
+)
+SAMPLED = {"temperature": 1.5, "top_k": 20, "top_p": 0.95, "seed": 1}
+
+
+@pytest.fixture
+def refined(monkeypatch):
+    """Small heads are screened too, after three steps. Lists the top_k of each screened step that Python ran."""
+    monkeypatch.setattr(screening, "LEAST_VALUES", 0)
+    monkeypatch.setattr(screening, "STEPS_BEFORE_SKETCH", 3)
+    seen = []
+    refine_best = calls.refine_best
+    monkeypatch.setattr(calls, "refine_best", lambda *args: seen.append(args[-1].top_k) or refine_best(*args))
+    return seen
+
+
+def screened(model, prompts=PROMPTS[:1], **options):
+    return ours(model, prompts, 40, stop_tokens=[], **options)
+
+
+def plain(model, prompts=PROMPTS[:1], **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(screening, "LEAST_VALUES", 1 << 62)
+        return screened(model, prompts, **options)
+
+
+def with_close_rows(model):
+    """The sketch cannot tell most of them apart."""
+    weight = model.get_output_embeddings().weight.data
+    weight.copy_(weight[:8].repeat(len(weight) // 8, 1) * (1 + torch.randn_like(weight) / 100))
+    return model
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "gemma4_text"])
+@pytest.mark.parametrize(
+    ("options", "top_k"),
+    [({}, 1), (SAMPLED, 64), ({"valid_vocab": 50}, 1), ({"drafter": "lookup", "draft_tokens": 1}, 1)],
+    ids=["greedy", "sampled", "padded", "drafted"],
+)
+def test_the_same_tokens(refined, family, options, top_k):
+    model = with_close_rows(in_16_bits(family, "cpu"))
+    want = plain(model, **options)
+    assert not refined
+    assert screened(model, **options) == want
+    assert set(refined) == {top_k}
+
+
+def test_in_float32_and_as_requests_leave(refined):
+    model = with_close_rows(packed("qwen3_moe", "cpu", torch.float32))
+    options = {"stop_tokens": [], "temperature": [0, 1, 0], "top_k": 5, "seed": 0}
+    got = ours(model, PROMPTS[:3], [30, 20, 5], **options)
+    assert refined
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(screening, "LEAST_VALUES", 1 << 62)
+        assert ours(model, PROMPTS[:3], [30, 20, 5], **options) == got
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"logprobs": 0},
+        {"repetition_penalty": 1.3},
+        {"presence_penalty": 1.0},
+        {"temperature": 1.0},
+        {"temperature": 1.0, "top_p": 0.9},
+        {"temperature": 1.0, "top_k": 65},
+        {"logits_processor": [lambda ids, scores: -scores]},
+        {"streamer": SimpleNamespace(put=lambda _: None, end=lambda: None)},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_calls_that_need_the_whole_head(refined, options):
+    model = packed("qwen3_moe", "cpu")
+    screened(model)
+    refined.clear()
+    tm.generate(model, PROMPTS[:1], 10, stop_tokens=[], **options)
+    assert not refined
+
+
+def test_a_write_to_the_head_is_noticed(refined):
+    model = packed("qwen3_moe", "cpu")
+    before = screened(model)
+    kept = kept_for(model).head_sketch.sketch
+    assert screened(model) == before and kept_for(model).head_sketch.sketch is kept
+    model.lm_head.weight.data.copy_(model.lm_head.weight.data.flip(0))
+    assert screened(model) == plain(model) != before
+    assert kept_for(model).head_sketch.sketch is not None and kept_for(model).head_sketch.sketch is not kept
+    tm.free_caches(model)
+    assert kept_for(model).head_sketch.sketch is None
+
+
+def test_plain_generate_is_screened_too(refined):
+    model = packed("qwen3_moe", "cpu")
+    tokens = model.generate(torch.tensor(PROMPTS[:1]), max_new_tokens=40, do_sample=False, eos_token_id=None)
+    assert refined and tokens.tolist() == plain(model)

@@ -1,0 +1,201 @@
+"""`screened_linear` gives the whole product's best results, bit for bit, and computes few other rows."""
+
+import copy
+import io
+
+import pytest
+import torch
+from reference import poison
+from stand_in import standing_in
+
+import torch_marlin as tm
+
+
+def head(rows, columns, dtype=torch.bfloat16, device="cpu"):
+    return (torch.randn(rows, columns) / columns**0.5).to(device, dtype)
+
+
+def as_a_model_does(logits, cap=None):
+    return (logits if cap is None else (logits / cap).tanh() * cap) / 6
+
+
+def assert_keeps_the_best(x, weight, sketch, top_k, valid_rows=None, cap=None, **norm):
+    """Returns the share of the results that differ from the sketch's."""
+    poison(x.device)
+    got = tm.ops.screened_linear(x, weight, sketch, top_k, valid_rows=valid_rows, cap=cap, **norm)
+    want = tm.ops.fused_linear(x, weight, **norm)
+    final, wanted = (as_a_model_does(each, cap)[..., :valid_rows] for each in (got, want))
+    kth = wanted.topk(top_k).values[..., -1:]
+    best = wanted >= kth
+    assert torch.equal(final >= kth, best)
+    assert torch.equal(got[..., :valid_rows][best], want[..., :valid_rows][best])
+    estimates = tm.ops.fused_linear(x, sketch.weight, **norm)[..., : len(weight)]
+    assert ((got == want) | (got == estimates)).all()
+    return (got != estimates).float().mean()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "normed", "format"),
+    [(torch.bfloat16, True, "int8"), (torch.bfloat16, False, "int6"), (torch.float16, True, "int8")],
+    ids=str,
+)
+def test_the_best_are_exact(kernels_on, dtype, normed, format):
+    weight = head(1043, 256, dtype, kernels_on)
+    norm = {"norm_weight": torch.randn(256).to(weight)} if normed else {}
+    sketch = tm.sketch(weight, format)
+    for tokens, top_k, valid_rows in ((1, 1, None), (3, 64, 1000), (8, 5, 70), (9, 1, None)):
+        x = torch.randn(tokens, 264).to(weight)[:, 8:]
+        assert_keeps_the_best(x, weight, sketch, top_k, valid_rows, **norm)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("format", ["int8", "int6"])
+@pytest.mark.parametrize("columns", [16, 80, 2048])
+def test_many_tokens_with_outliers(device, dtype, format, columns):
+    if device == "cuda" and dtype == torch.float32:
+        dtype = torch.float16
+    weight = head(9001, columns, dtype, device) * torch.rand(9001, 1).to(device, dtype)
+    sketch = tm.sketch(weight, format)
+    for turn in range(24):
+        x = torch.randn(1 + turn % 8, columns) * torch.randn(columns).mul(turn % 3).exp()
+        assert_keeps_the_best(x.to(weight), weight, sketch, (1, 20, 64)[turn // 8])
+
+
+def test_few_rows_are_computed(kernels_on):
+    weight = head(4096, 128, device=kernels_on)
+    assert 0 < assert_keeps_the_best(torch.randn(1, 128).to(weight), weight, tm.sketch(weight), 8) < 0.01
+
+
+@pytest.mark.parametrize("format", ["int8", "int6"])
+def test_a_token_along_the_rounding_error(kernels_on, format):
+    """The bound is reached: row 7 has only weights that round to 0, and its estimate is the worst of all."""
+    signs = torch.randn(256).sign()
+    signs[::128] = 0
+    step = 1 / {"int8": 128, "int6": 32}[format]
+    weight = 0.4 * step * signs * torch.linspace(0.5, 1, 600)[:, None]
+    weight[7] = 0.48 * step * signs
+    weight[7, ::128] = 1
+    weight, x = (each.to(kernels_on, torch.bfloat16) for each in (weight, signs[None]))
+    sketch = tm.sketch(weight, format)
+    assert tm.ops.fused_linear(x, sketch.weight)[0, 7] == 0
+    assert tm.ops.screened_linear(x, weight, sketch).argmax() == 7
+    assert_keeps_the_best(x, weight, sketch, 1)
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1, 0), (30, 0), (300, 0), (10, -300)])
+def test_a_cap_makes_more_rows_tie(kernels_on, scale, shift):
+    weight = head(600, 128, device=kernels_on) * scale
+    weight[:, 0] = shift
+    x = torch.randn(2, 128).to(weight)
+    x[:, 0] = 1
+    assert_keeps_the_best(x, weight, tm.sketch(weight), 1, cap=30.0)
+
+
+def test_rows_that_are_all_alike(kernels_on):
+    weight = head(1, 128, device=kernels_on).repeat(600, 1)
+    x = torch.randn(1, 2, 128).to(weight)
+    assert torch.equal(tm.ops.screened_linear(x, weight, tm.sketch(weight)), tm.ops.fused_linear(x, weight))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 0.0, 1e-30, 1e30])
+def test_tokens_of_which_nothing_can_be_said(kernels_on, value):
+    weight = head(300, 128, device=kernels_on)
+    x = torch.randn(2, 128).to(weight)
+    x[1] *= value
+    got = tm.ops.screened_linear(x, weight, tm.sketch(weight))
+    want = tm.ops.fused_linear(x, weight)
+    assert torch.equal(got.argmax(1), want.argmax(1))
+    torch.testing.assert_close(got.amax(1), want.amax(1), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
+def test_rows_of_which_nothing_can_be_said(kernels_on, value):
+    weight = head(300, 128, device=kernels_on)
+    weight[33, 5] = value
+    x = torch.rand(1, 128).to(weight)
+    assert tm.ops.screened_linear(x, weight, tm.sketch(weight, "int6")).argmax() == 33
+
+
+@pytest.mark.parametrize("format", ["int8", "int6"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_the_errors_bound_the_packed_weights(format, dtype):
+    weight = head(9001, 256, dtype) * torch.randn(9001, 1).mul(2).exp().to(dtype)
+    sketch = tm.sketch(weight, format)
+    distances = (sketch.weight.dequantize().double() - weight.double()).norm(dim=1)
+    assert (distances <= sketch.errors).all()
+    assert (sketch.errors < 1.1 * distances + 0.013 * weight.double().norm(dim=1) + 1e-9).all()
+
+
+def test_the_launches():
+    weight = head(4096, 256)
+    module = tm.nn.ScreenedLinear(weight, norm_weight=torch.ones(256).bfloat16())
+    screened = ["few_tokens", "bound_groups", "refine_best"]
+    with standing_in("H100") as driver:
+        for tokens, names in ((1, screened), (1, screened), (8, screened), (9, ["few_floats"]), (0, [])):
+            module(torch.ones(tokens, 256).bfloat16())
+            assert [each.spec.name for each in driver.take()] == names
+
+
+def pickled(module):
+    torch.save(module, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def loaded(module, **options):
+    module.load_state_dict({"weight": module.weight.flip(0)}, **options)
+    return module
+
+
+def refreshed(module):
+    module.weight.neg_()
+    module.refresh()
+    return module
+
+
+def from_meta(module):
+    state = module.state_dict()
+    empty = copy.deepcopy(module).to("meta").to_empty(device=module.weight.device)
+    empty.load_state_dict(state)
+    return empty
+
+
+@pytest.mark.parametrize(
+    "change",
+    [copy.deepcopy, pickled, loaded, lambda module: loaded(module, assign=True), refreshed, from_meta],
+)
+def test_the_modules_sketch_follows_its_weight(device, change):
+    module = change(tm.nn.ScreenedLinear(head(1000, 128, torch.float32), 5).to(device, torch.bfloat16))
+    x = torch.randn(3, 128).to(module.weight)
+    assert list(module.state_dict()) == ["weight"]
+    assert torch.equal(module(x), tm.ops.screened_linear(x, module.weight, tm.sketch(module.weight), 5))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"top_k": 0}, r"top_k: must lie in 1..64, got 0"),
+        ({"top_k": 65}, r"top_k: must lie in 1..64, got 65"),
+        ({"top_k": 9, "valid_rows": 8}, r"top_k: must lie in 1..8, got 9"),
+        ({"valid_rows": 101}, r"valid_rows: must lie in 1..100, got 101"),
+        ({"cap": 0.0}, "cap: must be positive and finite, got 0.0"),
+        ({"weight": torch.ones(90, 32)}, r"sketch: must be of the \[90, 32\] weight, got \[104, 32\]"),
+        ({"weight": torch.ones(99, 32)}, r"errors: shape must be \[99\], got \[100\]"),
+    ],
+)
+def test_refusals(arguments, message):
+    weight = torch.ones(100, 32)
+    with pytest.raises(ValueError, match=message):
+        tm.ops.screened_linear(torch.ones(1, 32), **{"weight": weight, "sketch": tm.sketch(weight)} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("weight", "format", "message"),
+    [
+        (torch.ones(8, 32), "int4", r"format: must be one of \['int8', 'int6'\], got 'int4'"),
+        (torch.ones(2, 8, 32), "int8", r"weight: shape must be \[N, K\], got \[2, 8, 32\]"),
+        (torch.ones(8, 24), "int8", "weight: columns must be a positive multiple of 16, got 24"),
+    ],
+)
+def test_what_has_no_sketch(weight, format, message):
+    with pytest.raises(ValueError, match=message):
+        tm.sketch(weight, format)
