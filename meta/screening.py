@@ -43,6 +43,16 @@ class ScreenedLinear(NamedTuple):
         return max(6 * torch.finfo(self.x.dtype).eps, 2.0**-16)
 
 
+def check_choice(rows: int, top_k: int, valid_rows: int | None, cap: float | None) -> None:
+    if valid_rows is not None and not 1 <= valid_rows <= rows:
+        raise ValueError(f"valid_rows: must lie in 1..{rows}, got {valid_rows}")
+    most = min(valid_rows or rows, MAX_CANDIDATES)
+    if not 1 <= top_k <= most:
+        raise ValueError(f"top_k: must lie in 1..{most}, got {top_k}")
+    if cap is not None and not 0 < cap < math.inf:
+        raise ValueError(f"cap: must be positive and finite, got {cap}")
+
+
 @op(
     "(Tensor x, Tensor weight, Tensor sketch, str sketch_layout, Tensor errors, int top_k=1, int? valid_rows=None, "
     f"{NORM}, float? cap=None, bool settled=False) -> Tensor",
@@ -59,10 +69,5 @@ def screened_linear(call: ScreenedLinear) -> Tensor:
     if layout.rows != (rows + 7) // 8 * 8 or layout.columns != columns:
         raise ValueError(f"sketch: must be of the [{rows}, {columns}] weight, got [{layout.rows}, {layout.columns}]")
     check_tensor("errors", call.errors, (torch.float32,), (rows,), x.device)
-    if not 1 <= call.rows <= rows:
-        raise ValueError(f"valid_rows: must lie in 1..{rows}, got {call.valid_rows}")
-    if not 1 <= call.top_k <= min(call.rows, MAX_CANDIDATES):
-        raise ValueError(f"top_k: must lie in 1..{min(call.rows, MAX_CANDIDATES)}, got {call.top_k}")
-    if call.cap is not None and not 0 < call.cap < math.inf:
-        raise ValueError(f"cap: must be positive and finite, got {call.cap}")
+    check_choice(rows, call.top_k, call.valid_rows, call.cap)
     return out

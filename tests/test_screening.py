@@ -147,8 +147,18 @@ def loaded(module, **options):
 
 
 def refreshed(module):
-    module.weight.neg_()
+    module.weight.data.neg_()
     module.refresh()
+    return module
+
+
+def written(module):
+    module.weight.neg_()
+    return module
+
+
+def replaced(module):
+    module._buffers["weight"] = -module.weight  # as accelerate does
     return module
 
 
@@ -161,13 +171,39 @@ def from_meta(module):
 
 @pytest.mark.parametrize(
     "change",
-    [copy.deepcopy, pickled, loaded, lambda module: loaded(module, assign=True), refreshed, from_meta],
+    [
+        copy.deepcopy,
+        pickled,
+        loaded,
+        lambda module: loaded(module, assign=True),
+        refreshed,
+        written,
+        replaced,
+        from_meta,
+    ],
 )
 def test_the_modules_sketch_follows_its_weight(device, change):
     module = change(tm.nn.ScreenedLinear(head(1000, 128, torch.float32), 5).to(device, torch.bfloat16))
     x = torch.randn(3, 128).to(module.weight)
     assert list(module.state_dict()) == ["weight"]
     assert torch.equal(module(x), tm.ops.screened_linear(x, module.weight, tm.sketch(module.weight), 5))
+
+
+def test_tools_that_bring_another_weight():
+    module, other = (tm.nn.ScreenedLinear(head(1000, 128)) for _ in range(2))
+    x = torch.randn(1, 128).bfloat16()
+    want = module(x)
+    assert torch.equal(torch.func.functional_call(module, dict(other.named_buffers()), (x,)), other(x))
+    assert torch.equal(module(x), want)
+    assert torch.equal(torch.compile(module, fullgraph=True, backend="aot_eager")(x), want)
+    exported = torch.export.export(module, (x,)).module()
+    exported.load_state_dict(other.state_dict())
+    assert torch.equal(exported(x), tm.ops.fused_linear(x, other.weight))
+
+
+def test_the_module_checks_its_arguments_at_once():
+    with pytest.raises(ValueError, match="valid_rows: must lie in 1..100, got 101"):
+        tm.nn.ScreenedLinear(head(100, 32), valid_rows=101)
 
 
 @pytest.mark.parametrize(
@@ -192,7 +228,7 @@ def test_refusals(arguments, message):
     ("weight", "format", "message"),
     [
         (torch.ones(8, 32), "int4", r"format: must be one of \['int8', 'int6'\], got 'int4'"),
-        (torch.ones(2, 8, 32), "int8", r"weight: shape must be \[N, K\], got \[2, 8, 32\]"),
+        (torch.ones(2, 8, 32), "int8", r"weight: shape must be \[N, K\] and not empty, got \[2, 8, 32\]"),
         (torch.ones(8, 24), "int8", "weight: columns must be a positive multiple of 16, got 24"),
     ],
 )

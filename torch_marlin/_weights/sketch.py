@@ -43,11 +43,13 @@ def sketch(weight: Tensor, format: str = "int8") -> Sketch:
     """
     if format not in _FORMATS:
         raise ValueError(f"format: must be one of {list(_FORMATS)}, got {format!r}")
-    has_groups = format == "int6" and isinstance(weight, Tensor) and weight.dim() and weight.shape[-1] % _GROUP == 0
-    layout = layout_for(weight, format, _GROUP if has_groups else PER_CHANNEL, True, gated=False, any_rows=True)
-    if weight.dim() != 2:
-        raise ValueError(f"weight: shape must be [N, K], got {list(weight.shape)}")
+    if not isinstance(weight, Tensor):
+        raise TypeError(f"weight: must be a tensor of floats, got {type(weight).__name__}")
+    if weight.dim() != 2 or not weight.numel():
+        raise ValueError(f"weight: shape must be [N, K] and not empty, got {list(weight.shape)}")
     rows, columns = weight.shape
+    has_groups = format == "int6" and columns % _GROUP == 0
+    layout = layout_for(weight, format, _GROUP if has_groups else PER_CHANNEL, True, gated=False, any_rows=True)
     plain = round_to_nearest(weight[None], layout)
     arithmetic = arithmetic_error(weight.dtype, columns)
     with torch.inference_mode(False):
