@@ -68,8 +68,8 @@ with tempfile.TemporaryDirectory() as scratch:
     report("int4 and the adapter", model)
     model = saved_and_loaded(model.merge_and_unload(), merged)
     report("Merged", model)
-    for format in ("int8", "int4"):
-        model = saved_and_loaded(load(merged, format, torch_marlin_merged=None), packed)
+    for format, options in (("int8", {}), ("int4", {"torch_marlin_merged": None})):
+        model = saved_and_loaded(load(merged, format, **options), packed)
         report(f"Merged, then {format}", model)
     model = tm.load_adapter(load(args.model), adapter).merge_and_unload()
     model = saved_and_loaded(tm.quantize_model(model, "int4", progress=False), packed)

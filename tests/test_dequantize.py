@@ -6,6 +6,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 from families import logits, tiny_family, with_values_of
 from reference import error
 
@@ -63,6 +64,43 @@ def test_a_later_fine_tune_is_not_rounded_away(tmp_path):
         tm.quantize_model(model, "int4", 32, progress=False)
     with pytest.raises(ValueError, match="whose int4 weights were dequantized"):
         tm.from_pretrained(tmp_path, format="int4", group_size=32, progress=False)
+    again = tm.from_pretrained(tmp_path, format="int4", group_size=32, torch_marlin_merged=None, progress=False)
+    assert "int4" in tm.summary(again)
+
+
+@pytest.mark.filterwarnings("ignore:Rounding to")
+@pytest.mark.parametrize(
+    ("former", "options"),
+    [
+        ("int4", {}),
+        ("int8", {"search_clipping": True}),
+        ("int8", {"symmetric": False, "calibration": [list(range(64))]}),
+    ],
+)
+def test_int8_keeps_an_update_far_below_its_step(former, options):
+    """The same seed rounds the untrained weights, so the two results differ only where the update moved a code."""
+    packing = {"group_size": 32, "linears": True, "embeddings": former, "progress": False}
+    before = tm.quantize_model(tiny_family("qwen3_moe"), former, **packing).dequantize().requires_grad_(False)
+    after = copy.deepcopy(before)
+    names = ("model.layers.0.mlp.experts.down_proj", "model.layers.0.self_attn.q_proj.weight", "lm_head.weight")
+    updates = {
+        name: torch.randn_like(weight := after.get_parameter(name)).sign() * weight.std() / 1000 for name in names
+    }
+    for name, update in updates.items():
+        after.get_parameter(name).add_(update)
+    for model in (before, after):
+        tm.quantize_model(model, "int8", **packing | {"embeddings": "int8"} | options).dequantize()
+    for name, update in updates.items():
+        moved = after.get_parameter(name) - before.get_parameter(name)
+        assert 0.85 < (moved * update).sum() / update.square().sum() < 1.15
+
+
+def test_a_vision_models_text_part_keeps_the_record(tmp_path):
+    model = tm.quantize_model(tiny_family("qwen3_5_moe"), "int4", 32, progress=False).dequantize()
+    model.save_pretrained(tmp_path)
+    for part in (model.model.language_model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path)):
+        with pytest.raises(ValueError, match="whose int4 weights were dequantized"):
+            tm.quantize_model(part, "int4", 32, progress=False)
     again = tm.from_pretrained(tmp_path, format="int4", group_size=32, torch_marlin_merged=None, progress=False)
     assert "int4" in tm.summary(again)
 

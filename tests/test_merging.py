@@ -191,14 +191,15 @@ def test_merged_weights_are_not_rounded_back_to_their_codes(unloads_later, tmp_p
     else:
         merged = model.merge_and_unload()
     merged.save_pretrained(tmp_path, progress=False)
-    message = "format: must have other than 2 to 6 bits for model.layers.0.mlp.experts, whose int4 .* got 'int4'"
+    message = "format: must be 'int8' for model.layers.0.mlp.experts, whose int4 .* got 'int4'"
     with pytest.raises(ValueError, match=message):
         tm.quantize_model(merged, "int4", 32, progress=False)
     options = {"group_size": 32, "progress": False}
     with pytest.raises(ValueError, match=message):
         tm.from_pretrained(tmp_path, format="int4", **options)
-    with pytest.raises(ValueError, match="got 'int3', which can erase or distort a fine-tune"):
-        tm.from_pretrained(tmp_path, format="int3", **options)
+    for format in ("int3", "mxfp8"):
+        with pytest.raises(ValueError, match=f"got '{format}', which can erase or distort a fine-tune"):
+            tm.from_pretrained(tmp_path, format=format, **options)
     assert error(logits(tm.from_pretrained(tmp_path, format="int8", **options)), logits(merged)) < 0.05
     forced = tm.from_pretrained(tmp_path, format="int4", torch_marlin_merged=None, **options)
     assert forced.model.layers[0].mlp.experts.down.format == "int4"
@@ -230,11 +231,3 @@ def test_loading_would_add_the_adapter_in_the_folder_again(tmp_path):
     with pytest.raises(FileExistsError, match="folder: must hold no adapter, .* got .*adapter_config.json"):
         merged_experts().save_pretrained(tmp_path)
     assert not (tmp_path / "config.json").exists()
-
-
-@pytest.mark.filterwarnings("ignore:Rounding to")
-def test_merged_linear_layers_are_not_rounded_to_their_eight_bits_again():
-    model = tm.quantize_model(tiny_family("qwen3_moe"), linears=True, progress=False)
-    merged = adapted(model, **BOTH).merge_and_unload()
-    tm.quantize_model(merged, "int8", linears=True, progress=False)
-    assert "float32: rounding its former 8-bit weights again could erase a fine-tune" in tm.summary(merged)

@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import _activations
 from .._weights.calibrated import Routes, quantize_experts, quantize_linear
 from .._weights.layout import Layout
+from .._weights.unbiased import unbiased_integers
 from .._weights.weight import QuantizedWeight, layout_for, rounded
 from ..meta.experts import check_activation_format
 from ..nn import Embedding, Experts, Linear
@@ -18,7 +19,7 @@ from . import linears as linear_layers
 from .calibration import Calls
 from .experts import FloatExperts, has_experts, is_experts, is_float_linear
 from .layer_options import was_saved_with_packed_vocabulary
-from .merged import check_fine_tune_survives, erases_fine_tune
+from .merged import SAFE_FORMAT, check_fine_tune_survives, former_formats
 from .recipe import Recipe, Scheme, matches
 from .summary import leave
 from .vocabulary import Vocabulary, table_obstacle
@@ -32,6 +33,22 @@ class Conversion(NamedTuple):
     nbytes: int
     scheme: Scheme
     is_widened: bool = False  # to 8 bits, where the recipe's format has fewer
+
+
+class _Rounding(NamedTuple):
+    """How one module's weights become codes, unless calibration makes them."""
+
+    scheme: Scheme
+    search_clipping: bool
+    is_unbiased: bool  # it keeps a fine-tune, and takes no calibration
+
+    @staticmethod
+    def of(model: Any, name: str, scheme: Scheme, recipe: Recipe) -> "_Rounding":
+        is_unbiased = scheme.format == SAFE_FORMAT and bool(former_formats(model, name))
+        return _Rounding(scheme, recipe.search_clipping, is_unbiased)
+
+    def __call__(self, floats: Tensor, layout: Layout) -> QuantizedWeight:
+        return unbiased_integers(floats, layout) if self.is_unbiased else rounded(floats, layout, self.search_clipping)
 
 
 def plan_conversions(model: torch.nn.Module, recipe: Recipe, taken: Collection[str] = ()) -> dict[str, Conversion]:
@@ -53,7 +70,7 @@ def plan_conversions(model: torch.nn.Module, recipe: Recipe, taken: Collection[s
         if recipe.ignores(name):
             outcome = "ignored"
         elif scheme is not None and is_experts(module):
-            outcome = _experts_conversion(FloatExperts(name, module), scheme, recipe)
+            outcome = _experts_conversion(FloatExperts(name, module), _Rounding.of(model, name, scheme, recipe), recipe)
         elif name == vocabulary.table:
             outcome = _table_conversion(model, vocabulary, conversions.get(vocabulary.head or ""), recipe)
         else:
@@ -110,20 +127,19 @@ def linear_conversion(model: Any, name: str, recipe: Recipe) -> Conversion | str
         if (scheme := recipe.linears_scheme(module.in_features, linear_layers.is_sensitive(model, name))) is None:
             return None
         is_widened = scheme.format not in (recipe.format, recipe.linears)
-        if recipe.linears is True and scheme.format == "int8" and erases_fine_tune(model, name, scheme.format):
-            return "rounding its former 8-bit weights again could erase a fine-tune"
     try:
         layout = layout_for(module.weight, *scheme, gated=False, any_rows=any_rows)
     except ValueError as error:
         return str(error)
-    return Conversion(partial(_convert_linear, scheme, recipe), layout.expert_bytes, scheme, is_widened)
+    rounding = _Rounding.of(model, name, scheme, recipe)
+    return Conversion(partial(_convert_linear, rounding, recipe), layout.expert_bytes, scheme, is_widened)
 
 
-def _convert_linear(scheme: Scheme, recipe: Recipe, module: Any, device: Any, calls: Calls | None) -> Linear:
+def _convert_linear(rounding: _Rounding, recipe: Recipe, module: Any, device: Any, calls: Calls | None) -> Linear:
     floats = module.weight.to(device)
-    layout = layout_for(floats, *scheme, gated=False, any_rows=True)
-    if calls is None:
-        weight = rounded(floats, layout, recipe.search_clipping)
+    layout = layout_for(floats, *rounding.scheme, gated=False, any_rows=True)
+    if calls is None or rounding.is_unbiased:
+        weight = rounding(floats, layout)
     else:
         weight = quantize_linear(floats, layout, [x for x, *_ in calls])
     return Linear(weight, None if module.bias is None else module.bias.to(device), recipe.batch_invariant)
@@ -142,24 +158,26 @@ def _table_conversion(model: Any, vocabulary: Vocabulary, head: Conversion | Non
         layout = layout_for(table.weight, *scheme, gated=False, any_rows=True)
     except ValueError as error:
         return str(error)
-    return Conversion(partial(_convert_table, scheme, recipe), layout.expert_bytes, scheme)
+    rounding = _Rounding.of(model, vocabulary.table or "", scheme, recipe)
+    return Conversion(partial(_convert_table, rounding), layout.expert_bytes, scheme)
 
 
 def _share_the_head(model: Any, module: Any, device: Any, calls: Calls | None) -> Embedding:
     return Embedding(lm_head(model).weight, module.weight.dtype)
 
 
-def _convert_table(scheme: Scheme, recipe: Recipe, module: Any, device: Any, calls: Calls | None) -> Embedding:
+def _convert_table(rounding: _Rounding, module: Any, device: Any, calls: Calls | None) -> Embedding:
     floats = module.weight.to(device)
-    layout = layout_for(floats, *scheme, gated=False, any_rows=True)
-    return Embedding(rounded(floats, layout, recipe.search_clipping), floats.dtype)
+    layout = layout_for(floats, *rounding.scheme, gated=False, any_rows=True)
+    return Embedding(rounding(floats, layout), floats.dtype)
 
 
 def _layout_of(experts: FloatExperts, projection: str, scheme: Scheme) -> Layout:
     return layout_for(experts.matrices(projection), *scheme, gated=projection == "gate_up_proj")
 
 
-def _experts_conversion(experts: FloatExperts, scheme: Scheme, recipe: Recipe) -> Conversion:
+def _experts_conversion(experts: FloatExperts, rounding: _Rounding, recipe: Recipe) -> Conversion:
+    scheme = rounding.scheme
     nbytes = 0
     for projection in experts.projections:
         try:
@@ -168,22 +186,22 @@ def _experts_conversion(experts: FloatExperts, scheme: Scheme, recipe: Recipe) -
         except ValueError as error:
             raise ValueError(f"{experts.name}.{projection}: {error}") from None
         nbytes += experts.count * layout.expert_bytes
-    return Conversion(partial(_convert_experts, scheme, recipe, experts.options()), nbytes, scheme)
+    return Conversion(partial(_convert_experts, rounding, recipe, experts.options()), nbytes, scheme)
 
 
 def _convert_experts(
-    scheme: Scheme, recipe: Recipe, options: dict[str, Any], module: Any, device: Any, calls: Calls | None
+    rounding: _Rounding, recipe: Recipe, options: dict[str, Any], module: Any, device: Any, calls: Calls | None
 ) -> Experts:
     experts = FloatExperts("", module)
-    layouts = [_layout_of(experts, projection, scheme) for projection in experts.projections]
+    layouts = [_layout_of(experts, projection, rounding.scheme) for projection in experts.projections]
     floats = (experts.gate_first(each, experts.matrices(each).to(device)) for each in experts.projections)
     biases = []
     for projection in experts.projections:
         bias = experts.bias(projection)
         biases.append(None if bias is None else experts.gate_first(projection, bias.to(device)))
     weights: Collection[QuantizedWeight]
-    if calls is None:
-        weights = [rounded(next(floats), layout, recipe.search_clipping) for layout in layouts]
+    if calls is None or rounding.is_unbiased:
+        weights = [rounding(next(floats), layout) for layout in layouts]
     else:
         first, second = floats
         routes = Routes(*(torch.cat(parts).to(first.device) for parts in zip(*calls, strict=True)))

@@ -1,16 +1,16 @@
 """A config's record of the packed layers that became floats: an adapter was merged in, or they were dequantized.
 
-After a fine-tune such weights lie next to their old codes, so rounding them to as many bits again erases most of it. A
-grid of a bit or two more has all the points of the old one, and erases it too. A coarser one has old points halfway
-between its own, where the sign of a small update decides a whole step, and so multiplies it.
+After a fine-tune such weights lie next to their old codes, so rounding them to the nearest of as many bits erases most
+of it. So does a wider grid that has all the points of the old one. Any other has old points halfway between its own,
+where the sign of a small update decides a whole step, and so multiplies it. Rounding at random keeps the update on
+average, and only in int8 is its added noise small.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
-from .._weights.formats import find_format
-
 MERGED_KEY = "torch_marlin_merged"
+SAFE_FORMAT = "int8"
 
 
 def _kind(name: str) -> str:
@@ -23,34 +23,25 @@ def merged_formats(model: Any) -> dict[str, list[str]]:
     return getattr(getattr(model, "config", None), MERGED_KEY, None) or {}
 
 
+def former_formats(model: Any, name: str) -> list[str]:
+    return merged_formats(model).get(_kind(name), [])
+
+
 def record_widening(model: Any, formats: Mapping[str, set[str]]) -> None:
-    """formats: by the name of each layer that has become floats."""
+    """formats: by the name of each layer that has become floats. A part of the model may be loaded or packed alone."""
     record = dict(merged_formats(model))
     for name, own in formats.items():
         record[_kind(name)] = sorted({*record.get(_kind(name), ()), *own})
-    if record:
-        setattr(model.config, MERGED_KEY, record)
-
-
-def _erasing_bits(old: str) -> range:
-    format = find_format(old)
-    if format.bits < 8:
-        return range(2, 7)
-    return range(8 if format.code.is_float else 2, 9)  # no grid of integers lines up with FP8's
-
-
-def erases_fine_tune(model: Any, name: str, format: str) -> str | None:
-    """The module's old format, if rounding it to `format` would."""
-    olds = merged_formats(model).get(_kind(name), ())
-    return next((old for old in olds if find_format(format).bits in _erasing_bits(old)), None)
+    for part in model.modules():
+        if record and hasattr(part, "base_model_prefix"):
+            setattr(part.config, MERGED_KEY, dict(record))
 
 
 def check_fine_tune_survives(model: Any, name: str, format: str) -> None:
-    if old := erases_fine_tune(model, name, format):
-        bits = " to ".join(map(str, sorted({_erasing_bits(old)[0], _erasing_bits(old)[-1]})))
+    if format != SAFE_FORMAT and (former := former_formats(model, name)):
         raise ValueError(
-            f"format: must have other than {bits} bits for {name}, whose {old} weights were dequantized or had "
-            f"an adapter merged in, got {format!r}, which can erase or distort a fine-tune. Apply the fine-tune to the "
-            "original float model and quantize that. If there is none, or to round these weights anyway, set "
-            f"{MERGED_KEY}=None in the config or in the call to from_pretrained"
+            f"format: must be {SAFE_FORMAT!r} for {name}, whose {former[0]} weights were dequantized or had an adapter "
+            f"merged in, got {format!r}, which can erase or distort a fine-tune. Apply the fine-tune to the original "
+            f"float model and quantize that. If there is none, or to round these weights anyway, set {MERGED_KEY} to "
+            "None in model.config or in the call to from_pretrained, or to null in config.json"
         )

@@ -14,17 +14,15 @@ from torch import Tensor
 from .._hf.float_layers import FloatLayers, exact_values, pass_on_hook
 from .._offload import gigabytes
 from .._weights.tiling import chunks
-from .._weights.unbiased import INT8_GROUP, unbiased_floats, unbiased_int8
+from .._weights.unbiased import INT8_GROUP, fixed_generator, unbiased_floats, unbiased_int8
 from .._weights.weight import QuantizedWeight
 from ..nn import Experts, Linear
 
-_SEED = 0x6D657267  # not a usual one, whose stream may have made a random model's weights
 Updates = Mapping[QuantizedWeight, Callable[[slice], Tensor]]  # each gives float32 [some matrices, N, K]
 
 
 def _generator(layer: Experts | Linear) -> torch.Generator:
-    """Merging gives the same bits every time, and leaves the global generator alone."""
-    return torch.Generator(weights_of(layer)[0].device).manual_seed(_SEED)
+    return fixed_generator(weights_of(layer)[0].device)
 
 
 def weights_of(layer: Experts | Linear) -> list[QuantizedWeight]:

@@ -21,11 +21,13 @@ def round_to_nearest(
     clippings: Sequence[float] = (),
     importance: Tensor | None = None,
     are_experts: bool = False,
+    dither: torch.Generator | None = None,
 ) -> Plain:
     """weight: [E, N, K]. If it is gated, the two halves of the rows are quantized as two matrices.
 
     clippings: shares of each group's range to try besides the whole.
     importance: [E, K], what an error costs in each column. By default an error in a large weight costs more.
+    dither: first moves each weight by up to half a step at random, which makes integer codes right on average.
     """
     (experts, rows, columns), format = weight.shape, layout.format
     matrices = weight.reshape(experts * (1 + layout.gated), rows // (1 + layout.gated), columns)
@@ -48,6 +50,9 @@ def round_to_nearest(
         values = in_groups(matrices[:, part].to(torch.float32, memory_format=torch.contiguous_format, copy=True))
         costs = _by_size(values, are_experts) if clippings and importance is None else importance
         grid = _choose_grid(values, layout, unit, clippings, costs)
+        if dither is not None:
+            noise = torch.rand(values.shape, generator=dither, dtype=torch.float32, device=values.device)
+            values.addcmul_(noise.sub_(0.5), grid.steps[..., None])
         codes[:, part] = _nearest(values, format, grid).flatten(2)[..., :columns]
         zeros = grid.zeros.to(torch.uint8) if layout.has_zeros and grid.zeros is not None else grid.minima
         for name, side in (("scales", grid.scales), ("zeros", zeros), ("global_scale", grid.superblock_scales)):

@@ -4,10 +4,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .weight import QuantizedWeight, pack
+from .layout import Layout
+from .weight import QuantizedWeight, pack, rounded
 
 INT8_GROUP = 32
 _INT8_REACH = 126  # which leaves room for the rounding of the scale
+_SEED = 0x6D657267  # not a usual one, whose stream may have made a random model's weights
+
+
+def fixed_generator(device: torch.device) -> torch.Generator:
+    """With it, rounding gives the same bits every time, and leaves the global generator alone."""
+    return torch.Generator(device).manual_seed(_SEED)
+
+
+def unbiased_integers(weight: Tensor, layout: Layout) -> QuantizedWeight:
+    """As `quantize` gives them. Its seed is another, since the floats may have been rounded with `fixed_generator`."""
+    return rounded(weight, layout, search_clipping=False, dither=torch.Generator(weight.device).manual_seed(_SEED + 1))
 
 
 def unbiased_floats(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:

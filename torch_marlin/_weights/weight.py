@@ -356,10 +356,13 @@ def quantize(
     return rounded(weight, layout_for(weight, format, group_size, symmetric, gated), search_clipping)
 
 
-def rounded(weight: Tensor, layout: Layout, search_clipping: bool) -> QuantizedWeight:
+def rounded(
+    weight: Tensor, layout: Layout, search_clipping: bool, dither: torch.Generator | None = None
+) -> QuantizedWeight:
     stack = weight.detach().reshape(-1, *weight.shape[-2:])
 
     def source(part: slice) -> Plain:
-        return round_to_nearest(stack[part], layout, CLIPPINGS if search_clipping else (), are_experts=weight.dim() > 2)
+        clippings = CLIPPINGS if search_clipping else ()
+        return round_to_nearest(stack[part], layout, clippings, are_experts=weight.dim() > 2, dither=dither)
 
     return build(source, layout, weight.shape, weight.device)
