@@ -12,6 +12,7 @@ from .._runtime.target import Target
 from .._weights.sketch import Sketch, sketch
 from ..meta.checks import FLOAT_DTYPES, check_tensor, require_tensors
 from ..meta.screening import check_choice
+from ..ops._moe import is_exporting
 from ._shared import own_copy
 
 
@@ -78,7 +79,7 @@ class ScreenedLinear(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """x: [..., in_features]."""
-        if torch.compiler.is_exporting():
+        if is_exporting():
             return ops.fused_linear(x, self.weight, norm_weight=self.norm_weight, eps=self.eps)
         if not torch.compiler.is_compiling():
             self._follow_weight()
