@@ -198,19 +198,19 @@ def in_sequence(calls: Sequence[Call]) -> Callable[[], None]:
     return run
 
 
+def takes_floats(dtype: torch.dtype) -> bool:
+    """Whether `floats` takes a handful of such tokens."""
+    return dtype != torch.float16 and _decoder() is not None
+
+
 def floats(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None, residual: Tensor | None, scale: float) -> bool:
     (rows, columns), tokens = matrix.shape, x.numel() // x.shape[-1]
     is_slow_in_torch = matrix.dtype == torch.bfloat16 and host.instruction_set() == "AVX2"  # by six times
     is_faster = tokens <= native.FEW_TOKENS // 2 or is_slow_in_torch
-    if torch.float16 in (out.dtype, matrix.dtype) or not is_faster or (library := _decoder()) is None:
+    if not is_faster or matrix.dtype == torch.float16 or not takes_floats(out.dtype):
         return False
     sizes = {"tokens": tokens, "rows": rows, "columns": columns}
-    return _run(library.float_product, _FloatsCall, (out,), (x, matrix, bias, residual), (), **sizes, scale=scale)
-
-
-def takes_floats(dtype: torch.dtype) -> bool:
-    """Whether `floats` takes a handful of such tokens."""
-    return dtype != torch.float16 and _decoder() is not None
+    return _run(_decoder().float_product, _FloatsCall, (out,), (x, matrix, bias, residual), (), **sizes, scale=scale)
 
 
 def refine_best(out: Tensor, x: Tensor, estimates: Tensor, call: ScreenedLinear) -> bool:

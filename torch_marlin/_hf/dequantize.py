@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from .._weights.weight import QuantizedWeight
 from ..nn import Embedding, Experts, Linear
 from .experts import is_experts
 from .float_layers import FloatLayers
@@ -31,7 +30,7 @@ def dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
         if reason := floats.obstacle(names[0], model.get_submodule(names[0])):
             raise ValueError(f"{names[0]}: must be a layer that the float model has, got {reason}")
 
-    record_widening(model, {name: _formats(model.get_submodule(name)) for names in places.values() for name in names})
+    record_widening(model, {name: model.get_submodule(name) for names in places.values() for name in names})
     if dtype is not None:
         _cast(model, dtype)
     for names in places.values():
@@ -44,10 +43,6 @@ def dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
     forget_quantization(model)
     vars(model).pop("hf_quantizer", None)
     return model
-
-
-def _formats(layer: torch.nn.Module) -> set[str]:
-    return {part.format for part in layer.modules() if isinstance(part, QuantizedWeight)}
 
 
 def _cast(model: Any, dtype: torch.dtype) -> None:

@@ -9,6 +9,10 @@ average, and only in int8 is its added noise small.
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
+from .._weights.weight import QuantizedWeight
+
 MERGED_KEY = "torch_marlin_merged"
 SAFE_FORMAT = "int8"
 
@@ -27,10 +31,11 @@ def former_formats(model: Any, name: str) -> list[str]:
     return merged_formats(model).get(_kind(name), [])
 
 
-def record_widening(model: Any, formats: Mapping[str, set[str]]) -> None:
-    """formats: by the name of each layer that has become floats. A part of the model may be loaded or packed alone."""
+def record_widening(model: Any, layers: Mapping[str, torch.nn.Module]) -> None:
+    """layers: the packed ones that become floats, by name. A part of the model may be loaded or packed alone."""
     record = dict(merged_formats(model))
-    for name, own in formats.items():
+    for name, layer in layers.items():
+        own = (part.format for part in layer.modules() if isinstance(part, QuantizedWeight))
         record[_kind(name)] = sorted({*record.get(_kind(name), ()), *own})
     for part in model.modules():
         if record and hasattr(part, "base_model_prefix"):

@@ -16,7 +16,7 @@ from .._hf.float_layers import FloatLayers
 from .._hf.merged import record_widening
 from ..nn import Embedding, Experts, Linear
 from . import layers
-from .merging import memory_note, weights_of, widening_of
+from .merging import memory_note, widening_of
 from .options import check_config
 
 
@@ -129,7 +129,7 @@ def _unloaded(model: Any, wrappers: dict[str, layers.Merging]) -> Any:
     if not wrappers or not hasattr(model, "base_model_prefix"):
         return model
     replaced = {name: wrapper.packed_layer() for name, wrapper in wrappers.items() if wrapper._unmerged is not None}
-    record_widening(model, {name: {weight.format for weight in weights_of(layer)} for name, layer in replaced.items()})
+    record_widening(model, replaced)
     if not _has_packed_layers(model):
         forget_quantization(model)
     return model

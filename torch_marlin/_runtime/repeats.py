@@ -48,9 +48,8 @@ class Work(NamedTuple):
 
 class _Repeat(NamedTuple):
     empty: Callable[[Sizes, Sizes, torch.dtype], Tensor]  # from a shape and strides
-    tensors: list[
-        tuple[Sizes, Sizes, torch.dtype]
-    ]  # the outputs, scratch that PyTorch needs, and one for all other scratch
+    # The outputs, scratch that PyTorch needs, and one for all other scratch.
+    tensors: list[tuple[Sizes, Sizes, torch.dtype]]
     outputs: int
     steps: Sequence[list[Launch] | TorchStep]  # none: the call must be planned again
     # A launch's words, one of them, the number of the tensor that it points into, and how many bytes into it.

@@ -15,7 +15,7 @@ from ..._weights.formats import ceil_div
 from ...meta.latents import AttendLatents
 from ...meta.pages import AttendPages
 from ..routing.routing import check_route_count
-from ..tensors import contiguous
+from ..tensors import aligned_rows, contiguous
 from ..tuning import rules
 from .decode import MergeSplits, ResultsParams, merge_splits, tile_bytes
 from .heads import PagesParams
@@ -34,9 +34,7 @@ class QueriesParams(NamedTuple):
 
     @staticmethod
     def of(heads: Tensor) -> "QueriesParams":
-        token, head, column = heads.stride()
-        if column != 1 or (2 * (token | head) | heads.data_ptr()) % 16:
-            heads = heads.new_empty(heads.shape).copy_(heads)
+        heads = aligned_rows(heads)
         return QueriesParams(heads, heads.stride(0) // 8, heads.stride(1) // 8)
 
 

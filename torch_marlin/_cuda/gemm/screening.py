@@ -10,10 +10,10 @@ from ..._runtime.chain import Chain
 from ..._runtime.params import Reads, Writes
 from ..._runtime.spec import Spec
 from ..._weights.formats import ceil_div
+from ..sampling.choosing import BLOCK
 from .few_floats import FloatSettings, InputParams, MatrixParams
 
 _GROUPS = 256  # kGroups
-_THREADS = 256  # kThreads of csrc/sampling/choosing.cuh
 
 
 class EstimatesParams(NamedTuple):
@@ -43,7 +43,7 @@ class BoundGroups(Spec):
         """Returns each token's `Bounds`."""
         bounds = chain.empty(matrix, x.tokens, _GROUPS + 1, dtype=torch.float32)
         params = BoundGroupsParams(matrix, x, estimates, rounding, bounds)
-        chain.launch(self, params, (_GROUPS, x.tokens, 1), (_THREADS, 1, 1))
+        chain.launch(self, params, (_GROUPS, x.tokens, 1), BLOCK)
         return bounds
 
 

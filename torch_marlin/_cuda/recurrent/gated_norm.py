@@ -14,7 +14,7 @@ from ..._weights.formats import ceil_div
 from ...meta.recurrent import GatedNorm
 from ...meta.registry import on_cuda_repeating
 from ..routing.routing import check_route_count
-from ..tensors import aligned
+from ..tensors import aligned, aligned_rows
 
 _THREADS = 256
 
@@ -26,9 +26,7 @@ class GroupsParams(NamedTuple):
 
     @staticmethod
     def of(groups: Tensor) -> "GroupsParams":
-        token, group, column = groups.stride()
-        if column != 1 or (2 * (token | group) | groups.data_ptr()) % 16:
-            groups = groups.new_empty(groups.shape).copy_(groups)
+        groups = aligned_rows(groups)
         return GroupsParams(groups, groups.stride(0) // 8, groups.stride(1) // 8)
 
 
