@@ -1,4 +1,4 @@
-"""On the CPU, steps come to read a sketch of the LM head. No token changes."""
+"""Steps come to read a sketch of the LM head. No token changes."""
 
 from types import SimpleNamespace
 
@@ -6,9 +6,9 @@ import pytest
 import torch
 from generating import PROMPTS, ours, packed
 from test_blocks import in_16_bits
+from test_scheduler import least_memory
 
 import torch_marlin as tm
-from torch_marlin._cpu import calls
 from torch_marlin._engine import screening
 from torch_marlin._generation.kept import kept_for
 from torch_marlin._runtime import host
@@ -25,8 +25,8 @@ def refined(monkeypatch):
     monkeypatch.setattr(screening, "LEAST_VALUES", 0)
     monkeypatch.setattr(screening, "STEPS_BEFORE_SKETCH", 3)
     seen = []
-    refine_best = calls.refine_best
-    monkeypatch.setattr(calls, "refine_best", lambda *args: seen.append(args[-1].top_k) or refine_best(*args))
+    op = tm.ops.screened_linear
+    monkeypatch.setattr(tm.ops, "screened_linear", lambda *args, **more: seen.append(args[3]) or op(*args, **more))
     return seen
 
 
@@ -53,22 +53,24 @@ def with_close_rows(model):
     [({}, 1), (SAMPLED, 64), ({"valid_vocab": 50}, 1), ({"drafter": "lookup", "draft_tokens": 1}, 1)],
     ids=["greedy", "sampled", "padded", "drafted"],
 )
-def test_the_same_tokens(refined, family, options, top_k):
-    model = with_close_rows(in_16_bits(family, "cpu"))
+def test_the_same_tokens(refined, device, family, options, top_k):
+    model = with_close_rows(in_16_bits(family, device))
     want = plain(model, **options)
     assert not refined
     assert screened(model, **options) == want
     assert set(refined) == {top_k}
 
 
-def test_in_float32_and_as_requests_leave(refined):
-    model = with_close_rows(packed("qwen3_moe", "cpu", torch.float32))
-    options = {"stop_tokens": [], "temperature": [0, 1, 0], "top_k": 5, "seed": 0}
-    got = ours(model, PROMPTS[:3], [30, 20, 5], **options)
+def test_as_requests_leave(refined, device):
+    model = with_close_rows(packed("qwen3_moe", device, torch.float32 if device == "cpu" else torch.float16))
+    prompts = [PROMPTS[index % 3] + [index] for index in range(10)]
+    counts = [40, 35, 30, 25, 20, 20, 15, 15, 5, 5]
+    options = {"stop_tokens": [], "temperature": [0, 1] * 5, "top_k": 5, "seed": 0}
+    got = ours(model, prompts, counts, **options)
     assert refined
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(screening, "LEAST_VALUES", 1 << 62)
-        assert ours(model, PROMPTS[:3], [30, 20, 5], **options) == got
+        assert ours(model, prompts, counts, **options) == got
 
 
 @pytest.mark.parametrize(
@@ -89,23 +91,47 @@ def test_calls_that_need_the_whole_head(refined, options):
     model = packed("qwen3_moe", "cpu")
     screened(model)
     refined.clear()
-    tm.generate(model, PROMPTS[:1], 10, stop_tokens=[], **options)
+    tm.generate(model, PROMPTS[:1], 20, stop_tokens=[], **options)
     assert not refined
 
 
-def test_a_write_to_the_head_is_noticed(refined):
-    model = packed("qwen3_moe", "cpu")
+def test_a_write_to_the_head_is_noticed(refined, device, monkeypatch):
+    made = []
+    monkeypatch.setattr(screening, "sketch", lambda weight: made.append(weight) or tm.sketch(weight))
+    model = packed("qwen3_moe", device)
     before = screened(model)
-    kept = kept_for(model).head_sketch.sketch
-    assert screened(model) == before and kept_for(model).head_sketch.sketch is kept
+    assert screened(model) == before and len(made) == 1
     model.lm_head.weight.data.copy_(model.lm_head.weight.data.flip(0))
     assert screened(model) == plain(model) != before
-    assert kept_for(model).head_sketch.sketch is not None and kept_for(model).head_sketch.sketch is not kept
+    assert len(made) == 2
     tm.free_caches(model)
     assert kept_for(model).head_sketch.sketch is None
 
 
-def test_plain_generate_is_screened_too(refined):
+def test_a_short_call_does_not_check_the_head(refined, monkeypatch):
     model = packed("qwen3_moe", "cpu")
-    tokens = model.generate(torch.tensor(PROMPTS[:1]), max_new_tokens=40, do_sample=False, eos_token_id=None)
+    want = screened(model)[0]
+    monkeypatch.setattr(screening, "checksum", None)
+    assert ours(model, PROMPTS[:1], 10, stop_tokens=[]) == [want[:-30]]
+
+
+def test_the_sketch_gives_way_to_requests(refined, monkeypatch):
+    model = packed("qwen3_moe", "cpu")
+    monkeypatch.setattr(screening, "free_memory", lambda *_: model.lm_head.weight.nbytes)
+    want = screened(model)
+    assert not refined
+    monkeypatch.setattr(screening, "free_memory", lambda *_: 1 << 30)
+    assert screened(model) == want and refined
+
+    room = least_memory(model, PROMPTS[:1], [5000], None)
+    monkeypatch.setattr(screening, "free_memory", lambda *_: 0)
+    monkeypatch.setattr("torch_marlin._generation.fused.free_memory", lambda *_: room)
+    ours(model, PROMPTS[:1], 5000, stop_tokens=want[0][-1:])
+    assert kept_for(model).head_sketch.sketch is None
+
+
+def test_plain_generate_is_screened_too(refined, device):
+    model = packed("qwen3_moe", device)
+    ids = torch.tensor(PROMPTS[:1], device=device)
+    tokens = model.generate(ids, max_new_tokens=40, do_sample=False, eos_token_id=None)
     assert refined and tokens.tolist() == plain(model)

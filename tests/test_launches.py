@@ -15,6 +15,7 @@ from torch_marlin._cuda.quantize.quantize_tokens import QuantizeTokens
 from torch_marlin._cuda.routing.routing import RoutingParams
 from torch_marlin._cuda.routing.sort_routes import sort_routes
 from torch_marlin._decoder.cache import PagedCache
+from torch_marlin._decoder.decoder import Screen
 from torch_marlin._decoder.passes import Chunks, Pass, Steps
 from torch_marlin._engine.drafters import Anchors, Seen
 from torch_marlin._engine.workspace import Buffers
@@ -310,12 +311,14 @@ def test_aligning_launches_at_most_a_block_for_each_sm():
 @pytest.mark.parametrize(("family", "linears"), [("qwen3_moe", True), ("gpt_oss", False), ("glm4_moe", True)])
 @pytest.mark.parametrize("adapted", [False, True])
 @torch.no_grad()
-def test_generation_launches_only_what_it_has_listed(card, family, linears, adapted):
+def test_generation_launches_only_what_it_has_listed(card, family, linears, adapted, monkeypatch):
+    monkeypatch.setattr("torch_marlin._engine.screening.LEAST_VALUES", 0)
     model = packed(family, "cpu", linears=linears, head_dim=64)
     if adapted:
         with_lora(model)
     drafter = tm.Drafter(drafter_config("dspark")).bfloat16()._describe(Pairing(model, "it is not asked for"))
     decoder = describe(model, Parts(torch.bfloat16, new_tensor=Buffers().handing_out()))
+    screen = Screen(model.lm_head.weight, tm.sketch(model.lm_head.weight), 1, 50)
     angles = 16 if family == "glm4_moe" else 32
     for rows, columns in ((1, 16), (40, 64)):
         own = new_drafter_cache(drafter, rows, 32 * columns, torch.bfloat16, model.device)
@@ -328,6 +331,8 @@ def test_generation_launches_only_what_it_has_listed(card, family, linears, adap
             for count, parts in ((5 * rows, (steps, None)), (len(ids), (steps, chunks))):
                 tokens = Pass(cache, tables, torch.zeros(2, count, angles), *parts)
                 _, tapped = decoder.run(decoder.embed(ids[:count]), tokens, taps=drafter.taps)
+            for count in (1, 8):
+                decoder.logits(decoder.embed(ids[:count]), screen)
             drafter.observe(own, Seen(steps, chunks, tapped), Anchors(ids[:rows], ids[:rows]))
             drafter.hidden(own, Anchors(ids[:rows], ids[:rows]))
         assert {launch.spec for launch in stand_in.take()} <= set(listed)

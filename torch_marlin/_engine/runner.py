@@ -156,7 +156,7 @@ class PagedRunner:
         self._batch.sampler.draw(rows, emitting, choice.drafts)
         positions = self._positions_for(plan, rows)
         step_tokens = rows * (choice.drafts + 1)
-        screen = None if self._screening is None else self._screening.for_step(self._model.decoder, step_tokens)
+        screen = None if self._screening is None else self._screening.for_step(lambda: self._model.decoder, step_tokens)
         self._last_step = (*self._family, rows, positions, choice.drafts, screen is not None)
         self._uses[self._last_step] += 1
         is_rare = choice.drafts > 0 and self._policy is not None and self._uses[self._last_step] <= _RARE_USES

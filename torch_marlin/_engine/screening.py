@@ -1,22 +1,31 @@
 """When a step's LM head goes through `ops.screened_linear`. Its tokens are the same either way."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .._cpu import calls
+from .._cuda.screening import ScreenPlan
+from .._decoder.blocks import Build
 from .._decoder.decoder import Decoder, Screen
-from .._decoder.products import plain_floats
+from .._decoder.products import norm_options, plain_floats
 from .._runtime import host
+from .._runtime.spec import Spec
 from .._weights.checksum import checksum
-from .._weights.sketch import Sketch, sketch
+from .._weights.sketch import Sketch, sketch, sketch_layout
+from ..meta.screening import MAX_SCREENED_TOKENS
 from .batch import BatchKind
+from .sizing import free_memory
+from .workspace import Layout
 
-# Measured on two cores of an AMD EPYC with Granite's head, in AVX2 and AVX-512.
-STEPS_BEFORE_SKETCH = 200  # making one takes as long as it saves in so many
+# Measured on two cores of an AMD EPYC with Granite's head, and on an H100 with Qwen3-30B's.
+STEPS_BEFORE_SKETCH = 200  # making one takes about as long as it saves in so many
 LEAST_VALUES = 1 << 24  # a smaller head stays in the caches
-_MOST_TOKENS = 2  # from four on, arithmetic is the limit
+_LEAST_STEPS = 16  # a shorter call would lose more on checking the head than it gains
+_MOST_CPU_TOKENS = 2  # from four on, arithmetic is the limit
+_ROOM = 3  # making a sketch takes less than so many times the head's bytes
 
 
 @dataclass
@@ -24,39 +33,69 @@ class KeptSketch:
     """What serves a model's later calls. It holds nothing of the model."""
 
     steps: int = 0  # that could have used a sketch, since the head was last seen to change
-    sketch: Sketch | None = None
-    checksum: int = 0  # of the weight that it was made from
+    sketch: Sketch | None = None  # graphs hold its address, so it stays while they do
+    checksum: int | None = None  # of the weight that it was made from. None if that has changed
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.sketch is None else self.sketch.weight.nbytes + self.sketch.errors.nbytes
+
+    def renew(self, weight: Tensor) -> None:
+        new = sketch(weight)
+        if self.sketch is None:
+            self.sketch = new
+        else:
+            self.sketch.copy_(new)
+        self.checksum = checksum([weight])
 
 
-def _is_worth_screening(weight: Tensor) -> bool:
-    if weight.numel() < LEAST_VALUES or weight.shape[1] % 16 or not weight.is_contiguous():
-        return False
-    return host.instruction_set() != "portable" and calls.takes_floats(weight.dtype)
+def _screenable_head(decoder: Decoder, dtype: torch.dtype) -> Tensor | None:
+    weight = plain_floats(decoder.head, dtype)
+    if weight is None or decoder.logits_divisor <= 0:
+        return None
+    return weight if weight.numel() >= LEAST_VALUES and weight.shape[1] % 16 == 0 and weight.is_contiguous() else None
+
+
+def screening_kernels(decoder: Decoder, build: Build) -> list[Spec]:
+    if (weight := _screenable_head(decoder, build.dtype)) is None:
+        return []
+    settled = norm_options(decoder.norm, build.dtype).get("settled", False)
+    return ScreenPlan(build.target, build.dtype, str(sketch_layout(weight)), True, settled).specs
+
+
+def _most_tokens(layout: Layout) -> int:
+    if layout.device.type == "cuda":
+        return MAX_SCREENED_TOKENS
+    return _MOST_CPU_TOKENS if host.instruction_set() != "portable" and calls.takes_floats(layout.dtype) else 0
 
 
 class Screening:
-    """For one call on the CPU, in which nothing may write to the head."""
+    """For one call, in which nothing may write to the head. most_steps: the most new tokens of a request."""
 
-    def __init__(self, kept: KeptSketch, kind: BatchKind, dtype: torch.dtype) -> None:
+    def __init__(self, kept: KeptSketch, kind: BatchKind, layout: Layout, most_steps: int) -> None:
         self._kept = kept
-        self._dtype = dtype
+        self._dtype = layout.dtype
+        self._most_tokens = _most_tokens(layout) if most_steps >= _LEAST_STEPS else 0
         self._valid_rows = kind.sampler.vocab
         self._top_k = None if kind.is_processed or kind.logprobs is not None else kind.sampler.best_needed
         self._is_checked = False
 
-    def for_step(self, decoder: Decoder, tokens: int) -> Screen | None:
-        if self._top_k is None or tokens > _MOST_TOKENS or decoder.logits_divisor <= 0:
+    def for_step(self, decoder: Callable[[], Decoder], tokens: int) -> Screen | None:
+        if self._top_k is None or tokens > self._most_tokens:
             return None
-        weight = plain_floats(decoder.head, self._dtype)
-        if weight is None or not _is_worth_screening(weight):
+        if (weight := _screenable_head(decoder(), self._dtype)) is None:
             return None
         kept = self._kept
-        if kept.sketch is not None and not self._is_checked and checksum([weight]) != kept.checksum:
-            kept.sketch = None
-            kept.steps = 0
+        if kept.checksum is not None and not self._is_checked and checksum([weight]) != kept.checksum:
+            kept.checksum = None
         self._is_checked = True
-        kept.steps += 1
-        if kept.sketch is None and kept.steps > STEPS_BEFORE_SKETCH:
-            kept.checksum = checksum([weight])
-            kept.sketch = sketch(weight)
-        return None if kept.sketch is None else Screen(weight, kept.sketch, self._top_k, self._valid_rows)
+        if kept.checksum is None:
+            kept.steps += 1
+            if kept.steps <= STEPS_BEFORE_SKETCH:
+                return None
+            kept.steps = 0
+            if free_memory(weight.device, 0) < _ROOM * weight.nbytes:
+                return None
+            kept.renew(weight)
+        assert kept.sketch is not None
+        return Screen(weight, kept.sketch, self._top_k, self._valid_rows)

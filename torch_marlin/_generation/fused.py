@@ -18,7 +18,7 @@ from .._engine.prefixes import any_start_alike
 from .._engine.request import PromptInputs
 from .._engine.runner import PagedRunner, positions_bucket
 from .._engine.scheduler import Limits, Scheduler, Seat
-from .._engine.screening import Screening
+from .._engine.screening import KeptSketch, Screening
 from .._engine.sizing import CacheTooSmall, fitted_pages, free_memory, nbytes_of, set_stops, wanted_pages
 from .._engine.workspace import Buffers, Layout, Sizes, Workspace
 from .._hf.drafter import describe_drafter
@@ -202,7 +202,8 @@ def _workspace(
     budget = job.cache_memory
     if budget is None:
         is_enough = old is not None and old.sizes.covers(Sizes(0, 0, wanted))
-        budget = old.cache_bytes if old is not None and is_enough else free_memory(layout.device, kept.nbytes)
+        held = kept.nbytes + kept.head_sketch.nbytes
+        budget = old.cache_bytes if old is not None and is_enough else free_memory(layout.device, held)
     together = job.processing is not None and job.processing.needs_all_requests
     pages = fitted_pages(wanted, seats, page_bytes, limits, budget, together)
     positions = positions_bucket(max(seat.request.max_length for seat in seats) + layout.reach)
@@ -231,6 +232,8 @@ def _workspace(
         needed = needed._replace(pages=roomy)
     if job.reuses_cache:
         needed = needed._replace(positions=max(needed.positions, positions_bucket(2 * positions)))
+    if nbytes_of(needed.pages, page_bytes) + kept.head_sketch.nbytes > budget and job.cache_memory is None:
+        kept.head_sketch = KeptSketch()  # the requests come first
     space = Workspace(layout, needed)
     model.buffers = space.buffers
     model.load_kernels()
@@ -277,8 +280,8 @@ def run_fused(
     space.kept_pools = (pools, weights) if limits.keeps_pages else None
     together = job.processing is not None and job.processing.needs_all_requests
     kind = job.kind()
-    screens = space.layout.device.type == "cpu" and not job.has_foreign_code  # no GPU has been timed with it
-    screening = Screening(kept.head_sketch, kind, space.layout.dtype) if screens else None
+    most_steps = max(request.max_new_tokens for request in job.requests)
+    screening = None if job.has_foreign_code else Screening(kept.head_sketch, kind, space.layout, most_steps)
     runner = PagedRunner(model, space, Scheduler(seats, pools, limits), kind, together, _policy(job, model), screening)
 
     def go_on(changed: list[Fingerprint]) -> None:

@@ -12,6 +12,7 @@ from .._decoder.products import module_kernels
 from .._engine.drafters import Proposer
 from .._engine.drafters.policy import draft_counts
 from .._engine.sampler import SAMPLER_KERNELS
+from .._engine.screening import screening_kernels
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from ..nn._low_rank import is_whole_and_16_bit, low_rank_kernels
@@ -22,7 +23,7 @@ def fused_kernels(
 ) -> list[Spec]:
     counts = draft_counts(drafter.draft_tokens if drafter else 0)
     build = Build(dtype, target, angles, tuple(count + 1 for count in counts), fp8_cache)
-    return _with_the_rest(decoder.kernels(build), drafter, build)
+    return _with_the_rest([*decoder.kernels(build), *screening_kernels(decoder, build)], drafter, build)
 
 
 def own_code_kernels(model: Any, drafter: Proposer | None, dtype: torch.dtype, target: Target) -> list[Spec]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from .formats import PER_CHANNEL
+from .layout import Layout
 from .rounding import round_to_nearest
 from .tiling import chunks
 from .weight import QuantizedWeight, build, layout_for
@@ -24,6 +25,11 @@ class Sketch(NamedTuple):
     weight: QuantizedWeight
     errors: Tensor  # float32 [N]: the most by which a row's two products differ, for a token of length 1
 
+    def copy_(self, other: "Sketch") -> None:
+        """In place, so that a captured graph sees the new values."""
+        self.weight.packed.copy_(other.weight.packed)
+        self.errors.copy_(other.errors)
+
 
 def arithmetic_error(dtype: torch.dtype, columns: int) -> float:
     """A bound on what the kernels of both products add together, over the lengths of the row and the token.
@@ -32,6 +38,11 @@ def arithmetic_error(dtype: torch.dtype, columns: int) -> float:
     lose at most 2^-22 for each column, also where tensor cores cut bits off instead of rounding them.
     """
     return 1.51 * torch.finfo(dtype).eps + columns * 2.0**-21
+
+
+def sketch_layout(weight: Tensor, format: str = "int8") -> Layout:
+    has_groups = format == "int6" and weight.shape[1] % _GROUP == 0
+    return layout_for(weight, format, _GROUP if has_groups else PER_CHANNEL, True, gated=False, any_rows=True)
 
 
 @torch.no_grad()
@@ -48,8 +59,7 @@ def sketch(weight: Tensor, format: str = "int8") -> Sketch:
     if weight.dim() != 2 or not weight.numel():
         raise ValueError(f"weight: shape must be [N, K] and not empty, got {list(weight.shape)}")
     rows, columns = weight.shape
-    has_groups = format == "int6" and columns % _GROUP == 0
-    layout = layout_for(weight, format, _GROUP if has_groups else PER_CHANNEL, True, gated=False, any_rows=True)
+    layout = sketch_layout(weight, format)
     plain = round_to_nearest(weight[None], layout)
     arithmetic = arithmetic_error(weight.dtype, columns)
     with torch.inference_mode(False):

@@ -66,8 +66,7 @@ class ScreenedLinear(torch.nn.Module):
         new = sketch(self.weight, self.format)
         is_alike = new.weight.layout == old.weight.layout and new.weight.shape == old.weight.shape
         if is_alike and new.errors.device == old.errors.device:
-            old.weight.packed.copy_(new.weight.packed)
-            old.errors.copy_(new.errors)
+            old.copy_(new)
         else:
             self._sketch = new
         self._sketched = (self.weight, _writes(self.weight))
