@@ -1,5 +1,6 @@
 """Each way of storing quantized weights loads to the values that it stands for."""
 
+import json
 import re
 
 import pytest
@@ -110,3 +111,14 @@ def test_stacked_packed_experts(family, tmp_path):
             parameter.data = torch.stack([packed(4)(matrix)[1] for matrix in parameter.data])
     model = load(tmp_path)
     assert layers(model) and error(logits(model), logits(reference)) < 1e-4
+
+
+def test_a_save_targets_the_matrices_that_engines_join(tmp_path):
+    """They would take `qkv_proj` for a `Linear`, which has the experts' four bits."""
+    model = tm.quantize_model(tiny_family("qwen3_moe"), "int4", 32, linears=True, progress=False)
+    tm.save_pretrained(model, tmp_path, progress=False)
+    config = json.loads((tmp_path / "config.json").read_text())
+    _, attention = config["quantization_config"]["config_groups"].values()
+    expressions = [target[3:] for target in attention["targets"] if target.startswith("re:")]
+    assert any(re.match(each, "model.layers.0.self_attn.qkv_proj") for each in expressions)
+    assert torch.equal(logits(load(tmp_path)), logits(model))

@@ -23,10 +23,10 @@ os.environ.update(DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_OFFLINE
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 
 import cpu_stand_ins  # noqa: E402
+import gpu_stand_ins  # noqa: E402
 import ops  # noqa: E402
 import torch  # noqa: E402
 import transformers  # noqa: E402
-from engine_stand_ins import absent  # noqa: E402
 from timing import replay_us  # noqa: E402
 
 import torch_marlin as tm  # noqa: E402
@@ -37,7 +37,7 @@ SIZES |= {"num_key_value_heads": 2, "head_dim": 64, "num_experts_per_tok": 4, "e
 SCALED = {"n_routed_experts": 8, "moe_intermediate_size": 512, "first_k_dense_replace": 0, "routed_scaling_factor": 2.5}
 MODELS = {
     "int4": ("qwen3_moe", "int4", {"num_experts": 8, "moe_intermediate_size": 512, "norm_topk_prob": True}),
-    "mxfp4": ("gpt_oss", "mxfp4", {"num_local_experts": 8, "intermediate_size": 512}),
+    "mxfp4": ("gpt_oss", "mxfp4", {"num_local_experts": 8, "intermediate_size": 512, "swiglu_limit": 7.0}),
     "scaled": ("glm4_moe", "int4", SCALED),
 }
 LENGTHS = (3, 40, 400)
@@ -45,18 +45,12 @@ COUNT = 16
 TIMED_TOKENS = (1, 8, 64, 512) if DEVICE == "cpu" else (1, 8, 64, 512, 4096)
 ENGINE = {"device": DEVICE, "dtype": "bfloat16", "skip_tokenizer_init": True, "grammar_backend": "none"}
 ENGINE |= {"context_length": 512, "max_total_tokens": 4096, "max_running_requests": 4, "disable_radix_cache": True}
-WITHOUT_LIBRARIES = {"attention_backend": "triton" if DEVICE == "cuda" else "intel_amx", "sampling_backend": "pytorch"}
-
-
-def stand_in():
-    """Without sglang-kernel and FlashInfer, attention runs in Triton, and norms, rotation and top-k in PyTorch."""
-    os.environ.update(SGLANG_IS_FLASHINFER_AVAILABLE="0", SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK="1")
-    os.environ.update(SGLANG_FORCE_FUSED_OP_BACKEND="torch")
-    absent("sgl_kernel", "flashinfer")
+ON_A_CPU = {"attention_backend": "intel_amx", "sampling_backend": "pytorch"}
+ON_A_GPU = {"cuda_graph_bs_prefill": [16, 448], "mem_fraction_static": 0.8}
 
 
 def time_experts(model, label):
-    """The first expert layer, with whichever method it has. Its weights stay in the card's cache if they fit."""
+    """The first expert layer, with whichever method it has. Each of its calls has other routes."""
     from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
     from sglang.srt.layers.moe.topk import StandardTopKOutput
 
@@ -64,11 +58,24 @@ def time_experts(model, label):
     torch.manual_seed(0)
     for tokens in TIMED_TOKENS:
         x = torch.randn(tokens, layer.hidden_size, dtype=torch.bfloat16, device=DEVICE)
-        logits = torch.randn(tokens, layer.num_experts, device=DEVICE)
-        weights, ids = logits.softmax(-1).topk(layer.top_k)
-        call = partial(layer, x, StandardTopKOutput(weights, ids.int(), logits))
-        us = replay_us([call] * 8) if DEVICE == "cuda" else 1e6 * min(timeit.repeat(call, number=1))
+        calls = []
+        for logits in torch.randn(24 if tokens < 128 else 6, tokens, layer.num_experts, device=DEVICE):
+            weights, ids = logits.softmax(-1).topk(layer.top_k)
+            calls.append(partial(layer, x.clone(), StandardTopKOutput(weights, ids.int(), logits)))
+        us = replay_us(calls) if DEVICE == "cuda" else 1e6 * min(timeit.repeat(calls[0], number=1))
         print(f"{label} experts, {type(layer.quant_method).__name__}, {tokens} tokens: {us:.1f} us", flush=True)
+
+
+def count_replays(file):
+    """From now on the file's length is the number of CUDA graphs that have run."""
+    replay = torch.cuda.CUDAGraph.replay
+    marks = file.open("wb", buffering=0)
+
+    def counted(graph):
+        marks.write(b".")
+        replay(graph)
+
+    torch.cuda.CUDAGraph.replay = counted
 
 
 def prepare_process(args):
@@ -77,7 +84,7 @@ def prepare_process(args):
         cpu_stand_ins.register()
     else:
         if args.stand_in:
-            stand_in()
+            gpu_stand_ins.register()
         cpu_stand_ins.stay_on_the_loopback()
     from sglang.srt.model_executor.model_runner import ModelRunner
 
@@ -87,6 +94,7 @@ def prepare_process(args):
         load(runner)
         with torch.no_grad():
             time_experts(runner.model, args.what)
+        count_replays(Path(os.environ["REPLAYS_FILE"]))
 
     ModelRunner.load_model = load_and_time
 
@@ -96,7 +104,9 @@ def run_engine(folder, options, prompts, file):
     import sglang
 
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = file.with_suffix(".rendezvous").as_uri()
+    os.environ["REPLAYS_FILE"] = str(replays := file.with_suffix(".replays"))
     engine = sglang.Engine(model_path=folder, **ENGINE | options)
+    before = replays.stat().st_size
     sampling = {"temperature": 0, "max_new_tokens": COUNT, "ignore_eos": True}
     found = []
     for batch in (prompts[:1], prompts[1:]):
@@ -104,7 +114,10 @@ def run_engine(folder, options, prompts, file):
         for prompt, answer in zip(batch, answers, strict=True):
             rows = [*answer["meta_info"]["input_token_logprobs"][1:], *answer["meta_info"]["output_token_logprobs"]]
             found.append((prompt + answer["output_ids"], [row[0] for row in rows]))
-    file.write_text(json.dumps(found))
+    graphs = replays.stat().st_size - before
+    print(f"{graphs} CUDA graphs ran", flush=True)
+    if DEVICE == "cpu" or graphs >= 2 * (COUNT - 1):
+        file.write_text(json.dumps(found))
     engine.shutdown()
 
 
@@ -114,7 +127,7 @@ def served(folder, options, prompts):
         process = multiprocessing.get_context("spawn").Process(target=run_engine, args=(folder, options, prompts, file))
         process.start()
         process.join()
-        assert file.exists(), f"SGLang failed with {options}"
+        assert file.exists(), f"SGLang failed, or ran steps without graphs, with {options}"
         return json.loads(file.read_text())
 
 
@@ -136,21 +149,21 @@ def compare_model(args):
     torch.manual_seed(0)
     family, format, sizes = MODELS[args.what]
     config = transformers.AutoConfig.for_model(family, **SIZES | sizes | args.config)
-    floats = transformers.AutoModelForCausalLM.from_config(config).bfloat16()
+    with torch.device(DEVICE):
+        floats = transformers.AutoModelForCausalLM.from_config(config).bfloat16()
     prompts = [torch.randint(config.vocab_size, (length,)).tolist() for length in LENGTHS]
-    options = (WITHOUT_LIBRARIES if args.stand_in or DEVICE == "cpu" else {}) | args.engine
+    options = (ON_A_CPU if DEVICE == "cpu" else ON_A_GPU) | (gpu_stand_ins.ENGINE if args.stand_in else {})
+    options |= args.engine
     with tempfile.TemporaryDirectory() as folder:
         packed = tm.quantize_model(floats, format, linears=args.what == "int4", progress=False)
         tm.save_pretrained(packed, folder, progress=False)
         exact = tm.from_pretrained(folder, dtype=torch.float32, progress=False)
         rounded = tm.from_pretrained(folder, DEVICE, dtype=torch.bfloat16, progress=False)
-        results = served(folder, options | {"quantization": "torch_marlin"}, prompts)
+        results = served(folder, options | ({} if args.stock else {"quantization": "torch_marlin"}), prompts)
         own = errors(exact, results)
         rounding = errors(exact, [(text, logprobs(rounded, text)) for text, _ in results])
-        print(f"{args.what}: from float32 {own} with the plug-in, {rounding} with our own loader", flush=True)
+        print(f"{args.what}: from float32 {own} in SGLang, {rounding} with our own loader", flush=True)
         assert all(a < 2 * b for a, b in zip(own, rounding, strict=True))
-        if args.stock:
-            print(f"{args.what}: from float32 {errors(exact, served(folder, options, prompts))} in stock SGLang")
 
 
 def compare_ops():
@@ -170,8 +183,8 @@ def compare_ops():
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("what", choices=[*MODELS, "ops"])
-parser.add_argument("--stock", action="store_true", help="also run and time SGLang's own experts")
-parser.add_argument("--stand-in", action="store_true", help=stand_in.__doc__)
+parser.add_argument("--stock", action="store_true", help="run and time SGLang's own experts instead")
+parser.add_argument("--stand-in", action="store_true", help=gpu_stand_ins.__doc__)
 parser.add_argument("--engine", type=json.loads, default={}, help="JSON: more arguments for sglang.Engine")
 parser.add_argument("--config", type=json.loads, default={}, help="JSON: other sizes, such as a real model's experts")
 ARGS = parser.parse_args()

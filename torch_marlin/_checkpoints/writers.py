@@ -18,6 +18,8 @@ from .gptq import GPTQ_BITS, ones_in_a_word
 
 Scheme = dict[str, Any]
 Encoded = tuple[dict[str, Tensor], Scheme]  # tensors [E, ...] by their suffixes
+# By their first: the matrices that the engines join, and then their name for the whole.
+_JOINED = {"q_proj": ("q_proj", "k_proj", "v_proj", "qkv_proj"), "gate_proj": ("gate_proj", "up_proj", "gate_up_proj")}
 _KINDS = {
     "fp8": "float-quantized",
     "mxfp8": "mxfp8-quantized",
@@ -92,7 +94,7 @@ class CompressedTensors:
     def describe(self, schemes: dict[str, Scheme], unquantized: list[str]) -> dict[str, Any]:
         """The experts' commonest scheme targets `Linear`."""
         ranked = enumerate(_by_commonness(schemes))
-        groups = [scheme | {"targets": names if rank else ["Linear"]} for rank, (scheme, names) in ranked]
+        groups = [scheme | {"targets": _targets(names) if rank else ["Linear"]} for rank, (scheme, names) in ranked]
         formats = {group["format"] for group in groups}
         return {
             "quant_method": "compressed-tensors",
@@ -101,6 +103,21 @@ class CompressedTensors:
             "config_groups": {f"group_{rank}": group for rank, group in enumerate(groups)},
             "ignore": unquantized,
         }
+
+
+def _targets(names: list[str]) -> list[str]:
+    """vLLM and SGLang give a matrix that they have joined the scheme of `Linear`, unless a target has its own name."""
+    left = dict.fromkeys(names)
+    expressions = []
+    for name in names:
+        module, _, last = name.rpartition(".")
+        words = _JOINED.get(last, ())
+        parts = [f"{module}.{word}" for word in words[:-1]]
+        if parts and all(part in left for part in parts):
+            expressions.append(rf"re:{re.escape(module)}\.({'|'.join(words)})$")
+            for part in parts:
+                del left[part]
+    return [*left, *expressions]
 
 
 def _shares_scales_in_blocks(scales: Tensor) -> bool:
