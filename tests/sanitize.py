@@ -84,5 +84,10 @@ for tokens in (1, 3, 100):
     tm.nn.LowRankExperts(layer.module, *factors)(x, ids, weights)
     tm.ops.fused_linear(x, x.new_ones(704, 352), norm_weight=x[0], low_rank=(factors[0][0][0], factors[0][1][0]))
 tm.ops.fused_linear(q[:, :3], k[0, :72].repeat(1, 4), norm_weight=q[0, 0])
+
+head = torch.randn(1043, 512, device="cuda").bfloat16()
+for tokens in (1, 8):
+    tm.ops.fused_router(q[0, :tokens], head[:250], 8, norm_weight=q[0, 0])  # the largest cluster
+    tm.ops.screened_linear(q[0, :tokens], head, tm.sketch(head), 64, valid_rows=1000, norm_weight=q[0, 0])
 torch.cuda.synchronize()
 print("every kernel family ran")

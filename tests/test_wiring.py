@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from emulator import IS_AVAILABLE, emulated
-from generating import Oracle, assert_follows_the_model, ours_with_stats, theirs, whole_blocks, with_lora
+from generating import Oracle, assert_follows_the_model, ours, ours_with_stats, theirs, whole_blocks, with_lora
 from models import drafter_config
 from released import TRANSFORMERS
 from stand_in import standing_in
@@ -223,3 +223,25 @@ def test_an_adapter_on_all_linear_layers_of_longcat():
     model = tm.quantize_model(tiny("longcat_flash", zero_expert_num=0), "int4", 32, progress=False)
     model = with_lora(model, target_modules="all-linear", target_parameters=None)
     assert_follows_the_model(model, prompts_of(5), 3, tolerance=1e-4)
+
+
+class InTurn:
+    """A second stream, as far as the arithmetic goes."""
+
+    def __init__(self):
+        self.uses = 0
+
+    def both(self, aside, main):
+        self.uses += 1
+        second = main()
+        return aside(), second
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v3", "gemma4_text", "nemotron_h", "qwen3_5_moe_text"])
+def test_branches_side_by_side_give_transformers_tokens(family, monkeypatch):
+    model = floats(family)
+    prompts = [list(range(3, 40))]  # so many that its projections part too
+    want = theirs(model, prompts, 8)
+    monkeypatch.setattr(Replays, "second_stream", stream := InTurn())
+    assert ours(model, prompts, 8) == want
+    assert stream.uses

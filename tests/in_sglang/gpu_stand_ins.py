@@ -34,6 +34,7 @@ def register():
     kernels = importlib.import_module("sgl_kernel")
     kernels.moe_align_block_size = sort_routes
     kernels.moe_sum_reduce = add_routes
+    kernels.weak_ref_tensor = lambda tensor: tensor  # it only saves memory
     from sglang.srt.layers.layernorm import RMSNorm
 
     RMSNorm.forward_cuda = RMSNorm.forward_native

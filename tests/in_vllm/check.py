@@ -2,8 +2,10 @@
 
 import importlib
 from functools import partial
+from unittest import mock
 
 import served
+import torch_marlin as tm
 import vllm
 import vllm.plugins
 from served import COUNT, PROMPTS, Case
@@ -31,9 +33,26 @@ def check_dummy(case, folder):
     assert len(names) == 2 and all(".experts." in name for name in names), names
 
 
+def check_the_router(case, folder):
+    """With the router that vLLM builds on a GPU, the steps' two tokens go through ours, and the prompts' do not."""
+    from vllm.model_executor.layers.fused_moe.router import fused_topk_router, router_factory
+
+    def choose(hidden_states, gating_output, topk, renormalize, **_):
+        weights, ids = gating_output.softmax(-1).topk(topk)
+        return weights / (weights.sum(-1, keepdim=True) if renormalize else 1), ids.int(), None
+
+    router_factory.current_platform = mock.Mock(wraps=router_factory.current_platform, is_cpu=lambda: False)
+    fused_topk_router.fused_topk = choose
+    with mock.patch.object(tm.ops, "fused_router", wraps=tm.ops.fused_router) as ours:
+        check(case, folder)
+    of_the_plug_in = (call for call in ours.call_args_list if "scoring" not in call.kwargs)  # our loader names it
+    assert [len(call.args[0]) for call in of_the_plug_in] == [1] + [2] * (COUNT - 1)
+
+
 CASES = served.common_cases(TENSOR, EXPERT) | {
     "qwen3.5-with-a-tower": Case(served.QWEN_3_5_WITH_A_TOWER, {"language_model_only": True}),
     "dummy-experts-only": Case(partial(served.of_family, "qwen3_moe"), {"load_format": "dummy"}, check=check_dummy),
+    "router": Case(QWEN, check=check_the_router),
     "lora": Case(QWEN, {"enable_lora": True}, "does not support LoRA"),
     "load-balancing": Case(QWEN, EXPERT | {"enable_eplb": True}, "load balancing"),
     "offloading": Case(QWEN, {"cpu_offload_gb": 1}, "does not support offloading (--cpu-offload-gb)"),

@@ -128,7 +128,7 @@ class Attention:
 
     def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
         heads = self._heads_in(x.dtype)
-        projected = project_all(self.qkv, x, self.norm)
+        projected = project_all(self.qkv, x, self.norm, tokens.second_stream)
         if self.query_scale is not None:
             self.query_scale.apply(projected[0], tokens)
         q, k = map(self._split, projected[:2])

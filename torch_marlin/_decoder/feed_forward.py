@@ -1,8 +1,8 @@
 """The branches in which each token is alone: MLPs, routers and experts."""
 
-import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -53,6 +53,12 @@ class Mlp:
     def _first(self) -> tuple[Any, ...]:
         return (self.up,) if self.gate is None else (self.gate, self.up)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it calls no module."""
+        parts = (*self._first, self.down, self.weigher)
+        return all(part is None or isinstance(part, Product) for part in parts)
+
     def _inner(self, x: Tensor, weigher: Tensor | None) -> Tensor:
         *gates, up = self._first
         if not all(is_fused(each, x) for each in self._first) or (x.is_cuda and up.weight.shape[0] % 8):
@@ -101,7 +107,7 @@ class Mlp:
         return specs
 
 
-@functools.cache
+@cache
 def _gate_up_kernels(*settings: Any) -> list[Spec]:
     return GateUpPlan(*settings).specs
 
@@ -202,6 +208,25 @@ class Moe:
         return {"shared": (gate, up, down), "shared_weigher": weigher, "shared_scale": mlp.scale}
 
     def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
+        are_plain = self.shared and all(isinstance(each, Mlp) and each.is_plain for each in self.shared)
+        if tokens.second_stream is None or not are_plain:
+            return self._run(x, residual, tokens)
+        routed = replace(self, shared=())
+        both = tokens.second_stream.both(
+            partial(self._run_shared, x, tokens), partial(routed._run, x, residual, tokens)
+        )
+        return torch.add(*both)
+
+    def _run_shared(self, x: Tensor, tokens: Pass) -> Tensor:
+        if self.norm is not None:
+            x = self.norm(x)
+        first, *others = self.shared
+        y = first.run(x, None, tokens)
+        for shared in others:
+            y = shared.run(x, y, tokens)
+        return y
+
+    def _run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
         options = norm_options(self.router_norm or self.norm, x.dtype)
         ids, weights, _, normed = self.router.route(x, self.scale, expert_scales=self.expert_scales, **options)
         if self.norm is not None:

@@ -65,7 +65,7 @@ class LatentAttention:
         return f"its latents are {self.expansion.shape[2]} wide, with {self.rotated} rotated columns"
 
     def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
-        q, kv = project_all((self.q, self.kv), x, self.norm)
+        q, kv = project_all((self.q, self.kv), x, self.norm, tokens.second_stream)
         if self.q_expansion is not None:
             q = project(self.q_expansion[1], q, self.q_expansion[0])
         if self.query_scale is not None:

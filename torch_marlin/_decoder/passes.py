@@ -22,6 +22,7 @@ from ..meta.checks import HALF_DTYPES
 from ..meta.pages import AttendPages, PagedAttention, StorePages
 from .cache import RECURRENT, LayerPages, PagedCache, Window
 from .sizes import bucket
+from .streams import SecondStream
 
 
 class Heads(NamedTuple):
@@ -155,6 +156,7 @@ class Pass:
     runs: Runs | None = None
     settled: bool = True  # its tables and positions were written well before the first layer
     unverified: Tensor | None = None  # bool [tokens, 1]: drafts whose results nobody reads, which need no experts
+    second_stream: SecondStream | None = None
     _derived: dict[Hashable, Any] = field(default_factory=dict)
     _step_chunks: Chunks | None = None
 

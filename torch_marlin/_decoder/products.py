@@ -1,8 +1,8 @@
 """Norms and linear layers. Where the ops can, they take the norm before a product and the residual after it."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,12 +13,14 @@ from .. import ops
 from .._cuda.gemm.rms_norm import RmsNorm
 from .._cuda.linear import LinearPlan
 from .._cuda.low_rank.add_low_rank import AddLowRank
+from .._cuda.tuning.rules import MAX_FLOAT_TOKENS
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from .._warm_up import kernels_of
 from .._weights.weight import QuantizedWeight
 from ..meta.checks import HALF_DTYPES
 from ..ops._moe import LowRank
+from .streams import SecondStream
 
 
 def ops_take(x: Tensor) -> bool:
@@ -124,7 +126,19 @@ def _project_together(projections: Sequence[Any], x: Tensor, norm: Norm | None) 
     return [projection(x) for projection in projections]
 
 
-def project_all(projections: Sequence[Any], x: Tensor, norm: Norm | None) -> list[Tensor]:
+def _are_floats(projections: Sequence[Any]) -> bool:
+    return all(isinstance(each, Product) and each.layout is None and each.low_rank is None for each in projections)
+
+
+def project_all(
+    projections: Sequence[Any], x: Tensor, norm: Norm | None, second_stream: SecondStream | None = None
+) -> list[Tensor]:
+    first, *others = projections
+    if second_stream is not None and others and len(x) > MAX_FLOAT_TOKENS and _are_floats(projections):
+        if norm is not None:
+            x = norm(x)
+        rest, own = second_stream.both(partial(project_all, others, x, None), partial(project, first, x))
+        return [own, *rest]  # cuBLAS takes a launch for each
     results: list[Tensor] = []
     for some in _launches(projections):
         results += _project_together(some, x, norm) if len(some) > 1 else [project(some[0], x, norm)]
@@ -136,7 +150,7 @@ def module_kernels(module: Any, dtype: torch.dtype, target: Target) -> list[Spec
     return [spec for part in module.modules() for spec in kernels_of(part, dtype, target)]
 
 
-@functools.cache
+@cache
 def _plan(
     target: Target, dtype: torch.dtype, layouts: tuple[str | None, ...], normed: bool, settled: bool
 ) -> list[Spec]:
@@ -159,6 +173,8 @@ def _launch_kernels(projections: Sequence[Any], norm: Norm | None, dtype: torch.
     else:
         specs += (spec for layout in layouts for spec in _plan(target, dtype, (layout,), False, False))
         specs += (spec for each in projections if each not in products for spec in module_kernels(each, dtype, target))
+    if _are_floats(projections):  # on two streams they come after their norm
+        specs += _plan(target, dtype, (None,), False, True)
     if any(each.low_rank for each in products):
         specs += [AddLowRank.of(dtype, normed), AddLowRank.of(dtype, normed=False)]
     return specs

@@ -96,7 +96,7 @@ class Recurrent:
 
     def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
         assert tokens.runs is not None
-        mixed, gate, dt, beta = self.arrange(*project_all(self.projections, x, self.norm))
+        mixed, gate, dt, beta = self.arrange(*project_all(self.projections, x, self.norm, tokens.second_stream))
         inputs, states, log, folded = tokens.cache.layers[self.index]
         mixed = self.convolution(mixed, inputs, tokens)
         values = len(self.a_log) * self.value_width

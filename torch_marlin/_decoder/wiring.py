@@ -1,6 +1,7 @@
 """Blocks that are made of other blocks."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from .._cuda.gemm.rms_norm import RmsNorm
 from .._runtime.spec import Spec
 from .blocks import Block, Build, Mixer
 from .cache import StateShape
+from .feed_forward import Mlp
 from .passes import Pass
 from .products import Norm, centered
 
@@ -47,7 +49,13 @@ class Parallel:
     second: Block
 
     def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
-        return self.second.run(x, self.first.run(x, residual, tokens), tokens)
+        first, second = self.first, self.second
+        is_plain = isinstance(first, Normed) and isinstance(first.branch, Mlp) and first.branch.is_plain
+        if tokens.second_stream is None or not is_plain or not isinstance(second, Normed):
+            return second.run(x, first.run(x, residual, tokens), tokens)
+        branches = (partial(first.run, x, residual, tokens), partial(second.branch.run, x, None, tokens))
+        residual, y = tokens.second_stream.both(*branches)
+        return second.norm(y, residual, second.scale)
 
     def kernels(self, build: Build) -> list[Spec]:
         return [*self.first.kernels(build), *self.second.kernels(build)]

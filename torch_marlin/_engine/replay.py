@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._cpu import native
 from .._cpu.recording import record
+from .._decoder.streams import CudaStream, SecondStream
 from .._runtime.graphs import Graph, GraphPool
 from .._runtime.waiting import waits_for_values
 
@@ -22,6 +23,8 @@ Work = Callable[[], None]
 
 class Replays:
     """This base runs all work as it is."""
+
+    second_stream: SecondStream | None = None  # for the work that is running, if it will be a graph
 
     def is_graph(self, key: Hashable) -> bool:
         return False
@@ -97,6 +100,9 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+_second_stream = functools.cache(CudaStream)
+
+
 class Graphs(Replays):
     """The first work of a family runs eagerly, and is captured while the device is busy with that."""
 
@@ -150,7 +156,6 @@ class Graphs(Replays):
     def _captures_at_once(self, key: Hashable, work: Work) -> bool:
         """It does not if the work has a kernel to load."""
         with self._aside(), suppress(RuntimeError):
-            torch.cuda.current_blas_handle()  # or its workspace would come from the graphs' pool
             self._capture(key, work, nullcontext())
         return key in self._graphs
 
@@ -164,11 +169,17 @@ class Graphs(Replays):
     def _aside(self) -> Iterator[None]:
         main = torch.cuda.current_stream(self._device)
         side = _side_stream(self._device)
+        second = _second_stream(self._device)
         with _capturing, torch.cuda.stream(side):
+            for stream in (second.stream, side):
+                with torch.cuda.stream(stream):
+                    torch.cuda.current_blas_handle()  # or its workspace would come from the graphs' pool
             side.wait_stream(main)
+            self.second_stream = second
             try:
                 yield
             finally:
+                self.second_stream = None
                 main.wait_stream(side)
 
     def _capture(self, key: Hashable, work: Work, guard: Any) -> None:

@@ -13,6 +13,7 @@ from .._decoder.cache import PAGE_TOKENS, RECURRENT
 from .._decoder.decoder import Addition, Decoder, Screen
 from .._decoder.passes import Chunk, Chunks, Pass, Steps, runs_of
 from .._decoder.sizes import bucket, coarse_bucket, row_bucket
+from .._decoder.streams import SecondStream
 from .batch import BatchKind
 from .drafters import Proposer, Seen
 from .drafters.policy import Choice, DraftPolicy
@@ -27,6 +28,7 @@ from .workspace import Workspace
 GRAPH_TOKENS = 2048  # a pass of fewer takes longer to launch than to run
 LEAST_POSITIONS = 512
 _FEW_ROWS = 32  # beyond these, keys are split alike at any length
+_TWO_STREAM_TOKENS = 256  # more fill an H100 by themselves
 _RARE_USES = 4  # on the CPU, recording a step takes as long as replaying it saves in so many
 
 
@@ -232,6 +234,9 @@ class PagedRunner:
     def _angles_at(self, rotary_positions: Tensor) -> Tensor:
         return self._space.angles.index_select(1, rotary_positions.clamp(0, self._space.sizes.positions - 1))
 
+    def _second_stream(self, tokens: int) -> SecondStream | None:
+        return self._space.replays.second_stream if tokens <= _TWO_STREAM_TOKENS else None
+
     # A step of the decoding requests. Without a drafter it is a speculative step that has no drafts.
 
     def _step(self, rows: int, positions: int, count: int, screen: Screen | None) -> None:
@@ -250,6 +255,7 @@ class PagedRunner:
             ids = torch.cat((ids[:, None], draft.tokens), 1).flatten()
         angles = self._angles_at(Steps(batch.rotary_positions[:rows], steps.tokens).token_positions())
         tokens = Pass(space.cache, space.by_window, angles, steps, runs=runs, unverified=unverified_tokens(draft))
+        tokens.second_stream = self._second_stream(len(ids))
         taps = drafting.drafter.taps if drafting else ()
         logits, tapped = decoder.run(decoder.embed(ids), tokens, taps=taps, screen=screen)
         accepted = batch.take(draft, logits.unflatten(0, (rows, steps.tokens)))
@@ -303,7 +309,7 @@ class PagedRunner:
         additions = self._use_own_inputs(listed, x[step_rows:], angles[:, step_rows:], step_rows)
         # Attention takes a table's rows for the number of requests, and the workspace may have many more.
         tables = {window: table[:rows] for window, table in self._space.by_window.items()}
-        tokens = Pass(self._space.cache, tables, angles, steps, chunks, runs)
+        tokens = Pass(self._space.cache, tables, angles, steps, chunks, runs, second_stream=self._second_stream(len(x)))
         taps = drafting.drafter.taps if drafting else ()
         logits, tapped = decoder.run(x, tokens, last_tokens.clamp(min=0), taps, additions)
         active = last_tokens >= 0

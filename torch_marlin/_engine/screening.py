@@ -14,7 +14,7 @@ from .._decoder.products import norm_options, plain_floats
 from .._runtime import host
 from .._runtime.spec import Spec
 from .._weights.checksum import checksum
-from .._weights.sketch import Sketch, sketch, sketch_layout
+from .._weights.sketch import Sketch, overwrite, sketch, sketch_layout
 from ..meta.screening import MAX_SCREENED_TOKENS
 from .batch import BatchKind
 from .sizing import free_memory
@@ -25,6 +25,7 @@ STEPS_BEFORE_SKETCH = 200  # making one takes about as long as it saves in so ma
 LEAST_VALUES = 1 << 24  # a smaller head stays in the caches
 _LEAST_STEPS = 16  # a shorter call would lose more on checking the head than it gains
 _MOST_CPU_TOKENS = 2  # from four on, arithmetic is the limit
+_MOST_SAMPLED_TOKENS = 4  # more leave too many rows to be computed
 _ROOM = 3  # making a sketch takes less than so many times the head's bytes
 
 
@@ -45,7 +46,7 @@ class KeptSketch:
         if self.sketch is None:
             self.sketch = new
         else:
-            self.sketch.copy_(new)
+            overwrite(self.sketch, new)
         self.checksum = checksum([weight])
 
 
@@ -63,9 +64,9 @@ def screening_kernels(decoder: Decoder, build: Build) -> list[Spec]:
     return ScreenPlan(build.target, build.dtype, str(sketch_layout(weight)), True, settled).specs
 
 
-def _most_tokens(layout: Layout) -> int:
+def _most_tokens(layout: Layout, top_k: int | None) -> int:
     if layout.device.type == "cuda":
-        return MAX_SCREENED_TOKENS
+        return MAX_SCREENED_TOKENS if top_k == 1 else _MOST_SAMPLED_TOKENS
     return _MOST_CPU_TOKENS if host.instruction_set() != "portable" and calls.takes_floats(layout.dtype) else 0
 
 
@@ -75,9 +76,9 @@ class Screening:
     def __init__(self, kept: KeptSketch, kind: BatchKind, layout: Layout, most_steps: int) -> None:
         self._kept = kept
         self._dtype = layout.dtype
-        self._most_tokens = _most_tokens(layout) if most_steps >= _LEAST_STEPS else 0
         self._valid_rows = kind.sampler.vocab
         self._top_k = None if kind.is_processed or kind.logprobs is not None else kind.sampler.best_needed
+        self._most_tokens = _most_tokens(layout, self._top_k) if most_steps >= _LEAST_STEPS else 0
         self._is_checked = False
 
     def for_step(self, decoder: Callable[[], Decoder], tokens: int) -> Screen | None:

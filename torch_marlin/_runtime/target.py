@@ -37,6 +37,13 @@ class Target:
     def has_clusters(self) -> bool:
         return self.capability >= 90
 
+    @property
+    def max_cluster(self) -> int:
+        """Blocks. Only Hopper and the Blackwell of data centres allow more than eight."""
+        if not self.has_clusters:
+            return 1
+        return 16 if self.capability < 110 else 8
+
     def require_fp8(self, argument: str) -> None:
         if max(self.capability, self.device_capability) < 89:
             raise RuntimeError(f"{argument}: FP8 needs compute capability 8.9 or later, got {self.arch}")

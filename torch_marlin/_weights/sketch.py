@@ -25,10 +25,11 @@ class Sketch(NamedTuple):
     weight: QuantizedWeight
     errors: Tensor  # float32 [N]: the most by which a row's two products differ, for a token of length 1
 
-    def copy_(self, other: "Sketch") -> None:
-        """In place, so that a captured graph sees the new values."""
-        self.weight.packed.copy_(other.weight.packed)
-        self.errors.copy_(other.errors)
+
+def overwrite(old: Sketch, new: Sketch) -> None:
+    """In place, so that a captured graph sees the new values."""
+    old.weight.packed.copy_(new.weight.packed)
+    old.errors.copy_(new.errors)
 
 
 def arithmetic_error(dtype: torch.dtype, columns: int) -> float:

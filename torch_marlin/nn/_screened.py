@@ -9,7 +9,7 @@ from .. import ops
 from .._cuda.screening import ScreenPlan
 from .._runtime.spec import Spec
 from .._runtime.target import Target
-from .._weights.sketch import Sketch, sketch
+from .._weights.sketch import Sketch, overwrite, sketch
 from ..meta.checks import FLOAT_DTYPES, check_tensor, require_tensors
 from ..meta.screening import check_choice
 from ..ops._moe import is_exporting
@@ -66,7 +66,7 @@ class ScreenedLinear(torch.nn.Module):
         new = sketch(self.weight, self.format)
         is_alike = new.weight.layout == old.weight.layout and new.weight.shape == old.weight.shape
         if is_alike and new.errors.device == old.errors.device:
-            old.copy_(new)
+            overwrite(old, new)
         else:
             self._sketch = new
         self._sketched = (self.weight, _writes(self.weight))

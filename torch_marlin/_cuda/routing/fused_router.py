@@ -23,7 +23,6 @@ from ..tuning import rules
 from .topk_route import ChoicesParams, RuleParams, TopkRoute, choose_experts
 
 _TOKENS = 8
-_MAX_CLUSTER = 8
 _PRODUCT_BYTES = 16 * _TOKENS * (TILE_ROWS + 1) * 4  # floats::Product::Shared
 
 
@@ -55,9 +54,9 @@ class FusedRouterKernel(Spec):
         target: Target, dtype: torch.dtype, weight: Tensor, rule: RuleParams, normed: bool
     ) -> "FusedRouterKernel | None":
         """None for a router that one cluster would read too slowly."""
-        blocks = min(_MAX_CLUSTER if target.has_clusters else 1, ceil_div(rule.experts, TILE_ROWS))
+        blocks = min(target.max_cluster, ceil_div(rule.experts, TILE_ROWS))
         shared_bytes = _PRODUCT_BYTES + _TOKENS * rule.warp_bytes + 4 * (_TOKENS + 1) * rule.experts + 16
-        if weight.nbytes > blocks * rules.MAX_ROUTER_BLOCK_BYTES or shared_bytes > target.shared_bytes:
+        if not rules.fuses_router(weight.nbytes, blocks) or shared_bytes > target.shared_bytes:
             return None
         floats = FloatSettings(dtype, _TOKENS, normed and takes_norm(dtype), wide=weight.itemsize == 4)
         return FusedRouterKernel(floats, rule, blocks, floats.registers, shared_bytes)
@@ -102,9 +101,8 @@ def fused_router(out: tuple[Tensor, Tensor, Tensor, Tensor], call: FusedRouter) 
     threads = 0
     if kernel is not None:
         threads = 32 * rules.router_warps(target_of(device), kernel.blocks * token_blocks, x.shape[1], kernel.registers)
-        if len(x) > rules.MAX_ROUTER_TOKENS or not driver.kernel(kernel, device).cluster_fits(
-            threads, kernel.shared_bytes
-        ):
+        pays = rules.fuses_routing(call.weight.nbytes, len(x), token_blocks)
+        if not pays or not driver.kernel(kernel, device).cluster_fits(threads, kernel.shared_bytes):
             kernel = None
 
     constants = (call.weight, call.bias, call.norm_weight, call.correction_bias)

@@ -16,8 +16,10 @@ CHUNK_TOKENS = 16384  # longer batches go in pieces, which bounds the scratch me
 MAX_NORMED_TOKENS = 16  # with more, a launch for the norm costs less than repeating it in every block
 MAX_FLOAT_TOKENS = 16
 MAX_LOW_RANK_TOKENS = 128  # each block of eight reads the factors again
-MAX_ROUTER_TOKENS = 256
-MAX_ROUTER_BLOCK_BYTES = 512 << 10
+_MAX_ROUTER_TOKENS = 256
+_MAX_ROUTER_BLOCK_BYTES = 512 << 10
+_MAX_ROUTER_BYTES = 4 << 20
+_MAX_ROUTER_TRAFFIC = 16 << 20
 _MAX_GRID_Y = 65535
 _SECTION_STEP = 256  # columns: a warp of the sum
 _SUM_COLUMNS = 42  # summing an output takes an SM as long as so many of its multiplications
@@ -149,6 +151,16 @@ def float_warps(target: Target, blocks: int, columns: int, registers: int, most:
     most = max(4, min(most, sm_warps // ceil_div(max(blocks, 1), target.sm_count)))
     pieces = ceil_div(columns, _FLOAT_PIECE)
     return ceil_div(pieces, ceil_div(pieces, most))
+
+
+def fuses_router(weight_bytes: int, blocks: int) -> bool:
+    """Whether one cluster of so many blocks reads it as fast as cuBLAS does."""
+    return weight_bytes <= min(blocks * _MAX_ROUTER_BLOCK_BYTES, _MAX_ROUTER_BYTES)
+
+
+def fuses_routing(weight_bytes: int, tokens: int, clusters: int) -> bool:
+    """Each cluster reads the whole weight."""
+    return tokens <= _MAX_ROUTER_TOKENS and clusters * weight_bytes <= _MAX_ROUTER_TRAFFIC
 
 
 def router_warps(target: Target, blocks: int, columns: int, registers: int) -> int:

@@ -220,10 +220,11 @@ class Parts:
 
     def embedding(self, module: Any, replaced: Mapping[int, int]) -> Any:
         """replaced: for some tokens, the one to embed in their place."""
-        if replaced:
-            return self.called(partial(_embed_replacing, module, replaced))
-        is_plain = type(module) is torch.nn.Embedding and module.max_norm is None
-        return self._known(module) if is_plain else self.called(module)
+        kind = type(module)
+        is_scaled = kind.__module__.startswith("transformers.models.") and kind.__name__.endswith("ScaledWordEmbedding")
+        is_plain = (kind is torch.nn.Embedding or is_scaled) and module.max_norm is None
+        table = self._known(module) if is_plain else self.called(module)
+        return partial(_embed_replacing, table, replaced) if replaced else table
 
     def norm(self, module: Any) -> Norm:
         weight = module.weight

@@ -68,6 +68,10 @@ def refuse_packed_embeddings(model_config: Any) -> None:
     refuse({"a save with packed embeddings": ours.get("packed_embeddings")})
 
 
+def is_tested(version: str, tested: Sequence[str]) -> bool:
+    return version.startswith(tuple(f"{each}." for each in tested))
+
+
 def warn_if_untested(engine: str, version: str, tested: Sequence[str]) -> None:
-    if not version.startswith(tuple(f"{each}." for each in tested)):
+    if not is_tested(version, tested):
         warnings.warn(f"{NAME} is written for {engine} {', '.join(tested)}, got {version}", stacklevel=3)

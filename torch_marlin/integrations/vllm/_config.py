@@ -8,7 +8,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 
 from .._serving.checkpoint import NAME, Checkpoint, checked_settings, refuse, refuse_packed_embeddings, warn_if_untested
 
-_TESTED = ("0.26", "0.35")
+TESTED = ("0.26", "0.35", "0.36")
 
 
 def _checked(settings: dict[str, Any]) -> Checkpoint:
@@ -42,7 +42,7 @@ class MarlinConfig(QuantizationConfig):
     def __init__(self, settings: dict[str, Any] | None = None) -> None:
         """settings: the checkpoint's `quantization_config`."""
         super().__init__()
-        warn_if_untested("vLLM", vllm.__version__, _TESTED)
+        warn_if_untested("vLLM", vllm.__version__, TESTED)
         self.settings = checked_settings(settings)
 
     @classmethod

@@ -1,17 +1,19 @@
-"""vLLM's routed experts as `nn.Experts`. vLLM routes, runs the shared experts and adds up the ranks."""
+"""vLLM's routed experts as `nn.Experts`. vLLM runs the shared experts and adds up the ranks."""
 
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import vllm
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from .._serving.activation import as_configured
-from .._serving.checkpoint import Checkpoint, refuse
+from .._serving.checkpoint import Checkpoint, is_tested, refuse
 from .._serving.experts import OF_ONE_EXPERT, SHARDS, StoredExperts
 from .._serving.receiving import Share
+from ._config import TESTED
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -58,6 +60,7 @@ class ExpertsMethod(FusedMoEMethodBase):
         super().__init__(layer.moe_config)
         refuse({"an all-to-all back end for the experts": self.moe.moe_parallel_config.use_all2all_kernels})
         self._checkpoint = checkpoint
+        self._runners = get_current_vllm_config().compilation_config.static_forward_context
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         places = range(layer.global_num_experts) if layer.expert_map is None else layer.expert_map.tolist()
@@ -84,6 +87,10 @@ class ExpertsMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         _bypassed.pop(layer.layer_name, None)
         self._stored.replace_receivers(layer, layer.expert_map)
+        if is_tested(vllm.__version__, TESTED):  # vLLM has no seam for this
+            from ._router import take_over_routing
+
+            take_over_routing(self._runners[layer.layer_name], self._stored.dtype)
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *shared: Any, **more: Any) -> Tensor:
         return layer.packed(x, topk_ids, topk_weights)
