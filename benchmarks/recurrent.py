@@ -6,6 +6,7 @@ A point of one token is a decoding step, and any other a prompt. `difference` is
 import argparse
 import csv
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from itertools import product
@@ -165,6 +166,15 @@ def difference(make: Maker, shape: Shape, batch: Batch) -> float:
     return float(torch.dist(got.flatten().float(), want.flatten().float()) / want.float().norm())
 
 
+def first_call_seconds(make: Maker, shape: Shape, batch: Batch) -> float:
+    """Theirs, in which Triton compiles and tunes whatever its cache lacks."""
+    layer = make(shape, batch)
+    start = time.perf_counter()
+    layer.theirs(layer.state)
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
 def times(make: Maker, shape: Shape, batch: Batch) -> tuple[float, float]:
     """Ours and theirs. Ours includes a launch for all the layers that counts the positions up."""
     state_bytes = 4 * batch.requests * shape.heads * shape.key_width * shape.value_width
@@ -193,11 +203,12 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_default_device("cuda")
     rows = csv.writer(sys.stdout)
-    rows.writerow(["card", "shape", "op", "point", "ours_us", "fla_us", "speedup", "difference"])
+    rows.writerow(["card", "shape", "op", "point", "ours_us", "fla_us", "speedup", "difference", "fla_first_s"])
     for shape, op, point in product(args.shapes, args.ops, args.points):
+        first = first_call_seconds(OPS[op], SHAPES[shape], Batch(point))
         apart = difference(OPS[op], SHAPES[shape], Batch(point))
         ours, theirs = times(OPS[op], SHAPES[shape], Batch(point))
-        figures = (f"{figure:.4g}" for figure in (ours, theirs, theirs / ours, apart))
+        figures = (f"{figure:.4g}" for figure in (ours, theirs, theirs / ours, apart, first))
         rows.writerow([torch.cuda.get_device_name(), shape, op, point, *figures])
         sys.stdout.flush()
 

@@ -86,6 +86,7 @@ def test_qkv(device, dtype, schemes, tokens):
 
 ROUTERS = {
     "qwen": (128, 8, {}),
+    "more tiles than blocks": (400, 10, {}),
     "unnormalized": (60, 4, {"renormalize": False}),
     "mixtral": (8, 2, {"ids_dtype": torch.int64}),
     "glm": (160, 8, {"scoring": "sigmoid", "groups": 4, "kept_groups": 2, "scale": 2.5, "float32_logits": True}),
