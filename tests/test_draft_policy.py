@@ -46,7 +46,7 @@ def run(kind, rows, chance_at, count=256):
 @pytest.mark.parametrize("kind", COSTS)
 def test_a_drafter_that_is_always_wrong_costs_little(kind, rows):
     speed, drafts = run(kind, rows, lambda _: 0)
-    assert speed > 1 / 1.1 and drafts.count(0) > 200
+    assert speed > 1 / 1.1 and drafts.count(0) > 240
 
 
 @pytest.mark.parametrize("kind", ["mtp", "block"])

@@ -91,6 +91,15 @@ def test_prompts_steps_and_rejected_drafts(kernels_on, kind, widths, dtype):
     check_prompts_and_steps(layer.module, layer.inputs, layer.want)
 
 
+def test_a_large_log_is_folded_as_often_as_a_small_one(kernels_on):
+    layer = Layer("delta", kernels_on, torch.bfloat16, 90, step_tokens=16)
+    position = 0
+    for length, wrong in ((1, 0),) * 9 + ((16, 3), (1, 0), (3, 2), (2, 0), (16, 15), (1, 0), (1, 0), (1, 0), (1, 0)):
+        check(layer.module, layer.inputs, layer.want, [(0, position, length)], wrong=wrong)
+        assert position - layer.module.folded[0].min() < 4
+        position += length - wrong
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("rate", [-8.0, 12.0], ids=["hardly decays", "forgets at once"])
 def test_no_error_adds_up(device, kind, rate):

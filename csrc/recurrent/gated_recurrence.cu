@@ -19,6 +19,7 @@ constexpr int kWarps = 4, kColumns = 32, kTileTokens = settings::kTileTokens;
 constexpr bool kLoadsAhead = kTileTokens > kWarps;  // a build for steps saves those registers
 constexpr int kParts = ceil_div(kKeyWidth, 32);     // of 32 key channels
 constexpr int kDecayParts = kByChannel ? kParts : 1;
+constexpr int kDueTokens = 4;  // to read more from the log at each step takes longer than to write the state
 
 struct Params {
   Runs runs;
@@ -292,7 +293,8 @@ struct Block {
     const float skip = p.skip[blockIdx.y];
     Loaded loaded[kTileTokens / kWarps];
     load(loaded, run.start);
-    if (is_logged && (run.position == 0 || pending + length > p.log_rows / 2)) store(run.position);
+    const bool is_due = pending >= kDueTokens || pending + length > p.log_rows / 2;
+    if (is_logged && (run.position == 0 || is_due)) store(run.position);
 
     for (int first = run.start; first < run.end; first += kTileTokens) {
       const int count = min(kTileTokens, run.end - first), position = run.position + first - run.start;

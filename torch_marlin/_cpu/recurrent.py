@@ -16,6 +16,7 @@ from ..meta.registry import on_cpu
 from . import calls
 
 _CHUNK_TOKENS = 64
+_DUE_TOKENS = 4  # in the log, however large that is
 _CHANNEL_CHUNK_TOKENS = 16  # each pair of tokens then has a decay for each channel
 _LAST_POSITION = 1 << 30
 
@@ -132,7 +133,7 @@ def _recur(out: Tensor, call: GatedRecurrence, tokens: slice, slot: int, positio
     rows = call.log.shape[2]
     length = tokens.stop - tokens.start
     is_logged = length <= rows // 2
-    if is_logged and (position == 0 or pending + length > rows // 2):
+    if is_logged and (position == 0 or pending >= _DUE_TOKENS or pending + length > rows // 2):
         call.states[slot] = state
         call.folded[slot] = position
     chunk = _CHANNEL_CHUNK_TOKENS if call.dt.dim() == 3 else _CHUNK_TOKENS

@@ -150,7 +150,7 @@ class Attention:
 
     def store(self, context: Tensor, tokens: Pass) -> None:
         """Adds the keys and values of tokens that ask nothing themselves."""
-        k, v = (self._split(project(projection, context)) for projection in self.qkv[1:])
+        k, v = map(self._split, project_all(self.qkv[1:], context, None))
         tokens.store(self.index, self._heads_in(k.dtype), k, v)
 
     def kernels(self, build: Build) -> list[Spec]:

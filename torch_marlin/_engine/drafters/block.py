@@ -115,7 +115,7 @@ class BlockDrafter(Proposer):
     def kernels(self, build: Build) -> list[Spec]:
         own = replace(build, angles=self.layout.angles, step_tokens=(self.block_tokens,), fp8_cache=False)
         specs = [spec for block in self.blocks for spec in block.kernels(own)] + self.head.kernels(own)
-        for projection in (self.context, *(each for attention in self.attentions for each in attention.qkv[1:])):
-            specs += projection_kernels([projection], None, build.dtype, build.target)
+        for projections in ([self.context], *(attention.qkv[1:] for attention in self.attentions)):
+            specs += projection_kernels(projections, None, build.dtype, build.target)
         heads = (head for head in (self.selector, self.markov_head) if head is not None)
         return specs + [spec for head in heads for spec in module_kernels(head, build.dtype, build.target)]

@@ -2,7 +2,8 @@
 
 A request's *outlook* gives each of its next drafts a grade, from the drafter's confidence or else from the draft's
 depth. How often the drafts of a grade were accepted lately is counted over all requests. Counts fade, so a grade that
-has fallen out of use is tried again after a while.
+has fallen out of use is tried again after a while. After some steps in a row in which nothing was accepted, those
+tries grow rare.
 """
 
 from bisect import bisect
@@ -28,6 +29,7 @@ LEAST_SURVIVAL = _BARS[0]
 # A drafter whose upkeep is more than this share of a step is let go once it has lost the time of so many steps.
 _DEAR_UPKEEP = 0.05
 _MAX_LOST_STEPS = 12
+_PAUSES = (0, 0, 0, 0, 0, 4, 12, 24, 48)  # the steps before the next try, by the tries that have failed in a row
 
 
 def draft_counts(most: int) -> tuple[int, ...]:
@@ -79,6 +81,8 @@ class DraftPolicy:
         self._tried = [0.0] * (_GRADES + 1)
         self._accepted = [0.0] * (_GRADES + 1)
         self._lost_steps = 0.0
+        self._failed_tries = 0
+        self._idle_steps = 0
         self.has_given_up = False
 
     def _rate(self, grade: int, prior: float) -> float:
@@ -115,6 +119,10 @@ class DraftPolicy:
             return Choice(0, None, outlooks)
 
         best = Choice(0, None, outlooks, 1 + upkeep)
+        is_guessing = all(outlook is self._usual for outlook in outlooks)
+        if is_guessing and self._idle_steps < _PAUSES[min(self._failed_tries, len(_PAUSES) - 1)]:
+            self._idle_steps += 1
+            return best
         best_speed = rows / best.steps
         bars = _BARS if self.has_budget else (0.0,)
         drafts = [0] * (len(bars) + 1)  # between each bar and the next
@@ -138,6 +146,7 @@ class DraftPolicy:
                 if (speed := (rows + sum(gains[bar:])) / steps) > best_speed:
                     best_speed = speed
                     best = Choice(count, budget if self.has_budget else None, outlooks, steps)
+        self._idle_steps = 0 if best.drafts else self._idle_steps + 1
         return best
 
     def expect(self, request: Request, confidence: Sequence[float] | None) -> None:
@@ -157,4 +166,5 @@ class DraftPolicy:
                 self._tried[outlook[depth]] += 1
                 self._accepted[outlook[depth]] += depth < verdict.accepted
             gained += verdict.accepted
+        self._failed_tries = 0 if gained else self._failed_tries + (choice.drafts > 0)
         self._lost_steps += choice.steps - 1 - gained / max(1, len(pairs))
