@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "routes.h"
+#include "scratch.h"
 
 namespace {
 

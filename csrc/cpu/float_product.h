@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "floats.h"
+#include "scratch.h"
 #include "parallel.h"
 
 // As in _cpu/calls.py.

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "routes.h"
+#include "scratch.h"
 
 #ifdef __AVX2__
 constexpr bool kTakesIntegers = kCode != Code::e4m3;

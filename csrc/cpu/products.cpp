@@ -2,7 +2,6 @@
 //
 // A route's sums have one order, whatever the other routes and the number of threads.
 #include <algorithm>
-#include <memory>
 
 #include "blocks.h"
 #include "integers.h"
@@ -71,11 +70,12 @@ void multiply_for(Tensor::Type result, const Matrix* matrix, const Routes* route
 
 void run_dense(const Matrix* matrix, const DenseCall* call, int threads) {
   const i64 rows = matrix->rows;
-  const std::unique_ptr<float[]> y(new float[std::min(call->tokens, kPieceTokens) * rows]);
+  const Aligned<float> scratch(std::min(call->tokens, kPieceTokens) * rows);
+  float* const y = scratch.data();
   for (i64 first = 0; first < call->tokens; first += kPieceTokens) {
     const Routes routes =
         rows_of(call->x, first * matrix->columns, nullptr, std::min(kPieceTokens, call->tokens - first), 1);
-    multiply_for(call->out.type, matrix, &routes, y.get(), threads);
+    multiply_for(call->out.type, matrix, &routes, y, threads);
     parallel_for(routes.count, routes.count > 16 ? threads : 1, [&](i64 token, i64) {
       float* own = &y[token * rows];
       const i64 at = (first + token) * rows;
@@ -92,20 +92,21 @@ void run_dense(const Matrix* matrix, const DenseCall* call, int threads) {
 void run_experts(const Matrix* first, const Matrix* second, const ExpertsCall* call, int threads) {
   const std::vector<i64> owners = local_experts(*call, first->experts);
   const i64 top_k = call->top_k, width = second->columns, most = std::min(call->tokens, kPieceTokens) * top_k;
-  const std::unique_ptr<float[]> products(new float[most * std::max(first->rows, second->rows)]);
-  const std::unique_ptr<float[]> inner(new float[most * width]);
+  const Aligned<float> scratch(most * (std::max(first->rows, second->rows) + width));
+  float* const inner = scratch.data();
+  float* const products = inner + most * width;
   for (i64 start = 0; start < call->tokens; start += kPieceTokens) {
     const i64 tokens = std::min(kPieceTokens, call->tokens - start), count = tokens * top_k;
     const i64* own = owners.data() + start * top_k;
     const Routes inputs = rows_of(call->x, start * first->columns, own, count, top_k);
-    multiply_for(call->out.type, first, &inputs, products.get(), threads);
+    multiply_for(call->out.type, first, &inputs, products, threads);
     parallel_for(count, threads, [&](i64 i, i64) {
       if (own[i] >= 0)
         activate_route(*call, &products[i * first->rows], first->rows, start * top_k + i, own[i], &inner[i * width],
                        width);
     });
-    const Routes activations = {inner.get(), false, own, nullptr, count, 1};
-    multiply_for(call->out.type, second, &activations, products.get(), threads);
+    const Routes activations = {inner, false, own, nullptr, count, 1};
+    multiply_for(call->out.type, second, &activations, products, threads);
     parallel_for(tokens, tokens > 4 ? threads : 1, [&](i64 i, i64) {
       sum_routes(*call, &products[i * top_k * second->rows], owners.data(), start + i, second->rows);
     });

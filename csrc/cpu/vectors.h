@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
-#include <memory>
 #include <type_traits>
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -67,17 +66,6 @@ TM_INLINE void for_each(Body body) {
     body(std::integral_constant<int, kCount - 1>());
   }
 }
-
-// Elements that start on a vector's boundary. `count` fills whole vectors.
-template <typename Element>
-class Aligned {
- public:
-  explicit Aligned(i64 count) : vectors(new Floats[count * sizeof(Element) / sizeof(Floats)]) {}
-  Element* data() const { return reinterpret_cast<Element*>(vectors.get()); }
-
- private:
-  std::unique_ptr<Floats[]> vectors;
-};
 
 TM_INLINE Words widen(Shorts values) {
 #if defined(__AVX2__) && !defined(__AVX512F__)

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._cpu.calls import in_plain_pytorch
 from .swaps import original_class
 
+_CHUNK_TOKENS = 8
 MAX_ELEMENTS = 1 << 24
 _OFFSETS = 1 << 12
 
@@ -38,6 +39,13 @@ def noise(shape: tuple[int, ...], salt: int) -> Tensor:
     return _pool(max(20, count.bit_length()))[salt * 37 % _OFFSETS :][:count].view(shape)
 
 
+def _in_short_chunks(function: FunctionType) -> Any:
+    """The delta rule pads a trial's few tokens to a chunk of 64, which would take a third of the trial's time."""
+    if not function.__name__.startswith("torch_chunk_") or "chunk_size" not in inspect.signature(function).parameters:
+        return function
+    return functools.partial(function, chunk_size=_CHUNK_TOKENS)
+
+
 def _in_pytorch(function: Any, depth: int = 2) -> Any:
     """The function without the kernels of other packages, or None if it calls none.
 
@@ -48,7 +56,7 @@ def _in_pytorch(function: Any, depth: int = 2) -> Any:
     if not isinstance(function, FunctionType):
         return None
     if "is_new_implementation" in function.__code__.co_freevars:
-        return function.__wrapped__  # type: ignore[attr-defined]
+        return _in_short_chunks(function.__wrapped__)  # type: ignore[attr-defined]
     if not depth or not isinstance(function := inspect.unwrap(function), FunctionType):
         return None
     code, names = function.__code__, function.__globals__
