@@ -7,9 +7,10 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 # No usage statistics, no address but the loopback's, and the engine in this process.
 os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", HF_HUB_OFFLINE="1", VLLM_HOST_IP="127.0.0.1")
@@ -23,8 +24,9 @@ import torch
 import vllm
 from models import MODELS, POINTS, STEPS, Model, mixed_lengths
 from torch import Tensor
-from transformers import AutoConfig
+from transformers import PreTrainedConfig
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.transformers_utils.config import _CONFIG_REGISTRY
 
 BACK_ENDS = {
     "default": {},
@@ -32,8 +34,32 @@ BACK_ENDS = {
     "humming": {"moe_backend": "humming"},
     "torch_marlin": {"quantization": "torch_marlin"},
 }
-ARCHITECTURES = {"qwen3_moe": "Qwen3MoeForCausalLM", "gpt_oss": "GptOssForCausalLM"}
-CACHE_GIB = {"qwen3-30b": 13.5, "gpt-oss-20b": 7}  # each fixed point fits, so no request of one is computed again
+
+
+class Setup(NamedTuple):
+    architecture: str
+    cache_gib: float  # each fixed point fits, so no request of one is computed again
+    published: Mapping[str, Any] = {}  # keys that vLLM reads, and that transformers does not write
+    engine: Mapping[str, Any] = {}
+
+
+SETUPS = {
+    "qwen3-30b": Setup("Qwen3MoeForCausalLM", 13.5),
+    "gpt-oss-20b": Setup("GptOssForCausalLM", 7),
+    "qwen3.5-35b": Setup(
+        "Qwen3_5MoeForConditionalGeneration",
+        12,
+        {"attn_output_gate": True, "mamba_ssm_dtype": "float32"},
+        {"language_model_only": True, "gdn_prefill_backend": "triton"},
+    ),
+    "gemma-4-26b": Setup(
+        "Gemma4ForCausalLM",
+        18.5,
+        {"global_head_dim": 512, "num_global_key_value_heads": 2},
+        {"attention_backend": "TRITON_ATTN"},
+    ),
+    "glm-4.7-flash": Setup("Glm4MoeLiteForCausalLM", 7.5, {"first_k_dense_replace": 1, "topk_method": "noaux_tc"}),
+}
 # The decoding batches and their tails. Those above vLLM's default of 256 keep the mixed load's steps off the host.
 GRAPH_TOKENS = [1, 2, 4, 8, 16, 24, 32, 40, 56, 72, 96, 112, 128, 144, 256, 384, 512, 768, 1024, 1536, 2048]
 GROUP_SIZE = 128
@@ -81,7 +107,7 @@ def quantization_config(kind: Model) -> dict[str, Any]:
     return {
         "quant_method": "gptq",
         "bits": 4,
-        "group_size": GROUP_SIZE,
+        "group_size": kind.group_size or GROUP_SIZE,
         "sym": True,
         "desc_act": False,
         "lm_head": False,
@@ -89,18 +115,23 @@ def quantization_config(kind: Model) -> dict[str, Any]:
     }
 
 
-def model_config(kind: Model, layers: int | None) -> dict[str, Any]:
-    settings = kind.sizes | kind.experts | {"architectures": [ARCHITECTURES[kind.model_type]]}
-    settings |= {"max_position_embeddings": 131072, "eos_token_id": None}
-    settings |= {"dtype": "bfloat16", "tie_word_embeddings": False}
-    if layers is not None:
-        settings["num_hidden_layers"] = layers
-    config = AutoConfig.for_model(kind.model_type, **settings)
-    return config.to_diff_dict() | {"quantization_config": quantization_config(kind)}
+def model_config(name: str, layers: int | None) -> dict[str, Any]:
+    kind, setup = MODELS[name], SETUPS[name]
+    config = kind.config(layers).to_diff_dict() | setup.published | {"dtype": "bfloat16"}
+    if kind.model_type == "gemma4_text":  # this vLLM cannot read transformers' settings by layer
+        config.pop("per_layer_config", None)
+        _CONFIG_REGISTRY[kind.model_type] = type("PlainConfig", (PreTrainedConfig,), {"model_type": kind.model_type})
+    if kind.model_type == "qwen3_5_moe_text":  # it knows this model only with its tower, and so with three positions
+        config["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}
+        tower = {"deepstack_visual_indexes": [], "out_hidden_size": config["hidden_size"]}
+        config = {"model_type": "qwen3_5_moe", "text_config": config, "vision_config": tower}
+    whole = {"architectures": [setup.architecture], "tie_word_embeddings": False}
+    return config | whole | {"quantization_config": quantization_config(kind)}
 
 
 def start_engine(args: argparse.Namespace, folder: str) -> Any:
-    Path(folder, "config.json").write_text(json.dumps(model_config(MODELS[args.model], args.layers)))
+    setup = SETUPS[args.model]
+    Path(folder, "config.json").write_text(json.dumps(model_config(args.model, args.layers)))
     DummyModelLoader.load_weights = load_weights
     options = {
         "skip_tokenizer_init": True,
@@ -110,10 +141,10 @@ def start_engine(args: argparse.Namespace, folder: str) -> Any:
         "max_model_len": 33000,
         "max_num_seqs": 128,
         "gpu_memory_utilization": 0.1,  # beside a cache size, only what must be free at the start
-        "kv_cache_memory_bytes": int(CACHE_GIB[args.model] * 2**30),
+        "kv_cache_memory_bytes": int(setup.cache_gib * 2**30),
         "compilation_config": {"cudagraph_capture_sizes": GRAPH_TOKENS},
     }
-    return vllm.LLM(folder, **options | BACK_ENDS[args.back_end] | args.engine)
+    return vllm.LLM(folder, **options | setup.engine | BACK_ENDS[args.back_end] | args.engine)
 
 
 def generate(engine: Any, lengths: list[tuple[int, int]]) -> tuple[float, list[int]]:
@@ -163,7 +194,7 @@ def measure(engine: Any, point: str) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=CACHE_GIB)
+    parser.add_argument("model", choices=SETUPS)
     parser.add_argument("--back-end", choices=BACK_ENDS, default="default", help="of the experts")
     parser.add_argument("--points", nargs="+", default=POINTS, help="batch x prompt tokens, or mixed")
     parser.add_argument("--layers", type=int, help="fewer than the model has, for a quick look")
