@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+import transformers
 from encoders import EXPERTS, FP8, GPTQ, fp4, fp8, gptq, integer_group, layers, packed, packed_groups, unpacked, write
 from families import logits, tiny_family, with_values_of
 from reference import error
@@ -121,4 +122,19 @@ def test_a_save_targets_the_matrices_that_engines_join(tmp_path):
     _, attention = config["quantization_config"]["config_groups"].values()
     expressions = [target[3:] for target in attention["targets"] if target.startswith("re:")]
     assert any(re.match(each, "model.layers.0.self_attn.qkv_proj") for each in expressions)
+    assert torch.equal(logits(load(tmp_path)), logits(model))
+
+
+def test_transformers_reads_shared_experts_in_another_format(tmp_path):
+    model = tiny_family("glm4_moe", hidden_size=256, moe_intermediate_size=256)
+    tm.quantize_model(model, "int4", linears=True, progress=False).save_pretrained(tmp_path, progress=False)
+    assert error(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model)) < 0.01
+
+
+def test_transformers_refuses_experts_in_several_formats(tmp_path):
+    model = tm.quantize_model(tiny_family("qwen3_moe"), "int4", 32, overrides={"layers.1": "int8"}, progress=False)
+    with pytest.warns(UserWarning, match="all experts in one format"):
+        model.save_pretrained(tmp_path, progress=False)
+    with pytest.raises(ValueError, match="transformers alone cannot read"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert torch.equal(logits(load(tmp_path)), logits(model))

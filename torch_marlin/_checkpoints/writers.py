@@ -106,14 +106,22 @@ class CompressedTensors:
 
 
 def _targets(names: list[str]) -> list[str]:
-    """vLLM and SGLang give a matrix that they have joined the scheme of `Linear`, unless a target has its own name."""
+    """vLLM and SGLang give a matrix that they have joined the scheme of `Linear`, unless a target has its own name.
+
+    transformers warns of a target that matches nothing, so an expression stands for the whole and its parts. But it
+    gives the routed experts the scheme of any expression that holds the word "experts".
+    """
     left = dict.fromkeys(names)
     expressions = []
     for name in names:
         module, _, last = name.rpartition(".")
         words = _JOINED.get(last, ())
         parts = [f"{module}.{word}" for word in words[:-1]]
-        if parts and all(part in left for part in parts):
+        if not parts or not all(part in left for part in parts):
+            continue
+        if "experts" in module:
+            left[f"{module}.{words[-1]}"] = None
+        else:
             expressions.append(rf"re:{re.escape(module)}\.({'|'.join(words)})$")
             for part in parts:
                 del left[part]

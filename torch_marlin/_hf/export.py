@@ -266,4 +266,8 @@ class Export:
             return "it leaves GPTQ experts random"
         if any(weight.format == "nvfp4" for weight in experts):
             return "it drops the global scales of NVFP4 experts"
+        stacks = (part.stored for part in self._parts if len(part.weight.shape) == 3)
+        schemes = [self._schemes.get(name) for stored in stacks for names in stored for name in names]
+        if any(scheme != schemes[0] for scheme in schemes):
+            return "it reads all experts in one format"
         return None
