@@ -95,10 +95,12 @@ def causal_conv1d_update_cpu_vec(x, windows, weight, bias, _, slots, *__):
     return torch.stack([convolution_step(windows[slot], token, weight, bias) for slot, token in pairs])
 
 
-def mamba_chunk_scan_fwd_cpu(output, states, x, dt, A, B, C, D, _, query_start_loc):
+def mamba_chunk_scan_fwd_cpu(output, states, x, dt, A, B, C, D, _, query_start_loc, by_chunk=None, ends=None):
     for row, _, start, end in requests(torch.arange(len(states)), query_start_loc):
         for token in range(start, end):
             output[token] = mamba_step(states[row], x[token], dt[token], A, B[token], C[token], D)
+            if by_chunk is not None:
+                by_chunk[ends[1:] == token + 1] = states[row]
 
 
 def selective_state_update_cpu(states, x, dt, A, B, C, D, _, dt_bias, __, slots, ___, ____, output, *_____):
