@@ -293,7 +293,8 @@ struct Block {
     const float skip = p.skip[blockIdx.y];
     Loaded loaded[kTileTokens / kWarps];
     load(loaded, run.start);
-    const bool is_due = pending >= kDueTokens || pending + length > p.log_rows / 2;
+    // One comparison, because with two the build for steps spills.
+    const bool is_due = pending + length > min(length + kDueTokens - 1, p.log_rows / 2);
     if (is_logged && (run.position == 0 || is_due)) store(run.position);
 
     for (int first = run.start; first < run.end; first += kTileTokens) {
