@@ -62,4 +62,5 @@ if trainer.is_world_process_zero():
     print(f"tm.load_adapter(model, {args.output!r}) loads the adapter.")
     print(f"The loss went from {losses[0]:.3f} to {losses[-1]:.3f}")
 if torch.distributed.is_initialized():
+    torch.distributed.barrier()  # a rank that exits right after a collective can abort
     torch.distributed.destroy_process_group()
