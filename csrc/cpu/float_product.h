@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "floats.h"
-#include "scratch.h"
 #include "parallel.h"
+#include "scratch.h"
 
 // As in _cpu/calls.py.
 struct FloatsCall {

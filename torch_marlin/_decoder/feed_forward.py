@@ -1,7 +1,7 @@
 """The branches in which each token is alone: MLPs, routers and experts."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -53,10 +53,12 @@ class Mlp:
     def _first(self) -> tuple[Any, ...]:
         return (self.up,) if self.gate is None else (self.gate, self.up)
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether it calls no module."""
-        parts = (*self._first, self.down, self.weigher)
+    @staticmethod
+    def is_plain(block: Block) -> bool:
+        """Whether that is one of these, and calls no module."""
+        if not isinstance(block, Mlp):
+            return False
+        parts = (*block._first, block.down, block.weigher)
         return all(part is None or isinstance(part, Product) for part in parts)
 
     def _inner(self, x: Tensor, weigher: Tensor | None) -> Tensor:
@@ -208,14 +210,10 @@ class Moe:
         return {"shared": (gate, up, down), "shared_weigher": weigher, "shared_scale": mlp.scale}
 
     def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
-        are_plain = self.shared and all(isinstance(each, Mlp) and each.is_plain for each in self.shared)
-        if tokens.second_stream is None or not are_plain:
-            return self._run(x, residual, tokens)
-        routed = replace(self, shared=())
-        both = tokens.second_stream.both(
-            partial(self._run_shared, x, tokens), partial(routed._run, x, residual, tokens)
-        )
-        return torch.add(*both)
+        if tokens.second_stream is None or not self.shared or not all(map(Mlp.is_plain, self.shared)):
+            return self._run(x, residual, tokens, self.shared)
+        routed = partial(self._run, x, residual, tokens, ())
+        return torch.add(*tokens.second_stream.both(partial(self._run_shared, x, tokens), routed))
 
     def _run_shared(self, x: Tensor, tokens: Pass) -> Tensor:
         if self.norm is not None:
@@ -226,14 +224,14 @@ class Moe:
             y = shared.run(x, y, tokens)
         return y
 
-    def _run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
+    def _run(self, x: Tensor, residual: Tensor | None, tokens: Pass, shared: tuple[Block, ...]) -> Tensor:
         options = norm_options(self.router_norm or self.norm, x.dtype)
         ids, weights, _, normed = self.router.route(x, self.scale, expert_scales=self.expert_scales, **options)
         if self.norm is not None:
             x = normed if self.router_norm is None else self.norm(x)
-        joined = None if residual is None else self._joined(x.dtype)
-        for shared in self.shared[:-1] if joined else self.shared:
-            residual = shared.run(x, residual, tokens)
+        joined = None if residual is None or not shared else self._joined(x.dtype)
+        for block in shared[:-1] if joined else shared:
+            residual = block.run(x, residual, tokens)
         if self.low_rank is not None:
             return run_low_rank(self.experts, *self.low_rank, x, ids, weights, residual)
         if type(self.experts) is not Experts:

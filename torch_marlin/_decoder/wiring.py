@@ -50,7 +50,7 @@ class Parallel:
 
     def run(self, x: Tensor, residual: Tensor | None, tokens: Pass) -> Tensor:
         first, second = self.first, self.second
-        is_plain = isinstance(first, Normed) and isinstance(first.branch, Mlp) and first.branch.is_plain
+        is_plain = isinstance(first, Normed) and Mlp.is_plain(first.branch)
         if tokens.second_stream is None or not is_plain or not isinstance(second, Normed):
             return second.run(x, first.run(x, residual, tokens), tokens)
         branches = (partial(first.run, x, residual, tokens), partial(second.branch.run, x, None, tokens))

@@ -18,10 +18,9 @@ import torch
 from . import compiler
 from .params import packing_of
 from .spec import Spec
-from .target import target_of
+from .target import PORTABLE_CLUSTER, target_of
 
 _MAX_DYNAMIC_SHARED, _SHARED_CARVEOUT, _ALLOWS_LARGE_CLUSTERS = 8, 9, 14  # CUfunction_attribute
-_PORTABLE_CLUSTER = 8
 _CLUSTER_SIZE, _DEPENDENT_LAUNCH = 4, 6  # CUlaunchAttributeID: CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION
 _ATTRIBUTE = struct.Struct("=i4x3i52x")  # CUlaunchAttribute
 _CONFIG = "7IPPI"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their number
@@ -131,7 +130,7 @@ class Kernel:
                 call("cuLibraryLoadData", ctypes.byref(library), binary, None, None, 0, None, None, 0)
                 call("cuLibraryGetKernel", ctypes.byref(self.function), library, spec.name.encode())
                 call("cuKernelGetFunction", ctypes.byref(ctypes.c_void_p()), self.function)  # loads it now
-                if spec.cluster > _PORTABLE_CLUSTER:
+                if spec.cluster > PORTABLE_CLUSTER:
                     call("cuKernelSetAttribute", _ALLOWS_LARGE_CLUSTERS, 1, self.function, device_index)
                 if spec.dynamic_shared:
                     call("cuKernelSetAttribute", _MAX_DYNAMIC_SHARED, target.shared_bytes, self.function, device_index)

@@ -12,6 +12,7 @@ from .compiler import find_compiler
 
 SETTING = "TORCH_MARLIN_ARCH"
 PORTABLE_SHARED_BYTES = 99 << 10  # what every supported GPU has, and so all that PTX may count on
+PORTABLE_CLUSTER = 8  # blocks
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Target:
         """Blocks. Only Hopper and the Blackwell of data centres allow more than eight."""
         if not self.has_clusters:
             return 1
-        return 16 if self.capability < 110 else 8
+        return 16 if self.capability < 110 else PORTABLE_CLUSTER
 
     def require_fp8(self, argument: str) -> None:
         if max(self.capability, self.device_capability) < 89:
