@@ -69,12 +69,6 @@ TM_DEVICE void sync_team() {
   else sync_threads(1 + team(), 32 * kTeamWarps);
 }
 
-// Of an 8 x 8 matrix, of which a lane holds a pair.
-TM_DEVICE Pair transposed(Pair pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
-}
-
 // The chunk `offset` after `first`, which is a multiple of 8 and so passes through the swizzle as a constant.
 TM_DEVICE uint4* chunk_at(Tile& tile, int key, int first, int offset) { return &tile.at(key, offset) + first; }
 
@@ -236,7 +230,8 @@ struct Rows {
       scores[i] = fast_exp2(scores[i] - top[i % 2]);
       total[i % 2] += scores[i];
     }
-    const Pair low = transposed(H::to_pair(scores[0], scores[1])), high = transposed(H::to_pair(scores[2], scores[3]));
+    const Pair low = transpose_matrix(H::to_pair(scores[0], scores[1])),
+               high = transpose_matrix(H::to_pair(scores[2], scores[3]));
     const int lane = lane_id();
 #pragma unroll
     for (int step = 0; step < kValueSteps; ++step) {

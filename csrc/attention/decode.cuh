@@ -12,7 +12,9 @@
 #pragma once
 
 #include "attention/cache.cuh"
+#include "attention/cluster_merge.cuh"
 #include "attention/heads.cuh"
+#include "attention/narrow_tiles.cuh"
 #include "settings.cuh"
 
 using OneHead = Head<settings::Heads>;
@@ -24,7 +26,12 @@ constexpr int kRowTiles = settings::kRowTiles;
 constexpr int kStages = settings::kStages;
 constexpr int kWarps = settings::kWarps, kThreads = 32 * kWarps, kStageKeys = kWarps * kTile;
 constexpr int kTeams = kWarps / kRowTiles;
+constexpr int kQuads = kWidth / 4;
+constexpr int kCluster = settings::kClusterSplits;
 constexpr int kNewTiles = kRowTiles == 1 ? 1 : 2;
+
+using Attention = Either<settings::kNarrow, NarrowAttention<H, kWidth>, WarpAttention<H, kWidth>>;
+using Result = Either<settings::kNarrow, NarrowResult<kWidth>, WarpResult<kWidth>>;
 
 template <typename Cache>
 struct DecodeParams {
@@ -40,12 +47,18 @@ struct DecodeParams {
 struct Shared {
   union {
     KeyTile<kWidth> ring[kStages][kWarps];
-    WarpResult<kWidth> results[kWarps];
+    Result results[kWarps];
   };
   KeyTile<kWidth> new_keys[kNewTiles];
   HeadTile<kWidth> queries[kRowTiles];
+  ClusterMerge<kCluster, (kCluster > 1 ? 8 * kQuads : 1)> merge;
 };
+static_assert(kCluster == 1 || settings::kNarrow, "a cluster exchanges eight rows");
 static_assert(sizeof(Shared) <= settings::kSharedBytes, "the launcher provides this much");
+
+// A cluster's splits are neighbours along x.
+TM_DEVICE int split_index() { return kCluster > 1 ? blockIdx.x % kCluster : blockIdx.y; }
+TM_DEVICE int split_count() { return kCluster > 1 ? kCluster : gridDim.y; }
 
 // One split's share of a request's old keys.
 struct Share {
@@ -54,8 +67,8 @@ struct Share {
 
   // Divides the keys from `start` on into whole tiles.
   TM_DEVICE void cut(int start) {
-    const int length = ceil_div(position - start, kTile * gridDim.y) * kTile;
-    begin = min(start + int(blockIdx.y) * length, position), end = min(begin + length, position);
+    const int length = ceil_div(position - start, kTile * split_count()) * kTile;
+    begin = min(start + split_index() * length, position), end = min(begin + length, position);
   }
 
   // Of this warp's tile.
@@ -73,13 +86,13 @@ struct Block {
   TM_DEVICE Block(const typename Keys::Params& p, Shared& shared)
       : p(p),
         shared(shared),
-        request(blockIdx.x / p.fresh.keys.heads),
-        key_head(blockIdx.x % p.fresh.keys.heads),
+        request(blockIdx.x / kCluster / p.fresh.keys.heads),
+        key_head(blockIdx.x / kCluster % p.fresh.keys.heads),
         keys(p, request, key_head) {
     first_row = blockIdx.z * kRowTiles * kTile, rows = min(kRowTiles * kTile, p.fresh.tokens * kGroup - first_row);
   }
 
-  TM_DEVICE static bool takes_new_keys() { return blockIdx.y == gridDim.y - 1; }
+  TM_DEVICE static bool takes_new_keys() { return split_index() == split_count() - 1; }
 
   TM_DEVICE void prefetch_small_tensors() const {
     const int line = threadIdx.x % 2;
@@ -102,37 +115,56 @@ struct Block {
 
   TM_DEVICE int heads_to_prepare() const { return rows + takes_new_keys() * 2 * p.fresh.tokens; }
 
-  TM_DEVICE OneHead load_head(int item) const {
-    OneHead head;
+  // Where a lane's chunk of a head comes from and goes to.
+  struct Move {
+    OneHead::Source source;
+    i64 in_cache;
+    int in_shared;  // in bytes, or -1
+  };
+
+  // The whole warp calls this. It needs the positions, but nothing that the previous kernel writes.
+  TM_DEVICE Move plan_move(int first_item) const {
+    const int item = first_item + threadIdx.x / OneHead::kLanes, chunk = OneHead::chunk();
+    const bool exists = item < heads_to_prepare() && OneHead::has_chunk();
     const bool is_query = item < rows, is_value = item >= rows + p.fresh.tokens;
     const int row = first_row + item, token = is_query ? row / kGroup : item - rows - is_value * p.fresh.tokens;
     const Projected& from = is_query ? p.fresh.queries : is_value ? p.fresh.values : p.fresh.keys;
-    const int index = is_query ? key_head * kGroup + row % kGroup : key_head;
-    if (item < heads_to_prepare()) head.load(p.fresh, from, !is_value, request, token, index, keys.angles_row(token));
-    return head;
-  }
-
-  // The whole warp calls this.
-  TM_DEVICE void store_head(int item, uint4 words) const {
-    const bool exists = item < heads_to_prepare() && OneHead::has_chunk(), is_value = item >= rows + p.fresh.tokens;
-    const int token = item - rows - is_value * p.fresh.tokens;
-    const uint4 stored = keys.store(exists && item >= rows && !blockIdx.z, is_value, token, words);
-    if (!exists) return;
-    if (item < rows) {
-      shared.queries[item / kTile].at(item % kTile, OneHead::chunk()) = words;
-      return;
+    const int head = is_query ? key_head * kGroup + row % kGroup : key_head;
+    Move move = {{}, keys.place_of(exists && !is_query && !blockIdx.z, is_value, token), -1};
+    if (exists) {
+      move.source = OneHead::source_of(p.fresh, from, !is_value, request, token, head, keys.angles_row(token));
+      KeyTile<kWidth>& fresh = shared.new_keys[is_query ? 0 : token / kTile];
+      HeadTile<kWidth>& tile = is_query ? shared.queries[item / kTile] : is_value ? fresh.values : fresh.keys;
+      move.in_shared = shared_address(&tile.at((is_query ? item : token) % kTile, chunk)) - shared_address(&shared);
     }
-    KeyTile<kWidth>& tile = shared.new_keys[token / kTile];
-    (is_value ? tile.values : tile.keys).at(token % kTile, OneHead::chunk()) = stored;
+    work_out_now(move.source.words);
+    work_out_now(move.source.gains);
+    work_out_now(move.source.angles);
+    work_out_now(move.in_cache);
+    work_out_now(move.in_shared);
+    return move;
   }
 
-  TM_DEVICE void prepare_heads() const {
+  // `move` is the first. Each round's loads start before the last one's are used.
+  TM_DEVICE void prepare_heads(Move move) const {
     constexpr int kAtOnce = kThreads / OneHead::kLanes;
-    for (int first = 0; first < heads_to_prepare(); first += 2 * kAtOnce) {
-      const int item = first + threadIdx.x / OneHead::kLanes;
-      const OneHead a = load_head(item), b = load_head(item + kAtOnce);
-      store_head(item, a.finish(p.fresh.eps));
-      store_head(item + kAtOnce, b.finish(p.fresh.eps));
+    OneHead head;
+    head.load(p.fresh, move.source);
+#pragma unroll 1
+    for (int next = kAtOnce;; next += kAtOnce) {
+      Move next_move;
+      OneHead next_head;
+      if (next < heads_to_prepare()) {
+        next_move = plan_move(next);
+        next_head.load(p.fresh, next_move.source);
+      }
+      const uint4 words = head.finish(p.fresh.eps), stored = keys.store(move.in_cache, words);
+      const bool is_query = next - kAtOnce + threadIdx.x / OneHead::kLanes < rows;
+      if (move.in_shared >= 0)
+        *reinterpret_cast<uint4*>(reinterpret_cast<u8*>(&shared) + move.in_shared) = is_query ? words : stored;
+      if (next >= heads_to_prepare()) return;
+      move = next_move;
+      head = next_head;
     }
   }
 
@@ -141,26 +173,42 @@ struct Block {
     return {own - p.window + 1, p.causal ? own : keys.position + p.fresh.tokens - 1};
   }
 
+  TM_DEVICE int head_of(int row) const { return key_head * kGroup + (first_row + row) % kGroup; }
+
+  TM_DEVICE i64 out_row(int row) const {
+    return (i64(request) * p.fresh.tokens + (first_row + row) / kGroup) * p.fresh.queries.heads + head_of(row);
+  }
+
+  TM_DEVICE void finish(int index, const Partial& whole, float sink) const {
+    p.results.template finish<H>(out_row(index / kQuads) * kQuads + index % kQuads, whole, sink);
+  }
+
   // Adds up the teams' results.
   TM_DEVICE void store() const {
-    constexpr int kQuads = kWidth / 4;
     const Results& results = p.results;
-#pragma unroll 2
+#pragma unroll 1
     for (int index = threadIdx.x; index < rows * kQuads; index += kThreads) {
-      const int row = index / kQuads, quad = index % kQuads, head = key_head * kGroup + (first_row + row) % kGroup;
-      const float sink = results.splits == 1 ? results.load_sink(head) : 0.0f;
-      Partial whole = shared.results[row / kTile].read(row % kTile, quad);
+      const int row = index / kQuads, quad = index % kQuads;
+      const float sink = split_count() == 1 ? results.load_sink(head_of(row)) : 0.0f;
+      Partial parts[kTeams];
 #pragma unroll
-      for (int team = 1; team < kTeams; ++team)
-        whole.add(shared.results[team * kRowTiles + row / kTile].read(row % kTile, quad));
-      const i64 out_row = (i64(request) * p.fresh.tokens + (first_row + row) / kGroup) * p.fresh.queries.heads + head;
-      if (results.splits == 1) {
-        results.finish<H>(out_row * kQuads + quad, whole, sink);
+      for (int team = 0; team < kTeams; ++team)
+        parts[team] = shared.results[team * kRowTiles + row / kTile].read(row % kTile, quad);
+      const Partial whole = Partial::sum_of(parts);
+      if constexpr (kCluster > 1) {
+        shared.merge.send(split_index(), index, whole);
+      } else if (split_count() == 1) {
+        finish(index, whole, sink);
       } else {
-        const i64 place = out_row * results.splits + blockIdx.y;
+        const i64 place = out_row(row) * results.splits + split_index();
         results.split_sums[place * kQuads + quad] = whole.sums;
         if (quad == 0) results.split_stats[place] = {whole.top, whole.total};
       }
+    }
+    if constexpr (kCluster > 1) {
+      shared.merge.receive(split_index(), rows * kQuads, [&](int index, const Partial& whole) {
+        finish(index, whole, results.load_sink(head_of(index / kQuads)));
+      });
     }
   }
 };
@@ -177,22 +225,27 @@ TM_DEVICE void decode(const typename Keys::Params& p) {
   const int warp = warp_uniform(threadIdx.x / 32), team = warp / kRowTiles, row_tile = warp % kRowTiles;
   Block<Keys> block(p, shared);
   Keys& keys = block.keys;
+  if constexpr (kCluster > 1) shared.merge.prepare(split_index(), block.rows * kQuads);
   block.prefetch_small_tensors();
   block.clear_unused_new_values();
   if (!p.early) follow_previous_kernel();
   keys.find();
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) keys.copy(stage, shared.ring[stage][warp]);
-  if (p.early) follow_previous_kernel();
-  block.prepare_heads();
-  __syncthreads();  // the queries and the new keys are written
-
-  WarpAttention<H, kWidth> attention;
+  const auto first_move = block.plan_move(0);
+  Attention attention;
   attention.scale = p.scale * kLog2E;
-  attention.load_queries(shared.queries[row_tile]);
 #pragma unroll
-  for (int half = 0; half < 2; ++half)
-    attention.spans[half] = block.span_of(row_tile * kTile + lane_id() / 4 + 8 * half);
+  for (int half = 0; half < 2; ++half) {
+    attention.spans[half] = block.span_of(row_tile * kTile + Attention::row(half));
+    work_out_now(attention.spans[half].first);
+    work_out_now(attention.spans[half].last);
+  }
+  if constexpr (kCluster > 1) wait_for_cluster();
+  if (p.early) follow_previous_kernel();
+  block.prepare_heads(first_move);
+  __syncthreads();  // the queries and the new keys are written
+  attention.load_queries(shared.queries[row_tile]);
 
   // The new keys are one more stage, the last team's. It shares the loop, whose code is then fetched only once.
   const int stages = ceil_div(keys.end - keys.begin, kStageKeys);

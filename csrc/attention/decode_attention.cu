@@ -42,11 +42,14 @@ struct RingKeys : Share {
 
   TM_DEVICE static void landed(KeyTile<kWidth>&) {}
 
-  TM_DEVICE uint4 store(bool writes, bool is_value, int token, uint4 words) const {
-    if (writes && !are_lost) {
-      const i64 place = (first_row + (position + token) % p.cache.capacity) * OneHead::kChunks + OneHead::chunk();
-      reinterpret_cast<uint4*>(is_value ? p.cache.values : p.cache.keys)[place] = words;
-    }
+  // Twice the chunk's index, and one more for a value; or -1.
+  TM_DEVICE i64 place_of(bool writes, bool is_value, int token) const {
+    const i64 chunk = (first_row + (position + token) % p.cache.capacity) * OneHead::kChunks + OneHead::chunk();
+    return writes && !are_lost ? 2 * chunk + is_value : -1;
+  }
+
+  TM_DEVICE uint4 store(i64 place, uint4 words) const {
+    if (place >= 0) reinterpret_cast<uint4*>(place % 2 ? p.cache.values : p.cache.keys)[place / 2] = words;
     return words;
   }
 };

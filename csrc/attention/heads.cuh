@@ -60,31 +60,46 @@ struct Head {
     return request * in.table_request_stride + i64(min(row, in.table_positions - 1)) * (8 * kHalfChunks);
   }
 
-  // Starts all the loads. A lane that skips this ends with zeros.
-  TM_DEVICE void load(const NewTokens& in, const Projected& from, bool rotates, int request, int token, int head,
-                      int table_row) {
-    if (!has_chunk()) return;
+  // Where a lane's chunk and all that goes with it lie. Null stands for what it lacks.
+  struct Source {
+    const uint4* words = nullptr;
+    const uint4* gains = nullptr;
+    i64 angles = -1;  // in the tables
+    int head = 0, heads = 0;
+  };
+
+  TM_DEVICE static Source source_of(const NewTokens& in, const Projected& from, bool rotates, int request, int token,
+                                    int head, int table_row) {
+    Source source;
+    if (!has_chunk()) return source;
     const u16* row = from.data + request * from.request_stride + token * from.token_stride;
-    const uint4* chunks = reinterpret_cast<const uint4*>(row) + chunk();
-    words = __ldcg(chunks + head * kChunks);
-    is_normed = kNorm != HeadNorm::none && from.norm;
-    if (is_normed) {
-      gains = __ldca(reinterpret_cast<const uint4*>(from.norm) + (kNorm == HeadNorm::token) * head * kChunks + chunk());
-    }
-    turns = rotates && chunk() < 2 * kHalfChunks;
-    if (turns) {
-      const i64 place = table_place(in, request, table_row) + 8 * (chunk() - (chunk() >= kHalfChunks) * kHalfChunks);
+    source.words = reinterpret_cast<const uint4*>(row) + (head * kChunks + chunk());
+    if (kNorm != HeadNorm::none && from.norm)
+      source.gains =
+          reinterpret_cast<const uint4*>(from.norm) + ((kNorm == HeadNorm::token) * head * kChunks + chunk());
+    if (rotates && chunk() < 2 * kHalfChunks)
+      source.angles = table_place(in, request, table_row) + 8 * (chunk() - (chunk() >= kHalfChunks) * kHalfChunks);
+    source.head = head;
+    source.heads = from.heads;
+    return source;
+  }
+
+  // Starts all the loads. A lane that skips this ends with zeros.
+  TM_DEVICE void load(const NewTokens& in, const Source& source) {
+    if (source.words) words = __ldcg(source.words);
+    is_normed = kNorm != HeadNorm::none && source.gains;
+    if (is_normed) gains = __ldca(source.gains);
+    turns = kHalfChunks > 0 && source.angles >= 0;
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        cos[i] = __ldca(reinterpret_cast<const float4*>(in.cos + place) + i);
-        sin[i] = __ldca(reinterpret_cast<const float4*>(in.sin + place) + i);
-      }
+    for (int i = 0; i < 2; ++i) {
+      if (turns) cos[i] = __ldca(reinterpret_cast<const float4*>(in.cos + source.angles) + i);
+      if (turns) sin[i] = __ldca(reinterpret_cast<const float4*>(in.sin + source.angles) + i);
     }
     if (kNorm == HeadNorm::token && is_normed) {
-      inverse_columns /= from.heads;
+      inverse_columns /= source.heads;
 #pragma unroll 8
-      for (int other = 0; other < from.heads; ++other)
-        squares += Eight<H>(__ldca(chunks + other * kChunks)).sum_of_squares();
+      for (int other = 0; other < source.heads; ++other)
+        squares += Eight<H>(__ldca(source.words + (other - source.head) * kChunks)).sum_of_squares();
     }
   }
 

@@ -9,7 +9,7 @@ struct Params {
 };
 
 extern "C" __global__ void __launch_bounds__(512) merge_splits(const __grid_constant__ Params p) {
-  constexpr int kBatch = 4;  // loads in flight
+  constexpr int kBatch = 8;  // loads in flight
   __shared__ Partial by_warp[16][32];
   const Results& results = p.results;
   const int own = 32 * blockIdx.y + threadIdx.x, quad = min(own, p.quads - 1), head = blockIdx.x % p.heads;
@@ -27,13 +27,18 @@ extern "C" __global__ void __launch_bounds__(512) merge_splits(const __grid_cons
       const float2 stats = __ldcg(results.split_stats + place);
       parts[i] = {stats.x, stats.y, __ldcg(results.split_sums + place * p.quads + quad)};
     }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) whole.add(parts[i]);
+    whole.add(Partial::sum_of(parts));
   }
   by_warp[threadIdx.y][threadIdx.x] = whole;
   __syncthreads();  // every warp's part is written
   if (threadIdx.y || own >= p.quads) return;
-#pragma unroll 4
-  for (int warp = 1; warp < blockDim.y; ++warp) whole.add(by_warp[warp][threadIdx.x]);
+  for (int first = 1; first < blockDim.y; first += 8) {
+    Partial parts[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (first + i < blockDim.y) parts[i] = by_warp[first + i][threadIdx.x];
+    }
+    whole.add(Partial::sum_of(parts));
+  }
   results.finish<Half<settings::kDtype>>(i64(blockIdx.x) * p.quads + quad, whole, sink);
 }

@@ -44,9 +44,13 @@ struct PagedKeys : Share {
 
   TM_DEVICE static void landed(KeyTile<kWidth>& tile) { Cache::widen(tile.keys), Cache::widen(tile.values); }
 
-  TM_DEVICE uint4 store(bool writes, bool is_value, int token, uint4 words) const {
+  // The row of the pages, or -1. The whole warp calls these two.
+  TM_DEVICE i64 place_of(bool writes, bool is_value, int token) const {
     const int page = __shfl_sync(kAllLanes, new_page, token);
-    const i64 row = writes && cache.holds(page) ? cache.row_of(page, key_head, is_value, position + token) : -1;
+    return writes && cache.holds(page) ? cache.row_of(page, key_head, is_value, position + token) : -1;
+  }
+
+  TM_DEVICE uint4 store(i64 row, uint4 words) const {
     return cache.store<OneHead::kLanes>(row, OneHead::chunk(), words);
   }
 };

@@ -16,6 +16,22 @@ struct Partial {
     sums = {sums.x * a + other.sums.x * b, sums.y * a + other.sums.y * b, sums.z * a + other.sums.z * b,
             sums.w * a + other.sums.w * b};
   }
+
+  // Unlike a row of `add`s, this has no chain of exponentials.
+  template <int kCount>
+  TM_DEVICE static Partial sum_of(const Partial (&parts)[kCount]) {
+    Partial whole;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) whole.top = fmaxf(whole.top, parts[i].top);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float weight = fast_exp2(parts[i].top - whole.top);
+      whole.total = fmaf(parts[i].total, weight, whole.total);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) (&whole.sums.x)[j] = fmaf((&parts[i].sums.x)[j], weight, (&whole.sums.x)[j]);
+    }
+    return whole;
+  }
 };
 
 // A row is one head of one token: (request * tokens + token) * heads + head.

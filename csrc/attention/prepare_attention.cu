@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(256) prepare_attention(const __grid
     const Projected& from = is_query ? in.queries : is_value ? in.values : in.keys;
     const int index = item - (is_query ? 0 : is_value ? first_value : first_key);
     OneHead head;
-    if (item < heads) head.load(in, from, !is_value, request, token, index, position);
+    if (item < heads) head.load(in, head.source_of(in, from, !is_value, request, token, index, position));
     const uint4 words = head.finish(in.eps);
     if (item >= heads || !OneHead::has_chunk()) continue;
     if (!is_value) {

@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(256) store_pages(const __grid_const
     const Projected& from = is_query ? in.queries : is_value ? in.values : in.keys;
     const int index = item - (is_query ? 0 : is_value ? first_value : first_key);
     OneHead head;
-    if (item < heads) head.load(in, from, !is_value, token, 0, index, 0);
+    if (item < heads) head.load(in, head.source_of(in, from, !is_value, token, 0, index, 0));
     const uint4 words = head.finish(in.eps);
     const bool exists = item < heads && OneHead::has_chunk();
     const i64 row = exists && !is_query && pages.holds(page) ? pages.row_of(page, index, is_value, position) : -1;

@@ -38,6 +38,8 @@ struct WarpAttention {
   Span spans[2];
   float scale;
 
+  TM_DEVICE static int row(int half) { return lane_id() / 4 + 8 * half; }
+
   TM_DEVICE void load_queries(HeadTile<kWidth>& tile) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)

@@ -45,6 +45,13 @@ TM_DEVICE u32 masked_or(u32 bits, u32 mask, u32 others) {
   return bits;
 }
 
+// Keeps the compiler from working a value out later than here, such as after a wait.
+template <typename T>
+TM_DEVICE void work_out_now(T& value) {
+  if constexpr (sizeof(T) == 8) asm volatile("" : "+l"(value));
+  else asm volatile("" : "+r"(value));
+}
+
 TM_DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
 // Programmatic dependent launch. Every kernel waits before it writes or exits. What it reads before its
@@ -239,6 +246,12 @@ TM_DEVICE void load_matrices_transposed(u32 (&out)[4], const void* row) {
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
                : "r"(shared_address(row))
                : "memory");
+}
+
+// Of an 8 x 8 matrix of 16-bit numbers, of which a lane holds a pair.
+TM_DEVICE u32 transpose_matrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // Past L1, and first in line to leave L2.

@@ -28,6 +28,9 @@ constexpr int kTileK = 64;
 constexpr int kSlabTiles = 8;
 constexpr int kSlabRows = kSlabTiles * kTileRows;
 
+// The row that half 0 of a lane's quad holds in a tile.
+TM_DEVICE int first_row(u32 tile, u32 quad) { return tile / 2 * 32 + 4 * quad + tile % 2 * 2; }
+
 // The formats of a product's two operands. `Settings` is `FormatSettings` of _cuda/gemm/operands.py.
 template <typename Settings>
 struct Format : WeightFormat<Settings> {

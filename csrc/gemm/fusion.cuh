@@ -23,18 +23,22 @@ struct Residual {
   }
 };
 
+// Multiplies 32 columns of eight tokens by the norm's weight.
+template <typename H>
+TM_DEVICE void weigh(Pair (&tokens)[4], const Pair (&gains)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) tokens[i] = H::mul(tokens[i], gains[i]);
+}
+
 // A warp's sums of squares for eight tokens: the diagonal of their product with themselves.
 struct Squares {
   float products[4] = {};
 
-  // Takes in 32 columns of the tokens, and then multiplies them by the norm's weight.
+  // Takes in 32 columns of the tokens.
   template <typename H>
-  TM_DEVICE void weigh(Pair (&tokens)[4], const Pair (&gains)[4]) {
-    static_assert(H::kBf16, "x * weight could overflow");
+  TM_DEVICE void add(const Pair (&tokens)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) H::mma(products, {tokens[i], 0, tokens[i + 1], 0}, tokens[i], tokens[i + 1]);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) tokens[i] = H::mul(tokens[i], gains[i]);
   }
 
   TM_DEVICE void write(float* by_token) const {

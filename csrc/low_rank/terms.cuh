@@ -68,7 +68,8 @@ struct alignas(16) Terms {
       if constexpr (kNormed) {
         Pair gains[4];
         load_matrices(gains, stage.gains() + lane / 8 * 8 + column);
-        own_squares.template weigh<H>(token, gains);
+        own_squares.template add<H>(token);
+        weigh<H>(token, gains);
       }
       H::mma(products, first, token[0], token[1]);
       H::mma(later_products, second, token[2], token[3]);

@@ -21,6 +21,14 @@ struct Choices {
   float scale;
   const void* expert_scales;  // or null
   FloatType expert_scales_type;
+
+  TM_DEVICE void store(i64 route, int expert, float share) const {
+    if (ids_are_64_bit) reinterpret_cast<i64*>(ids)[route] = expert;
+    else ids[route] = expert;
+    float weight = share * scale;
+    if (expert_scales) weight *= load_float(expert_scales, expert, expert_scales_type);
+    weights[route] = weight;
+  }
 };
 
 // The first index of the largest key, which is then cleared. A lane touches only its own keys.
@@ -98,12 +106,6 @@ TM_DEVICE void choose_experts(const Rule& rule, const Choices& out, i64 token, u
     for (int slot = lane; slot < rule.top_k; slot += 32) total += scores[chosen[slot]];
   }
   total = rule.sigmoid && !rule.renormalize ? 1.0f : warp_sum(total) + 1e-20f;
-  for (int slot = lane; slot < rule.top_k; slot += 32) {
-    const i64 route = token * rule.top_k + slot;
-    if (out.ids_are_64_bit) reinterpret_cast<i64*>(out.ids)[route] = chosen[slot];
-    else out.ids[route] = chosen[slot];
-    float weight = scores[chosen[slot]] / total * out.scale;
-    if (out.expert_scales) weight *= load_float(out.expert_scales, chosen[slot], out.expert_scales_type);
-    out.weights[route] = weight;
-  }
+  for (int slot = lane; slot < rule.top_k; slot += 32)
+    out.store(token * rule.top_k + slot, chosen[slot], scores[chosen[slot]] / total);
 }

@@ -5,10 +5,10 @@
 // warp takes each token. Meanwhile the other blocks write the normalized tokens.
 #include "common/cluster.cuh"
 #include "gemm/floats/product.cuh"
-#include "routing/choose.cuh"
+#include "routing/choose_narrow.cuh"
 #include "settings.cuh"
 
-using Product = floats::Product<settings::Floats>;
+using Product = floats::Product<settings::Floats, settings::kSteps, true>;
 using H = Product::H;
 using S = settings::Rule;
 
@@ -57,11 +57,11 @@ TM_DEVICE void load_corrections(const Params& p, Shared& shared) {
     shared.corrections[expert] = load_float(p.correction_bias, expert, p.correction_type);
 }
 
-// Asks L2 for the block's tiles after its first, while the previous kernel runs.
-TM_DEVICE void prefetch_later_tiles(const Params& p) {
+// Asks L2 for the block's tiles, while the previous kernel runs.
+TM_DEVICE void prefetch_tiles(const Params& p) {
   const int row_bytes = p.x.columns * Product::kElementBytes;
 #pragma unroll 1
-  for (int row = floats::kRows * (blockIdx.x + kCluster); row < S::kExperts; row += floats::kRows * kCluster) {
+  for (int row = floats::kRows * blockIdx.x; row < S::kExperts; row += floats::kRows * kCluster) {
     const int bytes = min(floats::kRows, S::kExperts - row) * row_bytes;
 #pragma unroll 1
     for (int offset = 128 * threadIdx.x; offset < bytes; offset += 128 * blockDim.x)
@@ -74,14 +74,15 @@ extern "C" __global__ void __maxnreg__(settings::kRegisters) fused_router(const 
   static_assert(sizeof(Shared) <= settings::kSharedBytes, "the launcher provides this much");
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   Product product(p.x, shared.product, blockIdx.y);
+  prefetch_tiles(p);
   if constexpr (kCluster > 1) {
-    if (threadIdx.x == 0) shared.arrived.init(1);
+    if (threadIdx.x + blockIdx.x == 0) {
+      shared.arrived.init(1);
+      shared.arrived.arrive_expecting(4 * S::kExperts * product.count);
+    }
     enter_cluster();
-    wait_for_cluster();
-    if (threadIdx.x + blockIdx.x == 0) shared.arrived.arrive_expecting(4 * S::kExperts * product.count);
   }
   if (p.x.early) load_corrections(p, shared);
-  if constexpr (floats::kRows * kCluster < S::kExperts) prefetch_later_tiles(p);
 
   for (int tile = blockIdx.x; floats::kRows * tile < S::kExperts; tile += kCluster) {
     const bool is_first = tile == blockIdx.x;
@@ -89,12 +90,14 @@ extern "C" __global__ void __maxnreg__(settings::kRegisters) fused_router(const 
     if (is_first && !p.x.early) load_corrections(p, shared);
     if (!is_first) __syncthreads();  // the last tile's sums have been read
     product.multiply();
+    if constexpr (kCluster > 1) {
+      if (is_first) wait_for_cluster();
+    }
     product.each_value([&](int token, float logit) {
       const int expert = floats::kRows * tile + threadIdx.x % floats::kRows;
       if (expert >= S::kExperts) return;
       logit = store_logit(p, i64(product.first_token + token) * S::kExperts + expert, logit);
-      if constexpr (kCluster > 1)
-        send_to_first_block(&shared.logits[token][expert], __float_as_uint(logit), shared.arrived);
+      if constexpr (kCluster > 1) send_to_block(0, &shared.logits[token][expert], logit, shared.arrived);
       else shared.logits[token][expert] = logit;
     });
   }
@@ -105,6 +108,11 @@ extern "C" __global__ void __maxnreg__(settings::kRegisters) fused_router(const 
   else __syncthreads();  // all logits are written
   constexpr Rule rule = kRule;
   for (int token = threadIdx.x / 32; token < product.count; token += blockDim.x / 32) {
+    if (is_usual(rule) && p.logits_type != FloatType::float32) {
+      choose_from_narrow_logits<is_usual(rule) ? S::kExperts : 1, S::kTopK>(p.choices, product.first_token + token,
+                                                                            shared.logits[token]);
+      continue;
+    }
     choose_experts(rule, p.choices, product.first_token + token, shared.scratch[token], [&](int expert) {
       return float2{shared.logits[token][expert], S::kSigmoid ? shared.corrections[expert] : 0.0f};
     });

@@ -56,7 +56,7 @@ def _cached_moe(outs: Sequence[Tensor], given: CachedMoe) -> Work | None:
         fill_without_experts(out, call)
         return None
     plan = cached.plans[call.rounding]
-    is_few = len(pieces) == 1 and plan.takes_few_path(call, pieces[0][1], device)
+    is_few = len(pieces) == 1 and plan.takes_few_path(call, pieces[0][1])
     in_place = is_few and plan.reads_cache
     layer = Layer.of(AdaptedMoe(call), Kept(), out.dtype)
     chain = Chain(device)

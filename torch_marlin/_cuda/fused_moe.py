@@ -81,18 +81,18 @@ class ExpertsPlan:
         self.specs: list[Spec] = [*reversed(self._grouped_up), *reversed(self._grouped_down)]
 
         table = table_for(target)
-        # An FP8 output is gathered within a cluster.
-        self.has_few_path = (
-            not (adapted or self.folded) and (target.has_clusters or not fp8) and rules.fits_grid(table.few_down, down)
-        )
+        self.has_few_path = not (adapted or self.folded) and rules.fits_grid(table.few_down, down)
         self.reads_cache = cached and not (up.orders or down.orders)  # other kernels read those orders
         if self.has_few_path:
-            storing = activating._replace(destination="scattered") if down.orders == 1 else activating
+            storing = activating._replace(destination="scattered" if down.orders == 1 else "rows")
             summing = EpilogueSettings(dtype) if weights_on_input else weighting
             self._few_roles = {"up": (up, up_format, storing), "down": (down, down_format, summing)}
             self._few_up = [self.few_kernel(tile) for tile in table.few_up]
-            self._few_down = [self.few_kernel(table.few_down._replace(adds_residual=adds)) for adds in (False, True)]
-            self.specs += [*self._few_up, *self._few_down]
+            short = None if up.orders or fp8 else table.few_up_short
+            self._few_up_short = [self.few_kernel(short)] if short else []
+            last = table.few_down._replace(releases_first=not cached)  # the next op can then fetch its weights sooner
+            self._few_down = [self.few_kernel(last._replace(adds_residual=adds)) for adds in (False, True)]
+            self.specs += [*self._few_up, *self._few_up_short, *self._few_down]
         self.specs += [SortRoutes(), SumRoutes(dtype)]
         if up.orders or down.orders:
             self.specs.append(ReorderColumns())
@@ -107,12 +107,19 @@ class ExpertsPlan:
         layout, format, epilogue = self._few_roles[tile.role]
         return FewTokens.of(layout, format, tile._replace(cached=self.reads_cache), epilogue)
 
-    def takes_few_path(self, call: FusedMoe, routing: RoutingParams, device_index: int) -> bool:
+    def _few_first(self, tokens: int, routing: RoutingParams) -> FewTokens:
+        if tokens == 1 and self._few_up_short and rules.has_many_short_rows(self.up, routing.routes, self.target):
+            return self._few_up_short[0]
+        return self._few_up[tokens > 1]
+
+    def takes_few_path(self, call: FusedMoe, routing: RoutingParams) -> bool:
         tokens = len(call.topk_ids)
         if not self.has_few_path or call.batch_invariant:
             return False
-        are_few = rules.takes_few_path(tokens, routing.top_k, routing.global_experts)
-        return are_few and self._few_up[tokens > 1].cluster_fits(device_index)
+        if not rules.takes_few_path(tokens, routing.top_k, routing.global_experts):
+            return False
+        up_fits = self._few_first(tokens, routing).most_splits(self.up, self.target, 1) > 0
+        return up_fits and self._few_down[0].most_splits(self.down, self.target, routing.top_k) > 0
 
     def _empty_inner(self, chain: Chain, routes: int, like: Tensor) -> Tokens:
         if self.fp8:
@@ -123,13 +130,11 @@ class ExpertsPlan:
         self, chain: Chain, out: Tensor, x: Tokens, routing: RoutingParams, layer: Layer, residual: Tensor | None
     ) -> None:
         up, down, settings = layer[:3]
-        inner = self._empty_inner(chain, routing.routes, out)
+        inner = Tokens(chain.empty(out, routing.routes, self.down.columns))
         routes_per_row = routing.top_k
-        if self.fp8:
-            x = quantize_tokens(chain, x, self.dtype, release_first=False)
-        elif self.up.orders:
+        if self.up.orders:
             x, routes_per_row = reorder_columns(chain, x, up, routing, routing.top_k), 1
-        first = self._few_up[len(out) > 1]
+        first = self._few_first(len(out), routing)
         scatters_for = down if self.down.orders == 1 else None
         first.launch(chain, self.target, inner.as_output(*settings), x, up, routing, routes_per_row, scatters_for)
         if self.down.orders == 2:
@@ -143,7 +148,7 @@ class ExpertsPlan:
         pick = rules.pick_fewest if self.folded else rules.pick_grouped
         which = pick(self._tiles, routing.routes, routing.global_experts)
         if self.fp8:
-            x = quantize_tokens(chain, x, self.dtype, release_first=True)
+            x = quantize_tokens(chain, x, self.dtype)
         elif self.folded:
             x = quantize_rows(chain, x, release_first=True)
         tables = sort_routes(chain, routing, self._tiles[which].max_tokens, out, in_order=layer.needs_order)
@@ -231,7 +236,7 @@ def run_pieces(
     residual = call.residual
     if len(pieces) == 1:
         routing = pieces[0][1]
-        path = plan.few if plan.takes_few_path(call, routing, out.get_device()) else plan.grouped
+        path = plan.few if plan.takes_few_path(call, routing) else plan.grouped
         path(chain, out, Tokens(x, call.x_scales), routing, layer, residual)
         return chain.work()
     for part, routing in pieces:  # each with its own chain, whose scratch the next can have

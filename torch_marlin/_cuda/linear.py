@@ -19,6 +19,7 @@ from .gemm.few_tokens import FewTokens
 from .gemm.fusion import NO_NORM, NO_RESIDUAL, NormParams, ResidualParams, takes_norm
 from .gemm.operands import EpilogueSettings, Tokens, Weights
 from .gemm.rms_norm import RmsNorm, normalize
+from .gemm.small_gemm import SmallGemm
 from .low_rank.add_low_rank import add_low_rank
 from .products import ProductPlan
 from .routing.routing import check_route_count
@@ -69,7 +70,11 @@ class _Packed:
         ]
         tiles = [] if first.layout.orders else [tile._replace(early=settled) for tile in tiles]
         self.few = [FewTokens.of(first.layout, first.format, tile, EpilogueSettings(dtype)) for tile in tiles]
-        self.specs: list[Spec] = [*first.specs, *self.few]
+        self.small: list[SmallGemm] = []
+        for plain in () if first.layout.orders else first.small:
+            tile = plain.tile._replace(normed=fuses_norm and plain.tile.max_tokens <= rules.MAX_NORMED_TOKENS)
+            self.small.append(SmallGemm.of(first.layout, first.format, tile, target))
+        self.specs: list[Spec] = [*first.specs, *self.small, *self.few]
         self._together = first.layout.with_rows(sum(plan.layout.rows for plan in self.plain))
 
     def _pick(self, tokens: int) -> FewTokens | None:
@@ -91,6 +96,13 @@ class _Packed:
     ) -> None:
         named = zip("qkv"[: len(parts)] if len(parts) > 1 else ["weight"], parts, self.plain, strict=True)
         weights = [Weights(name, part.weight, plan.layout, part.bias) for name, part, plan in named]
+        small = rules.pick_small(len(rows), [plan.layout for plan in self.plain], self.target)
+        if self.small and small is not None:
+            if norm.weight is not None and not self.small[small].tile.normed:
+                rows, norm = normalize(chain, rows, norm), NO_NORM
+            matrices = list(zip(weights, outs, strict=True))
+            self.small[small].launch(chain, self.target, Tokens(rows), matrices, residual=residual, norm=norm)
+            return
         split = rules.pick_split(len(rows), self.plain[0].layout, self.target) if len(parts) == 1 else None
         kernel = None if split else self._pick(len(rows))
         if norm.weight is not None and not (kernel and kernel.tile.normed):

@@ -16,6 +16,7 @@ from .gemm.fusion import NO_RESIDUAL, ResidualParams
 from .gemm.grouped_gemm import GroupedGemm, Variant
 from .gemm.operands import EpilogueSettings, FormatSettings, Tokens, Weights
 from .gemm.reorder_columns import ReorderColumns, reorder_columns
+from .gemm.small_gemm import SmallGemm
 from .gemm.sum_shares import SumShares, sum_shares
 from .quantize.quantize_rows import QuantizeRows, quantize_rows
 from .routing.adopt_tables import AdoptTables, adopt_tables
@@ -38,7 +39,10 @@ class ProductPlan:
         self.tiles = [spec.tile for spec in self.grouped]
         few_tiles = table_for(target).few_dense if dense else ()
         self.few = [FewTokens.of(self.layout, format, tile, EpilogueSettings(dtype)) for tile in few_tiles]
-        self.specs: list[Spec] = [*reversed(self.grouped), *self.split, *self.few]  # the slowest to compile come first
+        small_tiles = table_for(target).small if dense else ()
+        self.small = [SmallGemm.of(self.layout, format, tile, target) for tile in small_tiles]
+        # The slowest to compile come first.
+        self.specs: list[Spec] = [*reversed(self.grouped), *self.split, *self.small, *self.few]
         if self.split:
             self.specs.append(SumShares(dtype))
         if not dense:
@@ -69,10 +73,13 @@ class ProductPlan:
     def launch(self, chain: Chain, out: Tensor, rows: Tokens, weights: Weights, batch_invariant: bool = False) -> None:
         """The dense product."""
         tokens, output = len(rows.values), Tokens(out).as_output()
-        if not batch_invariant and (split := rules.pick_split(tokens, self.layout, self.target)):
+        small = None if batch_invariant else rules.pick_small(tokens, [self.layout], self.target)
+        if small is None and not batch_invariant and (split := rules.pick_split(tokens, self.layout, self.target)):
             return self.launch_split(chain, out, rows, weights, split)
         if self.layout.orders:
             rows = reorder_columns(chain, rows, weights)
+        if small is not None:
+            return self.small[small].launch(chain, self.target, rows, [(weights, out)])
         few = None if batch_invariant else rules.pick_dense_few(tokens, self.layout, self.target)
         if few is None:
             product = self.grouped[rules.pick_dense_grouped(self.tiles, tokens, self.layout.rows, self.target)]

@@ -73,7 +73,7 @@ def shared_moe(out: Tensor, given: SharedMoe) -> Work | None:
     plan = driver.loaded_plan(SharedPlan, device, out.dtype, *kind)
     if plan.joins and len(out) == 1 and len(pieces := pieces_of(call)) == 1:
         routing = pieces[0][1]
-        if plan.routed.takes_few_path(call, routing, device):
+        if plan.routed.takes_few_path(call, routing):
             return plan.few(out, given, routing)
     inner = out.new_empty(len(out), len(given.up))
     first = fused_gate_up(inner, given.first_half)

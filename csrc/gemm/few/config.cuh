@@ -1,10 +1,12 @@
 // The few-token product's parameters, and the sizes that follow from its settings. See few_tokens.cu.
 #pragma once
 
+#include "formats/decode_widened.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/fusion.cuh"
 #include "gemm/operands.cuh"
 #include "low_rank/factor.cuh"
+#include "quantize/raw_tokens.cuh"
 #include "routing/routing.cuh"
 
 enum class Role { up, down, dense };
@@ -72,6 +74,7 @@ struct Params {
   DownTerms down_terms;
   Cache cache;
   SharedExpert shared;
+  RawTokens raw;  // in the place of x, for an FP8 product
 };
 
 // `Tile` is `FewTile` of _cuda/tuning/tiles.py.
@@ -79,14 +82,16 @@ template <typename Format, typename Tile, typename Epilogue>
 struct Config {
   using F = Format;
   using E = Epilogue;
-  using Lane = DecoderFor<F, false>;
+  static constexpr bool kWidens = F::kFp8 && F::kBits == 4;  // see decode_widened.cuh
+  using Lane = Either<kWidens, LaneWeightsWidened<F>, DecoderFor<F, false>>;
 
   static constexpr Role kRole = Tile::kRole;
   static constexpr int kMaxTokens = Tile::kMaxTokens;
   static constexpr int kTiles = Tile::kTiles;
   static constexpr int kStages = Tile::kStages;
+  static constexpr int kMaxWarps = Tile::kMaxWarps;
   static constexpr int kRegisters = Tile::kRegisters;
-  static constexpr int kCluster = Tile::kCluster;
+  static constexpr bool kReleasesFirst = Tile::kReleasesFirst;
   static constexpr bool kEarly = Tile::kEarly;  // reads all but x while the previous kernel runs
   static constexpr bool kNormed = Tile::kNormed;
   static constexpr bool kJoined = Tile::kJoined;
@@ -96,23 +101,25 @@ struct Config {
   static constexpr bool kShared = Tile::kShared;
 
   static constexpr int kTokenBlocks = ceil_div(kMaxTokens, 8);
-  static constexpr int kLineBytes = kTileK * F::kElementBytes;
+  static constexpr int kLineBytes = 2 * kTileK;        // a k tile of a 16-bit token, or a group of an FP8 one
   static constexpr int kTokenBytes = kLineBytes + 16;  // padded against bank conflicts; an FP8 token's scale lies there
 
-  // A stage: the tiles' codes, their scales and zeros, then kMaxTokens rows of x and one of the norm's weight.
+  // A stage: the tiles' codes, their scales and zeros, then kMaxTokens rows of a 16-bit x and one of the norm's weight.
   static constexpr int kCodeBytes = kTiles * F::kTileCodeBytes;
   static constexpr int kScaleChunks = kTiles * F::kTileScaleBytes / 16;
   static constexpr int kSideChunks = kScaleChunks + kTiles * F::kTileZeroBytes / 16;
   static constexpr int kWeightBytes = kCodeBytes + 16 * kSideChunks;
-  static constexpr int kNormStart = kWeightBytes + kMaxTokens * kTokenBytes;
+  static constexpr int kNormStart = kWeightBytes + !F::kFp8 * kMaxTokens * kTokenBytes;
   static constexpr int kStageBytes = kNormStart + kNormed * kLineBytes;
   static constexpr int kRingBytes = kStages * kStageBytes;
   static constexpr int kSquaresStart = kMaxTokens * kTiles * kTileRows * 4;  // in a ring, after its partial sums
   static_assert(kRole == Role::dense || !(kNormed || kJoined), "the router has normalized the experts' tokens");
+  static_assert(!kNormed || F::H::kBf16, "x * weight could overflow");
+  static_assert(kSquaresStart <= kRingBytes, "the partial sums take the ring's place");
   static_assert(kStages % 2 == 0, "a ring holds whole groups");
 };
 
-// The row that half 0 of a lane's quad holds in a tile.
-TM_DEVICE int first_row(u32 tile, u32 quad) { return tile / 2 * 32 + 4 * quad + tile % 2 * 2; }
+template <typename C>
+using Sums = float[C::kTiles][C::kTokenBlocks][4];
 
 }  // namespace few

@@ -21,13 +21,11 @@ struct Copier {
   u8* ring;
   int k_tile;
   const u8* codes;
-  const u8* side[2];          // scales and zeros
-  const u8* x[kTokenPasses];  // FP8: the lane after a token's chunks points at its scale
+  const u8* side[2];  // scales and zeros
+  const u8* x[kTokenPasses];
   const u8* norm;
   int bytes_left;  // of x, from this lane's chunk on
   int count;
-
-  TM_DEVICE static bool copies_scale() { return F::kFp8 && threadIdx.x % 8 == 4; }
 
   TM_DEVICE static u32 span_bytes(int pass) {
     const bool of_scales = !F::kZeroBytes || 32 * pass + int(threadIdx.x) < C::kScaleChunks;
@@ -48,7 +46,9 @@ struct Copier {
     }
     bytes_left = p.x.valid_bytes - (k_tile * C::kLineBytes + 16 * (lane % 8));
     if (C::kNormed) norm = reinterpret_cast<const u8*>(p.norm.weight) + (p.x.valid_bytes - bytes_left);
-    asm volatile("" : "+l"(codes), "+l"(side[0]), "+r"(bytes_left));  // or the compiler moves them past the wait
+    work_out_now(codes);
+    work_out_now(side[0]);
+    work_out_now(bytes_left);
   }
 
   TM_DEVICE void aim_at(const Params& p, const Job<C>& job) {
@@ -58,10 +58,8 @@ struct Copier {
     count = job.count;
 #pragma unroll
     for (int pass = 0; pass < kTokenPasses; ++pass) {
-      u32 row = job.member(C::kMaxTokens == 1 ? 0 : 4 * pass + threadIdx.x / 8);
-      if (C::kRole == Role::up) row = row * p.row_per_route >> 16;
-      x[pass] = p.x.data + (u64(row) * p.x.row_bytes + u32(p.x.valid_bytes - bytes_left));
-      if (copies_scale()) x[pass] = reinterpret_cast<const u8*>(p.x.scales_of(row) + k_tile / 2);
+      const u32 row = job.row_of_x(p, C::kMaxTokens == 1 ? 0 : 4 * pass + threadIdx.x / 8);
+      x[pass] = p.x.row(row) + u32(p.x.valid_bytes - bytes_left);
     }
   }
 
@@ -71,8 +69,7 @@ struct Copier {
     side[0] += kStages / F::kSpanTiles * span_bytes(0);
     side[1] += kStages / F::kSpanTiles * span_bytes(1);
 #pragma unroll
-    for (int pass = 0; pass < kTokenPasses; ++pass)
-      x[pass] += copies_scale() ? kStages / 2 * 4 : kStages * C::kLineBytes;
+    for (int pass = 0; pass < kTokenPasses; ++pass) x[pass] += kStages * C::kLineBytes;
     if (C::kNormed) norm += kStages * C::kLineBytes;
     bytes_left -= kStages * C::kLineBytes;
   }
@@ -100,13 +97,9 @@ struct Copier {
         ring + stage * C::kStageBytes + C::kWeightBytes + threadIdx.x / 8 * C::kTokenBytes + 16 * (threadIdx.x % 8);
 #pragma unroll
     for (int pass = 0; pass < kTokenPasses; ++pass) {
-      if (4 * pass + threadIdx.x / 8 < count) {
-        u8* chunk = target + 4 * pass * C::kTokenBytes;
-        if (16 * (threadIdx.x % 8) < C::kLineBytes) {
-          copy_16_cached(chunk, x[pass] + stage * C::kLineBytes, stage * C::kLineBytes >= bytes_left);
-        }
-        if (copies_scale()) copy_4(chunk, x[pass] + stage / 2 * 4);
-      }
+      if (!F::kFp8 && 4 * pass + threadIdx.x / 8 < count)
+        copy_16_cached(target + 4 * pass * C::kTokenBytes, x[pass] + stage * C::kLineBytes,
+                       stage * C::kLineBytes >= bytes_left);
     }
   }
 };

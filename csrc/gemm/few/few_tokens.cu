@@ -13,7 +13,6 @@
 #include "gemm/few/product.cuh"
 #include "gemm/few/shared_expert.cuh"
 #include "gemm/few/store.cuh"
-#include "gemm/few/store_fp8.cuh"
 #include "settings.cuh"
 
 namespace few {
@@ -24,9 +23,7 @@ TM_DEVICE void run_block(const Params& p, int row_block, u8* rings) {
   const int warp = threadIdx.z * blockDim.y + threadIdx.y;
   u8* ring = rings + warp * C::kRingBytes;
   Store<C> store(rings);
-  // A lone product ends sooner than the next kernel can start and fetch its weights.
-  if (C::kRole == Role::dense && C::kEarly && !C::kJoined) release_next_kernel();
-  if (!store.takes_part(p, tile)) return follow_previous_kernel();
+  if (C::kReleasesFirst) release_next_kernel();
 
   const Copier<C> copier(p, tile, warp_uniform(threadIdx.y) * p.warp_k_tiles, ring);
   if (C::kRole == Role::dense && !C::kEarly) prefetch_dense<C>(p, tile);
@@ -42,7 +39,7 @@ TM_DEVICE void run_block(const Params& p, int row_block, u8* rings) {
     shared.multiply(p, tile);
   };
   if (warp_uniform(job.expert) >= 0) {
-    run_warp<C>(p, job, tile, copier, after_wait);
+    run_warp<C>(p, job, tile, rings, copier, after_wait);
   } else {
     follow_previous_kernel();
     if (C::kRole == Role::up) return;
@@ -81,7 +78,6 @@ TM_DEVICE void run_joined(const Params& p, u8* rings) {
 
 using Config = few::Config<Format<settings::Format>, settings::Tile, Epilogue<settings::Epilogue>>;
 static_assert(Config::kRingBytes <= settings::kWarpBytes, "the launcher provides this much for each warp");
-static_assert(few::Store<Config>::kSharedBytes <= settings::kStoreBytes, "and this much after the rings");
 
 extern "C" __global__ void __maxnreg__(Config::kRegisters) few_tokens(const __grid_constant__ few::Params p) {
   extern __shared__ __align__(16) u8 rings[];

@@ -22,6 +22,11 @@ struct Job {
     }
     return __ffsll(rest) - 1;
   }
+
+  TM_DEVICE u32 row_of_x(const Params& p, int column) const {
+    const u32 own = member(column);
+    return C::kRole == Role::up ? own * p.row_per_route >> 16 : own;
+  }
 };
 
 template <typename C>

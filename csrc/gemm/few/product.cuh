@@ -2,12 +2,10 @@
 #pragma once
 
 #include "gemm/few/copier.cuh"
+#include "gemm/few/fp8_tokens.cuh"
 #include "gemm/few/low_rank.cuh"
 
 namespace few {
-
-template <typename C>
-using Sums = float[C::kTiles][C::kTokenBlocks][4];
 
 template <typename C>
 TM_DEVICE void multiply_tile(float (&sums)[C::kTokenBlocks][4], const typename C::Lane& weights,
@@ -24,41 +22,30 @@ TM_DEVICE void multiply_tile(float (&sums)[C::kTokenBlocks][4], const typename C
   }
 }
 
+// A group's scales come with its first stage, and stay in `weights`.
 template <typename C>
-TM_DEVICE void multiply_tile_fp8(float (&sums)[4], const typename C::Lane& weights, const u32 (&tokens)[4], const u8* x,
-                                 int count) {
-  static_assert(C::kTokenBlocks == 1, "the routed roles take at most eight tokens");
-  constexpr int kGroups = C::F::kTileGroups;
-  const auto scale_of = [&](int token) {
-    return *reinterpret_cast<const float*>(x + min(token, count - 1) * C::kTokenBytes + C::kLineBytes);
-  };
-  const float2 token_scales = {scale_of(2 * (threadIdx.x % 4)), scale_of(2 * (threadIdx.x % 4) + 1)};
+TM_DEVICE void load_weights(typename C::Lane (&weights)[C::kTiles], const u8* stage, bool starts_group) {
+  using F = typename C::F;
+  const u8 *scales = stage + C::kCodeBytes, *zeros = scales + 16 * C::kScaleChunks;
 #pragma unroll
-  for (int group = 0; group < kGroups; ++group) {
-    float products[4] = {};
-#pragma unroll
-    for (int step = group; step < group + 2 / kGroups; ++step) {
-      u32 fragment[4];
-      weights.decode(fragment, step);
-      mma_fp8(products, fragment, tokens[2 * step], tokens[2 * step + 1]);
-    }
-    add_group(sums, products, weights.scales[group], token_scales);
+  for (int tile = 0; tile < C::kTiles; ++tile) {
+    weights[tile].codes.load(stage + tile * F::kTileCodeBytes);
+    if (starts_group) weights[tile].load_scales(scales + tile * F::kTileScaleBytes, zeros + tile * F::kTileZeroBytes);
   }
 }
 
-// A group's scales come with its first stage, and stay in `weights`.
 template <typename C>
 TM_DEVICE void multiply_stage(Sums<C>& sums, Squares (&squares)[C::kTokenBlocks],
-                              typename C::Lane (&weights)[C::kTiles], const u8* stage, bool starts_group, int count) {
+                              const typename C::Lane (&weights)[C::kTiles], const u8* stage, int count) {
   using F = typename C::F;
   const int lane = threadIdx.x;
-  const u8 *scales = stage + C::kCodeBytes, *zeros = scales + 16 * C::kScaleChunks, *x = stage + C::kWeightBytes;
-  u32 tokens[C::kTokenBlocks][F::kElementBytes][4];
+  const u8* x = stage + C::kWeightBytes;
+  u32 tokens[C::kTokenBlocks][2][4];
 #pragma unroll
   for (int block = 0; block < C::kTokenBlocks; ++block) {
     const u8* row = x + min(8 * block + lane % 8, count - 1) * C::kTokenBytes + 16 * (lane / 8);
 #pragma unroll
-    for (int i = 0; i < F::kElementBytes; ++i) load_matrices(tokens[block][i], row + 64 * i);
+    for (int i = 0; i < 2; ++i) load_matrices(tokens[block][i], row + 64 * i);
   }
   if constexpr (C::kNormed) {
 #pragma unroll
@@ -66,17 +53,14 @@ TM_DEVICE void multiply_stage(Sums<C>& sums, Squares (&squares)[C::kTokenBlocks]
       Pair gains[4];
       load_matrices(gains, stage + C::kNormStart + 16 * (lane / 8) + 64 * i);
 #pragma unroll
-      for (int block = 0; block < C::kTokenBlocks; ++block)
-        squares[block].template weigh<typename F::H>(tokens[block][i], gains);
+      for (int block = 0; block < C::kTokenBlocks; ++block) {
+        squares[block].template add<typename F::H>(tokens[block][i]);
+        weigh<typename F::H>(tokens[block][i], gains);
+      }
     }
   }
 #pragma unroll
-  for (int tile = 0; tile < C::kTiles; ++tile) {
-    weights[tile].codes.load(stage + tile * F::kTileCodeBytes);
-    if (starts_group) weights[tile].load_scales(scales + tile * F::kTileScaleBytes, zeros + tile * F::kTileZeroBytes);
-    if constexpr (F::kFp8) multiply_tile_fp8<C>(sums[tile][0], weights[tile], tokens[0][0], x, count);
-    else multiply_tile<C>(sums[tile], weights[tile], tokens);
-  }
+  for (int tile = 0; tile < C::kTiles; ++tile) multiply_tile<C>(sums[tile], weights[tile], tokens);
 }
 
 // What turns a lane's sums into its share of the rows' values. It is fetched while the first stages are on their way.
@@ -128,7 +112,8 @@ struct LaneRows {
 
 // Multiplies this warp's share of K, and leaves its partial sums at the start of its ring.
 template <typename C, typename Fetch>
-TM_DEVICE void run_warp(const Params& p, const Job<C>& job, int tile, Copier<C> copier, Fetch fetch_after_wait) {
+TM_DEVICE void run_warp(const Params& p, const Job<C>& job, int tile, u8* rings, Copier<C> copier,
+                        Fetch fetch_after_wait) {
   constexpr int kStages = C::kStages;
   u8* ring = copier.ring;
   int left = min(p.warp_k_tiles, p.weights.k_tiles - copier.k_tile);
@@ -151,19 +136,23 @@ TM_DEVICE void run_warp(const Params& p, const Job<C>& job, int tile, Copier<C> 
   fetch_after_wait();
   if constexpr (C::kAdapted && C::kRole == Role::down)
     add_terms<C>(rows.biases[0], p, job, first_row(tile, threadIdx.x / 4));
+  const u8* groups = nullptr;
+  if constexpr (C::F::kFp8) groups = quantize_share<C>(p, job, copier.k_tile, left, rings);
 
   Sums<C> sums = {};
   Squares squares[C::kTokenBlocks];
   typename C::Lane weights[C::kTiles];
-  for (; left > 0; left -= kStages) {
+  for (; left > 0; left -= kStages, groups += kStages / 2 * kGroupBytes<C>) {
     copier.next_round();
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
       if (stage >= left) break;
       wait_for_copies<kStages - 1>();
       __syncwarp();  // the other lanes' copies have landed too
-      multiply_stage<C>(sums, squares, weights, ring + stage * C::kStageBytes, stage % C::F::kSpanTiles == 0,
-                        job.count);
+      load_weights<C>(weights, ring + stage * C::kStageBytes, stage % C::F::kSpanTiles == 0);
+      if constexpr (C::F::kFp8)
+        multiply_stage_fp8<C>(sums, weights, groups + stage / 2 * kGroupBytes<C>, stage % 2, job.count);
+      else multiply_stage<C>(sums, squares, weights, ring + stage * C::kStageBytes, job.count);
       __syncwarp();  // every lane has read the stage
       if (stage + kStages < left) {
         copier.copy_weights(stage);

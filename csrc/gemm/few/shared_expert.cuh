@@ -16,7 +16,7 @@ struct FloatRows {
   const u16* rows[2];
   int columns;
 
-  TM_DEVICE static int first_column() { return thread_in_block() / 32 * kPiece; }
+  TM_DEVICE static int first_column() { return warp_in_block() * kPiece; }
   TM_DEVICE static int round_columns() { return blockDim.y * blockDim.z * kPiece; }
 
   TM_DEVICE void prefetch() const {

@@ -5,35 +5,42 @@
 
 namespace few {
 
-TM_DEVICE u32 thread_in_block() { return 32 * (threadIdx.z * blockDim.y + threadIdx.y) + threadIdx.x; }
+TM_DEVICE int warp_in_block() { return threadIdx.z * blockDim.y + threadIdx.y; }
 
-// Calls store(token, first row's sum, second row's sum, the token's sum of squares).
+// Calls store(token, first row's sum, second row's sum, the token's sum of squares). A warp takes a token, and its
+// lanes that have the same rows share out the warps' sums.
 template <typename C, typename Visit>
 TM_DEVICE void add_warps(const u8* rings, int tokens, Visit store) {
-  const int warps = blockDim.y * blockDim.z;
-  for (u32 index = thread_in_block(); index < tokens * C::kTiles * 8; index += 32 * warps) {
-    const int token = index / (8 * C::kTiles);
+  constexpr int kPairs = 8 * C::kTiles, kShares = 32 / kPairs;
+  const int warps = blockDim.y * blockDim.z, pair = threadIdx.x % kPairs, share = threadIdx.x / kPairs;
+  for (int token = warp_uniform(warp_in_block()); token < tokens; token += warps) {
     float2 total = {};
     float squares = 0.0f;
-#pragma unroll 4
-    for (int other = 0; other < warps; ++other) {
-      const float2 part = reinterpret_cast<const float2*>(rings + other * C::kRingBytes)[index];
+#pragma unroll
+    for (int first = 0; first < C::kMaxWarps; first += kShares) {
+      const u8* ring = rings + (first + share) * C::kRingBytes;
+      if (first + share >= warps) continue;
+      const float2 part = reinterpret_cast<const float2*>(ring)[token * kPairs + pair];
       total = {total.x + part.x, total.y + part.y};
-      if (C::kNormed)
-        squares += reinterpret_cast<const float*>(rings + other * C::kRingBytes + C::kSquaresStart)[token];
+      if (C::kNormed) squares += reinterpret_cast<const float*>(ring + C::kSquaresStart)[token];
     }
-    store(token, total.x, total.y, squares);
+#pragma unroll
+    for (int distance = kPairs; distance < 32; distance *= 2) {
+      total.x += __shfl_xor_sync(kAllLanes, total.x, distance);
+      total.y += __shfl_xor_sync(kAllLanes, total.y, distance);
+      if (C::kNormed) squares += __shfl_xor_sync(kAllLanes, squares, distance);
+    }
+    if (share == 0) store(token, total.x, total.y, squares);
   }
 }
 
-// A thread stores rows `row` and `row + 1`. store_fp8.cuh has the other destination.
-template <typename C, Destination kDestination = C::E::kDestination>
+// A thread stores rows `row` and `row + 1`.
+template <typename C>
 struct Store {
   using E = typename C::E;
-  static constexpr bool kScatters = kDestination == Destination::scattered;
+  static constexpr bool kScatters = E::kDestination == Destination::scattered;
   static constexpr bool kTakesResidual =
       C::kRole == Role::down ? C::kAddsResidual : C::kRole == Role::dense && !C::kJoined;
-  static constexpr int kSharedBytes = 0;
 
   const u8* rings;
   u32 places = 0;
@@ -41,10 +48,6 @@ struct Store {
   Pair residuals = 0;    // of this thread's first token
 
   TM_DEVICE explicit Store(u8* rings) : rings(rings) {}
-
-  TM_DEVICE bool takes_part(const Params&, int) const { return true; }
-
-  TM_DEVICE static int first_token() { return thread_in_block() / (8 * C::kTiles); }
 
   TM_DEVICE static i64 row_start(const Params& p, const Job<C>& job, int token) {
     return i64(C::kRole == Role::down ? blockIdx.x : job.member(token)) * p.output.width;
@@ -55,8 +58,8 @@ struct Store {
   }
 
   TM_DEVICE void fetch_residuals(const Params& p, const Job<C>& job, int row) {
-    if (kTakesResidual && p.residual.data && first_token() < job.count && row < p.weights.rows) {
-      residuals = load_residuals(p, job, first_token(), row);
+    if (kTakesResidual && p.residual.data && warp_in_block() < job.count && row < p.weights.rows) {
+      residuals = load_residuals(p, job, warp_in_block(), row);
     }
   }
 
@@ -78,7 +81,7 @@ struct Store {
         a = fmaf(a, factor, biases[0]), b = fmaf(b, factor, biases[1]);
       }
       if (kTakesResidual && p.residual.data) {
-        const Pair old = token == first_token() ? residuals : load_residuals(p, job, token, row);
+        const Pair old = token == warp_in_block() ? residuals : load_residuals(p, job, token, row);
         a = p.residual.template add<typename E::H>(a, old, 0), b = p.residual.template add<typename E::H>(b, old, 1);
       }
       const i64 start = row_start(p, job, token);

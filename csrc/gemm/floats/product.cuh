@@ -42,16 +42,31 @@ struct Columns {
     const Pair high = H::to_pair(a, b);
     return term == 0 ? high : H::to_pair(a - H::to_float(high, 0), b - H::to_float(high, 1));
   }
+
+  // Multiplies them by the norm's weight.
+  TM_DEVICE void weigh(uint4 gains) {
+    u32* own = &words[0].x;
+#pragma unroll
+    for (int i = 0; i < 4 * kTerms; ++i) {
+      if (kWide) own[i] = __float_as_uint(__uint_as_float(own[i]) * H::to_float((&gains.x)[i / 2], i % 2));
+      else own[i] = H::mul(own[i], (&gains.x)[i]);
+      work_out_now(own[i]);
+    }
+  }
 };
 
-// `Settings` is `FloatSettings` of _cuda/gemm/few_floats.py.
-template <typename Settings>
+// `Settings` is `FloatSettings` of _cuda/gemm/few_floats.py. With kWeighsRows the norm's weight goes on the rows
+// instead of the tokens, which frees its registers before the wait.
+template <typename Settings, int kSteps = floats::kSteps, bool kWeighsRows = false>
 struct Product {
+  static constexpr int kPiece = 32 * kSteps;
+  static constexpr bool kHasOneRound = kSteps > floats::kSteps;  // the launcher then provides the warps for all of K
   using H = Half<Settings::kDtype>;
   using Weights = Columns<H, Settings::kWide>;
   static constexpr int kTokenBlocks = Settings::kMaxTokens / 8;
   static constexpr int kElementBytes = 2 * Weights::kTerms;
   static constexpr bool kNormed = Settings::kNormed;
+  static_assert(!kNormed || H::kBf16, "x * weight could overflow");
 
   struct Shared {
     float sums[kMaxWarps][Settings::kMaxTokens][kRows];
@@ -78,7 +93,7 @@ struct Product {
   TM_DEVICE const u16* token_row(int token) const { return x.data + (first_token + token) * x.row_stride; }
 
   TM_DEVICE void prefetch(int column) const {
-    column += lane_id() % 4 * 24;  // a quad's lanes take the piece's steps
+    column += lane_id() % 4 * (kPiece / 4 - 8);  // a quad's lanes take the piece's steps
     if (column < x.columns)
       prefetch_line(rows[0] + column * kElementBytes), prefetch_line(rows[1] + column * kElementBytes);
   }
@@ -94,6 +109,8 @@ struct Product {
       }
       if (kNormed) gains[step] = exists ? __ldca(reinterpret_cast<const uint4*>(x.norm.weight + column)) : uint4{};
     }
+#pragma unroll
+    for (int i = 0; kNormed && kWeighsRows && i < 2 * kSteps; ++i) weights[i / 2][i % 2].weigh(gains[i / 2]);
   }
 
   // Starts on a tile, of which a quad has these two rows. The first tile of a kernel waits for the previous kernel.
@@ -103,7 +120,7 @@ struct Product {
     rows[1] = bottom;
     if (waits && !x.early) prefetch(first_column()), follow_previous_kernel();
     load_weights(first_column());
-    prefetch(first_column() + round_columns());
+    if (!kHasOneRound) prefetch(first_column() + round_columns());
     fetch_constants();
     if (waits && x.early) follow_previous_kernel();
   }
@@ -134,7 +151,7 @@ struct Product {
         multiply_step(sums[block], squares[block], step, tokens[step][block]);
       }
       column += round_columns();
-      if (column - lane_id() % 4 * 8 >= x.columns) break;
+      if (kHasOneRound || column - lane_id() % 4 * 8 >= x.columns) break;
       load_weights(column);
       prefetch(column + round_columns());
     }
@@ -151,8 +168,10 @@ struct Product {
 
   TM_DEVICE void multiply_step(float (&sums)[4], Squares& squares, int step, uint4 words) const {
     Pair token[4] = {words.x, words.y, words.z, words.w};
-    if constexpr (kNormed)
-      squares.template weigh<H>(token, {gains[step].x, gains[step].y, gains[step].z, gains[step].w});
+    if constexpr (kNormed) {
+      squares.template add<H>(token);
+      if (!kWeighsRows) weigh<H>(token, {gains[step].x, gains[step].y, gains[step].z, gains[step].w});
+    }
     const Weights &top = weights[step][0], &bottom = weights[step][1];
 #pragma unroll
     for (int term = 0; term < Weights::kTerms; ++term) {
@@ -167,17 +186,23 @@ struct Product {
 
   // These come after `multiply`.
 
+  template <typename Part>
+  TM_DEVICE static float sum_over_warps(Part part) {
+    float sum = 0.0f;
+#pragma unroll
+    for (int warp = 0; warp < kMaxWarps; ++warp) {
+      if (warp == kMaxWarps / 2 && blockDim.x <= 32 * warp) break;
+      sum += 32 * warp < blockDim.x ? part(warp) : 0.0f;
+    }
+    return sum;
+  }
+
   TM_DEVICE float norm_factor(int token) const {
-    float squares = 0.0f;
-#pragma unroll 8
-    for (int warp = 0; warp < blockDim.x / 32; ++warp) squares += shared.squares[warp][token];
-    return x.norm.factor(squares);
+    return x.norm.factor(sum_over_warps([&](int warp) { return shared.squares[warp][token]; }));
   }
 
   TM_DEVICE float value(int token, int row, float row_bias) const {
-    float sum = 0.0f;
-#pragma unroll 8
-    for (int warp = 0; warp < blockDim.x / 32; ++warp) sum += shared.sums[warp][token][row];
+    const float sum = sum_over_warps([&](int warp) { return shared.sums[warp][token][row]; });
     return fmaf(sum, kNormed ? norm_factor(token) : 1.0f, row_bias);
   }
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..._runtime import driver
 from ..._runtime.chain import Chain
 from ..._runtime.params import I64, Reads, Writes
 from ..._runtime.spec import Order, Spec
@@ -14,6 +13,7 @@ from ..._runtime.target import Target
 from ..._weights.formats import ceil_div
 from ..._weights.layout import Layout
 from ..low_rank.factor import FactorParams
+from ..quantize.quantize_tokens import RawTokensParams
 from ..routing.routing import NO_ROUTING, RoutingParams
 from ..tuning import rules
 from ..tuning.tiles import FewTile
@@ -85,6 +85,7 @@ class FewParams(NamedTuple):
     down_terms: DownTermsParams
     cache: CacheParams
     shared: SharedParams
+    raw: RawTokensParams
 
 
 @dataclass(frozen=True)
@@ -97,20 +98,15 @@ class FewTokens(Spec):
     tile: FewTile
     epilogue: EpilogueSettings
     warp_bytes: int
-    store_bytes: int
 
     @staticmethod
     def of(layout: Layout, format: FormatSettings, tile: FewTile, epilogue: EpilogueSettings) -> "FewTokens":
         tile = tile.fitted_to(layout, format.fp8)
-        return FewTokens(format, tile, epilogue, tile.warp_bytes(layout), tile.store_bytes())
+        return FewTokens(format, tile, epilogue, tile.warp_bytes(layout, format.fp8))
 
     @property
     def min_capability(self) -> int:
-        return 90 if self.cluster > 1 else 89 if self.format.fp8 else 80
-
-    @property
-    def cluster(self) -> int:
-        return self.tile.cluster
+        return 89 if self.format.fp8 else 80
 
     def order(self, params: FewParams) -> Order:
         if not self.tile.early:
@@ -118,10 +114,15 @@ class FewTokens(Spec):
         matrices, routing = (params.weights, params.second.weights, params.third.weights), params.routing
         constants = (*(each.data for each in matrices), *(each.bias for each in matrices), params.norm.weight)
         early = (*constants, routing.ids, routing.weights, routing.expert_map, params.places, *params.cache)
-        return Order(early, releases_first=self.tile.role == "dense" and not self.tile.joined)
+        return Order(early, releases_first=self.tile.releases_first)
 
-    def cluster_fits(self, device_index: int) -> bool:
-        return driver.kernel(self, device_index).cluster_fits(32, self.warp_bytes + self.store_bytes)
+    def _fp8_bytes(self, layout: Layout) -> int:
+        return self.tile.fp8_bytes(layout) if self.format.fp8 else 0
+
+    def most_splits(self, layout: Layout, target: Target, slots: int) -> int:
+        """The warps that fit a block, for each of its slots. It is 0 for an FP8 token that is too long."""
+        fitting = (target.shared_bytes // slots - self._fp8_bytes(layout)) // self.warp_bytes
+        return max(0, min(self.tile.max_warps // slots, fitting))
 
     def launch(
         self,
@@ -151,7 +152,9 @@ class FewTokens(Spec):
             row_blocks += tile.row_blocks(other.layout)
         grid = (row_blocks, routing.routes, 1) if tile.role == "up" else (token_blocks, row_blocks, 1)
         slots = routing.top_k if tile.role == "down" else 1
-        share = rules.warp_k_tiles(tile, layout, target, grid[0] * grid[1], slots)
+        share = rules.warp_k_tiles(
+            tile, layout, target, grid[0] * grid[1], slots, self.most_splits(layout, target, slots)
+        )
         splits = ceil_div(layout.k_tiles, share)
         if up_terms.a.rank:
             up_terms = up_terms._replace(blocks=ceil_div(up_terms.a.rank, splits))
@@ -178,5 +181,8 @@ class FewTokens(Spec):
             down_terms=down_terms,
             cache=weights.cache,
             shared=shared,
+            raw=RawTokensParams.of(x) if self.format.fp8 else RawTokensParams(),
         )
-        chain.launch(self, params, grid, (32, splits, slots), splits * slots * self.warp_bytes + self.store_bytes)
+        chain.launch(
+            self, params, grid, (32, splits, slots), slots * (splits * self.warp_bytes + self._fp8_bytes(layout))
+        )

@@ -1,4 +1,4 @@
-"""Bringing activations into the form that the FP8 products read."""
+"""Bringing activations into the form that the grouped FP8 product reads."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,19 +12,37 @@ from ..._weights.formats import FP8_BLOCK, ceil_div
 from ..gemm.operands import Tokens
 
 
+class RawTokensParams(NamedTuple):
+    """See csrc/quantize/raw_tokens.cuh."""
+
+    data: Reads = None
+    row_bytes: I64 = 0
+    scales: Reads = None
+    scale_row_stride: I64 = 0
+    scale_group_stride: I64 = 0
+    scales_are_packed: bool = False
+    columns: U32 = 0
+
+    @staticmethod
+    def of(x: Tokens) -> "RawTokensParams":
+        row_stride, group_stride = (0, 0) if x.scales is None else x.scales.stride()
+        return RawTokensParams(
+            data=x.values,
+            row_bytes=x.values.stride(0) * x.values.itemsize,
+            scales=x.scales,
+            scale_row_stride=row_stride,
+            scale_group_stride=group_stride,
+            scales_are_packed=x.scales is not None and x.scales.dtype == torch.int32,
+            columns=x.values.shape[1],
+        )
+
+
 class QuantizeParams(NamedTuple):
-    x: Reads
-    x_row_bytes: I64
-    given_scales: Reads
-    scale_row_stride: I64
-    scale_group_stride: I64
+    x: RawTokensParams
     codes: Writes
     scales: Writes
-    given_are_packed: bool
     rows: U32
-    columns: U32
     groups: U32
-    release_first: bool
 
 
 @dataclass(frozen=True)
@@ -39,27 +57,12 @@ class QuantizeTokens(Spec):
         return 89
 
     def order(self, params: QuantizeParams) -> Order:
-        return Order(releases_first=params.release_first)
+        return Order(releases_first=True)
 
 
-def quantize_tokens(chain: Chain, x: Tokens, dtype: torch.dtype, release_first: bool) -> Tokens:
-    """release_first: faster, if the next kernel reads nothing early."""
-    (rows, columns), given = x.values.shape, x.scales
+def quantize_tokens(chain: Chain, x: Tokens, dtype: torch.dtype) -> Tokens:
+    rows, columns = x.values.shape
     out = Tokens.empty_fp8(chain, x.values, rows, columns)
-    row_stride, group_stride = (0, 0) if given is None else given.stride()
-    params = QuantizeParams(
-        x=x.values,
-        x_row_bytes=x.values.stride(0) * x.values.itemsize,
-        given_scales=given,
-        scale_row_stride=row_stride,
-        scale_group_stride=group_stride,
-        codes=out.values,
-        scales=out.scales,
-        given_are_packed=given is not None and given.dtype == torch.int32,
-        rows=rows,
-        columns=columns,
-        groups=ceil_div(columns, FP8_BLOCK),
-        release_first=release_first,
-    )
+    params = QuantizeParams(RawTokensParams.of(x), out.values, out.scales, rows, groups=ceil_div(columns, FP8_BLOCK))
     chain.launch(QuantizeTokens(dtype), params, (ceil_div(rows * params.groups, 16), 1, 1), (128, 1, 1))
     return out

@@ -48,6 +48,7 @@ class FusedRouterKernel(Spec):
     blocks: int
     registers: int
     shared_bytes: int
+    steps: int
 
     @staticmethod
     def of(
@@ -59,7 +60,8 @@ class FusedRouterKernel(Spec):
         if not rules.fuses_router(weight.nbytes, blocks) or shared_bytes > target.shared_bytes:
             return None
         floats = FloatSettings(dtype, _TOKENS, normed and takes_norm(dtype), wide=weight.itemsize == 4)
-        return FusedRouterKernel(floats, rule, blocks, floats.registers, shared_bytes)
+        steps = rules.router_steps(weight.shape[1], floats.wide)
+        return FusedRouterKernel(floats, rule, blocks, 160 if steps > 4 else floats.registers, shared_bytes, steps)
 
     @property
     def min_capability(self) -> int:
@@ -100,7 +102,8 @@ def fused_router(out: tuple[Tensor, Tensor, Tensor, Tensor], call: FusedRouter) 
     token_blocks = ceil_div(len(x), _TOKENS)
     threads = 0
     if kernel is not None:
-        threads = 32 * rules.router_warps(target_of(device), kernel.blocks * token_blocks, x.shape[1], kernel.registers)
+        blocks = kernel.blocks * token_blocks
+        threads = 32 * rules.router_warps(target_of(device), blocks, x.shape[1], kernel.registers, kernel.steps)
         pays = rules.fuses_routing(call.weight.nbytes, len(x), token_blocks)
         if not pays or not driver.kernel(kernel, device).cluster_fits(threads, kernel.shared_bytes):
             kernel = None

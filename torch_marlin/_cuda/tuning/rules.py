@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..._runtime.target import Target
 from ..._weights.formats import ceil_div
-from ..._weights.layout import SLAB_ROWS, Layout
+from ..._weights.layout import SLAB_ROWS, TILE_ROWS, Layout
 from .tables import table_for
 from .tiles import WHOLE, FewTile, GroupedTile, Sections, Split
 
@@ -24,8 +24,12 @@ _MAX_GRID_Y = 65535
 _SECTION_STEP = 256  # columns: a warp of the sum
 _SUM_COLUMNS = 42  # summing an output takes an SM as long as so many of its multiplications
 _LEAST_SPLIT_WORK = 10**9  # multiplications
+_RESERVED_BYTES = 1024  # of an SM's shared memory, for each block
 _FLOAT_PIECE, _MAX_FLOAT_WARPS = 128, 16  # see csrc/gemm/floats/product.cuh
 _UNSPLIT_KEYS, _LEAST_SPLIT_KEYS = 512, 64
+_MAX_CLUSTERS = 8
+_LEAST_CLUSTER_KEYS = 128  # for each block
+_MOST_CLUSTER_KEYS = 2048
 
 
 def pick_grouped(tiles: Sequence[GroupedTile], routes: int, experts: int) -> int:
@@ -76,21 +80,25 @@ def takes_few_path(tokens: int, top_k: int, experts: int) -> bool:
     return top_k <= MAX_FEW_TOP_K and routes <= MAX_FEW_ROUTES and (tokens == 1 or 2 * routes <= experts)
 
 
+def has_many_short_rows(layout: Layout, routes: int, target: Target) -> bool:
+    """Whether blocks of one tile would need a second wave, which such rows would spend mostly waiting."""
+    return layout.k_tiles <= 48 and routes * ceil_div(layout.rows, TILE_ROWS) > 5 * target.sm_count
+
+
 def fits_grid(tile: FewTile, *layouts: Layout) -> bool:
     """For the down and dense roles, whose blocks of rows lie along the grid's y."""
     return sum(map(tile.row_blocks, layouts)) <= _MAX_GRID_Y
 
 
-def warp_k_tiles(tile: FewTile, layout: Layout, target: Target, blocks: int, slots: int) -> int:
+def warp_k_tiles(tile: FewTile, layout: Layout, target: Target, blocks: int, slots: int, most: int) -> int:
     """Each warp's share of K. Blocks have up to 8 warps of 8 k tiles or more, unless that leaves the GPU part empty.
 
     Blocks start on whichever SM the previous kernel leaves first, so a grid with room to spare spreads unevenly.
     """
     table = table_for(target)
-    most = min(tile.max_warps, (target.shared_bytes - tile.store_bytes()) // tile.warp_bytes(layout)) // slots
-    sm_warps = table.up_warps if tile.role == "up" and tile.cluster == 1 else table.other_warps
+    sm_warps = table.up_warps if tile.role == "up" else table.other_warps
     wanted = target.sm_count * sm_warps // tile.tiles
-    splits = 1
+    splits = tile.least_warps
     while 2 * splits * slots <= 8 and 16 * splits <= layout.k_tiles:
         splits *= 2
     while blocks * splits * slots < wanted:
@@ -110,6 +118,30 @@ def pick_dense_few(tokens: int, layout: Layout, target: Target) -> int | None:
     if tokens > tiles[2].max_tokens and 4 * wide >= 3 * target.sm_count:
         return 3
     return 2 if 4 * narrow >= 3 * target.sm_count else 1
+
+
+def pick_small(tokens: int, layouts: Sequence[Layout], target: Target) -> int | None:
+    """The first of the table's `small` whose blocks all run at once, unless the weights take long to stream."""
+    table = table_for(target)
+    weights = sum(layout.rows * layout.columns for layout in layouts)
+    most_weights = (12 if tokens <= 8 else 18 if tokens <= 16 else 32) << 20
+    if tokens <= table.few_dense[0].max_tokens or weights > most_weights:
+        return None
+    is_long = layouts[0].k_tiles > 64
+    for index, tile in enumerate(table.small):
+        blocks = ceil_div(tokens, tile.max_tokens) * sum(map(tile.row_blocks, layouts))
+        if 4 * blocks > (5 if index == 0 else 4) * target.sm_count:  # the first is so light that some SMs can take two
+            continue
+        if tokens <= 16 and (tile.max_tokens > 16 or (is_long and 2 * blocks <= target.sm_count)):
+            return None
+        may_split = len(layouts) == 1 and (is_long or tile.max_tokens > 64)
+        return None if may_split and pick_split(tokens, layouts[0], target) else index
+    return None
+
+
+def spreading_bytes(target: Target, blocks: int) -> int:
+    """The shared memory for a block that keeps a grid from crowding on the SMs that fall free first."""
+    return (target.shared_bytes + _RESERVED_BYTES) // (ceil_div(blocks, target.sm_count) + 1)
 
 
 def pick_dense_grouped(tiles: Sequence[GroupedTile], tokens: int, rows: int, target: Target) -> int:
@@ -163,15 +195,20 @@ def fuses_routing(weight_bytes: int, tokens: int, clusters: int) -> bool:
     return tokens <= _MAX_ROUTER_TOKENS and clusters * weight_bytes <= _MAX_ROUTER_TRAFFIC
 
 
-def router_warps(target: Target, blocks: int, columns: int, registers: int) -> int:
-    """Eight warps fit an SM beside the product before them, and so start early. That pays for a second round."""
-    most = 8 if columns <= 2 * 8 * _FLOAT_PIECE else _MAX_FLOAT_WARPS
-    return float_warps(target, blocks, columns, registers, most)
+def router_steps(columns: int, is_wide: bool) -> int:
+    """Of 32 columns, that a warp holds. Eight warps fit an SM beside the product before them, and so start early."""
+    return 8 if not is_wide and 8 * _FLOAT_PIECE < columns <= 16 * _FLOAT_PIECE else 4
 
 
-def attention_stages(stage_bytes: int) -> int:
+def router_warps(target: Target, blocks: int, columns: int, registers: int, steps: int) -> int:
+    if steps > 4:
+        return ceil_div(columns, 32 * steps)
+    return float_warps(target, blocks, columns, registers, 8 if columns <= 16 * _FLOAT_PIECE else _MAX_FLOAT_WARPS)
+
+
+def attention_stages(stage_bytes: int, ring_bytes: int = 96 << 10) -> int:
     """Few enough that two blocks share an H100's SM."""
-    return min(4, max(2, (96 << 10) // stage_bytes))
+    return min(4, max(2, ring_bytes // stage_bytes))
 
 
 def is_small_attention(target: Target, row_tiles: int, keys: int) -> bool:
@@ -184,3 +221,18 @@ def key_splits(target: Target, blocks: int, keys: int, blocks_per_sm: int = 2) -
     if keys <= _UNSPLIT_KEYS or not blocks:
         return 1
     return max(1, min(blocks_per_sm * target.sm_count // blocks, keys // _LEAST_SPLIT_KEYS))
+
+
+def cluster_splits(target: Target, requests: int, key_heads: int, keys: int) -> int:
+    """The splits of the keys that can be one cluster and need no launch to merge them, or 1.
+
+    Many clusters find no room beside the product before them, and so start late.
+    """
+    blocks = requests * key_heads
+    if target.has_clusters and key_splits(target, blocks, keys) == 2:
+        return 2
+    if not 0 < blocks <= _MAX_CLUSTERS:
+        return 1
+    most = max(1, min(target.max_cluster, keys // _LEAST_CLUSTER_KEYS))
+    splits = 1 << most.bit_length() - 1
+    return splits if keys <= splits * _MOST_CLUSTER_KEYS // requests else 1

@@ -6,7 +6,7 @@ Only Hopper's were measured, on an H100 SXM. The others are its mma.sync tiles t
 from dataclasses import dataclass, replace
 
 from ..._runtime.target import Target
-from .tiles import FewTile, GroupedTile
+from .tiles import FewTile, GroupedTile, SmallTile
 
 
 @dataclass(frozen=True)
@@ -18,14 +18,22 @@ class Table:
     grouped_folded: tuple[GroupedTile, ...]
     split: GroupedTile | None  # for a dense product whose K is split over blocks
     few_up: tuple[FewTile, FewTile]  # for one token, and for several
+    few_up_short: FewTile | None  # for one token and many short rows
     few_down: FewTile
     few_dense: tuple[FewTile, FewTile, FewTile, FewTile]
+    small: tuple[SmallTile, ...]  # by the time that a block takes
     # The warps that a few-token grid should give each SM, at one tile a warp.
     up_warps: int
     other_warps: int
     l2_bytes: int = 0  # with 0, the routes' sum does not run beside the down product
 
 
+_SMALL = (
+    SmallTile(max_tokens=8, team_warps=1, teams=8),
+    SmallTile(max_tokens=16, team_warps=1, teams=16),
+    SmallTile(max_tokens=32, team_warps=1, teams=8, stages=3),
+    SmallTile(max_tokens=16, team_warps=2, teams=4),
+)
 _AMPERE = Table(
     grouped=(GroupedTile(teams=3, slabs=1, max_tokens=16), GroupedTile(teams=1, slabs=2, max_tokens=48)),
     grouped_fp8=(
@@ -35,6 +43,7 @@ _AMPERE = Table(
     grouped_folded=(GroupedTile(teams=1, slabs=2, max_tokens=48, depth=2),),
     split=None,
     few_up=(FewTile("up", max_tokens=1, max_warps=16), FewTile("up", max_tokens=4, max_warps=16)),
+    few_up_short=None,
     few_down=FewTile("down", max_tokens=1, max_warps=32),
     few_dense=(
         FewTile("dense", max_tokens=4, max_warps=16),
@@ -42,6 +51,7 @@ _AMPERE = Table(
         FewTile("dense", max_tokens=16, tiles=4, registers=168),
         FewTile("dense", max_tokens=32, tiles=4, stages=2, registers=224),
     ),
+    small=(*_SMALL, SmallTile(max_tokens=32, team_warps=2, teams=6)),
     up_warps=32,
     other_warps=20,
 )
@@ -67,6 +77,15 @@ TABLES = {
             ),
         ),
         split=GroupedTile(teams=1, slabs=2, max_tokens=128, depth=2, wgmma_steps=1, fetches_ahead=True),
+        few_up_short=FewTile("up", max_tokens=1, tiles=2, least_warps=8, registers=56),
+        few_down=FewTile("down", max_tokens=1, max_warps=32, registers=48),
+        small=(
+            *_SMALL,
+            SmallTile(max_tokens=32, team_warps=4, teams=4, warp_tiles=1, wgmma=True),
+            SmallTile(max_tokens=64, team_warps=4, teams=4, warp_tiles=1, wgmma=True),
+            SmallTile(max_tokens=48, team_warps=4, teams=4, wgmma=True),
+            SmallTile(max_tokens=96, team_warps=4, teams=3, wgmma=True),
+        ),
         l2_bytes=50 << 20,
     ),
     # mma.sync emulates FP8 there, and a wider tile would spill.

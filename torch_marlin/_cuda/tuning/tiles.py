@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ..._weights.formats import ceil_div
 from ..._weights.layout import SLAB_ROWS, TILE_K, TILE_ROWS, Layout
 
+_TOKEN_BYTES = 2 * TILE_K + 16  # kTokenBytes of csrc/gemm/few/config.cuh
 _MAX_SIDE_BYTES = 1024  # of a warp's scales and zeros in a stage: see csrc/gemm/few/copier.cuh
 _MAX_DEEP_TILE_BYTES = 1400  # with more, four stages for each of 16 slots overflow an sm_89's shared memory
 
@@ -17,6 +18,11 @@ def _needs_registers(layout: Layout) -> bool:
     return not format.is_integer or format.bits in (3, 5, 6) or layout.group_size == 16
 
 
+def _is_lean(layout: Layout) -> bool:
+    """Whether a lane holds only one plane of codes and one pair of scales."""
+    return layout.format.name == "int4" and not layout.has_zeros and not 0 < layout.group_size < TILE_K
+
+
 class FewTile(NamedTuple):
     """See csrc/gemm/few/few_tokens.cu."""
 
@@ -24,10 +30,11 @@ class FewTile(NamedTuple):
     max_tokens: int
     tiles: int = 1
     stages: int = 4
+    least_warps: int = 1  # along K, if that is long enough
     max_warps: int = 8
     registers: int = 64
     early: bool = False  # it fetches its weights while the previous kernel runs
-    cluster: int = 1  # blocks that share a group of an FP8 output
+    releases_first: bool = False  # the next kernel may start before this one waits
     normed: bool = False  # it normalizes its tokens
     joined: bool = False  # it takes up to three matrices
     adds_residual: bool = False  # down: being able to costs a layer without one 0.35 us
@@ -36,15 +43,20 @@ class FewTile(NamedTuple):
     shared: bool = False  # see csrc/gemm/few/shared_expert.cuh
 
     def fitted_to(self, layout: Layout, fp8: bool) -> "FewTile":
-        tile = self._replace(early=self.early or self.role == "down" or fp8 or layout.orders > 0)
-        # After a small kernel, a burst of early loads would hold up that kernel's own. More tiles share the work of
-        # widening FP8 tokens, which is how Hopper's mma.sync takes them.
-        if fp8 and self.role == "up":
-            tile = tile._replace(stages=2, tiles=4, registers=128, cluster=2 * (1 + layout.gated))
-        elif fp8:
-            tile = tile._replace(stages=2)
-        elif tile.early and self.role == "up":
+        tile = self._replace(early=self.early or self.role == "down" or layout.orders > 0)
+        # After a small kernel, a burst of early loads would hold up that kernel's own.
+        if tile.early and self.role == "up":
             tile = tile._replace(stages=2, tiles=2, registers=96)
+        # A lone product ends sooner than the next kernel can start and fetch its weights.
+        if tile.early and self.role == "dense" and not self.joined:
+            tile = tile._replace(releases_first=True)
+        if fp8 and self.role == "down":
+            tile = tile._replace(stages=2)
+        elif fp8 and layout.format.bits == 4:  # two tiles share the work of widening the tokens
+            tile = tile._replace(stages=2, tiles=2)
+        is_plain = not (fp8 or self.adapted or self.cached or self.shared)
+        if not (is_plain and _is_lean(layout)):
+            tile = tile._replace(registers=max(tile.registers, 64 if tile.tiles == 1 else 96))
         if _needs_registers(layout) or (layout.has_zeros and 0 < layout.group_size < TILE_K):
             tile = tile._replace(max_warps=min(tile.max_warps, 24), registers=max(tile.registers, 80))
         elif self.shared and self.role == "down":
@@ -57,17 +69,48 @@ class FewTile(NamedTuple):
             tile = tile._replace(registers=max(tile.registers, 80))
         return tile
 
-    def warp_bytes(self, layout: Layout) -> int:
-        token_bytes = 2 * TILE_K + 16
-        return self.stages * (self.tiles * layout.tile_bytes + self.max_tokens * token_bytes + self.normed * 2 * TILE_K)
+    def warp_bytes(self, layout: Layout, fp8: bool) -> int:
+        token_bytes = 0 if fp8 else self.max_tokens * _TOKEN_BYTES
+        return self.stages * (self.tiles * layout.tile_bytes + token_bytes + self.normed * 2 * TILE_K)
 
-    def store_bytes(self) -> int:
-        """What a cluster gathers an FP8 output in."""
-        return 512 * self.max_tokens + 16 if self.cluster > 1 else 0
+    def fp8_bytes(self, layout: Layout) -> int:
+        """Of one slot's tokens. See csrc/gemm/few/fp8_tokens.cuh."""
+        return ceil_div(layout.k_tiles, 2) * self.max_tokens * _TOKEN_BYTES
 
     def row_blocks(self, layout: Layout) -> int:
         rows = ceil_div(layout.rows, 32) * 32  # tiles share rows in pairs
-        return ceil_div(rows, self.cluster * self.tiles * TILE_ROWS) * self.cluster
+        return ceil_div(rows, self.tiles * TILE_ROWS)
+
+
+class SmallTile(NamedTuple):
+    """See csrc/gemm/small_gemm.cu."""
+
+    max_tokens: int
+    team_warps: int
+    teams: int
+    warp_tiles: int = 2
+    stages: int = 4
+    wgmma: bool = False
+    normed: bool = False  # it normalizes its tokens
+
+    @property
+    def rows(self) -> int:
+        return self.team_warps * self.warp_tiles * TILE_ROWS
+
+    def shared_bytes(self, layout: Layout) -> int:
+        stage_bytes = self.rows // TILE_ROWS * layout.tile_bytes + 2 * TILE_K * (self.max_tokens + self.normed)
+        result_bytes = 4 * self.max_tokens * (self.rows + 5)
+        return ceil_div(self.teams * max(self.stages * stage_bytes, result_bytes), 1024) * 1024
+
+    def fitted_to(self, layout: Layout, shared_bytes: int) -> "SmallTile":
+        """With fewer stages, and then fewer teams, until it fits the shared memory."""
+        tile = self
+        while tile.shared_bytes(layout) > shared_bytes:
+            tile = tile._replace(stages=tile.stages - 1) if tile.stages > 3 else tile._replace(teams=tile.teams // 2)
+        return tile
+
+    def row_blocks(self, layout: Layout) -> int:
+        return ceil_div(layout.rows, self.rows)
 
 
 class GroupedTile(NamedTuple):
