@@ -40,6 +40,12 @@ weight, _ = random_weight((208, 352), device="cuda")
 for tokens in (1, 7, 500, 1001, 3000):
     tm.ops.marlin_gemm(torch.randn(tokens, 352, device="cuda").bfloat16(), weight)
 
+weight, _ = random_weight((2048, 1152), device="cuda")
+for tokens in (7, 30, 60, 128, 250, 380, 700):  # the tiles for small matrices
+    x = torch.randn(tokens, 1152, device="cuda").bfloat16()
+    tm.ops.fused_linear(x, weight, norm_weight=x[0], settled=True)
+tm.ops.fused_router(x[:3], x[:128], 8, norm_weight=x[0])
+
 weight, _ = random_weight((2184, 8224), device="cuda")
 tm.ops.marlin_gemm(torch.randn(70, 8224, device="cuda").bfloat16(), weight)  # K is split
 
@@ -60,6 +66,7 @@ for fp8, width in ((False, 128), (True, 48)):
     paged.prefill(*heads, table, positions // 650, positions % 650)
     for tokens, starts in ((1, [650, 50]), (12, [795, -1])):  # the second goes past the table
         paged(*(each[: 2 * tokens].view(2, tokens, -1) for each in heads), table, torch.tensor(starts, device="cuda"))
+    paged(*(each[:1, None] for each in heads), table[:1], positions[650:651])  # a cluster splits the keys
 
 for width, tokens in ((256, 700), (512, 3), (144, 40)):  # blocks of several tokens, and split keys
     paged = tm.nn.PagedAttention(50, 32, 6, 2, width, rotated=64, dtype=torch.bfloat16, device="cuda")
@@ -67,7 +74,11 @@ for width, tokens in ((256, 700), (512, 3), (144, 40)):  # blocks of several tok
     latent = tm.nn.LatentAttention(50, 32, 20, 32, 64, expansion, expansion[0])
     places = (table, positions[:tokens] // 650, positions[:tokens] % 650, *torch.randn(2, tokens, 32, device="cuda"))
     paged.prefill(*(torch.randn(tokens, count * width, device="cuda").bfloat16() for count in (6, 2, 2)), *places)
-    latent(*(torch.randn(tokens, columns, device="cuda").bfloat16() for columns in (20 * 96, 576)), *places)
+    # Not the module: under racecheck, cuBLAS's batched product fails with an illegal address.
+    sizes = ((20, 512), (20, 64), (576,))
+    plain, turning, kv = (torch.randn(tokens, *size, device="cuda").bfloat16() for size in sizes)
+    turned = tm.ops.store_latents(turning, kv, latent.pages, *places[:3], latent.norm_weight, *places[3:])
+    tm.ops.attend_latents(plain, turned, latent.pages, *places[:3], latent.scale)
 
 for kind in recurrent.KINDS:
     layer = recurrent.Layer(kind, "cuda", torch.bfloat16, 90, 20, 42)

@@ -54,7 +54,8 @@ def test_linear_at_every_tile(device, dtype, scheme, tokens):
 
 @pytest.mark.parametrize("scheme", SCHEMES + MORE_SCHEMES, ids=str)
 def test_linear_in_every_format(device, scheme):
-    check_linear(device, torch.bfloat16, scheme, 3, 48, 384)
+    for tokens in (3, 11):
+        check_linear(device, torch.bfloat16, scheme, tokens, 48, 384)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 8), (17, 2880), (40, 5000)])
@@ -112,6 +113,29 @@ def test_router(device, dtype, name, tokens):
         want_ids, want_weights = tm.ops.topk_route(logits, top_k, **rule)
         assert ids.dtype == options.get("ids_dtype", torch.int32) and torch.equal(ids.int(), want_ids)
         torch.testing.assert_close(weights, want_weights)
+
+
+@pytest.mark.parametrize(("experts", "top_k"), [(5, 5), (128, 8), (200, 32), (512, 10)])
+def test_router_on_tied_and_poisoned_logits(kernels_on, dtype, experts, top_k):
+    """The bias alone makes the logits."""
+    x, weight = torch.zeros(1 + experts, 8, device=kernels_on, dtype=dtype).tensor_split([1])
+    tied = torch.randint(-2, 3, (experts,), device=kernels_on) * -0.75
+    spoiled = (tied.index_fill(0, torch.tensor(3, device=kernels_on), value) for value in (torch.nan, -torch.inf))
+    for bias in (tied, -tied.abs(), torch.randn_like(tied), *spoiled):
+        ids, weights, *_ = tm.ops.fused_router(x, weight, top_k, bias.to(dtype))
+        best, want = bias.to(dtype).float().cpu().sort(descending=True, stable=True)
+        assert ids[0].tolist() == want[:top_k].tolist()
+        torch.testing.assert_close(weights[0].cpu(), best[:top_k].softmax(0), equal_nan=True)
+
+
+@pytest.mark.parametrize("columns", [1032, 2048, 2880])
+def test_router_with_a_norm_on_long_rows(kernels_on, columns):
+    weight, values = some_weight(24, columns, None, torch.bfloat16, kernels_on)
+    x = tokens_of(3, columns, torch.bfloat16, kernels_on)
+    norm = torch.randn_like(x[0])
+    *_, logits, rows = tm.ops.fused_router(x, weight, 2, norm_weight=norm, eps=EPS, settled=True)
+    assert_right(rows, normalized(x, norm))
+    assert_right(logits, normalized(x, norm) @ values.T, 0.008)
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 2, 40])

@@ -10,8 +10,8 @@ from stand_in import CARDS, PRIMARY, standing_in
 from test_gradients import adapted, gradients, random_factors
 
 import torch_marlin as tm
+from torch_marlin._cuda.gemm.reorder_columns import ReorderColumns
 from torch_marlin._cuda.gemm.sum_routes import sum_routes
-from torch_marlin._cuda.quantize.quantize_tokens import QuantizeTokens
 from torch_marlin._cuda.routing.routing import RoutingParams
 from torch_marlin._cuda.routing.sort_routes import sort_routes
 from torch_marlin._decoder.cache import PagedCache
@@ -62,7 +62,7 @@ def tile_of(launches):
 PORTABLE = ["few 1", "few 4", "grouped 16", "grouped 48", "grouped 48", "grouped 48"]
 HOPPER = ["few 1", "few 4", "grouped 16", "grouped 48 wgmma", "grouped 96 wgmma", "grouped 160 wgmma"]
 FP8_TILES = {
-    "4090": ["grouped 16", "grouped 16", "grouped 32"],
+    "4090": ["few 1", "grouped 16", "grouped 32"],
     "H100": ["few 1", "grouped 16 wgmma", "grouped 96 wgmma"],
     "B200": ["few 1", "grouped 16", "grouped 16"],
     "5090": ["few 1", "grouped 16", "grouped 32"],
@@ -200,10 +200,9 @@ def test_repeats_change_only_the_addresses(card, fp8, monkeypatch):
     for before, after in zip(planned, repeated, strict=True):
         assert (after.spec, after.grid, after.block, after.stream) == (before.spec, before.grid, before.block, 7)
         for path, value in before.params.items():
-            is_scratch = value not in moved and path.endswith(("x.data", "output.data", "codes", "scales"))
+            is_scratch = value not in moved and path.endswith(("x.data", "raw.data", "output.data", "codes", "scales"))
             assert is_scratch or after.params[path] == moved.get(value, value), path
     assert repeated[-1].params["x.data"] == repeated[-2].params["output.data"]
-    assert repeated[-2].cluster == (4 if fp8 else 1)
 
 
 def test_a_repeat_lets_pytorch_take_its_turns(monkeypatch):
@@ -272,9 +271,10 @@ def test_an_early_read_of_unsettled_memory_is_refused(monkeypatch):
         assert [launch.spec.name for launch in stand_in.take()] == ["sort_routes"]
 
         # A kernel that releases the next before it waits settles nothing.
-        monkeypatch.setattr(QuantizeTokens, "order", lambda self, params: Order(releases_first=True))
-        with pytest.raises(RuntimeError, match="few_tokens would read before its wait .* after quantize_tokens"):
-            qwen_layer(activation_format="fp8")(*inputs(1))
+        monkeypatch.setattr(ReorderColumns, "order", lambda self, params: Order(releases_first=True))
+        ordered = Layer("cpu", 8, scheme=Scheme(orders=1))
+        with pytest.raises(RuntimeError, match="few_tokens would read before its wait .* after reorder_columns"):
+            ordered.module(*ordered.inputs(1))
 
 
 @pytest.mark.parametrize(("current", "used"), [((7, -1), 7), ((7, 3), PRIMARY), ((None, -1), PRIMARY)])
@@ -289,15 +289,21 @@ def test_the_callers_context_is_used_if_it_is_on_the_device(current, used):
 
 def test_a_partition_without_room_for_clusters_takes_other_kernels():
     x, router = torch.empty(1, 2048).bfloat16(), torch.empty(128, 2048).bfloat16()
-    layer, names = qwen_layer(activation_format="fp8"), []
+    q = torch.empty(1, 1, 8, 128).bfloat16()
+    pages = (torch.empty(32, 1, 2, 32, 128).bfloat16(), torch.empty(1, 32, dtype=torch.int32), torch.zeros(1).long())
+    names = []
     with standing_in("H100") as stand_in:
         for context, stand_in.max_cluster in ((PRIMARY, 8), (7, 2)):
             stand_in.contexts = [(context, -1)]
             tm.ops.fused_router(x, router, 8)
-            layer(*inputs(1))
-            names.append({launch.spec.name for launch in stand_in.take()})
-    assert names[0] >= {"fused_router", "few_tokens"} and not names[0] & {"topk_route", "grouped_gemm"}
-    assert names[1] >= {"topk_route", "grouped_gemm"} and not names[1] & {"fused_router", "few_tokens"}
+            tm.ops.paged_attention(q, q[:, :, :1], q[:, :, :1], *pages)
+            names.append([launch.spec.name for launch in stand_in.take()])
+    assert names == [["fused_router", "paged_attention"], ["topk_route", "paged_attention", "merge_splits"]]
+
+
+def test_an_fp8_token_too_long_for_shared_memory_takes_the_grouped_product():
+    layer = tm.nn.Experts(blank_weight(2, 256, 98304, gated=True), blank_weight(2, 98304, 128), activation_format="fp8")
+    assert tiles_for("4090", lambda tokens: layer(*inputs(tokens, 98304, 1)), [1]) == ["grouped 16"]
 
 
 def test_aligning_launches_at_most_a_block_for_each_sm():

@@ -89,6 +89,15 @@ def test_long_requests(device, shape, tokens):
     filled(shape, starts, tokens, torch.bfloat16, device).check_steps(starts, tokens)
 
 
+@pytest.mark.parametrize("shape", [Heads(sinks=True), Heads(7, 1, 48, 0), Heads(16, 2, 128, 128, window=300)], ids=str)
+@pytest.mark.parametrize("length", [300, 600, 1100, 2100])
+@pytest.mark.parametrize("start", [1, -1])
+def test_one_request_at_each_size_of_cluster(device, shape, length, start):
+    """From one old key, which leaves most blocks nothing, and from the last position."""
+    starts = [start % length]
+    filled(shape, starts, length - starts[0], torch.bfloat16, device).check_steps(starts, 1)
+
+
 def test_requests_share_the_pages_that_one_pass_writes(device):
     paged = Paged(Heads(), 2, 100, torch.bfloat16, device)
     for each in (paged.q, paged.k, paged.v):

@@ -88,11 +88,9 @@ class ExpertsPlan:
             summing = EpilogueSettings(dtype) if weights_on_input else weighting
             self._few_roles = {"up": (up, up_format, storing), "down": (down, down_format, summing)}
             self._few_up = [self.few_kernel(tile) for tile in table.few_up]
-            short = None if up.orders or fp8 else table.few_up_short
-            self._few_up_short = [self.few_kernel(short)] if short else []
             last = table.few_down._replace(releases_first=not cached)  # the next op can then fetch its weights sooner
             self._few_down = [self.few_kernel(last._replace(adds_residual=adds)) for adds in (False, True)]
-            self.specs += [*self._few_up, *self._few_up_short, *self._few_down]
+            self.specs += [*self._few_up, *self._few_down]
         self.specs += [SortRoutes(), SumRoutes(dtype)]
         if up.orders or down.orders:
             self.specs.append(ReorderColumns())
@@ -107,18 +105,13 @@ class ExpertsPlan:
         layout, format, epilogue = self._few_roles[tile.role]
         return FewTokens.of(layout, format, tile._replace(cached=self.reads_cache), epilogue)
 
-    def _few_first(self, tokens: int, routing: RoutingParams) -> FewTokens:
-        if tokens == 1 and self._few_up_short and rules.has_many_short_rows(self.up, routing.routes, self.target):
-            return self._few_up_short[0]
-        return self._few_up[tokens > 1]
-
     def takes_few_path(self, call: FusedMoe, routing: RoutingParams) -> bool:
         tokens = len(call.topk_ids)
         if not self.has_few_path or call.batch_invariant:
             return False
         if not rules.takes_few_path(tokens, routing.top_k, routing.global_experts):
             return False
-        up_fits = self._few_first(tokens, routing).most_splits(self.up, self.target, 1) > 0
+        up_fits = self._few_up[tokens > 1].most_splits(self.up, self.target, 1) > 0
         return up_fits and self._few_down[0].most_splits(self.down, self.target, routing.top_k) > 0
 
     def _empty_inner(self, chain: Chain, routes: int, like: Tensor) -> Tokens:
@@ -134,7 +127,7 @@ class ExpertsPlan:
         routes_per_row = routing.top_k
         if self.up.orders:
             x, routes_per_row = reorder_columns(chain, x, up, routing, routing.top_k), 1
-        first = self._few_first(len(out), routing)
+        first = self._few_up[len(out) > 1]
         scatters_for = down if self.down.orders == 1 else None
         first.launch(chain, self.target, inner.as_output(*settings), x, up, routing, routes_per_row, scatters_for)
         if self.down.orders == 2:

@@ -61,7 +61,7 @@ class FusedRouterKernel(Spec):
             return None
         floats = FloatSettings(dtype, _TOKENS, normed and takes_norm(dtype), wide=weight.itemsize == 4)
         steps = rules.router_steps(weight.shape[1], floats.wide)
-        return FusedRouterKernel(floats, rule, blocks, 160 if steps > 4 else floats.registers, shared_bytes, steps)
+        return FusedRouterKernel(floats, rule, blocks, 128 if steps > 4 else floats.registers, shared_bytes, steps)
 
     @property
     def min_capability(self) -> int:

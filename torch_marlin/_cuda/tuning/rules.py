@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..._runtime.target import Target
 from ..._weights.formats import ceil_div
-from ..._weights.layout import SLAB_ROWS, TILE_ROWS, Layout
+from ..._weights.layout import SLAB_ROWS, Layout
 from .tables import table_for
 from .tiles import WHOLE, FewTile, GroupedTile, Sections, Split
 
@@ -80,11 +80,6 @@ def takes_few_path(tokens: int, top_k: int, experts: int) -> bool:
     return top_k <= MAX_FEW_TOP_K and routes <= MAX_FEW_ROUTES and (tokens == 1 or 2 * routes <= experts)
 
 
-def has_many_short_rows(layout: Layout, routes: int, target: Target) -> bool:
-    """Whether blocks of one tile would need a second wave, which such rows would spend mostly waiting."""
-    return layout.k_tiles <= 48 and routes * ceil_div(layout.rows, TILE_ROWS) > 5 * target.sm_count
-
-
 def fits_grid(tile: FewTile, *layouts: Layout) -> bool:
     """For the down and dense roles, whose blocks of rows lie along the grid's y."""
     return sum(map(tile.row_blocks, layouts)) <= _MAX_GRID_Y
@@ -98,7 +93,7 @@ def warp_k_tiles(tile: FewTile, layout: Layout, target: Target, blocks: int, slo
     table = table_for(target)
     sm_warps = table.up_warps if tile.role == "up" else table.other_warps
     wanted = target.sm_count * sm_warps // tile.tiles
-    splits = tile.least_warps
+    splits = 1
     while 2 * splits * slots <= 8 and 16 * splits <= layout.k_tiles:
         splits *= 2
     while blocks * splits * slots < wanted:

@@ -18,7 +18,6 @@ class Table:
     grouped_folded: tuple[GroupedTile, ...]
     split: GroupedTile | None  # for a dense product whose K is split over blocks
     few_up: tuple[FewTile, FewTile]  # for one token, and for several
-    few_up_short: FewTile | None  # for one token and many short rows
     few_down: FewTile
     few_dense: tuple[FewTile, FewTile, FewTile, FewTile]
     small: tuple[SmallTile, ...]  # by the time that a block takes
@@ -43,7 +42,6 @@ _AMPERE = Table(
     grouped_folded=(GroupedTile(teams=1, slabs=2, max_tokens=48, depth=2),),
     split=None,
     few_up=(FewTile("up", max_tokens=1, max_warps=16), FewTile("up", max_tokens=4, max_warps=16)),
-    few_up_short=None,
     few_down=FewTile("down", max_tokens=1, max_warps=32),
     few_dense=(
         FewTile("dense", max_tokens=4, max_warps=16),
@@ -77,7 +75,6 @@ TABLES = {
             ),
         ),
         split=GroupedTile(teams=1, slabs=2, max_tokens=128, depth=2, wgmma_steps=1, fetches_ahead=True),
-        few_up_short=FewTile("up", max_tokens=1, tiles=2, least_warps=8, registers=56),
         few_down=FewTile("down", max_tokens=1, max_warps=32, registers=48),
         small=(
             *_SMALL,

@@ -30,7 +30,6 @@ class FewTile(NamedTuple):
     max_tokens: int
     tiles: int = 1
     stages: int = 4
-    least_warps: int = 1  # along K, if that is long enough
     max_warps: int = 8
     registers: int = 64
     early: bool = False  # it fetches its weights while the previous kernel runs
