@@ -1,6 +1,6 @@
 // The parts of a counting sort of routes by expert.
 //
-// A piece is blockDim.x routes, and a block places a run of pieces. It counts all routes itself, which
+// A piece is blockDim.x routes, and a block places a run of pieces. With few pieces it counts all routes itself, which
 // costs less than a second launch or an exchange between blocks.
 #pragma once
 
@@ -29,6 +29,28 @@ TM_DEVICE int count_routes(const Routing& routing, u32 pieces, u32 own, int* lat
   }
   __syncthreads();
   return mine;
+}
+
+// The same for a block that has one piece, from what count_pieces.cu found. It has at least a thread for each expert.
+TM_DEVICE int add_piece_counts(const Routing& routing, const int* piece_counts, int* later, int* earlier) {
+  const int expert = threadIdx.x % routing.experts, stride = blockDim.x / routing.experts;
+  if (threadIdx.x < routing.experts) later[expert] = earlier[expert] = 0;
+  __syncthreads();
+  follow_previous_kernel();
+  const uint2 id = routing.load_id(blockIdx.x * blockDim.x + threadIdx.x);
+  if (threadIdx.x < stride * routing.experts) {
+    int before = 0, others = 0;
+#pragma unroll 8
+    for (int piece = threadIdx.x / routing.experts; piece < gridDim.x; piece += stride) {
+      const int count = __ldcg(piece_counts + piece * routing.experts + expert);
+      before += piece < blockIdx.x ? count : 0;
+      others += piece < blockIdx.x ? 0 : count;
+    }
+    atomicAdd(earlier + expert, before);
+    atomicAdd(later + expert, others);
+  }
+  __syncthreads();
+  return routing.local_expert(id);
 }
 
 TM_DEVICE int2 warp_running_sum(int2 sum) {

@@ -15,6 +15,7 @@ struct Params {
   int2* extents;         // by expert: its first position, and their number; or null
   int* section_reports;  // see gemm/progress.cuh
   int* band_reports;
+  const int* piece_counts;  // see count_pieces.cu; or null
   int max_tokens;
 };
 
@@ -23,7 +24,8 @@ extern "C" __global__ void __launch_bounds__(1024) sort_routes(const __grid_cons
   int* next = later + p.routing.experts;
   const int route = blockIdx.x * blockDim.x + threadIdx.x;
   release_next_kernel();
-  const int mine = count_routes(p.routing, gridDim.x, blockIdx.x, later, next);
+  const int mine = p.piece_counts ? add_piece_counts(p.routing, p.piece_counts, later, next)
+                                  : count_routes(p.routing, gridDim.x, blockIdx.x, later, next);
   const float gain = mine >= 0 ? p.routing.gain_of(route) : 0.0f;
 
   const int tiles =

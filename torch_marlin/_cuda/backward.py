@@ -28,7 +28,7 @@ from .low_rank.factor_products import Rows
 from .low_rank.updates import UpdateGradient, update_kernels
 from .routing.adopt_tables import AdoptTables, adopt_tables
 from .routing.routing import NO_ROUTING, RoutingParams
-from .routing.sort_routes import SortRoutes, sort_routes
+from .routing.sort_routes import SORT_KERNELS, sort_routes
 from .routing.tables import Tables
 from .tensors import aligned_rows, as_rows
 from .tuning import rules
@@ -100,7 +100,7 @@ class ExpertsBackwardPlan:
         gain = "input" if weights_on_input else "output"
         self._activation = ActivationBackward(EpilogueSettings(dtype, activation, gain))
         self.specs: list[Spec] = [*self.up.specs, *self.down.specs, *reversed(self._again)]
-        self.specs += [self._activation, SortRoutes(), SumRoutes(dtype), ConvertFloats()]
+        self.specs += [self._activation, *SORT_KERNELS, SumRoutes(dtype), ConvertFloats()]
         if adapted:
             self.specs += update_kernels(dtype)
 

@@ -28,7 +28,7 @@ from .low_rank.updates import update_kernels
 from .quantize.quantize_rows import QuantizeRows, quantize_rows
 from .quantize.quantize_tokens import QuantizeTokens, quantize_tokens
 from .routing.routing import RoutingParams
-from .routing.sort_routes import SortRoutes, sort_routes
+from .routing.sort_routes import SORT_KERNELS, sort_routes
 from .routing.tables import Tables
 from .tensors import aligned, aligned_rows
 from .tuning import rules
@@ -93,7 +93,7 @@ class ExpertsPlan:
             self._few_up = [self.few_kernel(tile) for tile in table.few_up]
             self._few_down = [self.few_kernel(table.few_down._replace(adds_residual=adds)) for adds in (False, True)]
             self.specs += [*self._few_up, *self._few_down]
-        self.specs += [SortRoutes(), SumRoutes(dtype)]
+        self.specs += [*SORT_KERNELS, SumRoutes(dtype)]
         if up.orders or down.orders:
             self.specs.append(ReorderColumns())
         if fp8:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..._runtime.chain import Chain
-from ..._runtime.params import Writes
+from ..._runtime.params import Reads, Writes
 from ..._runtime.spec import Order, Spec
+from .count_pieces import CountPieces, count_pieces
 from .routing import Counting, RoutingParams
 from .tables import Tables, TileTableParams
 
@@ -21,6 +22,7 @@ class SortParams(NamedTuple):
     extents: Writes
     section_reports: Writes
     band_reports: Writes
+    piece_counts: Reads
     max_tokens: int
 
 
@@ -33,13 +35,15 @@ class SortRoutes(Spec):
         return Order(releases_first=True)
 
 
+SORT_KERNELS = (SortRoutes(), CountPieces())
+
+
 def sort_routes(
     chain: Chain,
     routing: RoutingParams,
     max_tokens: int,
     like: Tensor,
     in_order: bool = False,
-    release_first: bool = False,
 ) -> Tables:
     """in_order: an expert's routes keep their order, and the tables have the experts' extents."""
     capacity = min(routing.routes, routing.routes // max_tokens + routing.experts)
@@ -53,6 +57,7 @@ def sort_routes(
         extents=tables.extents,
         section_reports=tables.section_reports,
         band_reports=tables.band_reports,
+        piece_counts=count_pieces(chain, routing, like),
         max_tokens=max_tokens,
     )
     counting = Counting.of(routing)
