@@ -6,6 +6,8 @@ from models import tiny_model
 from reference import LIMITS, SCHEMES, Layer, Scheme, error, moe, poison, random_weight
 
 import torch_marlin as tm
+from torch_marlin._cuda import inner_backward
+from torch_marlin._cuda.routing import count_pieces
 from torch_marlin._cuda.tuning import rules
 from torch_marlin._peft.experts import Factors, adapted_experts
 
@@ -145,6 +147,47 @@ def test_adapters(device, scheme, turn, ranks, options):
         assert_same_gradients(ours, plain, x, ids, weights, *factors)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(torch.bfloat16, {}), (torch.float16, {"activation": "relu2", "apply_router_weight_on_input": True})],
+    ids=str,
+)
+def test_the_activations_step_at_the_edges_of_a_tile(kernels_on, dtype, options, monkeypatch):
+    """The inner width ends within a warp's columns and leaves a slab empty, and the tokens end within a batch."""
+    if kernels_on == "cpu":  # the emulator's widest tile then steps back too
+        monkeypatch.setattr(inner_backward, "can_step_back", lambda tile, layout: tile.teams == 1)
+    layer = Layer(kernels_on, 2, 64, 272, Scheme("int4", 16), torch.float32, **options)
+    for tokens in (5, 53, 85, 333) if kernels_on == "cuda" else (5, 53):
+        x, ids, weights = layer.inputs(tokens, dtype=dtype)
+        ids[1, 0] = -1
+        assert_same_gradients(layer.module.train(not options), layer.want, x, ids, weights)
+    assert_same_gradients(*adapted(layer), x, ids, weights, *random_factors(layer, (0, 3)))
+
+
+@pytest.mark.gpu
+def test_a_batch_invariant_layer_has_such_gradients():
+    layer = awkward_layer("cuda", Scheme(), batch_invariant=True)
+    x, ids, weights = layer.inputs(700)
+
+    def of_first(tokens):
+        own_x, own_weights = (each[:tokens].clone().requires_grad_() for each in (x, weights))
+        found = torch.autograd.grad(layer.module(own_x, ids[:tokens], own_weights), (own_x, own_weights), x[:tokens])
+        return [each[:9] for each in found]
+
+    assert all(map(torch.equal, of_first(9), of_first(700)))
+
+
+def test_factors_are_read_again_in_each_call(device):
+    """A write through `.data` leaves no trace on the tensor, so no converted copy may outlive its backward pass."""
+    layer = awkward_layer(device, Scheme())
+    ours, plain = adapted(layer)
+    inputs, factors = layer.inputs(60, dtype=dtype_for(device)), random_factors(layer, (4, 4))
+    for factor in factors:
+        assert error(ours(*inputs, *factors), plain(*inputs, *factors)) < LIMITS[dtype_for(device)]
+        factor.data.neg_()
+    assert_same_gradients(ours, plain, *inputs, *factors)
+
+
 @pytest.mark.parametrize("counts", [(1, 513, 0, 1600), (512, 1024, 1025, 511)], ids=str)
 def test_adapters_on_popular_experts(device, counts):
     """On CUDA an expert's positions go in runs of 512."""
@@ -190,6 +233,17 @@ def test_a_batch_in_pieces(device, monkeypatch):
     layer = awkward_layer(device, Scheme())
     x, ids, weights = layer.inputs(3050, dtype=dtype_for(device))
     assert_same_gradients(*adapted(layer), x, ids, weights.to(x.dtype), *random_factors(layer, (4, 4)))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_routes_that_are_counted_piece_by_piece(kernels_on, trains, monkeypatch):
+    """Most are skipped, which keeps the products small. The experts do not divide a block's threads."""
+    monkeypatch.setattr(count_pieces, "_LEAST_PIECES", 2)
+    layer = Layer(kernels_on, 3, 64, 64, Scheme("int4", 32))
+    x, ids, weights = layer.inputs(1100)
+    ids[torch.arange(1100) % 50 != 49] = -1
+    layer.check(x, ids, weights)
+    assert_same_gradients(layer.module.train(trains), layer.want, x, ids, weights)
 
 
 def test_no_tokens(device):

@@ -235,9 +235,10 @@ def test_a_repeated_backward_pass_keeps_its_scratch_apart(monkeypatch):
     for launches in (planned, stand_in.launches):
         up, _, down_back, up_back = (each.params for each in launches if each.spec.name == "grouped_gemm")
         last = {each.spec.name: each.params for each in launches}
-        of_products = last["activation_backward"]["of_products"]
-        assert len({down_back["output.data"], of_products, up_back["output.data"]}) == 3
-        assert up_back["x.data"] == of_products and last["activation_backward"]["products"] == up["kept"] != 0
+        of_products, gain_parts = down_back["first.of_products"], down_back["gain_parts"]
+        assert len({down_back["output.data"], of_products, gain_parts, up_back["output.data"]}) == 4
+        assert up_back["x.data"] == of_products and down_back["first.products"] == up["kept"] != 0
+        assert last["sum_gain_parts"]["parts"] == gain_parts
         assert last["sort_routes"]["positions"] - last["sort_routes"]["gains"] == 4 * 600
         assert last["sum_routes"]["positions"] == last["sort_routes"]["positions"]
 

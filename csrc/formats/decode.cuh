@@ -30,6 +30,7 @@ template <typename F, bool kBesideWgmma = false>
 struct LaneWeights {
   using H = typename F::H;
   static constexpr int kScaleExponent = H::kExponentBias - 1;  // a relative scale is below 2
+  static constexpr int kRaise = kScaleExponent - 14;           // floats are stored times 2^14, which suits fp16
   static constexpr int kCodeExponent = F::kIsInteger            ? H::kExponentBias - 1 + H::kMantissaBits
                                        : F::kCode == Code::e2m1 ? H::kExponentBias - 1
                                                                 : H::kExponentBias - 7;
@@ -65,10 +66,22 @@ struct LaneWeights {
     return (shift_left(word, 15 - kSign) & kSignBits) | (shift_left(word, kLeft) >> kRight & kMask);
   }
 
+  // Scales that are floats, as a pair of `H`.
+  template <int kBytes>
+  TM_DEVICE static Pair stored_floats(const Bytes<kBytes>& stored, int group) {
+    const Pair pair = stored.words[group];
+    if constexpr (F::kScale == Scale::float32)
+      return H::to_pair(__uint_as_float(stored.words[2 * group]), __uint_as_float(stored.words[2 * group + 1]));
+    else if constexpr (F::kScale == Scale::float16 && H::kBf16)
+      return H::to_pair(from_fp16(pair), from_fp16(pair >> 16));
+    else if constexpr (F::kScale == Scale::bfloat16 && !H::kBf16)
+      return H::to_pair(from_bf16(pair), from_bf16(pair >> 16));
+    else return pair;
+  }
+
   // The scales of a lane's two rows in one group, times 2^kScaleExponent.
   template <int kBytes>
   TM_DEVICE static Pair decode_scales(const Bytes<kBytes>& stored, int group) {
-    constexpr int kRaise = kScaleExponent - 14;  // floats are stored times 2^14, which suits fp16
     constexpr Pair kTop = H::powers_of_two(kScaleExponent, kScaleExponent);
     if constexpr (F::kScale == Scale::none) {
       return kTop;
@@ -79,27 +92,23 @@ struct LaneWeights {
       const Pair tiny = widen<15, 8, 7, 3>(__byte_perm(stored.words[group / 2], 0, group % 2 ? 0x3424 : 0x1404));
       return H::mul(H::kBf16 ? H::mul(tiny, H::powers_of_two(kRaise, kRaise)) : tiny, kTop);
     } else {
-      Pair pair = stored.words[group];
-      if constexpr (F::kScale == Scale::float32) {
-        pair = H::to_pair(__uint_as_float(stored.words[2 * group]), __uint_as_float(stored.words[2 * group + 1]));
-      } else if constexpr (F::kScale == Scale::float16 && H::kBf16) {
-        pair = H::to_pair(from_fp16(pair), from_fp16(pair >> 16));
-      } else if constexpr (F::kScale == Scale::bfloat16 && !H::kBf16) {
-        pair = H::to_pair(from_bf16(pair), from_bf16(pair >> 16));
-      }
+      const Pair pair = stored_floats(stored, group);
       return H::kBf16 ? H::mul(pair, H::powers_of_two(kRaise, kRaise)) : pair;
     }
   }
 
-  // `scale` is as decode_scales gives it.
+  // `scale` times 2^kExponent is as decode_scales gives it.
+  template <int kExponent = 0>
   TM_DEVICE void set_scales(const LaneSide<F>& side, int group, Pair scale) {
     constexpr int kNibble = F::kIsInteger ? LaneCodes<F>::lowest_bit(1) : 0;
-    scales[group] = kNibble ? H::mul(scale, H::powers_of_two(0, -kNibble)) : scale;
+    scales[group] = kNibble || kExponent ? H::mul(scale, H::powers_of_two(kExponent, kExponent - kNibble)) : scale;
     if (F::kHasZeros) {
       offsets[group] = H::mul(byte_pair(side.zeros, group), H::powers_of_two(0, kNibble) | kSignBits);
     } else if (F::kIsInteger) {
       // The zero point is a power of two, so this is exact and a weight is rounded once.
-      offsets[group] = H::mul(scale, F::kMiddle * 0x10001u | kSignBits);
+      constexpr int kMiddleExponent = F::kValueBits - 1 - kCodeExponent + kExponent;
+      constexpr Pair kMiddle = kExponent ? H::powers_of_two(kMiddleExponent, kMiddleExponent) : F::kMiddle * 0x10001u;
+      offsets[group] = H::mul(scale, kMiddle | kSignBits);
     }
   }
 
@@ -110,10 +119,16 @@ struct LaneWeights {
     for (int group = 0; group < F::kTileGroups; ++group) set_scales(side, group, decode_scales(side.scales, group));
   }
 
-  // For one group, whose two rows take these factors too.
+  // For one group, whose two rows take these factors times 2^kExponent too.
+  template <int kExponent>
   TM_DEVICE void take_scales_times(const LaneSide<F>& side, float2 factors) {
-    const Pair pair = H::to_pair(factors.x, factors.y);
-    set_scales(side, 0, H::mul(decode_scales(side.scales, 0), pair));
+    constexpr bool kAreFloats = F::kScale != Scale::none && F::kScale != Scale::e8m0 && F::kScale != Scale::e4m3;
+    if constexpr (H::kBf16 && kAreFloats) {  // all powers of two then join the multiplications of set_scales
+      set_scales<kRaise + kExponent>(side, 0, H::mul(stored_floats(side.scales, 0), H::to_pair(factors.x, factors.y)));
+    } else {
+      const float power = __int_as_float((127 + kExponent) << 23);
+      set_scales(side, 0, H::mul(decode_scales(side.scales, 0), H::to_pair(factors.x * power, factors.y * power)));
+    }
   }
 
   // Register i of a fragment holds two neighbouring columns of half i % 2.

@@ -24,9 +24,11 @@ struct LaneWeightsAffine {
 
   TM_DEVICE void take_scales(const LaneSide<F>& stored) { side = stored; }
 
+  template <int kExponent>
   TM_DEVICE void take_scales_times(const LaneSide<F>& stored, float2 factors) {
     side = stored;
-    gains = {factors.x * kMultiplierUnit, factors.y * kMultiplierUnit};
+    const float power = kMultiplierUnit * __int_as_float((127 + kExponent) << 23);
+    gains = {factors.x * power, factors.y * power};
   }
 
   TM_DEVICE void decode(Pair (&fragment)[4], int step) const {

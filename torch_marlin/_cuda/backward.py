@@ -1,7 +1,7 @@
 """The backward passes of the three products: which kernels run, and in what order."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,71 +12,27 @@ from .._runtime.params import Pointer, float_type
 from .._runtime.repeats import Work
 from .._runtime.spec import Spec
 from .._runtime.target import Target
-from .._weights.layout import parse_layout
 from ..meta.products import GroupedProduct
 from ..meta.registry import on_cuda, on_cuda_repeating
 from ..meta.training import KEPT_TENSORS, AdaptedMoe, Kept
-from .gemm.activation_backward import ActivationBackward, ActivationParams
-from .gemm.grouped_gemm import GroupedGemm, Variant
+from .gemm.activation_backward import FirstProductParams, GainGradientParams
+from .gemm.grouped_gemm import GroupedGemm
 from .gemm.operands import EpilogueSettings, FormatSettings, Tokens, Weights
-from .gemm.reorder_columns import ReorderColumns, in_stored_order, reorder_columns, restore_columns
+from .gemm.reorder_columns import reorder_columns
 from .gemm.sum_routes import SumRoutes, sum_routes
+from .inner_backward import InnerBackwardPlan, InnerWork
 from .layer import Layer, pieces_of
 from .low_rank.convert_floats import ConvertFloats, convert_floats
-from .low_rank.factor import Addend
 from .low_rank.factor_products import Rows
 from .low_rank.updates import UpdateGradient, update_kernels
-from .routing.adopt_tables import AdoptTables, adopt_tables
-from .routing.routing import NO_ROUTING, RoutingParams
+from .routing.adopt_tables import adopt_tables
+from .routing.routing import RoutingParams
 from .routing.sort_routes import SORT_KERNELS, sort_routes
 from .routing.tables import Tables
 from .tensors import aligned_rows, as_rows
+from .transposed import Routes, TransposedPlan
 from .tuning import rules
-
-
-class _Routes(NamedTuple):
-    """Which rows go with which expert."""
-
-    routing: RoutingParams = NO_ROUTING
-    tables: Tables | None = None  # None for one matrix
-    sources: Pointer = None  # by position: the row that is read, if it is not the position itself
-    targets: Pointer = None  # and the one that is written
-
-
-_DENSE = _Routes()
-
-
-class TransposedPlan:
-    """The kernels that take a gradient back through one weight."""
-
-    def __init__(self, target: Target, dtype: torch.dtype, layout: str, adapted: bool = False) -> None:
-        self.target, self.layout = target, parse_layout(layout)
-        format, variant = FormatSettings.of(self.layout, dtype), Variant(transposed=True, adapted=adapted)
-        self.grouped = GroupedGemm.family(self.layout, format, EpilogueSettings(dtype), target, variant)
-        self.tiles = [spec.tile for spec in self.grouped]
-        self.specs: list[Spec] = [*reversed(self.grouped), AdoptTables(), ReorderColumns()]
-
-    def launch(
-        self,
-        chain: Chain,
-        which: int,
-        out: Tensor,
-        of_y: Tokens,
-        weights: Weights,
-        routes: _Routes = _DENSE,
-        addend: Addend | None = None,
-    ) -> None:
-        routing, tables, sources, targets = routes
-        stored = out
-        if self.layout.orders:
-            stored = chain.empty(out, len(out), self.layout.stored_columns)
-            addend = addend and addend._replace(factor=in_stored_order(addend.factor, weights))
-        output = Tokens(stored).as_output()
-        self.grouped[which].launch(
-            chain, self.target, output, of_y, weights, tables, sources=sources, targets=targets, addend=addend
-        )
-        if self.layout.orders:
-            restore_columns(chain, out, stored, weights, routing, tables.positions if tables and not targets else None)
+from .tuning.dense import pick_dense_tile
 
 
 class ExpertsBackwardPlan:
@@ -93,14 +49,14 @@ class ExpertsBackwardPlan:
         adapted: bool,
     ) -> None:
         self.target, self.weights_on_input = target, weights_on_input
-        self.up, self.down = (TransposedPlan(target, dtype, each, adapted) for each in (gate_up_layout, down_layout))
+        self.up = TransposedPlan(target, dtype, gate_up_layout, adapted)
+        activating = EpilogueSettings(dtype, activation, "input" if weights_on_input else "output")
+        self.down = InnerBackwardPlan(target, down_layout, activating, adapted)
         layout, plain = self.up.layout, EpilogueSettings(dtype, gain="output")
         format = FormatSettings.of(layout, dtype)
         self._again = [] if adapted else GroupedGemm.family(layout, format, plain, target)
-        gain = "input" if weights_on_input else "output"
-        self._activation = ActivationBackward(EpilogueSettings(dtype, activation, gain))
-        self.specs: list[Spec] = [*self.up.specs, *self.down.specs, *reversed(self._again)]
-        self.specs += [self._activation, *SORT_KERNELS, SumRoutes(dtype), ConvertFloats()]
+        self.specs: list[Spec] = [*self.down.specs, *self.up.specs, *reversed(self._again)]
+        self.specs += [*SORT_KERNELS, SumRoutes(dtype), ConvertFloats()]
         if adapted:
             self.specs += update_kernels(dtype)
 
@@ -114,48 +70,43 @@ class ExpertsBackwardPlan:
         routing: RoutingParams,
         layer: Layer,
         of_updates: Sequence[UpdateGradient | None],
+        batch_invariant: bool,
     ) -> None:
         first, second = layer.up_update, layer.down_update
         of_first, of_second = of_updates
         which = rules.pick_grouped(self.up.tiles, routing.routes, routing.global_experts)
         tables = sort_routes(chain, routing, self.up.tiles[which].max_tokens, of_x, in_order=layer.needs_order)
 
-        inner = Tokens(chain.empty(of_x, routing.routes, self.down.layout.columns))
-        back_first = back_second = None
+        of_products = Tokens(chain.empty(of_x, routing.routes, self.up.layout.rows))
+        products = layer.products
+        if products is None:
+            products = of_products.values
+            self._multiply_again(chain, which, of_products, x, layer.up, routing, tables)
+        back_first = back_second = activations = None
         if second and of_second:
             gains = None if self.weights_on_input else tables.gains  # `activations` have them, and its terms do not
             back_second = of_second.through_b(chain, second, Rows(of_out, tables, tables.sources), gains)
-        by_token = _Routes(routing, tables, tables.sources)
-        self.down.launch(chain, which, inner.values, of_out, layer.down, by_token, back_second)
-        of_products = Tokens(chain.empty(of_x, routing.routes, self.up.layout.rows))
-        if layer.products is None:
-            self._multiply_again(chain, which, of_products, x, layer.up, routing, tables)
-        params = ActivationParams(
+            activations = chain.empty(of_x, routing.routes, layer.down.layout.columns)
+        work = InnerWork(
             routing=routing,
-            positions=tables.positions,
-            products=of_products.values if layer.products is None else layer.products,
-            of_products=of_products.values,
-            inner=inner.as_output(*layer.settings),
-            of_out=of_out.values,
-            of_out_stride=of_out.values.stride(0),
-            first_bias=layer.up.bias,
-            second_bias=layer.down.bias,
-            of_gains=of_gains,
-            first_bias_type=float_type(layer.up.bias),
-            second_bias_type=float_type(layer.down.bias),
-            hidden=of_x.shape[1],
-            keeps_activations=second is not None,
+            tables=tables,
+            layer=layer,
+            which=which,
+            of_out=of_out,
+            addend=back_second,
+            first=FirstProductParams(products, of_products.values, layer.up.bias, float_type(layer.up.bias)),
+            of_gains=GainGradientParams.of(of_gains, of_out.values, None if self.weights_on_input else layer.down.bias),
+            activations=activations,
         )
-        self._activation.launch(chain, params)
-        activations = inner
+        self.down.launch(chain, work, batch_invariant)
 
-        if of_second and back_second:
-            of_second.through_a(chain, back_second, Rows(activations, tables))
+        if of_second and back_second and activations is not None:
+            of_second.through_a(chain, back_second, Rows(Tokens(activations), tables))
         if first and of_first:
             back_first = of_first.through_b(chain, first, Rows(of_products, tables))
             of_first.through_a(chain, back_first, Rows(x, tables, tables.sources))
         routes = chain.empty(of_x, routing.routes, of_x.shape[1])
-        self.up.launch(chain, which, routes, of_products, layer.up, _Routes(routing, tables), back_first)
+        self.up.launch(chain, which, routes, of_products, layer.up, Routes(routing, tables), back_first)
         sum_routes(chain, of_x, routes, tables.positions, None)
 
     def _multiply_again(
@@ -190,7 +141,7 @@ def _fused_moe_backward(out: Sequence[Tensor], gradient: Tensor, *args: Any) -> 
     for part, routing in pieces:
         own = chain if len(pieces) == 1 else Chain(chain.device_index)  # the next piece can then have its scratch
         rows = (of_x[part], of_gains[part], Tokens(of_out[part]), Tokens(x[part]))
-        plan.run(own, *rows, routing, layer.for_tokens(part), of_updates)
+        plan.run(own, *rows, routing, layer.for_tokens(part), of_updates, call.batch_invariant)
     if not is_wide:
         convert_floats(chain, of_weights, of_gains)
     for of_update in filter(None, of_updates):
@@ -204,7 +155,7 @@ def _marlin_gemm_backward(out: Tensor, gradient: Tensor, x: Tensor, weight: Tens
     if not out.numel():
         return None
     rows, weights = as_rows(gradient), Weights("weight", weight, plan.layout, None)
-    which = rules.pick_dense_grouped(plan.tiles, len(rows), plan.layout.stored_columns, plan.target)
+    which = pick_dense_tile(plan.tiles, len(rows), plan.layout.stored_columns, plan.target)
     plan.launch(chain, which, out.view(len(rows), -1), Tokens(rows), weights)
     return chain.work()
 
@@ -221,7 +172,7 @@ def _moe_wna16_marlin_gemm_backward(out: tuple[Tensor, Tensor], gradient: Tensor
         chain, which = Chain(of_x.get_device()), rules.first_holding(plan.tiles, call.block_size)
         tables = adopt_tables(chain, call, plan.tiles[which].max_tokens, routes_per_row=1, owners=owners)
         routing = RoutingParams.of(owners, None, None, experts)
-        plan.launch(chain, which, of_rows, of_y, weights, _Routes(routing, tables, tables.sources, tables.targets))
+        plan.launch(chain, which, of_rows, of_y, weights, Routes(routing, tables, tables.sources, tables.targets))
     by_token = of_rows.view(len(of_x), call.top_k, of_x.shape[1])
     if call.topk_weights is None:
         of_gains.zero_()

@@ -22,6 +22,7 @@ from .routing.adopt_tables import AdoptTables, adopt_tables
 from .routing.routing import RoutingParams, check_route_count
 from .tensors import aligned_rows, as_rows
 from .tuning import rules
+from .tuning.dense import pick_dense_tile
 from .tuning.tables import table_for
 from .tuning.tiles import Split
 
@@ -75,7 +76,7 @@ class ProductPlan:
             rows = reorder_columns(chain, rows, weights)
         few = None if batch_invariant else rules.pick_dense_few(tokens, self.layout, self.target)
         if few is None:
-            product = self.grouped[rules.pick_dense_grouped(self.tiles, tokens, self.layout.rows, self.target)]
+            product = self.grouped[pick_dense_tile(self.tiles, tokens, self.layout.rows, self.target)]
             product.launch(chain, self.target, output, rows, weights)
         else:
             self.few[few].launch(chain, self.target, output, rows, weights)

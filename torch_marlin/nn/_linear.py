@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import ops
-from .._cuda.backward import TransposedPlan
 from .._cuda.products import FoldedProductPlan, ProductPlan
+from .._cuda.transposed import TransposedPlan
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from .._weights.weight import QuantizedWeight, quantize

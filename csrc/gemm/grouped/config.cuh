@@ -5,6 +5,7 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/operands.cuh"
 #include "gemm/progress.cuh"
+#include "gemm/slopes.cuh"
 #include "low_rank/factor.cuh"
 #include "routing/tiles.cuh"
 
@@ -33,13 +34,18 @@ struct Params {
   const int* targets;  // the row of the output, or -1
   const float* gains;
   Overlap overlap;
-  int tile_capacity;
+  int tile_capacity;  // dense: the number of token tiles
   int dense_tokens;
-  int sections;  // runs of the output's columns, each a matrix of its own. They are finished one after another
+  int dense_width;  // of a token tile
+  int wider_tiles;  // the first ones, which have a step more
+  int sections;     // runs of the output's columns, each a matrix of its own. They are finished one after another
   int section_rows;
   int row_blocks;         // of a section
   int tiles_are_settled;  // no running kernel writes them or their count
   u16* kept;              // by position, the products without gain or bias, for the backward pass; or null
+  // If it steps back. `output` then takes the activations, or has no data.
+  FirstProduct first;
+  float* gain_parts;  // [position][slab][4]: see sum_gain_parts.cu
 };
 
 // `Tile` is `GroupedTile` of _cuda/tuning/tiles.py, and `Variant` is that of _cuda/gemm/grouped_gemm.py.
@@ -60,7 +66,9 @@ struct Config {
   static constexpr bool kTransposed = Variant::kTransposed;
   static constexpr bool kAdapted = Variant::kAdapted;
   static constexpr bool kKeeps = Variant::kKeeps;
+  static constexpr bool kStepsBack = kTransposed && E::kActivation != Activation::none;  // see step_back.cuh
   static constexpr bool kSplit = Variant::kSplit;
+  static constexpr bool kMayBeDense = !(kAdapted || kKeeps || kStepsBack);  // their producers lack the registers
   static constexpr bool kOverlaps = kHasDependentLaunch && !kSplit && !kTransposed;
   static constexpr bool kFetchesAhead = Tile::kFetchesAhead;
   static constexpr bool kScalesGroups = F::kFp8 && !F::kFolded;  // see multiply_fp8.cuh
@@ -93,6 +101,9 @@ struct Config {
   // A low-rank stage puts its factor in the codes' place, and narrow codes leave too little.
   static constexpr int kFactorKTiles = ceil_div(2 * kRankStep * kSlabRows, kSlabTiles* F::kTileCodeBytes);
   static constexpr int kRoomForKTiles = kAdapted && kFactorKTiles > kDepth ? kFactorKTiles : kDepth;
+
+  // The batches of kept products that are on their way. See step_back.cuh.
+  static constexpr int kKeptBatches = 2;
 
   // The length of a result before its activation, and that of the sums in runs of 64.
   TM_DEVICE static int outputs(const Params& p) { return kTransposed ? p.output.width : p.weights.rows; }

@@ -13,7 +13,8 @@
 // (gemm/progress.cuh).
 //
 // Backward passes run it on the transposed weights (transposed.cuh), LoRA adds stages (low_rank.cuh), and a dense
-// product with few items splits K (split.cuh). In training a layer's first product also keeps its plain sums.
+// product with few items splits K (split.cuh). In training a layer's first product also keeps its plain sums, and
+// the transposed down product takes the gradient on through the activation (step_back.cuh).
 //
 // sm_90a multiplies all but the narrowest tiles with wgmma, and copies weights in bulk. Other GPUs use
 // mma.sync, and before sm_90 16-byte copies, on the same weights and the same ring.
@@ -21,13 +22,14 @@
 #include "gemm/grouped/multiply.cuh"
 #include "gemm/grouped/multiply_fp8.cuh"
 #include "gemm/grouped/producer.cuh"
+#include "gemm/grouped/step_back.cuh"
 #include "gemm/grouped/store.cuh"
 #include "settings.cuh"
 
 namespace grouped {
 
 template <typename C, int kTokens>
-TM_DEVICE void compute_item(Consumer<C>& consumer) {
+TM_DEVICE void compute_item(Consumer<C>& consumer, RoundedSums<C>& rounded) {
   Sums<kTokens> sums = {};
   if constexpr (C::kScalesGroups) {
     Products<kTokens> products = {};
@@ -45,17 +47,18 @@ TM_DEVICE void compute_item(Consumer<C>& consumer) {
   if constexpr (C::kKeeps) keep_products<C, kTokens>(consumer, rows, sums);
   if constexpr (C::kQuantizesOutput) store_quantized<C, kTokens>(consumer, rows, sums);
   else if constexpr (C::kSplit) store_split<C, kTokens>(consumer, rows, sums);
+  else if constexpr (C::kStepsBack) rounded.template take<kTokens>(rows, sums);
   else store_floats<C, kTokens>(consumer, rows, sums);
 }
 
 // Takes the narrowest product that holds the item's tokens: 8, then multiples of kTokenStep. It bisects, since each
 // jump over a product's code misses the instruction cache.
 template <typename C, int kFirst = 8 / C::kTokenStep, int kLast = C::kMaxTokens / C::kTokenStep>
-TM_DEVICE void choose_width(Consumer<C>& consumer) {
+TM_DEVICE void choose_width(Consumer<C>& consumer, RoundedSums<C>& rounded) {
   constexpr int kMiddle = (kFirst + kLast) / 2, kTokens = kMiddle ? kMiddle * C::kTokenStep : 8;
-  if constexpr (kFirst == kLast) compute_item<C, kTokens>(consumer);
-  else if (consumer.item.count <= kTokens) choose_width<C, kFirst, kMiddle>(consumer);
-  else choose_width<C, kMiddle + 1, kLast>(consumer);
+  if constexpr (kFirst == kLast) compute_item<C, kTokens>(consumer, rounded);
+  else if (consumer.item.count <= kTokens) choose_width<C, kFirst, kMiddle>(consumer, rounded);
+  else choose_width<C, kMiddle + 1, kLast>(consumer, rounded);
 }
 
 template <typename C>
@@ -73,7 +76,10 @@ TM_DEVICE void consume(Consumer<C> consumer) {
     if (C::kTransposed) consumer.unit = consumer.stage().unit;
     // The last block of rows may have no slab for this warpgroup.
     if (C::kSlabs == 1 || C::kQuantizesOutput || (item.slab + consumer.slab) * kSlabRows < C::outputs(consumer.p)) {
-      choose_width<C>(consumer);
+      RoundedSums<C> rounded;
+      if constexpr (C::kStepsBack) StepLane<C>(consumer).fetch_first_batches();
+      choose_width<C>(consumer, rounded);
+      if constexpr (C::kStepsBack) StepLane<C>(consumer).step_back(rounded);
     } else {
       consumer.for_each_stage([] {});
       consumer.for_each_low_rank_stage([] {});

@@ -63,13 +63,22 @@ struct Exchange {
   float inverses[2][C::kScalesGroups ? C::kMaxTokens : 2];
 };
 
+// Each consumer's own kept products, for four tokens in each batch.
+template <typename C, bool = C::kStepsBack>
+struct KeptProducts {
+  uint4 chunks[C::kKeptBatches][4][128 * C::kSlabs];
+};
+
+template <typename C>
+struct alignas(16) KeptProducts<C, false> {};
+
 enum TeamBarrier { kExchangeBarrier, kClaimBarrier };
 
 template <typename C>
 struct Ring {
   using Jobs = Job[C::kProducerWarps][kPlannedJobs];
   static constexpr int kFittingStages =
-      (C::kSharedBytes / C::kTeams / 1024 * 1024 - sizeof(Exchange<C>) - sizeof(Jobs) - 16) /
+      (C::kSharedBytes / C::kTeams / 1024 * 1024 - sizeof(Exchange<C>) - sizeof(KeptProducts<C>) - sizeof(Jobs) - 16) /
       (sizeof(StageTokens<C>) + sizeof(StageWeights<C>) + 16);
 
   // Each team has its share of the 15 free hardware barriers: a TeamBarrier's two, if it uses them, and one a stage.
@@ -82,6 +91,7 @@ struct Ring {
   StageTokens<C> tokens[kStages];
   StageWeights<C> weights[kStages];
   Exchange<C> exchange;
+  KeptProducts<C> kept;
   Jobs jobs;
   int claimed[2];  // passes an item from one producer to the others
   Barrier full[kStages];

@@ -7,9 +7,18 @@
 
 namespace grouped {
 
+// The launcher cuts a dense product's tokens into tiles. The wider ones come first, which spreads them over the teams.
 template <typename C>
+TM_DEVICE Job make_dense_job(const Params& p, int tile_index, int block) {
+  const int band = u32(tile_index) / kBandTiles * kBandTiles;
+  const u32 tiles = min(p.tile_capacity - band, kBandTiles), in_band = (tile_index - band) * p.row_blocks + block;
+  const int tile = band + in_band % tiles;
+  const int first = tile * p.dense_width + min(tile, p.wider_tiles) * C::kTokenStep;
+  const int width = p.dense_width + (tile < p.wider_tiles ? C::kTokenStep : 0);
+  return {{0, int(in_band / tiles) * C::kSlabs, first, min(width, p.dense_tokens - first)}, 0, band, int(tiles)};
+}
+
 TM_DEVICE TokenTile load_tile(const Params& p, int index) {
-  if (!p.tiles) return make_tile(0, 0, p.dense_tokens, index, C::kMaxTokens);
   const int4 words = __ldca(reinterpret_cast<const int4*>(p.tiles) + index);
   return {words.x, words.y, words.z, words.w};
 }
@@ -17,7 +26,8 @@ TM_DEVICE TokenTile load_tile(const Params& p, int index) {
 // Within a band the token tile changes fastest, and the tiles are as equal as kTokenStep allows.
 template <typename C>
 TM_DEVICE Job make_job(const Params& p, int section, int tile_index, int block) {
-  const TokenTile tile = load_tile<C>(p, tile_index);
+  if (C::kMayBeDense && !p.tiles) return make_dense_job<C>(p, tile_index, block);
+  const TokenTile tile = load_tile(p, tile_index);
   const u32 in_band = tile.index * p.row_blocks + block, first_block = section * p.row_blocks;
   const u32 tiles = ceil_div(tile.band_count, C::kMaxTokens), steps = ceil_div(tile.band_count, C::kTokenStep);
   Item item = {tile.expert, int(first_block + in_band) * C::kSlabs, tile.band_first, tile.band_count};

@@ -15,6 +15,14 @@ TM_DEVICE int first_row_in_item(const Consumer<C>& consumer) {
   return consumer.slab * kSlabRows + 32 * consumer.warp + (C::kTransposed ? quad / 4 * 16 + quad % 4 * 2 : 4 * quad);
 }
 
+// Transposed, two lanes trade a pair, so that each has four neighbours. Those of this lane start 6 after its first row.
+TM_DEVICE bool takes_high_pairs() { return lane_id() / 4 % 2; }
+
+TM_DEVICE uint2 four_neighbours(Pair low, Pair high) {
+  const Pair traded = __shfl_xor_sync(kAllLanes, takes_high_pairs() ? low : high, 4);
+  return {takes_high_pairs() ? traded : low, takes_high_pairs() ? high : traded};
+}
+
 // What turns a lane's sums into its rows' values.
 template <typename C>
 struct LaneRows {
@@ -59,11 +67,10 @@ template <typename C, int kTokens>
 TM_DEVICE void store_floats(const Consumer<C>& consumer, const LaneRows<C>& rows, const Sums<kTokens>& sums) {
   using H = typename C::F::H;
   if (!C::kTransposed && !rows.exist) return;
-  // Transposed, two lanes trade a pair, so that each stores four neighbours.
-  const bool takes_high_pairs = C::kTransposed && lane_id() / 4 % 2;
+  const int shift = C::kTransposed && takes_high_pairs() ? 6 : 0;
   const Output& output = consumer.p.output;
   const Column* columns = consumer.stage().columns + 2 * (lane_id() % 4);
-  u8* first_row = reinterpret_cast<u8*>(output.data + C::E::column(rows.row) + (takes_high_pairs ? 6 : 0));
+  u8* first_row = reinterpret_cast<u8*>(output.data + C::E::column(rows.row) + shift);
   const float* token_scales = consumer.stage().token_scales + 2 * (lane_id() % 4);
   const u32 row_bytes = 2 * output.width;
 #pragma unroll
@@ -74,17 +81,15 @@ TM_DEVICE void store_floats(const Consumer<C>& consumer, const LaneRows<C>& rows
     const float token_scale = C::F::kFolded ? token_scales[i / 2 * 8 + i % 2] : 1.0f;
     rows.values_of(values, sums, i / 2, i % 2, column.gain, token_scale);
     if constexpr (C::kTransposed) {
-      const Pair low = H::to_pair(values[0], values[1]), high = H::to_pair(values[2], values[3]);
-      const Pair traded = __shfl_xor_sync(kAllLanes, takes_high_pairs ? low : high, 4);
-      if (rows.exist && column.target >= 0)
-        *reinterpret_cast<uint2*>(target) = {takes_high_pairs ? traded : low, takes_high_pairs ? high : traded};
+      const uint2 four = four_neighbours(H::to_pair(values[0], values[1]), H::to_pair(values[2], values[3]));
+      if (rows.exist && column.target >= 0) *reinterpret_cast<uint2*>(target) = four;
     } else {
       C::E::store_4(output, target, values, column.target >= 0);
     }
   }
 }
 
-// The sums without gain, bias or activation, as activation_backward.cu takes them.
+// The sums without gain, bias or activation, as the backward pass takes them.
 template <typename C, int kTokens>
 TM_DEVICE void keep_products(const Consumer<C>& consumer, const LaneRows<C>& rows, const Sums<kTokens>& sums) {
   using H = typename C::F::H;

@@ -14,11 +14,13 @@
 
 namespace grouped {
 
+constexpr int kBf16UnitExponent = 40;
+
 // bf16 has range to spare. For fp16 it is the power of two above the expert's largest row scale. A whole warp calls it.
 template <typename C>
 TM_DEVICE float find_unit(const Weights& weights, int expert) {
   if constexpr (C::F::H::kBf16) {
-    return 0x1p40f;
+    return __int_as_float((127 + kBf16UnitExponent) << 23);
   } else {
     const float4* scales = reinterpret_cast<const float4*>(weights.row_scales(expert));
     float largest = 0.0f;
@@ -99,6 +101,7 @@ struct ColumnOperands {
   using F = typename C::F;
   using Word = HalfDecoderFor<WordFormat<F>, C::kUsesWgmma>;
   static constexpr int kTiles = ColumnStage<C>::kTiles;
+  static constexpr int kUnitExponent = F::H::kBf16 ? kBf16UnitExponent : 0;
   static constexpr int kFetchSteps = C::kUsesWgmma ? C::kWgmmaSteps : 2;
 
   // A lane's share of eight rows.
@@ -113,7 +116,7 @@ struct ColumnOperands {
   };
 
   Fetched held;
-  float inverse_unit;
+  float inverse_unit;  // of what kUnitExponent leaves
 
   TM_DEVICE static Fetched fetch(const Consumer<C>& consumer, int step) {
     StageWeights<C>& stage = consumer.stage();
@@ -148,7 +151,7 @@ struct ColumnOperands {
 
   TM_DEVICE void take(const Consumer<C>& consumer, const Fetched& fetched, int) {
     held = fetched;
-    inverse_unit = F::H::kBf16 ? 0x1p-40f : __uint_as_float((254u << 23) - __float_as_uint(consumer.unit));
+    inverse_unit = F::H::kBf16 ? 1.0f : __uint_as_float((254u << 23) - __float_as_uint(consumer.unit));
   }
 
   TM_DEVICE void decode(Pair (*fragments)[4], int step) const {
@@ -157,7 +160,8 @@ struct ColumnOperands {
       const Eight& eight = held.eights[step % kFetchSteps * 2 + i];
       Word word;
       word.codes = eight.codes;
-      word.take_scales_times(eight.side, {eight.row_scales.x * inverse_unit, eight.row_scales.y * inverse_unit});
+      const float2 factors = {eight.row_scales.x * inverse_unit, eight.row_scales.y * inverse_unit};
+      word.template take_scales_times<-kUnitExponent>(eight.side, factors);
       Pair pairs[4];
       word.decode(pairs, 0);
 #pragma unroll

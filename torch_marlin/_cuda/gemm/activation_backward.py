@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import Tensor
+
 from ..._runtime.chain import Chain
-from ..._runtime.params import I64, FloatType, Reads, Writes
+from ..._runtime.params import I64, FloatType, Reads, Writes, float_type
 from ..._runtime.spec import Spec
 from ..._weights.formats import ceil_div
 from ..routing.routing import RoutingParams
@@ -13,20 +15,36 @@ from .operands import EpilogueSettings, OutputParams
 _BLOCK_ROUTES = 4
 
 
+class FirstProductParams(NamedTuple):
+    """See csrc/gemm/slopes.cuh."""
+
+    products: Reads = None
+    of_products: Writes = None
+    bias: Reads = None
+    bias_type: FloatType = 0
+
+
+class GainGradientParams(NamedTuple):
+    """See csrc/gemm/gain_gradient.cuh."""
+
+    out: Writes
+    of_out: Reads
+    of_out_stride: I64
+    bias: Reads
+    bias_type: FloatType
+    hidden: int
+
+    @staticmethod
+    def of(out: Tensor, of_out: Tensor, bias: Tensor | None) -> "GainGradientParams":
+        return GainGradientParams(out, of_out, of_out.stride(0), bias, float_type(bias), of_out.shape[1])
+
+
 class ActivationParams(NamedTuple):
     routing: RoutingParams
     positions: Reads
-    products: Reads
-    of_products: Writes
+    first: FirstProductParams
     inner: OutputParams
-    of_out: Reads
-    of_out_stride: I64
-    first_bias: Reads
-    second_bias: Reads
-    of_gains: Writes
-    first_bias_type: FloatType
-    second_bias_type: FloatType
-    hidden: int
+    of_gains: GainGradientParams
     keeps_activations: bool
 
 

@@ -11,8 +11,10 @@ from ..._weights.formats import ceil_div
 from ..._weights.layout import Layout
 from ..low_rank.factor import Addend, FactorParams, describe
 from ..routing.tables import Tables
+from ..tuning import dense
 from ..tuning.tables import table_for
 from ..tuning.tiles import WHOLE, GroupedTile, Sections, Split
+from .activation_backward import FirstProductParams
 from .operands import EpilogueSettings, FormatSettings, OutputParams, Tokens, TokensParams, Weights, WeightsParams
 
 
@@ -42,15 +44,19 @@ class GroupedParams(NamedTuple):
     overlap: OverlapParams
     tile_capacity: int
     dense_tokens: int
+    dense_width: int
+    wider_tiles: int
     sections: int
     section_rows: int
     row_blocks: int
     tiles_are_settled: bool
     kept: Writes
+    first: FirstProductParams
+    gain_parts: Writes
 
 
 class Variant(NamedTuple):
-    transposed: bool = False  # it sums over the weights' rows
+    transposed: bool = False  # it sums over the weights' rows; with an activation, it takes that one's backward step
     adapted: bool = False  # it takes an `Addend`
     keeps: bool = False  # it can also store its products without gain, bias or activation
     split: bool = False  # blocks share K, and store float32
@@ -114,6 +120,8 @@ class GroupedGemm(Spec):
         gains: Pointer = None,
         addend: Addend | None = None,
         kept: Pointer = None,
+        first: FirstProductParams | None = None,
+        gain_parts: Pointer = None,
         split: Split | None = None,
         overlap: OverlapParams = NO_OVERLAP,
         sections: Sections = WHOLE,
@@ -121,6 +129,11 @@ class GroupedGemm(Spec):
         """Without `tables`, the weights are one matrix."""
         tile, tokens = self.tile, len(x.values)
         row_blocks = tile.row_blocks(output.width if self.variant.transposed else weights.layout.rows)
+        if tables:
+            token_tiles = tables.capacity
+        else:
+            token_tiles = dense.token_tiles(tile, tokens, row_blocks, target, self.format.folded)
+        steps, wider_tiles = (0, 0) if tables else divmod(ceil_div(tokens, tile.token_step), token_tiles)
         params = GroupedParams(
             weights=weights.params,
             output=output,
@@ -134,13 +147,17 @@ class GroupedGemm(Spec):
             targets=targets,
             gains=gains,
             overlap=overlap,
-            tile_capacity=tables.capacity if tables else ceil_div(tokens, tile.max_tokens),
+            tile_capacity=token_tiles,
             dense_tokens=tokens,
+            dense_width=steps * tile.token_step,
+            wider_tiles=wider_tiles,
             sections=sections.number,
             section_rows=tokens,
             row_blocks=row_blocks // sections.number,
             tiles_are_settled=tables is not None and chain.is_settled(tables.tiles, tables.tile_count),
             kept=kept,
+            first=first or FirstProductParams(),
+            gain_parts=gain_parts,
         )
         blocks = min(target.sm_count - sections.spare_sms, params.tile_capacity * row_blocks)
         grid = (split.shares, split.token_tiles, row_blocks) if split else (blocks, 1, 1)

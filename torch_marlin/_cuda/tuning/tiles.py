@@ -87,6 +87,11 @@ class GroupedTile(NamedTuple):
     def fitted_to(self, layout: Layout, fp8: bool, transposed: bool = False) -> "GroupedTile":
         """Keeps about as many bytes in flight at other widths as at 4 bits."""
         format = layout.format
+        if transposed and self.wgmma_steps and self.teams == 1 and not self.fetches_ahead:
+            # Decoding holds it up, and a step's codes take so few registers that most formats can fetch ahead.
+            is_plain_int4 = format.is_integer and format.bits == 4 and not _needs_registers(layout)
+            would_spill = format.has_superblocks and format.bits > 4
+            return self._replace(depth=2 if is_plain_int4 else 1, fetches_ahead=not would_spill)
         if format.bits < 8:
             # A stage is held until the next has come. With int4's quick decoding, a short ring then runs dry.
             runs_dry = format.is_integer and self.wgmma_steps > 0 and self.teams > 1
