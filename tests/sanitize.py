@@ -33,6 +33,9 @@ for scheme in (Scheme(), Scheme("int8", 32, zeros=True, orders=2), Scheme("q2_k"
     gradients(layer.module, *layer.inputs(150))
     gradients(adapted(layer)[0], *layer.inputs(2500), *random_factors(layer, (3, 17)))  # several runs an expert
 
+layer = Layer("cuda", 8, 384, 384, Scheme("int4", 128), activation="relu2", activation_format="fp8")
+layer.module(*layer.inputs(520))  # the widest FP8 tile
+
 layer = Layer("cuda", 128, 2048, 32)
 layer.module(*layer.inputs(4096))  # so many items that the teams claim them, and the sum takes sections
 

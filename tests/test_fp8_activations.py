@@ -55,6 +55,21 @@ def test_many_items_and_every_width():
         check(layer, layer.inputs(tokens, 4, skew=0.5))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", ["silu", "relu2"])
+def test_every_width_of_the_widest_tile(activation):
+    """Expert e has 16 e + 7 tokens, and the last 400 more. Small batches of them get the same bits."""
+    options = {"activation": activation, "activation_format": "fp8", "batch_invariant": True}
+    layer = Layer("cuda", 10, 384, 384, Scheme("int4", 128), **options)
+    counts = 16 * torch.arange(10) + 7
+    counts[-1] += 400
+    ids = torch.arange(10).repeat_interleave(counts).int().cuda()[:, None]
+    x, _, weights = layer.inputs(len(ids), 1)
+    y = check(layer, (x, ids, weights))
+    pieces = zip(x.split(20), ids.split(20), weights.split(20), strict=True)
+    assert torch.equal(torch.cat([layer.module(*piece) for piece in pieces]), y)
+
+
 @pytest.mark.parametrize(("format", "tokens"), [("fp8", 2), ("int4", 100)])
 def test_cost_in_accuracy(device, format, tokens):
     floats = (torch.randn(4, rows, 384, device=device) / 384**0.5 for rows in (768, 384))

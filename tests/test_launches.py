@@ -63,7 +63,7 @@ PORTABLE = ["few 1", "few 4", "grouped 16", "grouped 48", "grouped 48", "grouped
 HOPPER = ["few 1", "few 4", "grouped 16", "grouped 48 wgmma", "grouped 96 wgmma", "grouped 160 wgmma"]
 FP8_TILES = {
     "4090": ["grouped 16", "grouped 16", "grouped 32"],
-    "H100": ["few 1", "grouped 16 wgmma", "grouped 96 wgmma"],
+    "H100": ["few 1", "grouped 32 wgmma", "grouped 144 wgmma"],
     "B200": ["few 1", "grouped 16", "grouped 16"],
     "5090": ["few 1", "grouped 16", "grouped 32"],
 }
@@ -85,6 +85,22 @@ def test_expert_tiles(card):
 def test_fp8_tiles(card):
     layer = qwen_layer(activation_format="fp8")
     assert tiles_for(card, lambda tokens: layer(*inputs(tokens)), (1, 64, 4096)) == FP8_TILES[card]
+
+
+@pytest.mark.parametrize("groups", [(32, 128), (128, 32)])
+def test_short_groups_in_one_matrix_narrow_both_fp8_tiles(groups):
+    gate_up = tm.quantize(torch.zeros(8, 256, 128), "int4", groups[0], gated=True)
+    down = tm.quantize(torch.zeros(8, 128, 128), "int4", groups[1])
+    with standing_in("H100") as stand_in:
+        tm.nn.Experts(gate_up, down, activation_format="fp8")(*inputs(512, 128))
+    products = [launch.spec for launch in stand_in.launches if launch.spec.name == "grouped_gemm"]
+    assert [spec.tile.max_tokens for spec in products] == [96, 96]
+
+
+def test_fp8_takes_the_narrowest_tile_that_needs_the_fewest_pieces():
+    layer = qwen_layer(activation_format="fp8")
+    tiles = tiles_for("H100", lambda tokens: layer(*inputs(tokens)), (256, 1024, 2048, 2560, 4096))
+    assert tiles == [f"grouped {tokens} wgmma" for tokens in (32, 96, 144, 96, 144)]
 
 
 @each_card

@@ -74,8 +74,11 @@ class ExpertsPlan:
         )
         weighting = EpilogueSettings(dtype, gain="output")
         first = Variant(adapted=adapted, keeps=keeps or adapted)  # one build serves an adapter in and out of training
-        self._grouped_up = GroupedGemm.family(up, up_format, activating, target, first)
-        self._grouped_down = GroupedGemm.family(down, down_format, weighting, target, Variant(adapted=adapted))
+        short_groups = fp8 and rules.has_short_groups(up, down)  # both products must take the same token tiles
+        self._grouped_up = GroupedGemm.family(up, up_format, activating, target, first, short_groups)
+        self._grouped_down = GroupedGemm.family(
+            down, down_format, weighting, target, Variant(adapted=adapted), short_groups
+        )
         self._tiles = [spec.tile for spec in self._grouped_up]
         # The slowest to compile come first.
         self.specs: list[Spec] = [*reversed(self._grouped_up), *reversed(self._grouped_down)]
@@ -145,7 +148,7 @@ class ExpertsPlan:
     def grouped(
         self, chain: Chain, out: Tensor, x: Tokens, routing: RoutingParams, layer: Layer, residual: Tensor | None
     ) -> None:
-        pick = rules.pick_fewest if self.folded else rules.pick_grouped
+        pick = rules.pick_fewest if self.folded else rules.pick_fp8 if self.fp8 else rules.pick_grouped
         which = pick(self._tiles, routing.routes, routing.global_experts)
         if self.fp8:
             x = quantize_tokens(chain, x, self.dtype)

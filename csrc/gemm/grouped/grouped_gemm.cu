@@ -20,6 +20,7 @@
 #include "gemm/grouped/low_rank.cuh"
 #include "gemm/grouped/multiply.cuh"
 #include "gemm/grouped/multiply_fp8.cuh"
+#include "gemm/grouped/pipeline_fp8.cuh"
 #include "gemm/grouped/producer.cuh"
 #include "gemm/grouped/store.cuh"
 #include "settings.cuh"
@@ -29,7 +30,9 @@ namespace grouped {
 template <typename C, int kTokens>
 TM_DEVICE void compute_item(Consumer<C>& consumer) {
   Sums<kTokens> sums = {};
-  if constexpr (C::kScalesGroups) {
+  if constexpr (kHasFp8Pipeline<C>) {
+    Fp8Pipeline<C, kTokens>{consumer, sums}.run();
+  } else if constexpr (C::kScalesGroups) {
     Products<kTokens> products = {};
     consumer.for_each_stage([&] { multiply_stage_fp8<C, kTokens>(consumer, sums, products); });
   } else if constexpr (C::kUsesWgmma) {

@@ -137,9 +137,12 @@ TM_DEVICE void store_quantized(const Consumer<C>& consumer, const LaneRows<C>& r
   sync_threads(Ring<C>::team_barrier(consumer.team, kExchangeBarrier),
                256);  // every warp's largest magnitudes are written
 
-  const int thread = 32 * warp + lane, group = thread / 128, token = thread % 128;
   const int groups = p.output.width / kTokenGroup, first_group = consumer.item.slab / (E::kGated ? 2 : 1);
-  if (group < kGroups && token < kTokens) {
+  const int group = warp / kGroupWarps;
+#pragma unroll
+  for (int pass = 0; pass < ceil_div(kTokens, 32 * kGroupWarps); ++pass) {
+    const int token = 32 * (pass * kGroupWarps + warp % kGroupWarps) + lane;
+    if (token >= kTokens) break;
     u32 largest = 0;
 #pragma unroll
     for (int i = 0; i < kGroupWarps; ++i) largest = max(largest, u32(exchange.largest[group * kGroupWarps + i][token]));
@@ -160,7 +163,7 @@ TM_DEVICE void store_quantized(const Consumer<C>& consumer, const LaneRows<C>& r
 #pragma unroll
   for (int block = 0; block < kTokens / 8; ++block) {
     const int first = 8 * block + 2 * (lane % 4), target = consumer.stage().columns[first + mine].target;
-    const float* inverses = exchange.inverses[warp / kGroupWarps] + first;
+    const float* inverses = exchange.inverses[group] + first;
     u32* row = reinterpret_cast<u32*>(first_row + u64(u32(target)) * u32(p.output.width));
 #pragma unroll
     for (int i = 0; i < kOutputs; i += 2) {

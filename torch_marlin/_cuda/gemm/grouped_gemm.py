@@ -73,11 +73,18 @@ class GroupedGemm(Spec):
 
     @staticmethod
     def family(
-        layout: Layout, format: FormatSettings, epilogue: EpilogueSettings, target: Target, variant: Variant = _PLAIN
+        layout: Layout,
+        format: FormatSettings,
+        epilogue: EpilogueSettings,
+        target: Target,
+        variant: Variant = _PLAIN,
+        short_groups: bool = False,
     ) -> list["GroupedGemm"]:
-        """One for each tile of the target's table."""
+        """One for each tile of the target's table. short_groups: see `rules.has_short_groups`."""
         table = table_for(target)
         tiles = table.grouped_folded if format.folded else table.grouped_fp8 if format.fp8 else table.grouped
+        if short_groups and table.grouped_fp8_short:
+            tiles = table.grouped_fp8_short
         if variant.split:
             tiles = (table.split,) if table.split else ()
         return [

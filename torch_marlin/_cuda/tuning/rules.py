@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ..._runtime.target import Target
-from ..._weights.formats import ceil_div
+from ..._weights.formats import FP8_BLOCK, ceil_div
 from ..._weights.layout import SLAB_ROWS, TILE_ROWS, Layout
 from .tables import table_for
 from .tiles import WHOLE, FewTile, GroupedTile, Sections, Split
@@ -43,6 +43,17 @@ def pick_fewest(tiles: Sequence[GroupedTile], routes: int, experts: int) -> int:
     mean = routes / experts
     pieces = [math.ceil((mean + 0.5 * math.sqrt(mean)) / tile.max_tokens) for tile in tiles]
     return pieces.index(min(pieces))
+
+
+def pick_fp8(tiles: Sequence[GroupedTile], routes: int, experts: int) -> int:
+    """A tile that is wider than its tokens costs up to 7%, so beyond the second it must save pieces."""
+    which = pick_grouped(tiles, routes, experts)
+    return which if which < 2 else 1 + pick_fewest(tiles[1:], routes, experts)
+
+
+def has_short_groups(*layouts: Layout) -> bool:
+    """Whether the rows of any have several scales under one scale of an FP8 token."""
+    return any(layout.scale_bytes and layout.scale_group < FP8_BLOCK for layout in layouts)
 
 
 def first_holding(tiles: Sequence[GroupedTile], tokens: float) -> int:

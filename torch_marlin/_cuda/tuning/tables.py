@@ -25,6 +25,7 @@ class Table:
     # The warps that a few-token grid should give each SM, at one tile a warp.
     up_warps: int
     other_warps: int
+    grouped_fp8_short: tuple[GroupedTile, ...] = ()  # for groups of under 128 columns, if they need other tiles
     l2_bytes: int = 0  # with 0, the routes' sum does not run beside the down product
 
 
@@ -67,6 +68,20 @@ TABLES = {
             GroupedTile(teams=1, slabs=2, max_tokens=160, wgmma_steps=1),
         ),
         grouped_fp8=(
+            GroupedTile(teams=2, slabs=2, max_tokens=32, depth=2, wgmma_steps=1, max_stages=3),
+            GroupedTile(
+                teams=1,
+                slabs=2,
+                max_tokens=96,
+                depth=2,
+                wgmma_steps=1,
+                producer_registers=40,
+                max_stages=4,
+                fetches_ahead=True,
+            ),
+            GroupedTile(teams=1, slabs=2, max_tokens=144, depth=2, wgmma_steps=1, producer_registers=40, max_stages=4),
+        ),
+        grouped_fp8_short=(
             GroupedTile(teams=2, slabs=2, max_tokens=16, depth=2, wgmma_steps=1, max_stages=3),
             GroupedTile(teams=1, slabs=2, max_tokens=96, depth=2, wgmma_steps=1, producer_registers=64, max_stages=4),
         ),
