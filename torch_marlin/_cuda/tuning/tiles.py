@@ -64,7 +64,7 @@ class FewTile(NamedTuple):
             tile = tile._replace(tiles=tile.tiles // 2)
         if layout.tile_bytes > _MAX_DEEP_TILE_BYTES:
             tile = tile._replace(stages=2)
-        if tile.normed or tile.joined:
+        if tile.normed or tile.joined or (layout.has_zeros and self.role == "up" and self.max_tokens > 1):
             tile = tile._replace(registers=max(tile.registers, 80))
         return tile
 
