@@ -69,7 +69,6 @@ for fp8, width in ((False, 128), (True, 48)):
     paged.prefill(*heads, table, positions // 650, positions % 650)
     for tokens, starts in ((1, [650, 50]), (12, [795, -1])):  # the second goes past the table
         paged(*(each[: 2 * tokens].view(2, tokens, -1) for each in heads), table, torch.tensor(starts, device="cuda"))
-    paged(*(each[:1, None] for each in heads), table[:1], positions[650:651])  # a cluster splits the keys
 
 for width, tokens in ((256, 700), (512, 3), (144, 40)):  # blocks of several tokens, and split keys
     paged = tm.nn.PagedAttention(50, 32, 6, 2, width, rotated=64, dtype=torch.bfloat16, device="cuda")

@@ -1,4 +1,4 @@
-"""Kernels whose blocks wait for each other must give the same bits while another stream competes for the SMs."""
+"""The kernels must give the same bits while another stream competes for the SMs."""
 
 import pytest
 import torch

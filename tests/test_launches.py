@@ -306,16 +306,13 @@ def test_the_callers_context_is_used_if_it_is_on_the_device(current, used):
 
 def test_a_partition_without_room_for_clusters_takes_other_kernels():
     x, router = torch.empty(1, 2048).bfloat16(), torch.empty(128, 2048).bfloat16()
-    q = torch.empty(1, 1, 8, 128).bfloat16()
-    pages = (torch.empty(32, 1, 2, 32, 128).bfloat16(), torch.empty(1, 32, dtype=torch.int32), torch.zeros(1).long())
     names = []
     with standing_in("H100") as stand_in:
         for context, stand_in.max_cluster in ((PRIMARY, 8), (7, 2)):
             stand_in.contexts = [(context, -1)]
             tm.ops.fused_router(x, router, 8)
-            tm.ops.paged_attention(q, q[:, :, :1], q[:, :, :1], *pages)
             names.append([launch.spec.name for launch in stand_in.take()])
-    assert names == [["fused_router", "paged_attention"], ["topk_route", "paged_attention", "merge_splits"]]
+    assert names == [["fused_router"], ["topk_route"]]
 
 
 def test_an_fp8_token_too_long_for_shared_memory_takes_the_grouped_product():

@@ -90,9 +90,9 @@ def test_long_requests(device, shape, tokens):
 
 
 @pytest.mark.parametrize("shape", [Heads(sinks=True), Heads(7, 1, 48, 0), Heads(16, 2, 128, 128, window=300)], ids=str)
-@pytest.mark.parametrize("length", [300, 600, 1100, 2100])
+@pytest.mark.parametrize("length", [300, 2100])
 @pytest.mark.parametrize("start", [1, -1])
-def test_one_request_at_each_size_of_cluster(device, shape, length, start):
+def test_one_token_of_one_request(device, shape, length, start):
     """From one old key, which leaves most blocks nothing, and from the last position."""
     starts = [start % length]
     filled(shape, starts, length - starts[0], torch.bfloat16, device).check_steps(starts, 1)

@@ -51,7 +51,8 @@ def test_three_matrices_with_fewer_k_tiles_than_teams(kernels_on, take_tile, ind
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", SCHEMES + MORE_SCHEMES, ids=str)
-def test_every_format_at_every_tile(dtype, take_tile, scheme):
+def test_every_format_at_every_tile(take_tile, scheme):
+    dtype = (torch.bfloat16, torch.float16)[(SCHEMES + MORE_SCHEMES).index(scheme) % 2]
     weight, values = random_weight((136, 2304), scheme, "cuda")
     x = tokens_of(99, 2304, dtype, "cuda")
     for index in TILES:

@@ -12,7 +12,6 @@
 #pragma once
 
 #include "attention/cache.cuh"
-#include "attention/cluster_merge.cuh"
 #include "attention/heads.cuh"
 #include "attention/narrow_tiles.cuh"
 #include "settings.cuh"
@@ -27,7 +26,6 @@ constexpr int kStages = settings::kStages;
 constexpr int kWarps = settings::kWarps, kThreads = 32 * kWarps, kStageKeys = kWarps * kTile;
 constexpr int kTeams = kWarps / kRowTiles;
 constexpr int kQuads = kWidth / 4;
-constexpr int kCluster = settings::kClusterSplits;
 constexpr int kNewTiles = kRowTiles == 1 ? 1 : 2;
 
 using Attention = Either<settings::kNarrow, NarrowAttention<H, kWidth>, WarpAttention<H, kWidth>>;
@@ -51,14 +49,8 @@ struct Shared {
   };
   KeyTile<kWidth> new_keys[kNewTiles];
   HeadTile<kWidth> queries[kRowTiles];
-  ClusterMerge<kCluster, (kCluster > 1 ? 8 * kQuads : 1)> merge;
 };
-static_assert(kCluster == 1 || settings::kNarrow, "a cluster exchanges eight rows");
 static_assert(sizeof(Shared) <= settings::kSharedBytes, "the launcher provides this much");
-
-// A cluster's splits are neighbours along x.
-TM_DEVICE int split_index() { return kCluster > 1 ? blockIdx.x % kCluster : blockIdx.y; }
-TM_DEVICE int split_count() { return kCluster > 1 ? kCluster : gridDim.y; }
 
 // One split's share of a request's old keys.
 struct Share {
@@ -67,8 +59,8 @@ struct Share {
 
   // Divides the keys from `start` on into whole tiles.
   TM_DEVICE void cut(int start) {
-    const int length = ceil_div(position - start, kTile * split_count()) * kTile;
-    begin = min(start + split_index() * length, position), end = min(begin + length, position);
+    const int length = ceil_div(position - start, kTile * gridDim.y) * kTile;
+    begin = min(start + int(blockIdx.y) * length, position), end = min(begin + length, position);
   }
 
   // Of this warp's tile.
@@ -86,13 +78,13 @@ struct Block {
   TM_DEVICE Block(const typename Keys::Params& p, Shared& shared)
       : p(p),
         shared(shared),
-        request(blockIdx.x / kCluster / p.fresh.keys.heads),
-        key_head(blockIdx.x / kCluster % p.fresh.keys.heads),
+        request(blockIdx.x / p.fresh.keys.heads),
+        key_head(blockIdx.x % p.fresh.keys.heads),
         keys(p, request, key_head) {
     first_row = blockIdx.z * kRowTiles * kTile, rows = min(kRowTiles * kTile, p.fresh.tokens * kGroup - first_row);
   }
 
-  TM_DEVICE static bool takes_new_keys() { return split_index() == split_count() - 1; }
+  TM_DEVICE static bool takes_new_keys() { return blockIdx.y == gridDim.y - 1; }
 
   TM_DEVICE void prefetch_small_tensors() const {
     const int line = threadIdx.x % 2;
@@ -173,42 +165,26 @@ struct Block {
     return {own - p.window + 1, p.causal ? own : keys.position + p.fresh.tokens - 1};
   }
 
-  TM_DEVICE int head_of(int row) const { return key_head * kGroup + (first_row + row) % kGroup; }
-
-  TM_DEVICE i64 out_row(int row) const {
-    return (i64(request) * p.fresh.tokens + (first_row + row) / kGroup) * p.fresh.queries.heads + head_of(row);
-  }
-
-  TM_DEVICE void finish(int index, const Partial& whole, float sink) const {
-    p.results.template finish<H>(out_row(index / kQuads) * kQuads + index % kQuads, whole, sink);
-  }
-
   // Adds up the teams' results.
   TM_DEVICE void store() const {
     const Results& results = p.results;
 #pragma unroll 1
     for (int index = threadIdx.x; index < rows * kQuads; index += kThreads) {
-      const int row = index / kQuads, quad = index % kQuads;
-      const float sink = split_count() == 1 ? results.load_sink(head_of(row)) : 0.0f;
+      const int row = index / kQuads, quad = index % kQuads, head = key_head * kGroup + (first_row + row) % kGroup;
+      const float sink = results.splits == 1 ? results.load_sink(head) : 0.0f;
       Partial parts[kTeams];
 #pragma unroll
       for (int team = 0; team < kTeams; ++team)
         parts[team] = shared.results[team * kRowTiles + row / kTile].read(row % kTile, quad);
       const Partial whole = Partial::sum_of(parts);
-      if constexpr (kCluster > 1) {
-        shared.merge.send(split_index(), index, whole);
-      } else if (split_count() == 1) {
-        finish(index, whole, sink);
+      const i64 out_row = (i64(request) * p.fresh.tokens + (first_row + row) / kGroup) * p.fresh.queries.heads + head;
+      if (results.splits == 1) {
+        results.finish<H>(out_row * kQuads + quad, whole, sink);
       } else {
-        const i64 place = out_row(row) * results.splits + split_index();
+        const i64 place = out_row * results.splits + blockIdx.y;
         results.split_sums[place * kQuads + quad] = whole.sums;
         if (quad == 0) results.split_stats[place] = {whole.top, whole.total};
       }
-    }
-    if constexpr (kCluster > 1) {
-      shared.merge.receive(split_index(), rows * kQuads, [&](int index, const Partial& whole) {
-        finish(index, whole, results.load_sink(head_of(index / kQuads)));
-      });
     }
   }
 };
@@ -225,7 +201,6 @@ TM_DEVICE void decode(const typename Keys::Params& p) {
   const int warp = warp_uniform(threadIdx.x / 32), team = warp / kRowTiles, row_tile = warp % kRowTiles;
   Block<Keys> block(p, shared);
   Keys& keys = block.keys;
-  if constexpr (kCluster > 1) shared.merge.prepare(split_index(), block.rows * kQuads);
   block.prefetch_small_tensors();
   block.clear_unused_new_values();
   if (!p.early) follow_previous_kernel();
@@ -241,7 +216,6 @@ TM_DEVICE void decode(const typename Keys::Params& p) {
     work_out_now(attention.spans[half].first);
     work_out_now(attention.spans[half].last);
   }
-  if constexpr (kCluster > 1) wait_for_cluster();
   if (p.early) follow_previous_kernel();
   block.prepare_heads(first_move);
   __syncthreads();  // the queries and the new keys are written

@@ -97,7 +97,8 @@ extern "C" __global__ void __maxnreg__(settings::kRegisters) fused_router(const 
       const int expert = floats::kRows * tile + threadIdx.x % floats::kRows;
       if (expert >= S::kExperts) return;
       logit = store_logit(p, i64(product.first_token + token) * S::kExperts + expert, logit);
-      if constexpr (kCluster > 1) send_to_block(0, &shared.logits[token][expert], logit, shared.arrived);
+      if constexpr (kCluster > 1)
+        send_to_first_block(&shared.logits[token][expert], __float_as_uint(logit), shared.arrived);
       else shared.logits[token][expert] = logit;
     });
   }

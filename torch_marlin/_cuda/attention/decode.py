@@ -1,13 +1,12 @@
 """What `decode_attention` and `paged_attention` share. See csrc/attention/decode.cuh."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._runtime import driver
 from ..._runtime.chain import Chain
 from ..._runtime.params import FloatType, Pointer, Reads, Writes, float_type
 from ..._runtime.spec import Order, Spec
@@ -20,8 +19,6 @@ from ..tuning import rules
 from .heads import HeadSettings, NewTokensParams, PagesParams, RingParams
 
 TILE = 16  # of keys, and of rows
-_NARROW_ROWS = 8
-_MERGE_BYTES = 64  # of a `ClusterMerge`, beside the parts
 
 
 def tile_bytes(width: int) -> int:
@@ -83,7 +80,6 @@ class DecodeKernel(Spec):
     stages: int
     shared_bytes: int
     narrow: bool  # see csrc/attention/narrow_tiles.cuh
-    cluster_splits: int  # see csrc/attention/cluster_merge.cuh
 
     @classmethod
     def of(
@@ -97,32 +93,17 @@ class DecodeKernel(Spec):
             row_tiles = 1
             warps = 8 if (2 * 2 * 8 + 3) * tile <= target.shared_bytes else 4  # two stages must fit
         stage_bytes = 2 * warps * tile
-        other_bytes = (2 * min(row_tiles, 2) + row_tiles) * tile + _MERGE_BYTES
+        other_bytes = (2 * min(row_tiles, 2) + row_tiles) * tile
         stages = min(rules.attention_stages(stage_bytes), (target.shared_bytes - other_bytes) // stage_bytes)
-        narrow = group * tokens <= _NARROW_ROWS
-        return cls(heads, group, row_tiles, warps, stages, stages * stage_bytes + other_bytes, narrow, 1, *more)
+        narrow = group * tokens <= TILE // 2
+        return cls(heads, group, row_tiles, warps, stages, stages * stage_bytes + other_bytes, narrow, *more)
 
     @classmethod
     def family(
         cls, target: Target, heads: HeadSettings, group: int, token_counts: Iterable[int], *more: Any
     ) -> list[Spec]:
-        kernels = [cls.of(target, heads, group, n, is_small, *more) for n in token_counts for is_small in (False, True)]
-        sizes = [splits for splits in (2, 4, 8, 16) if splits <= target.max_cluster]
-        kernels += [kernel.clustered(splits) for kernel in kernels if kernel.narrow for splits in sizes]
+        kernels = (cls.of(target, heads, group, n, is_small, *more) for n in token_counts for is_small in (False, True))
         return [*dict.fromkeys(kernels), MergeSplits(heads.dtype)]
-
-    @property
-    def cluster(self) -> int:
-        return self.cluster_splits
-
-    def clustered(self, splits: int) -> "DecodeKernel":
-        """For a narrow kernel."""
-        warps = 4
-        tile = tile_bytes(self.heads.width)
-        stages = rules.attention_stages(2 * warps * tile, 64 << 10)
-        part_bytes = 24 * splits * ceil_div(_NARROW_ROWS * self.heads.width // 4, splits)
-        shared_bytes = (2 * warps * stages + 3) * tile + part_bytes + _MERGE_BYTES
-        return replace(self, cluster_splits=splits, warps=warps, stages=stages, shared_bytes=shared_bytes)
 
     def order(self, params: Any) -> Order:
         return Order(early=(params.fresh.positions, *params.cache.memory) if params.early else ())
@@ -146,16 +127,11 @@ class DecodeKernel(Spec):
         kernel = cls.of(target, HeadSettings.of(call), group, tokens, is_small, *more)
         row_blocks = ceil_div(group * tokens, kernel.row_tiles * TILE)
         splits = rules.key_splits(target, requests * key_heads * row_blocks, reach)
-        if kernel.narrow and (size := rules.cluster_splits(target, requests, key_heads, reach)) > 1:
-            clustered = kernel.clustered(size)
-            if driver.kernel(clustered, out.get_device()).cluster_fits(32 * clustered.warps, clustered.shared_bytes):
-                kernel = clustered
-                splits = 1
         results = ResultsParams.of(out, call.sinks, splits)
         fresh = NewTokensParams.of(call)
         chain = Chain(out.get_device(), settled=(call.positions, *settled) if call.settled else ())
         early = chain.is_settled(fresh.positions, *cache.memory)
         params = cls.params(fresh, cache, results, window_of(call), call.causal, early, score_scale(call))
-        grid = (requests * key_heads * kernel.cluster, splits, row_blocks)
+        grid = (requests * key_heads, splits, row_blocks)
         chain.launch(kernel, params, grid, (32 * kernel.warps, 1, 1), kernel.shared_bytes)
         merge_splits(chain, out, results)

@@ -27,9 +27,6 @@ _LEAST_SPLIT_WORK = 10**9  # multiplications
 _RESERVED_BYTES = 1024  # of an SM's shared memory, for each block
 _FLOAT_PIECE, _MAX_FLOAT_WARPS = 128, 16  # see csrc/gemm/floats/product.cuh
 _UNSPLIT_KEYS, _LEAST_SPLIT_KEYS = 512, 64
-_MAX_CLUSTERS = 8
-_LEAST_CLUSTER_KEYS = 128  # for each block
-_MOST_CLUSTER_KEYS = 2048
 
 
 def pick_grouped(tiles: Sequence[GroupedTile], routes: int, experts: int) -> int:
@@ -212,9 +209,9 @@ def router_warps(target: Target, blocks: int, columns: int, registers: int, step
     return float_warps(target, blocks, columns, registers, 8 if columns <= 16 * _FLOAT_PIECE else _MAX_FLOAT_WARPS)
 
 
-def attention_stages(stage_bytes: int, ring_bytes: int = 96 << 10) -> int:
+def attention_stages(stage_bytes: int) -> int:
     """Few enough that two blocks share an H100's SM."""
-    return min(4, max(2, ring_bytes // stage_bytes))
+    return min(4, max(2, (96 << 10) // stage_bytes))
 
 
 def is_small_attention(target: Target, row_tiles: int, keys: int) -> bool:
@@ -227,18 +224,3 @@ def key_splits(target: Target, blocks: int, keys: int, blocks_per_sm: int = 2) -
     if keys <= _UNSPLIT_KEYS or not blocks:
         return 1
     return max(1, min(blocks_per_sm * target.sm_count // blocks, keys // _LEAST_SPLIT_KEYS))
-
-
-def cluster_splits(target: Target, requests: int, key_heads: int, keys: int) -> int:
-    """The splits of the keys that can be one cluster and need no launch to merge them, or 1.
-
-    Many clusters find no room beside the product before them, and so start late.
-    """
-    blocks = requests * key_heads
-    if target.has_clusters and key_splits(target, blocks, keys) == 2:
-        return 2
-    if not 0 < blocks <= _MAX_CLUSTERS:
-        return 1
-    most = max(1, min(target.max_cluster, keys // _LEAST_CLUSTER_KEYS))
-    splits = 1 << most.bit_length() - 1
-    return splits if keys <= splits * _MOST_CLUSTER_KEYS // requests else 1
