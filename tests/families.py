@@ -259,7 +259,10 @@ def render(results):
             "The sweep finds them: each `model_type` that gives logits for text and has experts by default.",
             "[checkpoints.md](checkpoints.md#saving) explains the saves that transformers refuses by name.",
             "Where it raises, its own loading report lists packed layers that it cannot convert.",
-            "The last column names [the path](generation.md#the-three-paths), whose tokens must be transformers'.\n",
+            "The last column names [the path](generation.md#the-three-paths), whose tokens must be transformers'.",
+            '"Static on CUDA" is the growing path on a CPU, and "no decoder" marks a model that does not generate '
+            "token by token.",
+            "Where transformers' own `generate` fails, the tokens are checked against its forward pass.\n",
             f"| `model_type` | {' | '.join(STEPS.values())} |\n|{'---|' * (1 + len(STEPS))}",
             *rows,
             "\nThese are refused. `linears=True` packs the linear layers of those outside the experts interface:\n",

@@ -40,6 +40,12 @@ def test_ties_go_to_the_lower_id(device, dtype):
     assert route(logits, 42)[0].tolist() == [[*range(1, 80, 2), 0, 2]]
 
 
+@pytest.mark.parametrize("experts", [13, 60])
+def test_equal_logits_tie_after_a_sigmoid(device, experts):
+    for logits in torch.randn(300, 1, 1, device=device).expand(-1, -1, experts):
+        assert route(logits.contiguous(), 2, scoring="sigmoid")[0].tolist() == [[0, 1]]
+
+
 @pytest.mark.parametrize("options", [{}, {"scoring": "sigmoid", "groups": 8, "kept_groups": 2}], ids=str)
 def test_poisoned_rows(device, options):
     logits = torch.randn(64, 8, device=device).T

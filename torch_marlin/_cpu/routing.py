@@ -32,7 +32,8 @@ def topk_route(
     scale: float = 1.0,
 ) -> None:
     logits = logits.float()
-    scores = logits.softmax(-1) if scoring == "softmax" else logits.sigmoid()
+    # In float32, torch's sigmoid of a value depends on its place in the tensor, which would break ties.
+    scores = logits.softmax(-1) if scoring == "softmax" else logits.double().sigmoid().float()
     keys = logits if scoring == "softmax" else scores if correction_bias is None else scores + correction_bias.float()
     order = _best_first(keys)
     if kept_groups is not None and kept_groups < groups:
