@@ -38,6 +38,8 @@ layer.module(*layer.inputs(520))  # the widest FP8 tile
 
 layer = Layer("cuda", 128, 2048, 32)
 layer.module(*layer.inputs(4096))  # so many items that the teams claim them, and the sum takes sections
+layer = Layer("cuda", 8, 128, 128)
+layer.module(*layer.inputs(9000))  # so many routes that they are counted beforehand
 
 weight, _ = random_weight((208, 352), device="cuda")
 for tokens in (1, 7, 500, 1001, 3000):
