@@ -41,11 +41,14 @@ def floats(family, **overrides):
     return model
 
 
-def in_16_bits(family, device, linears=False, top_k=4):
+def in_16_bits(family, device, linears=False, top_k=4, hidden=128):
     """By default each token takes every expert, so that no near-tie sets two ways of computing apart."""
     config = tiny_family(family).config.get_text_config()
     every_expert = {name: top_k for name in EVERY_EXPERT if name in type(config).__dataclass_fields__}
-    model = floats(family, initializer_range=0.04, **WIDE.get(family, {}), **every_expert)
+    wider = {} if hidden == 128 else {"hidden_size": hidden}
+    model = floats(
+        family, initializer_range=0.04 * (128 / hidden) ** 0.5, **wider, **WIDE.get(family, {}), **every_expert
+    )
     for name, parameter in model.named_parameters():
         parameter.data = parameter.data.bfloat16()
         if family == "gemma4_text" and "q_norm" in name:
@@ -101,8 +104,10 @@ def test_long_chunks_expand_their_latents(family, monkeypatch):
 @pytest.mark.parametrize("family", HYBRIDS + OTHERS + WIRED)
 def test_in_16_bits(device, family):
     """On a GPU the host is a step ahead, and passes are padded to the sizes of their graphs."""
-    model = in_16_bits(family, device, linears=family in ("qwen3_5_moe_text", "glm4_moe_lite", "gemma4_text"))
-    drafter = tm.Drafter(drafter_config("dflash", hidden_size=128, target_layer_ids=[0])).to(device, torch.bfloat16)
+    hidden = 256 if family == "qwen3_5_moe_text" else 128  # with 128, rounding alone reaches the limit at one position
+    linears = family in ("qwen3_5_moe_text", "glm4_moe_lite", "gemma4_text")
+    model = in_16_bits(family, device, linears, hidden=hidden)
+    drafter = tm.Drafter(drafter_config("dflash", hidden_size=hidden, target_layer_ids=[0])).to(device, torch.bfloat16)
     prompts, counts = load(12, 300) if device == "cuda" else load(3)
     calls = [(prompts, counts, None), (prompts, counts, drafter)]
     if device == "cuda":

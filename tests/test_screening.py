@@ -9,6 +9,17 @@ from reference import poison
 from stand_in import standing_in
 
 import torch_marlin as tm
+from torch_marlin._cuda.tuning import rules
+from torch_marlin._runtime import driver
+
+
+@pytest.fixture(autouse=True)
+def estimates_in_one_order(monkeypatch):
+    """The tests repeat the sketch's product with `fused_linear`, and `small_gemm` sums in another order."""
+    monkeypatch.setattr(rules, "pick_small", lambda *sizes: None)
+    driver.forget()
+    yield
+    driver.forget()
 
 
 def head(rows, columns, dtype=torch.bfloat16, device="cpu"):
