@@ -15,8 +15,9 @@ from torch_marlin._runtime import driver
 
 @pytest.fixture(autouse=True)
 def estimates_in_one_order(monkeypatch):
-    """The tests repeat the sketch's product with `fused_linear`, and `small_gemm` sums in another order."""
+    """The tests repeat the sketch's product with `fused_linear`, which must then take the same tile."""
     monkeypatch.setattr(rules, "pick_small", lambda *sizes: None)
+    monkeypatch.setattr(rules, "pick_dense_few", lambda tokens, *sizes: int(tokens > 4))
     driver.forget()
     yield
     driver.forget()
