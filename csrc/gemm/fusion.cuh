@@ -26,6 +26,7 @@ struct Residual {
 // Multiplies 32 columns of eight tokens by the norm's weight.
 template <typename H>
 TM_DEVICE void weigh(Pair (&tokens)[4], const Pair (&gains)[4]) {
+  static_assert(H::kBf16, "x * weight could overflow");
 #pragma unroll
   for (int i = 0; i < 4; ++i) tokens[i] = H::mul(tokens[i], gains[i]);
 }

@@ -18,6 +18,13 @@ struct Tokens {
   TM_DEVICE const float* scales_of(u32 row) const { return scales + u64(row) * (row_bytes / 128); }
 };
 
+// One of several matrices that multiply the same tokens, from block `first_block` on.
+struct Joined {
+  Weights weights;
+  u16* output;
+  int first_block;
+};
+
 template <typename F, bool kBesideWgmma>
 using HalfDecoderFor = Either<F::kHasMinima || F::kMultiplied != 0, LaneWeightsAffine<F>, LaneWeights<F, kBesideWgmma>>;
 

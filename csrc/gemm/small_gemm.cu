@@ -20,17 +20,10 @@ constexpr int kTeams = Tile::kTeams, kTeamThreads = 32 * Tile::kTeamWarps, kThre
 constexpr int kStages = Tile::kStages;
 constexpr bool kNormed = Tile::kNormed;
 static_assert(kBlockTiles % 2 == 0 && kSlabTiles % kBlockTiles == 0, "a block takes pairs of tiles from one slab");
-static_assert(!kNormed || H::kBf16, "x * weight could overflow");
 static_assert(!Tile::kWgmma || (Tile::kTeamWarps == 4 && !kNormed), "a warpgroup reads the tokens as they lie");
 
-struct Part {
-  Weights weights;
-  u16* output;
-  int first_block;
-};
-
 struct Params {
-  Part first, second, third;
+  Joined first, second, third;
   Tokens x;
   Residual residual;
   Norm norm;
@@ -65,7 +58,7 @@ static_assert(sizeof(Shared) <= settings::kSharedBytes, "the launcher provides t
 
 // A thread's part in filling its team's ring.
 struct Copier {
-  static constexpr int kPassTokens = kTeamThreads / 8, kPasses = ceil_div(kTokens, kPassTokens);
+  static constexpr int kPassTokens = kTeamThreads / 8;
 
   const Params& p;
   const u8 *codes, *scales, *zeros;
@@ -216,13 +209,13 @@ struct Store {
   static constexpr int kQuads = kRows / 4, kPassTokens = kThreads / kQuads, kPasses = ceil_div(kTokens, kPassTokens);
 
   const Params& p;
-  const Part& part;
+  const Joined& part;
   int row, first_token;
   float4 scales = {};
   float biases[4] = {};
   uint2 residuals[kPasses];
 
-  TM_DEVICE Store(const Params& p, const Part& part, int first_tile, int first_token)
+  TM_DEVICE Store(const Params& p, const Joined& part, int first_tile, int first_token)
       : p(p), part(part), row(first_tile * kTileRows + threadIdx.x % kQuads * 4), first_token(first_token) {}
 
   TM_DEVICE static int token(int pass) { return pass * kPassTokens + threadIdx.x / kQuads; }
@@ -278,7 +271,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) small_gemm(const __gri
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   const int block = blockIdx.y, first_token = blockIdx.x * kTokens;
-  const Part& part = block >= p.third.first_block ? p.third : block >= p.second.first_block ? p.second : p.first;
+  const Joined& part = block >= p.third.first_block ? p.third : block >= p.second.first_block ? p.second : p.first;
   const int first_tile = (block - part.first_block) * kBlockTiles, k_tiles = p.first.weights.k_tiles;
   const int warp = warp_uniform(threadIdx.x / 32), team = warp / Tile::kTeamWarps;
   StageTokens* tokens = shared.rings.tokens[team];

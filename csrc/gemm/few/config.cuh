@@ -13,13 +13,6 @@ enum class Role { up, down, dense };
 
 namespace few {
 
-// A further matrix that multiplies the same tokens, from block `first_block` on.
-struct Joined {
-  Weights weights;
-  u16* output;
-  int first_block;
-};
-
 // These two are for low_rank.cuh.
 struct UpTerms {
   float* data;  // [routes, rank]
@@ -114,7 +107,6 @@ struct Config {
   static constexpr int kRingBytes = kStages * kStageBytes;
   static constexpr int kSquaresStart = kMaxTokens * kTiles * kTileRows * 4;  // in a ring, after its partial sums
   static_assert(kRole == Role::dense || !(kNormed || kJoined), "the router has normalized the experts' tokens");
-  static_assert(!kNormed || F::H::kBf16, "x * weight could overflow");
   static_assert(kSquaresStart <= kRingBytes, "the partial sums take the ring's place");
   static_assert(kStages % 2 == 0, "a ring holds whole groups");
 };

@@ -51,7 +51,7 @@ TM_DEVICE float sum_over_quads(const float (&values)[4]) {
 
 // Keeps the compiler from working out what follows from it ahead of the product, which has no registers to hold that.
 TM_DEVICE int from_here_on(int value) {
-  asm volatile("" : "+r"(value));
+  work_out_now(value);
   return value;
 }
 

@@ -23,18 +23,13 @@ from .operands import (
     CacheParams,
     EpilogueSettings,
     FormatSettings,
+    JoinedParams,
     OutputParams,
     Tokens,
     TokensParams,
     Weights,
     WeightsParams,
 )
-
-
-class JoinedParams(NamedTuple):
-    weights: WeightsParams = WeightsParams()
-    output: Writes = None
-    first_block: int = (1 << 31) - 1
 
 
 class UpTermsParams(NamedTuple):

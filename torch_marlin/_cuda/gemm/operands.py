@@ -63,6 +63,12 @@ class WeightsParams(NamedTuple):
     k_tiles: int = 0
 
 
+class JoinedParams(NamedTuple):
+    weights: WeightsParams = WeightsParams()
+    output: Writes = None
+    first_block: int = (1 << 31) - 1
+
+
 class CacheParams(NamedTuple):
     slot_of: Reads = None
     slots: Reads = None

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..._runtime.chain import Chain
-from ..._runtime.params import Writes
 from ..._runtime.spec import Order, Spec
 from ..._runtime.target import Target
 from ..._weights.formats import ceil_div
@@ -15,19 +14,13 @@ from ..._weights.layout import Layout
 from ..tuning import rules
 from ..tuning.tiles import SmallTile
 from .fusion import NO_NORM, NO_RESIDUAL, NormParams, ResidualParams
-from .operands import FormatSettings, Tokens, TokensParams, Weights, WeightsParams
-
-
-class PartParams(NamedTuple):
-    weights: WeightsParams = WeightsParams()
-    output: Writes = None
-    first_block: int = (1 << 31) - 1
+from .operands import FormatSettings, JoinedParams, Tokens, TokensParams, Weights
 
 
 class SmallParams(NamedTuple):
-    first: PartParams
-    second: PartParams
-    third: PartParams
+    first: JoinedParams
+    second: JoinedParams
+    third: JoinedParams
     x: TokensParams
     residual: ResidualParams
     norm: NormParams
@@ -65,10 +58,10 @@ class SmallGemm(Spec):
         norm: NormParams = NO_NORM,
     ) -> None:
         """matrices: up to three, each with its output."""
-        parts = [PartParams()] * 3
+        parts = [JoinedParams()] * 3
         row_blocks = 0
         for index, (weights, out) in enumerate(matrices):
-            parts[index] = PartParams(weights.params, out, first_block=row_blocks)
+            parts[index] = JoinedParams(weights.params, out, first_block=row_blocks)
             row_blocks += self.tile.row_blocks(weights.layout)
         tokens = len(x.values)
         early = chain.is_settled(norm.weight, *(part.weights.data for part in parts))
