@@ -71,8 +71,8 @@ class _Packed:
         tiles = [] if first.layout.orders else [tile._replace(early=settled) for tile in tiles]
         self.few = [FewTokens.of(first.layout, first.format, tile, EpilogueSettings(dtype)) for tile in tiles]
         self.small: list[SmallGemm] = []
-        for plain in () if first.layout.orders else first.small:
-            tile = plain.tile._replace(normed=fuses_norm and plain.tile.max_tokens <= rules.MAX_NORMED_TOKENS)
+        for tile in () if first.layout.orders else table_for(target).small:
+            tile = tile._replace(normed=fuses_norm and tile.max_tokens <= rules.MAX_NORMED_TOKENS)
             self.small.append(SmallGemm.of(first.layout, first.format, tile, target))
         self.specs: list[Spec] = [*first.specs, *self.small, *self.few]
         self._together = first.layout.with_rows(sum(plan.layout.rows for plan in self.plain))
@@ -111,8 +111,11 @@ class _Packed:
             self.plain[0].launch_split(chain, outs[0], Tokens(rows), weights[0], split, residual)
             return
         if kernel is None:
-            for plan, out, each in zip(self.plain, outs, weights, strict=True):
-                plan.launch(chain, out, Tokens(rows), each)
+            if len(parts) == 1:
+                self.plain[0].launch_unsplit(chain, outs[0], Tokens(rows), weights[0], small)
+            else:  # a matrix alone may suit a kernel that they do not suit together
+                for plan, out, each in zip(self.plain, outs, weights, strict=True):
+                    plan.launch(chain, out, Tokens(rows), each)
             _add(chain, outs[0], residual)
             return
         if kernel.tile.early and not chain.is_settled(norm.weight, *(each.bias for each in weights)):

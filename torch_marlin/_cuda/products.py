@@ -73,10 +73,24 @@ class ProductPlan:
 
     def launch(self, chain: Chain, out: Tensor, rows: Tokens, weights: Weights, batch_invariant: bool = False) -> None:
         """The dense product."""
-        tokens, output = len(rows.values), Tokens(out).as_output()
+        tokens = len(rows.values)
         small = None if batch_invariant else rules.pick_small(tokens, [self.layout], self.target)
         if small is None and not batch_invariant and (split := rules.pick_split(tokens, self.layout, self.target)):
             return self.launch_split(chain, out, rows, weights, split)
+        self.launch_unsplit(chain, out, rows, weights, small, batch_invariant)
+
+    def launch_unsplit(
+        self,
+        chain: Chain,
+        out: Tensor,
+        rows: Tokens,
+        weights: Weights,
+        small: int | None,
+        batch_invariant: bool = False,
+    ) -> None:
+        """small: what `rules.pick_small` chose for this matrix alone."""
+        tokens = len(rows.values)
+        output = Tokens(out).as_output()
         if self.layout.orders:
             rows = reorder_columns(chain, rows, weights)
         if small is not None:
