@@ -32,7 +32,12 @@ class FloatSettings(NamedTuple):
     @property
     def registers(self) -> int:
         """The fewest at which it does not spill."""
-        return (80, 128, 168)[self.normed + (self.wide or self.max_tokens > 8)]
+        holds_more = self.wide or self.max_tokens > 8  # twice the weights' bytes, or a second block of tokens
+        if self.normed and holds_more:
+            return 168
+        if self.normed or holds_more:
+            return 128
+        return 80
 
 
 class MatrixParams(NamedTuple):

@@ -37,6 +37,13 @@ class FusedRouterParams(NamedTuple):
     logits_type: FloatType
 
 
+def _registers(floats: FloatSettings, steps: int) -> int:
+    holds_more_steps = steps > 4  # than `floats.registers` allows for; each step's weights stay in registers
+    if holds_more_steps:
+        return 128
+    return floats.registers
+
+
 @dataclass(frozen=True)
 class FusedRouterKernel(Spec):
     source = "routing/fused_router.cu"
@@ -61,7 +68,7 @@ class FusedRouterKernel(Spec):
             return None
         floats = FloatSettings(dtype, _TOKENS, normed and takes_norm(dtype), wide=weight.itemsize == 4)
         steps = rules.router_steps(weight.shape[1], floats.wide)
-        return FusedRouterKernel(floats, rule, blocks, 128 if steps > 4 else floats.registers, shared_bytes, steps)
+        return FusedRouterKernel(floats, rule, blocks, _registers(floats, steps), shared_bytes, steps)
 
     @property
     def min_capability(self) -> int:

@@ -42,30 +42,62 @@ class FewTile(NamedTuple):
     shared: bool = False  # see csrc/gemm/few/shared_expert.cuh
 
     def fitted_to(self, layout: Layout, fp8: bool) -> "FewTile":
-        tile = self._replace(early=self.early or self.role == "down" or layout.orders > 0)
-        # After a small kernel, a burst of early loads would hold up that kernel's own.
-        if tile.early and self.role == "up":
-            tile = tile._replace(stages=2, tiles=2, registers=96)
+        tile = self._with_order(layout)
+        tile = tile._with_ring(layout, fp8)
+        tile = tile._with_registers(layout, fp8)
+        return tile._within_limits(layout)
+
+    def _with_order(self, layout: Layout) -> "FewTile":
+        follows_own_kernel = self.role == "down" or layout.orders > 0  # the up product, or the reordering of columns
+        early = self.early or follows_own_kernel
         # A lone product ends sooner than the next kernel can start and fetch its weights.
-        if tile.early and self.role == "dense" and not self.joined:
-            tile = tile._replace(releases_first=True)
+        is_lone = early and self.role == "dense" and not self.joined
+        return self._replace(early=early, releases_first=self.releases_first or is_lone)
+
+    def _with_ring(self, layout: Layout, fp8: bool) -> "FewTile":
+        # After a small kernel, a burst of early loads would hold up that kernel's own.
+        if self.early and self.role == "up":
+            return self._replace(stages=2, tiles=2, registers=96)
         if fp8 and self.role == "down":
-            tile = tile._replace(stages=2)
-        elif fp8 and layout.format.bits == 4:  # two tiles share the work of widening the tokens
-            tile = tile._replace(stages=2, tiles=2)
-        is_plain = not (fp8 or self.adapted or self.cached or self.shared)
-        if not (is_plain and _is_lean(layout)):
-            tile = tile._replace(registers=max(tile.registers, 64 if tile.tiles == 1 else 96))
-        if _needs_registers(layout) or (layout.has_zeros and 0 < layout.group_size < TILE_K):
-            tile = tile._replace(max_warps=min(tile.max_warps, 24), registers=max(tile.registers, 80))
-        elif self.shared and self.role == "down":
-            tile = tile._replace(max_warps=min(tile.max_warps, 28), registers=max(tile.registers, 72))
+            return self._replace(stages=2)
+        if fp8 and layout.format.bits == 4:  # two tiles share the work of widening the tokens
+            return self._replace(stages=2, tiles=2)
+        return self
+
+    def _with_registers(self, layout: Layout, fp8: bool) -> "FewTile":
+        """Enough not to spill. Where a block's warps would then overflow the SM's registers, it has fewer."""
+        registers = self.registers
+        max_warps = self.max_warps
+
+        # The tables' counts are for the leanest format, with nothing else to do.
+        has_extras = fp8 or self.adapted or self.cached or self.shared
+        if has_extras or not _is_lean(layout):
+            registers = max(registers, 64 if self.tiles == 1 else 96)
+
+        has_two_zeros = layout.has_zeros and 0 < layout.group_size < TILE_K  # or more, for a row of a tile
+        adds_shared_expert = self.shared and self.role == "down"
+        if _needs_registers(layout) or has_two_zeros:  # decoding holds more values
+            registers = max(registers, 80)
+            max_warps = min(max_warps, 24)
+        elif adds_shared_expert:  # it also multiplies unquantized weights
+            registers = max(registers, 72)
+            max_warps = min(max_warps, 28)
+
+        if self.normed or self.joined:  # it holds the norm's sums, or the choice of a matrix
+            registers = max(registers, 80)
+
+        is_up_for_several = self.role == "up" and self.max_tokens > 1
+        if is_up_for_several and layout.has_zeros:  # it holds zero points beside several tokens' rows
+            registers = max(registers, 80)
+        return self._replace(registers=registers, max_warps=max_warps)
+
+    def _within_limits(self, layout: Layout) -> "FewTile":
+        """Of what a warp can copy in a stage, and of shared memory."""
+        tile = self
         while tile.tiles * layout.tile_side_bytes > _MAX_SIDE_BYTES:
             tile = tile._replace(tiles=tile.tiles // 2)
         if layout.tile_bytes > _MAX_DEEP_TILE_BYTES:
             tile = tile._replace(stages=2)
-        if tile.normed or tile.joined or (layout.has_zeros and self.role == "up" and self.max_tokens > 1):
-            tile = tile._replace(registers=max(tile.registers, 80))
         return tile
 
     def warp_bytes(self, layout: Layout, fp8: bool) -> int:
