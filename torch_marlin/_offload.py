@@ -21,6 +21,13 @@ def gigabytes(nbytes: float) -> str:
     return f"{nbytes / 1e9:.3g} GB"
 
 
+def require_cuda(device: torch.device | str | int) -> None:
+    """device: the CUDA device that was asked for."""
+    if not torch.cuda.is_available():
+        shown = device if isinstance(device, int) else str(device)
+        raise ValueError(f"device: must be one that this torch can use, got {shown!r} and no CUDA device")
+
+
 def check_budget(gpu_memory: Any, device: torch.device) -> None:
     if isinstance(gpu_memory, bool) or not isinstance(gpu_memory, int | float) or not 0 < gpu_memory < math.inf:
         raise ValueError(f"gpu_memory: must be a positive number of bytes, such as 7e9, got {gpu_memory!r}")
@@ -121,8 +128,7 @@ def offload_experts(model: Model, gpu_memory: float, device: torch.device | str 
     sizes = {name: packed_bytes(layer) for name, layer in layers.items()}
     rest = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers())) - sum(sizes.values())
     in_host = layers_for_the_host(gpu_memory, rest, sizes)
-    if not torch.cuda.is_available():
-        raise ValueError(f"device: must be one that this torch can use, got {device!r} and no CUDA device")
+    require_cuda(device)
     device = torch.empty(0, device=device).device
 
     def is_there(layer: Experts) -> bool:

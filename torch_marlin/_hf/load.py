@@ -16,7 +16,7 @@ from .._checkpoints.folder import ADAPTER_FILE, CONFIG_FILE, Folder, find_folder
 from .._checkpoints.gguf.paths import find_parts, is_gguf
 from .._checkpoints.readers import choose_reader
 from .._checkpoints.settings import take_settings
-from .._offload import check_budget
+from .._offload import check_budget, require_cuda
 from .._parallel import Share, check_parallel
 from ..meta.checks import activation_dtypes
 from .experts import require_transformers
@@ -112,8 +112,8 @@ def from_pretrained(
         check_budget(gpu_memory, device := torch.device("cuda" if device is None else device))
         if device_map is not None:
             raise ValueError(f"device_map: must be None when gpu_memory is given, got {device_map!r}")
-    if device is not None and torch.device(device).type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"device: must be one that this torch can use, got {str(device)!r} and no CUDA device")
+    if device is not None and torch.device(device).type == "cuda":
+        require_cuda(device)
     device = torch.empty(0, device=device).device
     dtype = options.pop("torch_dtype", dtype)
     dtype = None if dtype == "auto" else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
