@@ -50,6 +50,17 @@ def test_clamp_in_code_is_recognized():
     assert (layer.activation, layer.limit) == ("swiglu_clamp", 10.0)
 
 
+@pytest.mark.parametrize(
+    ("activation", "shown"),
+    [(torch.nn.ELU(0.5), r"ELU\(alpha=0.5\)"), (torch.nn.Sequential(torch.nn.Tanh()), "Sequential")],
+)
+def test_unknown_activation_is_named_in_one_line(activation, shown):
+    model = tiny_model("mixtral")
+    model.model.layers[0].mlp.experts.act_fn = activation
+    with pytest.raises(ValueError, match=f"with a gate, got {shown} as used by its _apply_gate"):
+        quantize(model, "int4", 32)
+
+
 def test_unknown_activation_is_refused_before_any_change():
     model = tiny_model("mixtral")
     model.model.layers[2].mlp.experts.act_fn = torch.nn.Mish()

@@ -93,12 +93,20 @@ class FloatExperts:
             want = _activations.apply(values, options["activation"], *settings)
             if ((got - want).abs() <= 1e-5 * (want.abs() + up.abs() + 1)).all():
                 return options | {"apply_router_weight_on_input": blocks.weights_the_input(self.module)}
-        activation = getattr(self.module, "act_fn", None)
         known_names = [name for name in _activations.NAMES if (name in _activations.GATED) == self.gated]
         raise ValueError(
             f"{label}: its activation must compute one of {known_names} {'with' if self.gated else 'without'} a gate, "
-            f"got {'its own _apply_gate' if activation is None else f'{activation!r} as used by its _apply_gate'}"
+            f"got {self._describe_activation()}"
         )
+
+    def _describe_activation(self) -> str:
+        activation = getattr(self.module, "act_fn", None)
+        if activation is None:
+            return "its own _apply_gate"
+        has_children = isinstance(activation, torch.nn.Module) and any(True for _ in activation.children())
+        # The repr of a leaf gives its settings, but that of a parent takes a line for each child.
+        shown = type(activation).__name__ if has_children else repr(activation)
+        return f"{shown} as used by its _apply_gate"
 
     def _candidates(self) -> list[dict[str, Any]]:
         if not self.gated:
