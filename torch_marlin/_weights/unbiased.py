@@ -34,7 +34,10 @@ def unbiased_floats(values: Tensor, dtype: torch.dtype, generator: torch.Generat
 
 
 def unbiased_int8(values: Tensor, gated: bool, generator: torch.Generator) -> QuantizedWeight:
-    """values: float32 [..., N, K]."""
+    """values: float32 [..., N, K].
+
+    Its grid reaches beyond every value. That of `unbiased_integers` can end half a step below a group's largest.
+    """
     columns = values.shape[-1]
     groups = pad(values, (0, -columns % INT8_GROUP)).unflatten(-1, (-1, INT8_GROUP))
     scales = (groups.abs().amax(-1) / _INT8_REACH).bfloat16()
