@@ -102,6 +102,17 @@ def test_fp8_activations(chosen, scheme):
     assert_compiles_cleanly(in_turn(needed, FP8_SCHEMES.index(scheme), turns=3), chosen.arch)
 
 
+@pytest.mark.parametrize("scale_dtype", [*HALF_DTYPES, torch.float32], ids=str)
+def test_fp8_down_product_with_short_groups_and_zero_points_on_ada(scale_dtype):
+    """Its wide tile has no register to spare."""
+    scheme = Scheme("int4", 32, zeros=True, scale_dtype=scale_dtype)
+    module = Layer("cpu", 1, scheme=scheme, activation_format="fp8").module
+    needed = [spec for dtype in HALF_DTYPES for spec in kernels_of(module, dtype, TARGETS[1])]
+    down = [spec for spec in needed if isinstance(spec, GroupedGemm) and spec.epilogue.destination == "rows"]
+    assert {spec.tile.max_tokens for spec in down} == {16, 32}
+    assert_compiles_cleanly(down, "sm_89")
+
+
 @pytest.mark.parametrize("chosen", TARGETS[1:], ids=lambda chosen: chosen.arch)
 @pytest.mark.parametrize("scheme", FP8_TOKEN_SCHEMES, ids=str)
 def test_fp8_with_one_scale_a_token(chosen, scheme):

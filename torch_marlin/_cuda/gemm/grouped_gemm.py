@@ -93,16 +93,15 @@ class GroupedGemm(Spec):
             tiles = table.grouped_fp8_short
         if variant.split:
             tiles = (table.split,) if table.split else ()
-        return [
-            GroupedGemm(
-                format,
-                tile.fitted_to(layout, format.fp8, variant.transposed),
-                epilogue,
-                variant,
-                min(target.shared_bytes, tile.most_shared_bytes),
-            )
-            for tile in tiles
-        ]
+        is_fp8_down = format.fp8 and not format.folded and epilogue.destination == "rows"
+        kernels = []
+        for tile in tiles:
+            tile = tile.fitted_to(layout, format.fp8, variant.transposed)
+            if is_fp8_down and target.capability < 90:
+                tile = tile.for_fp8_down_on_ada(layout)
+            shared_bytes = min(target.shared_bytes, tile.most_shared_bytes)
+            kernels.append(GroupedGemm(format, tile, epilogue, variant, shared_bytes))
+        return kernels
 
     @property
     def min_capability(self) -> int:

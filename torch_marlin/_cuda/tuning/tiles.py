@@ -187,6 +187,16 @@ class GroupedTile(NamedTuple):
             return tile._replace(depth=1)
         return tile._replace(max_stages=ceil_div(self.max_stages, 2)) if self.teams > 1 else tile
 
+    def for_fp8_down_on_ada(self, layout: Layout) -> "GroupedTile":
+        """With zero points for every 32 columns, the wide tile takes all 168 registers that a thread can have.
+
+        With 16-bit scales it spills at steps of 16 tokens, and not at steps of 8. With float32 ones it is the reverse.
+        """
+        is_tight = layout.has_zeros and layout.group_size == 32 and self.max_tokens > 16
+        if is_tight and layout.scale_bytes == 2:
+            return self._replace(token_step=8)
+        return self
+
     def row_blocks(self, rows: int) -> int:
         return ceil_div(rows, self.slabs * SLAB_ROWS)
 
