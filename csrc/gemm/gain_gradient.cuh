@@ -27,8 +27,7 @@ struct GainGradient {
         for (int i = 0; i < 8; ++i) sum = fmaf(incoming.values[i], biases[i], sum);
       }
     }
-#pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    sum = warp_sum<kLanes>(sum);
     if (lane == 0 && route < routing.routes) out[route] = sum;
   }
 };

@@ -20,7 +20,7 @@ namespace few {
 template <typename C>
 TM_DEVICE void run_block(const Params& p, int row_block, u8* rings) {
   const int tile = C::kTiles * row_block;
-  const int warp = threadIdx.z * blockDim.y + threadIdx.y;
+  const int warp = warp_in_block();
   u8* ring = rings + warp * C::kRingBytes;
   Store<C> store(rings);
   if (C::kReleasesFirst) release_next_kernel();
