@@ -76,10 +76,7 @@ extern "C" __global__ void __maxnreg__(settings::kRegisters) fused_router(const 
   Product product(p.x, shared.product, blockIdx.y);
   prefetch_tiles(p);
   if constexpr (kCluster > 1) {
-    if (threadIdx.x + blockIdx.x == 0) {
-      shared.arrived.init(1);
-      shared.arrived.arrive_expecting(4 * S::kExperts * product.count);
-    }
+    if (threadIdx.x + blockIdx.x == 0) shared.arrived.init(1);
     enter_cluster();
   }
   if (p.x.early) load_corrections(p, shared);
@@ -92,6 +89,7 @@ extern "C" __global__ void __maxnreg__(settings::kRegisters) fused_router(const 
     product.multiply();
     if constexpr (kCluster > 1) {
       if (is_first) wait_for_cluster();
+      if (threadIdx.x + tile == 0) shared.arrived.arrive_expecting(4 * S::kExperts * product.count);
     }
     product.each_value([&](int token, float logit) {
       const int expert = floats::kRows * tile + threadIdx.x % floats::kRows;
