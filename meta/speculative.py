@@ -154,6 +154,29 @@ def verify_sampling(
     return out
 
 
+@op(
+    "(Tensor(a!) anchors, Tensor(b!) positions, Tensor(c!) report, Tensor tokens, Tensor scores, Tensor? active=None) "
+    "-> ()"
+)
+def commit_tokens(
+    anchors: Tensor, positions: Tensor, report: Tensor, tokens: Tensor, scores: Tensor, active: Tensor | None = None
+) -> None:
+    device = scores.device
+    check_tensor("tokens", tokens, _IDS, ("requests", "slots + 1"), device)
+    check_tensor("scores", scores, FLOAT_DTYPES, (*tokens.shape, "vocabulary"), device)
+    _check_vocab("scores", scores.shape[2], None)
+    if tokens.shape[1] == 0:
+        raise ValueError(f"tokens: must have a column for the bonus token, got shape {list(tokens.shape)}")
+    check_tensor("anchors", anchors, _IDS, tokens.shape[:1], device)
+    check_tensor("positions", positions, _IDS, ("counters", tokens.shape[0]), device)
+    check_tensor("report", report, (torch.float64,), (*tokens.shape, 2), device)
+    if active is not None:
+        check_tensor("active", active, (torch.bool,), tokens.shape[:1], device)
+    for name, written in (("anchors", anchors), ("positions", positions), ("report", report)):
+        if any(stride == 0 and size > 1 for size, stride in zip(written.shape, written.stride(), strict=True)):
+            raise ValueError(f"{name}: is written, so it must not be expanded, got strides {list(written.stride())}")
+
+
 @op("(Tensor(a!) buffer, int slot, Tensor hidden, Tensor? residual=None) -> ()")
 def capture_hidden(buffer: Tensor, slot: int, hidden: Tensor, residual: Tensor | None = None) -> None:
     check_tensor("buffer", buffer, FLOAT_DTYPES, ("max_tokens", "taps * hidden"), buffer.device)

@@ -111,6 +111,16 @@ def _verify_sampling(device):
     return tm.ops.verify_sampling, inputs
 
 
+def _commit_tokens(device):
+    def call(tokens, scores):
+        anchors, positions = tokens.new_zeros(tokens.shape[0]), tokens.new_ones(2, tokens.shape[0])
+        report = tokens.new_empty((*tokens.shape, 2), dtype=torch.float64)
+        tm.ops.commit_tokens(anchors, positions, report, tokens, scores)
+        return anchors, positions, report
+
+    return call, lambda n: (torch.randint(-1, 5, (n, 4), device=device), torch.randn(n, 4, 5, device=device))
+
+
 def _capture_hidden(device):
     buffer = torch.zeros(5000, 24, device=device)
 

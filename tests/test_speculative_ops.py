@@ -215,6 +215,47 @@ def test_every_lattice_matches_the_cpu(slots, k):
     assert torch.equal(got.cpu(), want)
 
 
+@pytest.mark.parametrize("slots", [1, 4, 32, 70])
+@pytest.mark.parametrize("masked", [False, True])
+def test_commit_tokens(kernels_on, dtype, slots, masked):
+    counts = [slots, 0, 1, slots // 2, slots - 1, min(slots, 32), min(slots, 33), slots]
+    tokens = torch.randint(50, (8, slots))
+    for row, count in enumerate(counts):
+        tokens[row, count : count + 1] = (-1, 50, 2**32 + 3, -(2**40))[row % 4]  # valid ones follow, but too late
+    scores = torch.randn(50, slots, 8, dtype=dtype).permute(2, 1, 0)
+    scores[0, 0] = NAN
+    active = torch.arange(8) < 7 if masked else None
+    before = torch.randint(-(2**40), 2**40, (9, 41))
+    state = before.to(kernels_on, copy=True)
+    report = torch.full((8, slots, 5), 7.0, dtype=torch.float64, device=kernels_on)
+    inputs = (None if each is None else each.to(kernels_on) for each in (tokens, scores, active))
+    tm.ops.commit_tokens(state[:8, 0], state[:8, 1:].T, report[..., 1::2], *inputs)
+
+    want = torch.full_like(report, 7.0, device="cpu")
+    want[..., 1::2] = torch.tensor([-1.0, 0.0])
+    for row, count in enumerate(counts[: 7 if masked else 8]):
+        for slot, token in enumerate(tokens[row, :count].tolist()):
+            want[row, slot, 1::2] = torch.tensor([token, scores[row, slot, token].item()])
+            before[row, 0] = token
+            before[row, 1:] += 1
+    assert torch.equal(state.cpu(), before)
+    torch.testing.assert_close(report.cpu(), want, atol=0, rtol=0, equal_nan=True)
+
+
+def test_running_requests(device):
+    running = tm.nn.RunningRequests(3, device)
+    running.positions[:] = torch.tensor([5, 9, 2])
+    logits = torch.eye(4, device=device)[torch.tensor([[1, 2, 3], [3, 0, 0]])] * 2
+    _, _, tokens = tm.ops.verify_greedy(torch.tensor([[1, 2], [1, 0]], device=device), logits)
+    assert running(tokens, logits).tolist() == [[[1, 2], [2, 2], [3, 2]], [[3, 2], [-1, 0], [-1, 0]]]
+    assert running.anchors.tolist() == [3, 3, 0] and running.positions.tolist() == [8, 10, 2]
+    with pytest.raises(ValueError, match=r"at most 3 requests, got shape \[4, 3\]"):
+        running(tokens.repeat(2, 1), logits.repeat(2, 1, 1))
+    report = torch.zeros(2, 3, 2, dtype=torch.float64, device=device)
+    with pytest.raises(ValueError, match="positions: is written, so it must not be expanded"):
+        tm.ops.commit_tokens(running.anchors[:2], running.positions[:2].expand(2, 2), report, tokens, logits)
+
+
 def test_capture_hidden(device, dtype):
     capture = tm.nn.AuxHiddenCapture([-1, 3], 1100, 9, dtype, device)
     hidden, residual = torch.randn(2, 1100, 5, device=device, dtype=dtype).mT

@@ -189,6 +189,28 @@ def verify_sampling(
 
 
 @on_cpu
+def commit_tokens(
+    out: None,
+    anchors: Tensor,
+    positions: Tensor,
+    report: Tensor,
+    tokens: Tensor,
+    scores: Tensor,
+    active: Tensor | None = None,
+) -> None:
+    ids = tokens.clamp(0, scores.shape[2] - 1)
+    is_token = ids == tokens
+    if active is not None:
+        is_token &= active[:, None]
+    is_taken = is_token.cummin(1).values
+    counts = is_taken.sum(1)
+    report[..., 0] = ids.where(is_taken, -1)
+    report[..., 1] = scores.detach().gather(2, ids[..., None])[..., 0].where(is_taken, 0)
+    anchors.copy_(torch.cat((anchors[:, None], ids), 1).gather(1, counts[:, None])[:, 0])
+    positions += counts
+
+
+@on_cpu
 def capture_hidden(out: None, buffer: Tensor, slot: int, hidden: Tensor, residual: Tensor | None = None) -> None:
     tokens, width = hidden.shape
     buffer[:tokens, slot * width : (slot + 1) * width] = (

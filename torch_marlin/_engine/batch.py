@@ -35,7 +35,8 @@ class Batch:
         self.anchors = self._state[0]
         self.positions = self._state[1]
         self.rotary_positions = self._state[2]
-        # For each token: its id or -1, the sampler's check, and with `logprobs` its own, the best ones and their ids.
+        # For each token: its id or -1, a score that is finite if all were sound,
+        # and with `logprobs` its own, the best ones and their ids.
         self._columns = 2 if kind.logprobs is None else 3 + 2 * kind.logprobs
         self._report = torch.zeros(rows * (draft_tokens + 1) * self._columns, dtype=torch.float64, device=device)
         self._held_logits = torch.empty(0, device=device)
@@ -108,22 +109,15 @@ class Batch:
         self, draft: Draft, logits: Tensor, scores: Tensor, active: Tensor | None, running: Tensor | None
     ) -> Tensor:
         rows, drafts = draft.tokens.shape
-        accepted, bonus, new, checks = self.sampler.choose(draft, scores)
+        accepted, new, chosen_from = self.sampler.choose(draft, scores)
         if drafts and running is not None:
             accepted = accepted.where(running, drafts).amin().expand_as(accepted)
             new = new.masked_fill(torch.arange(drafts + 1, device=new.device) > accepted[:, None], -1)
-            bonus = new.gather(1, accepted[:, None].long())[:, 0].clamp(min=0)
-        advance: Tensor | int = accepted + 1 if drafts else 1
-        if active is not None:
-            new = new.where(active[:, None], -1)
-            bonus = bonus.where(active, self.anchors[:rows])
-            advance = active * advance
-        self.anchors[:rows].copy_(bonus)
-        self._state[1:, :rows].add_(advance)
-        self.sampler.count(new)
         report = self.report(rows, drafts + 1)
-        report[..., 0].copy_(new)
-        report[..., 1].copy_(checks)
+        ops.commit_tokens(self.anchors[:rows], self._state[1:, :rows], report[..., :2], new, chosen_from, active)
+        if self.kind.sampler.methods:
+            report[..., 1].log_()  # a token of probability 0 is unsound too
+        self.sampler.count(new, active)
         if (count := self.kind.logprobs) is not None:
             _, best, lse = ops.topk_lse(logits, max(1, count), self.kind.sampler.vocab)
             ids = torch.cat((new.clamp(min=0)[..., None], best[..., :count]), 2)

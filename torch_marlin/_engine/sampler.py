@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import ops
+from .._cuda.sampling.commit_tokens import CommitTokens
 from .._cuda.sampling.summarize_rows import SummarizeRows
 from .._cuda.sampling.topk_lse import TopkLse
 from .._cuda.sampling.verify_greedy import VerifyGreedy
@@ -23,7 +24,7 @@ _ONLY_THE_BEST = 1e-30  # as a top_p
 # How a request's probabilities are found: from its best few tokens, from all of them sorted, or with no filter.
 _FEW, _SORTED, _UNFILTERED = range(3)
 
-SAMPLER_KERNELS = (SummarizeRows(), TopkLse(), VerifyGreedy(), VerifySampling())
+SAMPLER_KERNELS = (SummarizeRows(), TopkLse(), VerifyGreedy(), VerifySampling(), CommitTokens())
 
 
 def _method(sampling: Sampling, vocab: int) -> int:
@@ -168,23 +169,28 @@ class Sampler:
         probs = weights / weights.sum(-1, keepdim=True)
         return probs.new_zeros(scores.shape).scatter_(2, ids, probs)
 
-    def choose(self, draft: Draft, scores: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """As `ops.verify_greedy` returns them; and for each token a number that is finite if its scores were sound."""
+    def choose(self, draft: Draft, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the accepted drafts and the tokens as `ops.verify_greedy` does, and what those were chosen from.
+
+        That is the scores, or the probabilities if any request is sampled.
+        """
         rows, drafts = draft.tokens.shape
         if not self.kind.methods:
-            accepted, bonus, new = ops.verify_greedy(draft.tokens, scores, draft.verify_lens, self.kind.vocab)
-            return accepted, bonus, new, scores.gather(2, (new.clamp(min=0) if drafts else new)[..., None])[..., 0]
+            accepted, _, new = ops.verify_greedy(draft.tokens, scores, draft.verify_lens, self.kind.vocab)
+            return accepted, new, scores
         probs = self._probabilities(scores, self.kind.methods[0])
         for method in self.kind.methods[1:]:
             probs = torch.where(self._method[:rows] == method, self._probabilities(scores, method), probs)
         if draft.probs is not None and draft.ids is None and (extra := draft.probs.shape[2] - probs.shape[2]):
             draft = draft._replace(probs=pad(draft.probs, (0, -extra)))  # it is 0 past the real tokens
         verdicts = self._uniforms[:rows, 1 + drafts : 1 + 2 * drafts]
-        accepted, bonus, new = ops.verify_sampling(
+        accepted, _, new = ops.verify_sampling(
             draft.tokens, probs, verdicts, self._uniforms[:rows, 0], draft.probs, draft.ids, draft.verify_lens
         )
-        return accepted, bonus, new, probs.gather(2, new.clamp(min=0)[..., None])[..., 0].log()
+        return accepted, new, probs
 
-    def count(self, new: Tensor) -> None:
+    def count(self, new: Tensor, active: Tensor | None) -> None:
         if self.kind.penalized:
+            if active is not None:
+                new = new.where(active[:, None], -1)
             self._counts[: new.shape[0]].scatter_add_(1, new.clamp(min=0), (new >= 0).float())

@@ -12,6 +12,7 @@ from ._low_rank import LowRankExperts
 from ._mlp import FusedMlp, SharedExperts
 from ._moe import MoE, Router
 from ._recurrent import CausalConv, GatedNorm, GatedRecurrence
+from ._running import RunningRequests
 from ._screened import ScreenedLinear
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "PagedAttention",
     "PromptLookup",
     "Router",
+    "RunningRequests",
     "ScreenedLinear",
     "SharedExperts",
 ]

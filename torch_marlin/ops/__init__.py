@@ -14,6 +14,7 @@ from ._recurrent import causal_conv, gated_norm, gated_recurrence
 from ._screening import screened_linear
 from ._speculative import (
     capture_hidden,
+    commit_tokens,
     lookup_drafts,
     markov_walk,
     schedule_verify_lens,
@@ -28,6 +29,7 @@ __all__ = [
     "attend_pages",
     "capture_hidden",
     "causal_conv",
+    "commit_tokens",
     "decode_attention",
     "fused_gate_up",
     "fused_linear",

@@ -95,6 +95,18 @@ def verify_sampling(
     )
 
 
+def commit_tokens(
+    anchors: Tensor, positions: Tensor, report: Tensor, tokens: Tensor, scores: Tensor, active: Tensor | None = None
+) -> None:
+    """Moves each request on by its tokens [B, S+1], as `verify_greedy` and `verify_sampling` return them.
+
+    It writes the last of them to anchors [B], and adds their number to each row of positions [counters, B]; both are
+    int64. The float64 report [B, S+1, 2] gets each token and its entry of scores [B, S+1, V], and after them -1 and 0.
+    active: bool [B], where only some requests take their tokens. No two of the tensors may overlap.
+    """
+    torch.ops.marlin.commit_tokens.default(anchors, positions, report, tokens, scores, active)
+
+
 def capture_hidden(buffer: Tensor, slot: int, hidden: Tensor, residual: Tensor | None = None) -> None:
     """buffer[:T, slot * H : (slot + 1) * H] = hidden [T, H] + residual. The inputs must not overlap that part."""
     torch.ops.marlin.capture_hidden.default(buffer, slot, hidden, residual)

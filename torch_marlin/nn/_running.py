@@ -1,0 +1,48 @@
+"""`RunningRequests`."""
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from .._cuda.sampling.commit_tokens import CommitTokens
+from .._runtime.spec import Spec
+from .._runtime.target import Target
+from ..meta.checks import require_tensors
+
+
+class RunningRequests(torch.nn.Module):
+    """Each request's newest token and its position, in buffers that a captured step reads and moves on.
+
+    Write to `anchors` and `positions`, both int64 [max_requests], to start a request.
+    """
+
+    anchors: Tensor
+    positions: Tensor
+
+    def __init__(self, max_requests: int, device: torch.device | str | None = None) -> None:
+        super().__init__()
+        if max_requests < 1:
+            raise ValueError(f"max_requests: must be at least 1, got {max_requests}")
+        with torch.inference_mode(False):
+            for name in ("anchors", "positions"):
+                zeros = torch.zeros(max_requests, dtype=torch.int64, device=device)
+                self.register_buffer(name, zeros, persistent=False)
+
+    def forward(self, tokens: Tensor, scores: Tensor, active: Tensor | None = None) -> Tensor:
+        """Moves the first B requests on, and returns the report. See `ops.commit_tokens`."""
+        require_tensors(tokens=tokens, scores=scores)
+        if tokens.dim() != 2 or tokens.shape[0] > len(self.anchors):
+            raise ValueError(
+                f"tokens: must be [requests, slots + 1] for at most {len(self.anchors)} requests, "
+                f"got shape {list(tokens.shape)}"
+            )
+        requests = tokens.shape[0]
+        report = tokens.new_empty((*tokens.shape, 2), dtype=torch.float64)
+        ops.commit_tokens(self.anchors[:requests], self.positions[None, :requests], report, tokens, scores, active)
+        return report
+
+    def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
+        return [CommitTokens()]
+
+    def extra_repr(self) -> str:
+        return f"max_requests={len(self.anchors)}"
