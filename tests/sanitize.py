@@ -78,11 +78,13 @@ def low_rank():
     layer = Layer(DEVICE, 8, 352, 352)
     up = (floats(8, 17, 352), floats(8, 17, 704))
     down = (floats(8, 3, 352), floats(8, 3, 352))
+    packed, _ = random_weight((704, 352), device=DEVICE)
     for tokens in (1, 3, 100):
         x, ids, weights = layer.inputs(tokens)
         ids[-1, 0] = -1
         tm.nn.LowRankExperts(layer.module, up, down)(x, ids, weights)
-        tm.ops.fused_linear(x, floats(704, 352), norm_weight=x[0], low_rank=(up[0][0], up[1][0]))
+        weight = floats(704, 352) if tokens < 100 else packed  # under racecheck, cuBLAS fails by itself
+        tm.ops.fused_linear(x, weight, norm_weight=x[0], low_rank=(up[0][0], up[1][0]))
 
 
 def dense():

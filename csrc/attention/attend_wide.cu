@@ -120,6 +120,10 @@ struct Keys {
 
   TM_DEVICE int start_of(int stage) const { return begin + stage * kTile * kTeams; }
 
+  // Teams of several warps all take as many as the first, since racecheck loses the order at the block's barriers
+  // unless every team has passed equally many of its own.
+  TM_DEVICE bool takes_turn(int stage) const { return start_of(stage) - (kTeamWarps > 1 ? kTile * team() : 0) < end; }
+
   TM_DEVICE int page_of(int stage) const {
     return pages && start_of(stage) < end ? __ldca(pages + u32(start_of(stage)) / kPageTokens) : -1;
   }
@@ -311,10 +315,11 @@ TM_DEVICE void attend(const Run& run, i64 request, Shared& shared) {
   Rows rows(run, shared.operands.queries);
   const int row_count = run.tokens * run.p.block_heads;
 #pragma unroll 1
-  for (int stage = 0, slot = 0; keys.start_of(stage) < keys.end; ++stage, slot = slot + 1 < kStages ? slot + 1 : 0) {
+  for (int stage = 0, slot = 0; keys.takes_turn(stage); ++stage, slot = slot + 1 < kStages ? slot + 1 : 0) {
     wait_for_copies<kStages - 1>();
     sync_team();  // every thread's copies of this stage have landed
-    if (rows.first < row_count) rows.attend(ring[slot], keys.start_of(stage), keys.end);
+    if (rows.first < row_count && keys.start_of(stage) < keys.end)
+      rows.attend(ring[slot], keys.start_of(stage), keys.end);
     sync_team();  // and all have read it
     keys.copy(ring[slot], stage + kStages, page);
     page = keys.page_of(stage + kStages + 1);

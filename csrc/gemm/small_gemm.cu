@@ -305,6 +305,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) small_gemm(const __gri
     spare = stage;
     stage = stage + 1 == kStages ? 0 : stage + 1;
   }
+  // racecheck loses the order at the next barriers unless every team has passed equally many.
+  if (kTeamThreads > 32 && k_tiles % kTeams && team >= k_tiles % kTeams) sync_team(team);
   Store store(p, part, first_tile, first_token);
   store.fetch();
   __syncthreads();  // no team needs its ring any more
