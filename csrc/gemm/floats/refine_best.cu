@@ -27,12 +27,19 @@ struct Shared {
   int contenders[settings::kBlockRows];  // in any order
 };
 
-// A warp finds it a bit at a time.
+TM_DEVICE int row_at(int index) { return (index / kRunRows * gridDim.x + blockIdx.x) * kRunRows + index % kRunRows; }
+
+// A warp finds it a bit at a time, unless it is the largest.
 TM_DEVICE float kth_largest(const float (&values)[kGroups], int k) {
   u32 keys[kGroups / 32];
 #pragma unroll
   for (int i = 0; i < kGroups / 32; ++i) keys[i] = sort_key(__ldcg(values + 32 * i + lane_id()));
   u32 kth = 0;
+  if (k == 1) {
+#pragma unroll
+    for (int i = 0; i < kGroups / 32; ++i) kth = max(kth, keys[i]);
+    return from_sort_key(__reduce_max_sync(kAllLanes, kth));
+  }
   for (u32 bit = 1u << 31; bit; bit >>= 1) {
     u32 reaching = 0;
 #pragma unroll
@@ -67,6 +74,8 @@ TM_DEVICE bool copy_estimates(const Params& p, const Shared& shared, int row) {
 extern "C" __global__ void __maxnreg__(settings::kRegisters) refine_best(const __grid_constant__ Params p) {
   __shared__ Shared shared;
   if (threadIdx.x == 0) shared.count = 0;
+  if (const int index = kRunRows * threadIdx.x; index < settings::kBlockRows && row_at(index) < p.matrix.rows)
+    prefetch_line(p.errors + row_at(index));
   follow_previous_kernel();
   for (int token = threadIdx.x / 32; token < p.x.tokens; token += blockDim.x / 32) {
     const float floor = below_ties(p, kth_largest(p.bounds[token].reached, p.top_k));
@@ -77,8 +86,11 @@ extern "C" __global__ void __maxnreg__(settings::kRegisters) refine_best(const _
   __syncthreads();  // the floors and the count are written
 
   for (int index = threadIdx.x; index < settings::kBlockRows; index += blockDim.x) {
-    const int row = (index / kRunRows * gridDim.x + blockIdx.x) * kRunRows + index % kRunRows;
-    if (row < p.matrix.rows && copy_estimates(p, shared, row)) shared.contenders[atomicAdd(&shared.count, 1)] = row;
+    const int row = row_at(index);
+    if (row >= p.matrix.rows || !copy_estimates(p, shared, row)) continue;
+    const int place = atomicAdd(&shared.count, 1);
+    shared.contenders[place] = row;
+    if (place < floats::kRows) prefetch_bulk(p.matrix.data + i64(row) * p.x.columns * 2, p.x.columns * 2);
   }
   __syncthreads();  // the contenders are listed, and their estimates lie where other threads will overwrite them
 
