@@ -10,6 +10,7 @@ from test_scheduler import least_memory
 
 import torch_marlin as tm
 from torch_marlin._engine import screening
+from torch_marlin._engine.runner import PagedRunner
 from torch_marlin._generation.kept import kept_for
 from torch_marlin._runtime import host
 
@@ -108,10 +109,22 @@ def test_a_write_to_the_head_is_noticed(refined, device, monkeypatch):
     assert kept_for(model).head_sketch.sketch is None
 
 
+def test_the_head_is_checked_before_the_first_pass(refined, device, monkeypatch):
+    model = packed("qwen3_moe", device)
+    want = screened(model)
+    events = []
+    checksums = screening.checksums
+    launch = PagedRunner.launch
+    monkeypatch.setattr(screening, "checksums", lambda tensors: events.append("check") or checksums(tensors))
+    monkeypatch.setattr(PagedRunner, "launch", lambda *args, **more: events.append("pass") or launch(*args, **more))
+    assert screened(model) == want
+    assert events[0] == "check" and events.count("check") == 1
+
+
 def test_a_short_call_does_not_check_the_head(refined, monkeypatch):
     model = packed("qwen3_moe", "cpu")
     want = screened(model)[0]
-    monkeypatch.setattr(screening, "checksum", None)
+    monkeypatch.setattr(screening, "checksums", None)
     assert ours(model, PROMPTS[:1], 10, stop_tokens=[]) == [want[:-30]]
 
 

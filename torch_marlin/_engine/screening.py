@@ -1,6 +1,7 @@
 """When a step's LM head goes through `ops.screened_linear`. Its tokens are the same either way."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,11 +14,13 @@ from .._decoder.decoder import Decoder, Screen
 from .._decoder.products import norm_options, plain_floats
 from .._runtime import host
 from .._runtime.spec import Spec
-from .._weights.checksum import checksum
+from .._weights.checksum import checksums
 from .._weights.sketch import Sketch, overwrite, sketch, sketch_layout
 from ..meta.screening import MAX_SCREENED_TOKENS
 from .batch import BatchKind
+from .request import Request
 from .sizing import free_memory
+from .transfer import Download
 from .workspace import Layout
 
 # Measured on two cores of an AMD EPYC with Granite's head, and on an H100 with Qwen3-30B's.
@@ -36,6 +39,7 @@ class KeptSketch:
     steps: int = 0  # that could have used a sketch, since the head was last seen to change
     sketch: Sketch | None = None  # graphs hold its address, so it stays while they do
     checksum: int | None = None  # of the weight that it was made from. None if that has changed
+    _parameter: "weakref.ref[Tensor] | None" = None
 
     @property
     def nbytes(self) -> int:
@@ -47,7 +51,16 @@ class KeptSketch:
             self.sketch = new
         else:
             overwrite(self.sketch, new)
-        self.checksum = checksum([weight])
+        self.checksum = int(checksums([weight]))
+        self._parameter = weakref.ref(weight) if isinstance(weight, torch.nn.Parameter) else None
+
+    def parameter(self) -> Tensor | None:
+        """That weight, if it is the model's own. A copy is only brought up to date during a call."""
+        return None if self._parameter is None else self._parameter()
+
+    def forget_weight(self) -> None:
+        self.checksum = None
+        self._parameter = None
 
 
 def _screenable_head(decoder: Decoder, dtype: torch.dtype) -> Tensor | None:
@@ -71,32 +84,48 @@ def _most_tokens(layout: Layout, top_k: int | None) -> int:
 
 
 class Screening:
-    """For one call, in which nothing may write to the head. most_steps: the most new tokens of a request."""
+    """For one call, in which nothing may write to the head."""
 
-    def __init__(self, kept: KeptSketch, kind: BatchKind, layout: Layout, most_steps: int) -> None:
+    def __init__(self, kept: KeptSketch, kind: BatchKind, layout: Layout, requests: Sequence[Request]) -> None:
         self._kept = kept
         self._dtype = layout.dtype
         self._valid_rows = kind.sampler.vocab
         self._top_k = None if kind.is_processed or kind.logprobs is not None else kind.sampler.best_needed
-        self._most_tokens = _most_tokens(layout, self._top_k) if most_steps >= _LEAST_STEPS else 0
-        self._is_checked = False
+        is_long = max(request.max_new_tokens for request in requests) >= _LEAST_STEPS
+        self._most_tokens = _most_tokens(layout, self._top_k) if is_long and self._top_k is not None else 0
+        self._head: Tensor | None = None  # once it is checked
+        # A GPU idles until the first pass, so it checks the head now. Later, the wait would drain its queue.
+        self._early_check: tuple[Tensor, Download] | None = None
+        if len(requests) <= self._most_tokens and (parameter := kept.parameter()) is not None:
+            self._early_check = (parameter, Download(checksums([parameter])))
+
+    def _check(self, head: Tensor) -> None:
+        if self._kept.checksum is None:
+            return
+        if self._early_check is not None and self._early_check[0] is head:
+            found = self._early_check[1].wait()
+        else:
+            found = checksums([head])
+        if int(found) != self._kept.checksum:
+            self._kept.forget_weight()
 
     def for_step(self, decoder: Callable[[], Decoder], tokens: int) -> Screen | None:
         if self._top_k is None or tokens > self._most_tokens:
             return None
-        if (weight := _screenable_head(decoder(), self._dtype)) is None:
-            return None
+        if self._head is None:
+            self._head = _screenable_head(decoder(), self._dtype)
+            if self._head is None:
+                self._most_tokens = 0
+                return None
+            self._check(self._head)
         kept = self._kept
-        if kept.checksum is not None and not self._is_checked and checksum([weight]) != kept.checksum:
-            kept.checksum = None
-        self._is_checked = True
         if kept.checksum is None:
             kept.steps += 1
             if kept.steps <= STEPS_BEFORE_SKETCH:
                 return None
             kept.steps = 0
-            if free_memory(weight.device, 0) < _ROOM * weight.nbytes:
+            if free_memory(self._head.device, 0) < _ROOM * self._head.nbytes:
                 return None
-            kept.renew(weight)
+            kept.renew(self._head)
         assert kept.sketch is not None
-        return Screen(weight, kept.sketch, self._top_k, self._valid_rows)
+        return Screen(self._head, kept.sketch, self._top_k, self._valid_rows)

@@ -280,8 +280,7 @@ def run_fused(
     space.kept_pools = (pools, weights) if limits.keeps_pages else None
     together = job.processing is not None and job.processing.needs_all_requests
     kind = job.kind()
-    most_steps = max(request.max_new_tokens for request in job.requests)
-    screening = None if job.has_foreign_code else Screening(kept.head_sketch, kind, space.layout, most_steps)
+    screening = None if job.has_foreign_code else Screening(kept.head_sketch, kind, space.layout, job.requests)
     runner = PagedRunner(model, space, Scheduler(seats, pools, limits), kind, together, _policy(job, model), screening)
 
     def go_on(changed: list[Fingerprint]) -> None:

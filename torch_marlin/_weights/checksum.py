@@ -11,6 +11,11 @@ _RUN_WORDS = 64
 
 def checksum(tensors: Iterable[Tensor]) -> int:
     """Of all their bits."""
+    return hash(tuple(checksums(tensors).tolist()))
+
+
+def checksums(tensors: Iterable[Tensor]) -> Tensor:
+    """One for each that has elements, on their device. It does not wait for the device."""
     sums = []
     for tensor in filter(Tensor.numel, tensors):
         data = tensor.detach().reshape(-1).view(torch.uint8)
@@ -21,4 +26,4 @@ def checksum(tensors: Iterable[Tensor]) -> int:
             words = torch.cat((words[:whole].view(-1, _RUN_WORDS).sum(1), words[whole:]))
         words = words ^ (words >> 29)  # a change in the top bits alone would else cancel out in pairs
         sums.append((words * torch.arange(1, 2 * len(words), 2, device=words.device)).sum())
-    return hash(tuple(torch.stack(sums).tolist()))
+    return torch.stack(sums)
