@@ -9,6 +9,7 @@
 #pragma once
 
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "routes.h"
@@ -322,12 +323,15 @@ std::vector<i64> multiply_as_integers(const Matrix& matrix, const Routes& routes
     if (joins) ++tasks.back().second;
     else tasks.emplace_back(i, 1);
   }
-  parallel_for(i64(tasks.size()) * matrix.slabs, threads, [&](i64 item, i64) {
+  std::vector<i64> last_items(threads, -1);
+  parallel_for(i64(tasks.size()) * matrix.slabs, threads, [&](i64 item, i64 thread) {
     const auto [first, count] = tasks[item / matrix.slabs];
     const i64 index = item % matrix.slabs;
     alignas(64) SlabSums sums[kMostInTask];
     std::memset(sums, 0, count * sizeof(SlabSums));
     Slab slab(matrix, routes.expert(order[first]), index);
+    const bool was_asked_for = std::exchange(last_items[thread], item) == item - 1 && index > 0;
+    if (!was_asked_for) prefetch_bytes(slab.codes, kAheadBytes);
     SlabProduct(slab, x, first, count, sums).run();
     for (i64 i = 0; i < count; ++i) place_sums(matrix, sums[i], index, out + order[first + i] * matrix.rows);
   });

@@ -100,7 +100,7 @@ void run_experts(const Matrix* first, const Matrix* second, const ExpertsCall* c
     const i64* own = owners.data() + start * top_k;
     const Routes inputs = rows_of(call->x, start * first->columns, own, count, top_k);
     multiply_for(call->out.type, first, &inputs, products, threads);
-    parallel_for(count, threads, [&](i64 i, i64) {
+    parallel_for(count, count > 16 ? threads : 1, [&](i64 i, i64) {
       if (own[i] >= 0)
         activate_route(*call, &products[i * first->rows], first->rows, start * top_k + i, own[i], &inner[i * width],
                        width);

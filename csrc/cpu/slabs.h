@@ -98,6 +98,11 @@ struct Piece {
   }
 };
 
+// Any address will do.
+TM_INLINE void prefetch_bytes(const u8* first, int bytes) {
+  for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(first + offset);
+}
+
 class Slab {
  public:
   Slab(const Matrix& matrix, i64 expert, i64 slab) : k_tiles(matrix.k_tiles) {
@@ -106,6 +111,7 @@ class Slab {
     codes = base + slab * matrix.stored_tiles * kStoredTileBytes;
     stored_scales = base + matrix.scales + first_scale * kScaleBytes;
     stored_zeros = base + matrix.zeros + first_scale * Stored::kZeroBytes;
+    prefetch_bytes(base + matrix.row_scales + 4 * (slab + 1) * kSlabRows, 4 * kSlabRows);
     for (int i = 0; i < kStoredScales; ++i) {
       const i64 row = slab * kSlabRows + row_of(i / (2 * Settings::kStoredGroups), i % 2);
       row_scales[i] = load<float>(base + matrix.row_scales + 4 * row);
@@ -161,7 +167,12 @@ class Slab {
   alignas(64) float scales[kSpanScales + kLanes], zeros[kSpanScales + kLanes];  // of the span: [line][group][half]
 
  private:
+  static constexpr int kAheadSpans = 4;
+
   TM_INLINE void read_stored(i64 span, float* own_scales, float* own_zeros) const {
+    const i64 ahead = (span + kAheadSpans) * kStoredScales;  // past its end lie the next slab's
+    prefetch_bytes(stored_scales + ahead * kScaleBytes, kStoredScales * kScaleBytes);
+    if (kHasOffsets) prefetch_bytes(stored_zeros + ahead * Stored::kZeroBytes, kStoredScales * Stored::kZeroBytes);
     for (int i = 0; i < kStoredScales; i += kLanes) {
       const i64 place = span * kStoredScales + i;
       store(own_scales + i, joined(stored_scales + place * kScaleBytes, load<Floats>(row_scales + i)));
