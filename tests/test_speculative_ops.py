@@ -216,13 +216,14 @@ def test_every_lattice_matches_the_cpu(slots, k):
 
 
 @pytest.mark.parametrize("slots", [1, 4, 32, 70])
-@pytest.mark.parametrize("masked", [False, True])
-def test_commit_tokens(kernels_on, dtype, slots, masked):
+@pytest.mark.parametrize(("masked", "strided"), [(False, False), (True, False), (True, True)])
+def test_commit_tokens(kernels_on, dtype, slots, masked, strided):
     counts = [slots, 0, 1, slots // 2, slots - 1, min(slots, 32), min(slots, 33), slots]
     tokens = torch.randint(50, (8, slots))
     for row, count in enumerate(counts):
         tokens[row, count : count + 1] = (-1, 50, 2**32 + 3, -(2**40))[row % 4]  # valid ones follow, but too late
     scores = torch.randn(50, slots, 8, dtype=dtype).permute(2, 1, 0)
+    scores = scores if strided else scores.contiguous()
     scores[0, 0] = NAN
     active = torch.arange(8) < 7 if masked else None
     before = torch.randint(-(2**40), 2**40, (9, 41))

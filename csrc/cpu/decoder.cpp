@@ -41,6 +41,11 @@ Status verify_greedy(const GreedyCall* call, int threads) {
   return status_of([&] { parallel_for(call->requests, threads, [&](i64 i, i64) { verify_request(*call, i); }); });
 }
 
+Status commit_tokens(const CommitCall* call, int) {
+  for (i64 request = 0; request < call->requests; ++request) commit_request(*call, request);
+  return kDone;
+}
+
 Status run_sequence(const Recorded* calls, int count, int threads) {
   for (int i = 0; i < count; ++i) {
     if (const Status status = calls[i].run(threads)) return status;

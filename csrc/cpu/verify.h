@@ -1,4 +1,4 @@
-// `verify_greedy`, which _cpu/speculative.py defines.
+// `verify_greedy` and `commit_tokens`, which _cpu/speculative.py defines.
 #pragma once
 
 #include <algorithm>
@@ -10,6 +10,14 @@
 struct GreedyCall {
   Tensor accepted, bonus, tokens, drafts, logits, verify_lens;
   i64 requests, slots, columns, valid_columns;
+};
+
+// The first three have these strides. The report is of doubles, and `active` of bools.
+struct CommitCall {
+  Tensor anchors, positions, report, tokens, scores, active;
+  i64 requests, slots, columns, counters;
+  i64 anchor_stride, counter_stride, position_stride;
+  i64 report_request_stride, report_slot_stride, report_score_stride;
 };
 
 namespace {
@@ -51,6 +59,25 @@ void verify_request(const GreedyCall& call, i64 request) {
   for (i64 slot = accepted + 1; slot < length; ++slot) call.tokens.set_integer(first + slot, -1);
   call.accepted.set_integer(request, accepted);
   call.bonus.set_integer(request, token);
+}
+
+void commit_request(const CommitCall& call, i64 request) {
+  bool goes_on = !call.active.data || static_cast<const u8*>(call.active.data)[request];
+  i64 count = 0;
+  for (i64 slot = 0, at = request * call.slots; slot < call.slots; ++slot, ++at) {
+    const i64 token = call.tokens.integer(at);
+    goes_on &= token >= 0 && token < call.columns;
+    double* entry = static_cast<double*>(call.report.data) + request * call.report_request_stride;
+    entry += slot * call.report_slot_stride;
+    entry[0] = goes_on ? token : -1;
+    entry[call.report_score_stride] = goes_on ? call.scores[at * call.columns + token] : 0.0f;
+    if (goes_on) call.anchors.set_integer(request * call.anchor_stride, token);
+    count += goes_on;
+  }
+  for (i64 counter = 0; counter < call.counters; ++counter) {
+    const i64 at = counter * call.counter_stride + request * call.position_stride;
+    call.positions.set_integer(at, call.positions.integer(at) + count);
+  }
 }
 
 }  // namespace

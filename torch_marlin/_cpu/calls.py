@@ -20,7 +20,8 @@ from ..meta.recurrent import GatedNorm
 from ..meta.screening import ScreenedLinear
 from . import native
 
-_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int32: 3, torch.int64: 4}
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.float64, torch.bool)
+_TYPES = {dtype: number for number, dtype in enumerate(_DTYPES)}  # `Tensor::Type` of csrc/cpu/floats.h
 _MAX_NORM_ELEMENTS = 1 << 16  # for one thread
 
 
@@ -48,6 +49,12 @@ _RouterCall = _struct(
     "scale",
 )
 _GreedyCall = _struct("accepted bonus tokens drafts logits verify_lens", "requests slots columns valid_columns", "")
+_COMMIT_STRIDES = (
+    "anchor_stride counter_stride position_stride report_request_stride report_slot_stride report_score_stride"
+)
+_CommitCall = _struct(
+    "anchors positions report tokens scores active", f"requests slots columns counters {_COMMIT_STRIDES}", ""
+)
 _NormCall = _struct("out x weight", "tokens columns", "eps")
 _GatedNormCall = _struct("out x gate weight", "rows width weight_rows is_silu gates_first", "eps")
 _AttentionCall = _struct(
@@ -328,3 +335,17 @@ def verify_greedy(
     columns = logits.shape[2]
     sizes = {"requests": requests, "slots": slots, "columns": columns, "valid_columns": valid_vocab or columns}
     return _run(library.verify_greedy, _GreedyCall, out, (drafts, logits, verify_lens), (), **sizes)
+
+
+def commit_tokens(
+    anchors: Tensor, positions: Tensor, report: Tensor, tokens: Tensor, scores: Tensor, active: Tensor | None
+) -> bool:
+    if scores.dtype == torch.float16 or not scores.is_contiguous() or (library := _decoder()) is None:
+        return False
+    written = (anchors, positions, report)
+    requests, slots, columns = scores.shape
+    sizes = {"requests": requests, "slots": slots, "columns": columns, "counters": positions.shape[0]}
+    strides = (stride for tensor in written for stride in tensor.stride())
+    sizes |= dict(zip(_COMMIT_STRIDES.split(), strides, strict=True))
+    torch.autograd.graph.increment_version(written)
+    return _run(library.commit_tokens, _CommitCall, written, (tokens, scores, active), (), **sizes)

@@ -198,6 +198,8 @@ def commit_tokens(
     scores: Tensor,
     active: Tensor | None = None,
 ) -> None:
+    if calls.commit_tokens(anchors, positions, report, tokens, scores, active):
+        return
     ids = tokens.clamp(0, scores.shape[2] - 1)
     is_token = ids == tokens
     if active is not None:
