@@ -111,6 +111,10 @@ def _verify_sampling(device):
     return tm.ops.verify_sampling, inputs
 
 
+def _checksum(device):
+    return tm.ops.checksum, lambda n: (torch.randint(256, (n, 7), dtype=torch.uint8, device=device),)
+
+
 def _commit_tokens(device):
     def call(tokens, scores):
         anchors, positions = tokens.new_zeros(tokens.shape[0]), tokens.new_ones(2, tokens.shape[0])

@@ -113,9 +113,9 @@ def test_the_head_is_checked_before_the_first_pass(refined, device, monkeypatch)
     model = packed("qwen3_moe", device)
     want = screened(model)
     events = []
-    checksums = screening.checksums
+    checksum = tm.ops.checksum
     launch = PagedRunner.launch
-    monkeypatch.setattr(screening, "checksums", lambda tensors: events.append("check") or checksums(tensors))
+    monkeypatch.setattr(tm.ops, "checksum", lambda x: events.append("check") or checksum(x))
     monkeypatch.setattr(PagedRunner, "launch", lambda *args, **more: events.append("pass") or launch(*args, **more))
     assert screened(model) == want
     assert events[0] == "check" and events.count("check") == 1
@@ -124,7 +124,7 @@ def test_the_head_is_checked_before_the_first_pass(refined, device, monkeypatch)
 def test_a_short_call_does_not_check_the_head(refined, monkeypatch):
     model = packed("qwen3_moe", "cpu")
     want = screened(model)[0]
-    monkeypatch.setattr(screening, "checksums", None)
+    monkeypatch.setattr(tm.ops, "checksum", None)
     assert ours(model, PROMPTS[:1], 10, stop_tokens=[]) == [want[:-30]]
 
 

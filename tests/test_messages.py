@@ -26,6 +26,7 @@ marlin::attend_latents(Tensor q, Tensor q_rotated, Tensor pages, Tensor page_tab
 marlin::attend_pages(Tensor q, Tensor pages, Tensor page_table, Tensor requests, Tensor positions, Tensor? page_scales=None, Tensor? sinks=None, int? window=None, float? scale=None, Tensor? distance_bias=None) -> Tensor
 marlin::capture_hidden(Tensor(a!) buffer, int slot, Tensor hidden, Tensor? residual=None) -> ()
 marlin::causal_conv(Tensor x, Tensor weight, Tensor(a!) inputs, Tensor slots, Tensor positions, Tensor ends, Tensor? bias=None, bool silu=False, bool settled=False) -> Tensor
+marlin::checksum(Tensor x) -> Tensor
 marlin::commit_tokens(Tensor(a!) anchors, Tensor(b!) positions, Tensor(c!) report, Tensor tokens, Tensor scores, Tensor? active=None) -> ()
 marlin::decode_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor positions, Tensor? cos=None, Tensor? sin=None, Tensor? q_norm=None, Tensor? k_norm=None, float eps=9.9999999999999995e-07, Tensor? sinks=None, int? window=None, float? scale=None, bool causal=True, bool settled=False) -> Tensor
 marlin::fused_gate_up(Tensor x, Tensor? gate, str? gate_layout, Tensor up, str? up_layout, Tensor? gate_bias=None, Tensor? up_bias=None, Tensor? norm_weight=None, float eps=9.9999999999999995e-07, str activation="silu", float? alpha=None, float? limit=None, Tensor? weigher=None, bool settled=False, Tensor? gate_a=None, Tensor? gate_b=None, Tensor? up_a=None, Tensor? up_b=None) -> Tensor

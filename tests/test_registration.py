@@ -55,6 +55,8 @@ CHANGES = {
 @each_op
 @pytest.mark.parametrize("change", CHANGES)
 def test_every_tensor_is_converted_or_refused(device, name, change):
+    if (name, change) == ("checksum", "wider"):
+        pytest.skip("a wider dtype has other bits")
     op, args, _ = recorded_call(device, name, 5)
 
     def result(arguments):

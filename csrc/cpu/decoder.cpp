@@ -1,5 +1,6 @@
 // What a decoder layer needs around its products, for a few tokens.
 #include "attention.h"
+#include "checksum.h"
 #include "float_product.h"
 #include "router.h"
 #include "screening.h"
@@ -44,6 +45,10 @@ Status verify_greedy(const GreedyCall* call, int threads) {
 Status commit_tokens(const CommitCall* call, int) {
   for (i64 request = 0; request < call->requests; ++request) commit_request(*call, request);
   return kDone;
+}
+
+Status checksum(const ChecksumCall* call, int threads) {
+  return status_of([&] { call->out.set_integer(0, sum_hashes(*call, threads)); });
 }
 
 Status run_sequence(const Recorded* calls, int count, int threads) {

@@ -7,7 +7,7 @@
 
 // As _cpu/calls.py packs one. It is contiguous, and null if the call has none.
 struct Tensor {
-  enum Type : i64 { float32, float16, bfloat16, int32, int64, float64, boolean };
+  enum Type : i64 { float32, float16, bfloat16, int32, int64, float64, boolean, uint8 };
 
   void* data;
   Type type;

@@ -20,7 +20,16 @@ from ..meta.recurrent import GatedNorm
 from ..meta.screening import ScreenedLinear
 from . import native
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.float64, torch.bool)
+_DTYPES = (
+    torch.float32,
+    torch.float16,
+    torch.bfloat16,
+    torch.int32,
+    torch.int64,
+    torch.float64,
+    torch.bool,
+    torch.uint8,
+)
 _TYPES = {dtype: number for number, dtype in enumerate(_DTYPES)}  # `Tensor::Type` of csrc/cpu/floats.h
 _MAX_NORM_ELEMENTS = 1 << 16  # for one thread
 
@@ -55,6 +64,7 @@ _COMMIT_STRIDES = (
 _CommitCall = _struct(
     "anchors positions report tokens scores active", f"requests slots columns counters {_COMMIT_STRIDES}", ""
 )
+_ChecksumCall = _struct("out data", "bytes", "")
 _NormCall = _struct("out x weight", "tokens columns", "eps")
 _GatedNormCall = _struct("out x gate weight", "rows width weight_rows is_silu gates_first", "eps")
 _AttentionCall = _struct(
@@ -349,3 +359,8 @@ def commit_tokens(
     sizes |= dict(zip(_COMMIT_STRIDES.split(), strides, strict=True))
     torch.autograd.graph.increment_version(written)
     return _run(library.commit_tokens, _CommitCall, written, (tokens, scores, active), (), **sizes)
+
+
+def checksum(out: Tensor, data: Tensor) -> bool:
+    library = _decoder()
+    return library is not None and _run(library.checksum, _ChecksumCall, (out,), (data,), (), bytes=len(data))

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .. import ops
 from .._cpu import calls
+from .._cuda.checksum import Checksum
 from .._cuda.screening import ScreenPlan
 from .._decoder.blocks import Build
 from .._decoder.decoder import Decoder, Screen
 from .._decoder.products import norm_options, plain_floats
 from .._runtime import host
 from .._runtime.spec import Spec
-from .._weights.checksum import checksums
 from .._weights.sketch import Sketch, overwrite, sketch, sketch_layout
 from ..meta.screening import MAX_SCREENED_TOKENS
 from .batch import BatchKind
@@ -51,7 +52,7 @@ class KeptSketch:
             self.sketch = new
         else:
             overwrite(self.sketch, new)
-        self.checksum = int(checksums([weight]))
+        self.checksum = int(ops.checksum(weight))
         self._parameter = weakref.ref(weight) if isinstance(weight, torch.nn.Parameter) else None
 
     def parameter(self) -> Tensor | None:
@@ -74,7 +75,7 @@ def screening_kernels(decoder: Decoder, build: Build) -> list[Spec]:
     if (weight := _screenable_head(decoder, build.dtype)) is None:
         return []
     settled = norm_options(decoder.norm, build.dtype).get("settled", False)
-    return ScreenPlan(build.target, build.dtype, str(sketch_layout(weight)), True, settled).specs
+    return [*ScreenPlan(build.target, build.dtype, str(sketch_layout(weight)), True, settled).specs, Checksum()]
 
 
 def _most_tokens(layout: Layout, top_k: int | None) -> int:
@@ -97,7 +98,7 @@ class Screening:
         # A GPU idles until the first pass, so it checks the head now. Later, the wait would drain its queue.
         self._early_check: tuple[Tensor, Download] | None = None
         if len(requests) <= self._most_tokens and (parameter := kept.parameter()) is not None:
-            self._early_check = (parameter, Download(checksums([parameter])))
+            self._early_check = (parameter, Download(ops.checksum(parameter)))
 
     def _check(self, head: Tensor) -> None:
         if self._kept.checksum is None:
@@ -105,7 +106,7 @@ class Screening:
         if self._early_check is not None and self._early_check[0] is head:
             found = self._early_check[1].wait()
         else:
-            found = checksums([head])
+            found = ops.checksum(head)
         if int(found) != self._kept.checksum:
             self._kept.forget_weight()
 

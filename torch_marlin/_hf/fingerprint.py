@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_modules
 
-from .._weights.checksum import checksum
+from ..nn import Checksum
 
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.Size, torch.device})
 # torch's own, and what we and transformers note on a module.
@@ -162,4 +162,5 @@ class Snapshot:
 
 
 def checksum_of(prints: list[Fingerprint]) -> int:
-    return checksum(tensor for each in prints for tensor in each.tensors)
+    """Of all their weights' bits."""
+    return hash(tuple(Checksum()(*(tensor for each in prints for tensor in each.tensors)).tolist()))

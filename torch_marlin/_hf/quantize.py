@@ -44,7 +44,8 @@ def quantize_model(
     linears: also replace the decoder layers' linear layers by `nn.Linear`. True keeps 8 bits for those that every
         token passes, and a format's name gives them that format. Routers, towers and the LM head stay, as does a
         layer that the format does not fit. `summary` tells which and why.
-    embeddings: an integer format, or a dict as in `overrides`, for the embedding table and the LM head.
+    embeddings: a format other than the FP4 and FP8 ones, or a dict as in `overrides`, for the embedding table and
+        the LM head.
     calibration: token ids, as a tensor [texts, tokens] without padding or as lists. The model runs on them once, and
         each layer is rounded so that its errors cancel on such text.
     device: where each layer is quantized and the whole model ends up. By default every layer stays where it is.

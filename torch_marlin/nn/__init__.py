@@ -2,6 +2,7 @@
 
 from ._attention import CachedAttention, LatentAttention, PagedAttention
 from ._capture import AuxHiddenCapture
+from ._checksum import Checksum
 from ._decoder import FusedLinear, FusedQKV, FusedRouter
 from ._embedding import Embedding
 from ._experts import Experts
@@ -20,6 +21,7 @@ __all__ = [
     "CachedAttention",
     "CandidateSelector",
     "CausalConv",
+    "Checksum",
     "ConfidenceHead",
     "Embedding",
     "Experts",

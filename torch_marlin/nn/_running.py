@@ -13,7 +13,8 @@ from ..meta.checks import require_tensors
 class RunningRequests(torch.nn.Module):
     """Each request's newest token and its position, in buffers that a captured step reads and moves on.
 
-    Write to `anchors` and `positions`, both int64 [max_requests], to start a request.
+    Write to `anchors` and `positions`, both int64 [max_requests], to start a request. They are no part of the
+    state dict.
     """
 
     anchors: Tensor

@@ -5,6 +5,7 @@ No op waits for the device, the same call gives the same bits, and no argument c
 """
 
 from .. import _library  # noqa: F401  (registers the ops)
+from ._checksum import checksum
 from ._decoder import decode_attention, fused_linear, fused_qkv, fused_router, prepare_attention, rms_norm
 from ._mlp import fused_gate_up, shared_moe
 from ._moe import fused_moe, low_rank_moe, marlin_gemm, moe_align_block_size, moe_wna16_marlin_gemm, topk_route
@@ -29,6 +30,7 @@ __all__ = [
     "attend_pages",
     "capture_hidden",
     "causal_conv",
+    "checksum",
     "commit_tokens",
     "decode_attention",
     "fused_gate_up",

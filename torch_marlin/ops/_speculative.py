@@ -98,10 +98,13 @@ def verify_sampling(
 def commit_tokens(
     anchors: Tensor, positions: Tensor, report: Tensor, tokens: Tensor, scores: Tensor, active: Tensor | None = None
 ) -> None:
-    """Moves each request on by its tokens [B, S+1], as `verify_greedy` and `verify_sampling` return them.
+    """Moves each request on by its int64 tokens [B, S+1], as `verify_greedy` and `verify_sampling` return them.
 
     It writes the last of them to anchors [B], and adds their number to each row of positions [counters, B]; both are
     int64. The float64 report [B, S+1, 2] gets each token and its entry of scores [B, S+1, V], and after them -1 and 0.
+
+    positions: a row for each count that a request keeps, such as its place in the cache and its rotary position.
+    scores: logits or probabilities, of 16 or 32 bits.
     active: bool [B], where only some requests take their tokens. No two of the tensors may overlap.
     """
     torch.ops.marlin.commit_tokens.default(anchors, positions, report, tokens, scores, active)
