@@ -6,6 +6,7 @@ from reference import Layer, assert_right, poison
 from samples import SAMPLES
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import torch_marlin as tm
 
@@ -82,7 +83,7 @@ def test_any_tensor_on_the_cpu_is_refused(name):
     cases = list(with_each_tensor(torch.Tensor.cpu, op, args))
     for _, changed in cases:
         if len(cases) == 1:
-            assert all(each.is_cpu for each in op(*changed))
+            assert all(each.is_cpu for each in tree_leaves(op(*changed)))
             continue
         with pytest.raises(ValueError, match="must be on c"):
             op(*changed)
