@@ -90,7 +90,7 @@ void multiply_in_blocks(const Matrix& matrix, const Routes& routes, float* out, 
         place_rows(matrix, sums[i], false, index * kSlabRows, kSlabRows, out + routes.numbers[first + i] * matrix.rows);
     }
   };
-  parallel_for(i64(starts.size() - 1) * matrix.slabs, threads, multiply_item, 1);  // tasks differ in length
+  parallel_for(i64(starts.size() - 1) * matrix.slabs, threads, multiply_item);
 }
 
 }  // namespace

@@ -35,7 +35,7 @@ Status route(const RouterCall* call, int) {
 
 Status decode_attention(const AttentionCall* call, int threads) {
   const auto attend = [&](i64 i, i64) { HeadGroup(*call, i / call->key_heads, i % call->key_heads).run(); };
-  return status_of([&] { parallel_for(call->requests * call->key_heads, threads, attend, 1); });
+  return status_of([&] { parallel_for(call->requests * call->key_heads, threads, attend); });
 }
 
 Status verify_greedy(const GreedyCall* call, int threads) {

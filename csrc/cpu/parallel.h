@@ -9,6 +9,7 @@
 #include <atomic>
 #include <chrono>
 #include <new>
+#include <vector>
 
 #include "vectors.h"
 
@@ -45,24 +46,38 @@ class Savings {
 
 thread_local Savings savings;
 
-// Calls body(item, thread) for each item below `count`, where thread < threads. A thread takes a run of neighbouring
-// items at a time: its share of what is left, and `longest_run` at most.
+// A run of neighbouring items, on a cache line of its own.
+struct alignas(64) Share {
+  std::atomic<i64> next;
+  i64 end;
+};
+
+// Calls body(item, thread) for each item below `count`, where thread < threads. A thread goes through a share of its
+// own, so that it reads memory in one stream, and then helps with the others'.
 template <typename Body>
-void parallel_for(i64 count, i64 threads, const Body& body, i64 longest_run = INT64_MAX) {
+void parallel_for(i64 count, i64 threads, const Body& body) {
   const i64 start = now_ns();
   if (threads == 1 || count == 1 || !savings.are_threads_worth_it(start)) {
     for (i64 item = 0; item < count; ++item) body(item, 0);
     return;
   }
-  std::atomic<i64> next_item = 0, next_thread = 0, busy_ns = 0;
+  std::vector<Share> shares(std::min(threads, count));
+  const i64 share_count = shares.size();
+  for (i64 i = 0; i < share_count; ++i) {
+    shares[i].next = count * i / share_count;
+    shares[i].end = count * (i + 1) / share_count;
+  }
+  std::atomic<i64> next_thread = 0, busy_ns = 0;
   std::atomic<bool> is_out_of_memory = false;
 #pragma omp parallel num_threads(threads)
   {
     const i64 own_start = now_ns(), thread = next_thread++;
     try {
-      for (i64 left = count; left > 0; left = count - next_item) {
-        const i64 run = std::clamp<i64>(left / (2 * threads), 1, longest_run), first = next_item.fetch_add(run);
-        for (i64 item = first; item < std::min(first + run, count); ++item) body(item, thread);
+      for (i64 turn = 0; turn < share_count; ++turn) {
+        Share& share = shares[(thread + turn) % share_count];
+        while (share.next < share.end) {  // reading first leaves a finished share's line unwritten
+          if (const i64 item = share.next++; item < share.end) body(item, thread);
+        }
       }
     } catch (const std::bad_alloc&) {  // no exception may leave an OpenMP region
       is_out_of_memory = true;
