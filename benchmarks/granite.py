@@ -63,9 +63,15 @@ def speed(args: argparse.Namespace) -> None:
         return _clock() - start
 
     seconds(128, 256)  # builds the kernels, and the sketch of the LM head
-    short, long, whole = (median(seconds(*sizes) for _ in range(3)) for sizes in ((128, 1), (512, 1), (128, 65)))
-    decoding = 64 / (whole - short)
-    print(f"tokens a second: prompt of 128 {128 / short:.0f}, of 512 {512 / long:.0f}, decoding {decoding:.1f}")
+
+    def rates() -> tuple[float, float, float]:
+        """The two calls whose difference is the decoding follow each other, since a shared machine's speed drifts."""
+        prompt = seconds(128, 1)
+        whole = seconds(128, 65)
+        return 128 / prompt, 512 / seconds(512, 1), 64 / (whole - prompt)
+
+    short, long, decoding = map(median, zip(*(rates() for _ in range(9)), strict=True))
+    print(f"tokens a second: prompt of 128 {short:.0f}, of 512 {long:.0f}, decoding {decoding:.1f}")
 
 
 def linears(args: argparse.Namespace) -> None:
