@@ -8,6 +8,7 @@ import torch
 from reference import SCHEMES, Layer, error, random_weight
 from samples import SAMPLES
 from test_registration import recorded_call, with_each_tensor
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -118,6 +119,64 @@ def test_export_and_aot_inductor(device, strict, tmp_path):
     for tokens in (2, 70):
         x = torch.randn(tokens, 256, device=device).bfloat16()
         assert torch.equal(runner(x), layer(x))
+
+
+class Taps(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.capture = tm.nn.AuxHiddenCapture([0, 1], 8, 4)
+
+    def forward(self, x):
+        self.capture(0, x)
+        self.capture(1, x, x)
+        return self.capture.read(x.shape[0]) * 2
+
+
+def verdicts(requests):
+    return torch.randint(-1, 7, (requests, 3)), torch.randn(requests, 3, 7)
+
+
+def wide_heads(requests):
+    heads = torch.randn(3, requests, 1, 256).bfloat16()
+    table = torch.arange(requests, dtype=torch.int32)[:, None]
+    return *(each.clone() for each in heads), table, torch.zeros(requests, dtype=torch.int64)
+
+
+FOR_FOUR_REQUESTS = {
+    "running": (lambda: tm.nn.RunningRequests(4), verdicts),
+    "taps": (Taps, lambda requests: (torch.randn(requests, 8),)),
+    "wide_heads": (lambda: tm.nn.PagedAttention(4, 16, 1, 1, 256, dtype=torch.bfloat16), wide_heads),
+}
+
+
+@pytest.mark.parametrize("name", FOR_FOUR_REQUESTS)
+@pytest.mark.parametrize("tool", ["export", "strict export", "compile"])
+@pytest.mark.parametrize("traced_requests", [2, 4])
+def test_one_graph_serves_a_full_batch_and_a_partial_one(device, name, tool, traced_requests):
+    make, make_inputs = FOR_FOUR_REQUESTS[name]
+    module = make().to(device)
+    for buffer in module.buffers():
+        buffer.zero_()
+
+    def inputs(requests):
+        return tuple(each.to(device) for each in make_inputs(requests))
+
+    example = inputs(traced_requests)
+    counter = CompileCounterWithBackend("aot_eager")
+    if tool == "compile":
+        traced = copy.deepcopy(module)
+        run = torch.compile(traced, backend=counter, fullgraph=True)
+    else:
+        shapes = ({0: torch.export.Dim("requests", max=4)},) * len(example)
+        program = torch.export.export(copy.deepcopy(module), example, dynamic_shapes=shapes, strict=tool != "export")
+        run = traced = program.run_decompositions().module()
+    for requests in (traced_requests, 4, 3, 2):
+        given = inputs(requests)
+        for tensor in given:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        assert torch.equal(run(*given), module(*given))
+        torch.testing.assert_close(dict(traced.named_buffers()), dict(module.named_buffers()), rtol=0, atol=0)
+    assert counter.frame_count == (tool == "compile")
 
 
 @pytest.mark.parametrize("name", SAMPLES)

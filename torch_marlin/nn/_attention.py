@@ -221,7 +221,7 @@ class PagedAttention(_Attention):
     ) -> Tensor:
         """`paged_attention` takes no wider heads on CUDA."""
         check_tensor("positions", positions, (torch.int64,), q.shape[:1], q.device)
-        requests = torch.arange(len(q), device=q.device).repeat_interleave(q.shape[1])
+        requests = torch.arange(q.shape[0], device=q.device).repeat_interleave(q.shape[1])
         own = (positions[:, None] + torch.arange(q.shape[1], device=q.device)).masked_fill(positions[:, None] < 0, -1)
         cos, sin = (None if table is None else table.flatten(0, 1) for table in angles)
         tokens = (q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))

@@ -39,7 +39,12 @@ class RunningRequests(torch.nn.Module):
             )
         requests = tokens.shape[0]
         report = tokens.new_empty((*tokens.shape, 2), dtype=torch.float64)
-        ops.commit_tokens(self.anchors[:requests], self.positions[None, :requests], report, tokens, scores, active)
+        anchors = self.anchors[:requests]
+        # Tracing a write to a slice asks whether it is the whole buffer, and the graph holds for only one answer.
+        written = anchors.clone() if torch.compiler.is_compiling() else anchors
+        ops.commit_tokens(written, self.positions[None, :requests], report, tokens, scores, active)
+        if written is not anchors:
+            anchors.copy_(written)
         return report
 
     def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
