@@ -14,6 +14,7 @@ class Op:
     allocate: Callable[..., Any] = field(init=False)  # checks the arguments and makes the outputs
     record: Callable[..., Any] | None = None  # binds the arguments, for an op whose functions take them as one
     narrows_x: bool = False  # under autocast, as torch.nn.Linear does
+    copies_inputs: bool = False  # where they lie in a tensor that it writes. Other ops refuse that
     flops: Callable[..., int] | None = None  # from the arguments, with shapes in place of tensors
     implementations: dict[str, Callable[..., Any]] = field(default_factory=dict)  # by dispatch key; they fill outputs
     repeats: bool = False  # its CUDA implementation returns the `Work` that it did
@@ -28,6 +29,7 @@ def op(
     *,
     record: Callable[..., Any] | None = None,
     narrows_x: bool = False,
+    copies_inputs: bool = False,
     flops: Callable[..., int] | None = None,
 ) -> Callable[[Function], Function]:
     """Declares the op that the decorated function is named for. `signature` is its schema after the name."""
@@ -36,6 +38,7 @@ def op(
         entry = OPS[allocate.__name__]
         entry.schema, entry.allocate = allocate.__name__ + signature, allocate
         entry.record, entry.narrows_x, entry.flops = record, narrows_x, flops
+        entry.copies_inputs = copies_inputs
         return allocate
 
     return declare

@@ -177,7 +177,7 @@ def commit_tokens(
             raise ValueError(f"{name}: is written, so it must not be expanded, got strides {list(written.stride())}")
 
 
-@op("(Tensor(a!) buffer, int slot, Tensor hidden, Tensor? residual=None) -> ()")
+@op("(Tensor(a!) buffer, int slot, Tensor hidden, Tensor? residual=None) -> ()", copies_inputs=True)
 def capture_hidden(buffer: Tensor, slot: int, hidden: Tensor, residual: Tensor | None = None) -> None:
     check_tensor("buffer", buffer, FLOAT_DTYPES, ("max_tokens", "taps * hidden"), buffer.device)
     check_tensor("hidden", hidden, FLOAT_DTYPES, ("tokens", "hidden"), buffer.device)

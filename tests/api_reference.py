@@ -20,6 +20,8 @@ INTRODUCTION = """\
 
 `import torch_marlin as tm` registers the ops. Each function of `tm.ops` is shown with the schema of its op.
 Where the function takes a `QuantizedWeight`, the op takes its `packed` and its `layout`; see `examples/raw_ops.py`.
+A tensor that an op writes, marked `!`, must not overlap itself or another argument, or the op raises a `ValueError`.
+Only `capture_hidden` may read from what it writes. Views of one storage may interleave.
 """
 
 

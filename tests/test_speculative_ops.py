@@ -257,6 +257,29 @@ def test_running_requests(device):
         tm.ops.commit_tokens(running.anchors[:2], running.positions[:2].expand(2, 2), report, tokens, logits)
 
 
+def test_commit_tokens_refuses_overlap(device):
+    state = torch.arange(12, device=device).view(4, 3)
+    report = torch.zeros(3, 1, 2, dtype=torch.float64, device=device)
+    scores = torch.ones(3, 1, 9, device=device)
+    tokens = state[0, :, None]
+    apart = "is written, so it must not overlap"
+    for message, arguments in {
+        f"anchors: {apart} positions, got views that start at bytes 48 and 24 of": (state[2], state[1:], report),
+        f"anchors: {apart} tokens": (state[:3, 2], state[3:], report),
+        f"positions: {apart} report": (state[3], state[1:2], state[1:3].view(torch.float64).view(3, 1, 2)),
+        r"positions: is written, so no two .* got shape \[2, 3\] with strides \[1, 1\]": (
+            state[3],
+            state.flatten()[3:7].unfold(0, 3, 1),
+            report,
+        ),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            tm.ops.commit_tokens(*arguments, tokens, scores)
+    assert state.flatten().tolist() == list(range(12))
+    tm.ops.commit_tokens(state[1], state[2:], report, tokens, scores)
+    assert state.tolist() == [[0, 1, 2], [0, 1, 2], [7, 8, 9], [10, 11, 12]]
+
+
 def test_capture_hidden(device, dtype):
     capture = tm.nn.AuxHiddenCapture([-1, 3], 1100, 9, dtype, device)
     hidden, residual = torch.randn(2, 1100, 5, device=device, dtype=dtype).mT
@@ -278,6 +301,8 @@ def test_capture_hidden_from_its_own_buffer(device):
     want = hidden.clone()
     tm.ops.capture_hidden(buffer, 1, hidden)
     assert torch.equal(buffer[:-1, 32:], want)
+    with pytest.raises(ValueError, match="buffer: is written, so no two of its elements may share memory"):
+        tm.ops.capture_hidden(buffer[:1].expand(3000, -1), 0, want)
 
 
 @pytest.mark.parametrize(("vocab", "columns", "longest"), [(2, 70, 16), (40, 2500, 2), (1, 9, 4), (1000, 30, 16)])

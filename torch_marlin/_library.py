@@ -11,12 +11,14 @@ from torch.utils.flop_counter import register_flop_formula
 from ._autograd.kernel import autograd_kernel
 from ._runtime.repeats import checking_once, repeating
 from .meta.checks import FLOAT_DTYPES
+from .meta.overlap import find_overlap
 from .meta.registry import OPS, Op
 
 Kernel = Callable[..., Any]
 
 # `Library` costs a call about a third of what `torch.library.custom_op` does.
 _library = torch.library.Library("marlin", "DEF")
+_OPTIONAL_TENSOR = torch.OptionalType.ofTensor()
 
 
 def _bound(function: Kernel, op: Op, leading: int = 0) -> Kernel:
@@ -46,6 +48,23 @@ def _filling(allocate: Kernel, compute: Kernel) -> Kernel:
         return out
 
     return implementation
+
+
+def _refusing_overlap(implementation: Kernel, op: Op, schema: Any, allocate: Kernel) -> Kernel:
+    """Outside the checks that a repeated call skips, since its tensors may lie elsewhere."""
+    tensors = {at: each for at, each in enumerate(schema.arguments) if each.type.isSubtypeOf(_OPTIONAL_TENSOR)}
+    written = {at: each.name for at, each in tensors.items() if each.is_write}
+    if not written:
+        return implementation
+    compared = written if op.copies_inputs else {at: each.name for at, each in tensors.items()}
+
+    def checked(*args: Any) -> Any:
+        if message := find_overlap(args, written, compared):
+            allocate(*args)  # a wrong shape or layout is the plainer fault
+            raise ValueError(message)
+        return implementation(*args)
+
+    return checked
 
 
 def _without_autocast(compute: Kernel) -> Kernel:
@@ -83,8 +102,10 @@ def _register(name: str, op: Op) -> None:
     allocate = _checking(op, schema)
     cpu, cuda = (_bound(op.implementations[key], op, leading=1) for key in ("CPU", "CUDA"))
     torch.library.register_fake(f"marlin::{name}", allocate, lib=_library)
-    _library.impl(name, _filling(checking_once(allocate) if op.repeats else allocate, _without_autocast(cpu)), "CPU")
-    _library.impl(name, (repeating if op.repeats else _filling)(allocate, cuda), "CUDA")
+    on_cpu = _filling(checking_once(allocate) if op.repeats else allocate, _without_autocast(cpu))
+    on_cuda = (repeating if op.repeats else _filling)(allocate, cuda)
+    _library.impl(name, _refusing_overlap(on_cpu, op, schema, allocate), "CPU")
+    _library.impl(name, _refusing_overlap(on_cuda, op, schema, allocate), "CUDA")
     _library.impl(name, _elsewhere(name, allocate), "CompositeExplicitAutograd")
     if schema.returns:
         _library.impl(name, autograd_kernel(packet.default, op.gradient), "Autograd", with_keyset=True)

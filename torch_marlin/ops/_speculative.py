@@ -105,11 +105,11 @@ def commit_tokens(
 
     positions: a row for each count that a request keeps, such as its place in the cache and its rotary position.
     scores: logits or probabilities, of 16 or 32 bits.
-    active: bool [B], where only some requests take their tokens. No two of the tensors may overlap.
+    active: bool [B], where only some requests take their tokens. The first three must overlap no other tensor.
     """
     torch.ops.marlin.commit_tokens.default(anchors, positions, report, tokens, scores, active)
 
 
 def capture_hidden(buffer: Tensor, slot: int, hidden: Tensor, residual: Tensor | None = None) -> None:
-    """buffer[:T, slot * H : (slot + 1) * H] = hidden [T, H] + residual. The inputs must not overlap that part."""
+    """buffer[:T, slot * H : (slot + 1) * H] = hidden [T, H] + residual. The inputs may be views of the buffer."""
     torch.ops.marlin.capture_hidden.default(buffer, slot, hidden, residual)
