@@ -15,7 +15,8 @@ from reference import error
 
 import torch_marlin as tm
 import torch_marlin.integrations.peft
-from torch_marlin._weights.unbiased import unbiased_floats
+from torch_marlin._weights.unbiased import unbiased_floats, unbiased_integers
+from torch_marlin._weights.weight import layout_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:Rounding to")
 EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
@@ -155,6 +156,30 @@ def test_an_update_below_a_step_of_16_bits_is_kept_on_average(device, dtype):
     assert kept_share((values + update).to(dtype) - values, update) < 0.01
     rounded = unbiased_floats(values + update, dtype, torch.Generator(device).manual_seed(1))
     assert kept_share(rounded - values, update) == pytest.approx(1, abs=0.03)  # five standard deviations
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("format", ["int2", "int4", "mxfp4"])
+def test_int8_keeps_an_update_to_weights_of_few_values(format, symmetric, device):
+    """Many such weights lie at the ends of their group. Both sides get one dither, so most of its noise cancels."""
+    old = tm.quantize(torch.randn(2048, 1024, device=device).bfloat16(), format, 32).dequantize(torch.float32)
+    update = 0.003 * torch.randn_like(old)
+    layout = layout_for(old, "int8", 32, symmetric, gated=False)
+    up, down = (unbiased_integers(old + each, layout).dequantize(torch.float32) for each in (update, -update))
+    assert kept_share((up - down) / 2, update) == pytest.approx(1, abs=0.015)
+
+
+def test_int8_with_zero_points_is_right_on_average_at_the_ends_of_a_group(device, dtype):
+    groups = torch.randn(256, 32, device=device)
+    groups[::4] = groups[::4].abs() - 0.01
+    groups[1] = 0
+    groups = groups.to(dtype)
+    weight = groups.repeat(1, 1024)
+    rounded = unbiased_integers(weight, layout_for(weight, "int8", 32, symmetric=False, gated=False))
+    means = rounded.dequantize(torch.float32).view(256, 1024, 32).mean(1)
+    steps = groups.float().abs().amax(1, keepdim=True) / 126
+    # A draw's standard deviation is at most half a step, so this is six of the mean's.
+    assert ((means - groups).abs() <= 6 * steps / 2 / 1024**0.5).all()
 
 
 @pytest.mark.parametrize("format", ["int4", "int8", "mxfp4"])

@@ -13,6 +13,9 @@ from .plain import Plain
 from .tiling import chunks
 
 CLIPPINGS = tuple(1 - step / 40 for step in range(1, 17))  # of a group's range, from 0.975 down to 0.6
+# With zero points a grid of 8 bits can end short of its range: by half a step since its zero is a whole code, and by
+# 2^-8 of its length where the scale is rounded down to bfloat16.
+_MARGIN_STEPS = 1.53
 
 
 def round_to_nearest(
@@ -28,6 +31,8 @@ def round_to_nearest(
     clippings: shares of each group's range to try besides the whole.
     importance: [E, K], what an error costs in each column. By default an error in a large weight costs more.
     dither: first moves each weight by up to half a step at random, which makes integer codes right on average.
+        A grid with zero points is then widened, since both of its ends would clip and so erase small changes. A
+        symmetric one clips only its top, by under a step. That keeps over 99% of a change, and a wider one is noisier.
     """
     (experts, rows, columns), format = weight.shape, layout.format
     matrices = weight.reshape(experts * (1 + layout.gated), rows // (1 + layout.gated), columns)
@@ -49,7 +54,7 @@ def round_to_nearest(
         part = slice(blocks.start * FP8_BLOCK, blocks.stop * FP8_BLOCK)
         values = in_groups(matrices[:, part].to(torch.float32, memory_format=torch.contiguous_format, copy=True))
         costs = _by_size(values, are_experts) if clippings and importance is None else importance
-        grid = _choose_grid(values, layout, unit, clippings, costs)
+        grid = _choose_grid(values, layout, unit, clippings, costs, has_margin=dither is not None and layout.has_zeros)
         if dither is not None:
             noise = torch.rand(values.shape, generator=dither, dtype=torch.float32, device=values.device)
             values.addcmul_(noise.sub_(0.5), grid.steps[..., None])
@@ -89,7 +94,12 @@ def _by_size(values: Tensor, are_experts: bool) -> Tensor:
 
 
 def _choose_grid(
-    values: Tensor, layout: Layout, unit: Tensor | None, clippings: Sequence[float], costs: Tensor | None
+    values: Tensor,
+    layout: Layout,
+    unit: Tensor | None,
+    clippings: Sequence[float],
+    costs: Tensor | None,
+    has_margin: bool,
 ) -> Grid:
     format = layout.format
     low = format.shared(values.amin(-1).clamp(max=0), layout.group_size, torch.amin)
@@ -98,6 +108,10 @@ def _choose_grid(
     def clipped(kept: Tensor | float) -> Grid:
         return format.grid(low * kept, high * kept, layout.scale_type, not layout.has_zeros, unit)
 
+    if has_margin:
+        margin = clipped(1.0).steps * _MARGIN_STEPS
+        low -= margin
+        high += margin
     if costs is None:
         return clipped(1.0)
     errors = torch.empty_like(values)

@@ -18,7 +18,7 @@ def fixed_generator(device: torch.device) -> torch.Generator:
 
 
 def unbiased_integers(weight: Tensor, layout: Layout) -> QuantizedWeight:
-    """As `quantize` gives them. Its seed is another, since the floats may have been rounded with `fixed_generator`."""
+    """In any int8 layout. Its seed is another, since the floats may have been rounded with `fixed_generator`."""
     return rounded(weight, layout, search_clipping=False, dither=torch.Generator(weight.device).manual_seed(_SEED + 1))
 
 
@@ -36,7 +36,7 @@ def unbiased_floats(values: Tensor, dtype: torch.dtype, generator: torch.Generat
 def unbiased_int8(values: Tensor, gated: bool, generator: torch.Generator) -> QuantizedWeight:
     """values: float32 [..., N, K].
 
-    Its grid reaches beyond every value. That of `unbiased_integers` can end half a step below a group's largest.
+    Its grid reaches beyond every value. A symmetric one of `unbiased_integers` can end below a group's largest.
     """
     columns = values.shape[-1]
     groups = pad(values, (0, -columns % INT8_GROUP)).unflatten(-1, (-1, INT8_GROUP))
