@@ -20,11 +20,13 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 import torch_marlin as tm
 from torch_marlin._engine.drafters import heads
+from torch_marlin._engine.drafters.policy import Choice, DraftPolicy
 from torch_marlin._engine.drafting import Drafting
 from torch_marlin._engine.replay import Replays
 from torch_marlin._generation.kept import kept_for
 
 DRAFTS = 3
+PAUSE = 3  # steps
 LAYER_0 = r"model\.(llm\.)?layers\.0\."
 PROMPTS = [list(range(3, 48)), [9, 4, 7]]
 # The family, the prefixes of its layers with the model's layers that they are like, and its other tensors' names.
@@ -115,7 +117,20 @@ def check_drafts(monkeypatch):
     def check(model, drafter, reference):
         texts, stats = ours_with_stats(model, PROMPTS, 9, drafter, draft_tokens=DRAFTS, stop_tokens=[])
         assert stats.path == "fused" and stats.acceptance_length > 1.9
-        for step in steps[:3]:
+        compare(texts, steps[:3], reference)
+
+        steps.clear()
+        monkeypatch.setattr(DraftPolicy, "choose", after_a_pause)
+        texts, _ = ours_with_stats(model, PROMPTS, 9, drafter, stop_tokens=[])
+        assert len(steps[PAUSE]["best"]) == DRAFTS
+        compare(texts, [steps[PAUSE]], reference)
+
+    def after_a_pause(policy, requests):
+        """The drafter must have followed the steps in which it drafted nothing."""
+        return Choice(DRAFTS if len(steps) == PAUSE else 0, None, [(1,) * DRAFTS] * len(requests))
+
+    def compare(texts, drafted, reference):
+        for step in drafted:
             for row, position in enumerate(step["positions"]):
                 for depth, (values, ids) in enumerate(step["best"]):
                     want = reference(texts[row][: position + 1], step["drafts"][row][:depth])

@@ -58,16 +58,20 @@ class Seen(NamedTuple):
     last_tokens: Tensor | None = None  # [rows], in any other: the token from which each new anchor came, or -1
     following: Tensor | None = None  # there too, each token's next, as far as the prompts tell it
 
-    def newest(self) -> Tensor:
-        """As `last_tokens`, for any pass."""
+    def newest(self) -> Tensor | None:
+        """As `last_tokens`, for any pass. None for a step without drafts, in which each row has only that token."""
         if self.last_tokens is not None:
             return self.last_tokens
         assert self.steps is not None and self.accepted is not None
         tokens = self.steps.tokens
+        if tokens == 1:
+            return None
         return torch.arange(0, len(self.accepted) * tokens, tokens, device=self.accepted.device) + self.accepted
 
-    def next_ids(self, newest: Tensor, anchors: Anchors) -> Tensor:
+    def next_ids(self, newest: Tensor | None, anchors: Anchors) -> Tensor:
         """The token that follows each. Those of rejected drafts mean nothing."""
+        if newest is None:
+            return anchors.ids
         assert self.ids is not None
         known = pad(self.ids[1:], (0, 2)) if self.following is None else pad(self.following, (0, 1))
         return known.index_put_((newest,), anchors.ids)[:-1]
@@ -126,8 +130,11 @@ class DrafterCache:
         positions = parts[0] if len(parts) == 1 else torch.cat(parts)
         return Pass(self.pages, self.tables, self.angles_at(positions), steps, chunks, runs)
 
-    def carry(self, values: Tensor, newest: Tensor) -> None:
+    def carry(self, values: Tensor, newest: Tensor | None) -> None:
         """Keeps, for each row that has a new anchor, the values [tokens, width] of the token before that."""
+        if newest is None:
+            self.carried[: len(values)].copy_(values)
+            return
         carried = self.carried[: len(newest)]
         carried.copy_(values[newest].where(newest[:, None] >= 0, carried))
 
