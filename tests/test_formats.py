@@ -3,6 +3,7 @@
 import pytest
 import torch
 from reference import LIMITS, MORE_SCHEMES, Layer, Scheme, assert_right, error, random_weight
+from stand_in import standing_in
 from test_gradients import adapted, assert_same_gradients, random_factors
 from turns import EVERYTHING
 
@@ -91,6 +92,15 @@ def test_expert_layers(device, dtype, scheme):
     layer = Layer(device, 8, 384, 256, scheme, torch.float32)
     for tokens in (1, 2, 40) if device == "cpu" else (1, 2, 40, 150, 400, 1500):
         layer.check(*layer.inputs(tokens, dtype=dtype))
+
+
+@pytest.mark.parametrize(("columns", "depth"), [(256, 4), (384, 2), (448, 4)])
+def test_no_stage_of_the_narrowest_codes_reaches_past_a_row(columns, depth):
+    """Past the last row lie bytes that are no scales, or that are not the weight's at all."""
+    weight, _ = random_weight((128, columns), Scheme("int2", 16))
+    with standing_in("H100") as stand_in:
+        tm.ops.marlin_gemm(torch.zeros(4, columns).bfloat16(), weight, batch_invariant=True)
+    assert [launch.spec.tile.depth for launch in stand_in.launches] == [depth]
 
 
 def test_an_adapter_beside_the_narrowest_codes(kernels_on):

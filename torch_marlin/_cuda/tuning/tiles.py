@@ -170,12 +170,10 @@ class GroupedTile(NamedTuple):
             # A stage is held until the next has come. With int4's quick decoding, a short ring then runs dry.
             runs_dry = format.is_integer and self.wgmma_steps > 0 and self.teams > 1
             tile = self._replace(max_stages=ceil_div(4 * (self.max_stages + runs_dry), format.bits))
-            if (
-                format.is_integer
-                and format.bits == 2
-                and self.depth == 2
-                and not (self.wgmma_steps or fp8 or transposed)
-            ):
+            is_narrowest = self.depth == 2 and not (self.wgmma_steps or fp8 or transposed)
+            # A stage is copied whole, and rows are padded to only two k tiles.
+            fills_deep_stages = layout.padded_columns % (4 * TILE_K) == 0
+            if format.is_integer and format.bits == 2 and is_narrowest and fills_deep_stages:
                 tile = tile._replace(depth=4, max_stages=4)  # its stages are over so soon that their barriers count
             if format.has_superblocks and self.wgmma_steps:  # at two k tiles a stage, the sums can end up in memory
                 tile = tile._replace(depth=1)
