@@ -8,10 +8,6 @@
 
 #include "formats/lane_codes.cuh"
 
-// Nothing writes it, but the compiler cannot know that. A template, so that only its users hold it.
-template <typename T>
-__constant__ T opaque_one = 1;
-
 // Bytes 2 * index and 2 * index + 1, each at the bottom of a half.
 template <int kBytes>
 TM_DEVICE u32 byte_pair(const Bytes<kBytes>& bytes, int index) {

@@ -46,6 +46,9 @@ struct Format : WeightFormat<Settings> {
   static constexpr int kSpanTiles = kGroup > kTileK ? kGroup / kTileK : 1;
   static constexpr int kTileScaleBytes = kTileRows * kTileGroups * W::kScaleBytes;
   static constexpr int kTileZeroBytes = kTileRows * kTileGroups * W::kZeroBytes;
+
+  // A quad's four lanes hold the same rows. With four groups in a tile, each works out the scales of one for all.
+  static constexpr bool kSharesGroups = W::kMultiplied == 4;
 };
 
 struct Weights {

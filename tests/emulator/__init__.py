@@ -37,6 +37,7 @@ _INSTRUCTIONS = {
     r"^$|^prefetch|^discard|^createpolicy": "",
     r"lop3": "%0 = %0 & %1 | %2",
     r"prmt.b32 %0, %0": "%0 = device::permute(%0, 0, 0xba98)",
+    r"prmt.b32 %0, %1, %2": "%0 = device::permute(%1, %2, %3)",
     r"prmt": "%0 = device::permute(%1, 0, %2)",
     r"shl": "%0 = %1 << %2",
     r"{l, l}": "%0 = (%1 & 0xffff) * 0x10001",

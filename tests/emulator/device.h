@@ -358,8 +358,8 @@ constexpr std::common_type_t<A, B> max(A a, B b) {
 #define __all_sync(mask, predicate) (__ballot_sync(mask, !(predicate)) == 0)
 
 template <typename T>
-T __shfl_sync(unsigned, T value, int source) {
-  return device::Lanes<T>(value)[source];
+T __shfl_sync(unsigned, T value, int source, int width = 32) {
+  return device::Lanes<T>(value)[device::lane() / width * width + source % width];
 }
 
 template <typename T>

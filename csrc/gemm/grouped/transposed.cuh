@@ -93,6 +93,7 @@ struct ColumnCopier {
 template <typename F>
 struct WordFormat : F {
   static constexpr int kTileGroups = 1;
+  static constexpr bool kSharesGroups = false;
 };
 
 // A warp's 32 columns as the A operands of its two products, in the manner of `RowOperands`. A step has 16 rows.
