@@ -5,6 +5,7 @@ import copy
 import gc
 import tempfile
 from functools import partial
+from unittest import mock
 
 import torch
 from layers import SHAPES
@@ -73,7 +74,8 @@ def time_hit_rates() -> None:
     """Random weights route without locality, so this adds the layers' times on scripted routes to a resident step."""
     added = added_us()
     model = build(MODELS["qwen3-30b"])
-    step_ms = measure(partial(tm.generate, model), "1x128")["step_ms"]
+    with mock.patch("torch_marlin._decoder.stack.Stack.of", return_value=None):  # cached layers run one by one
+        step_ms = measure(partial(tm.generate, model), "1x128")["step_ms"]
     for misses, time in added.items():
         rate = 1e3 / (step_ms + model.config.num_hidden_layers * time / 1e3)
         print(f"at a set hit rate of {1 - misses / SHAPE.top_k:.1%}: {rate:.1f} tokens/s")

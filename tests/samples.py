@@ -1,6 +1,7 @@
 """One call of each op, by token count, for the checks that all ops share."""
 
 import torch
+from layer_stacks import Stack
 from reference import Layer, random_weight
 
 import torch_marlin as tm
@@ -206,6 +207,18 @@ def _paged_attention(device):
         return *heads, _floats(device, n + 1, 1, 2, 16, 16), table, torch.randint(6, (n,), device=device), *angles
 
     return tm.ops.paged_attention, inputs
+
+
+def _decode_layers(device):
+    stack = Stack(device, hidden=128, heads=2, key_heads=1, width=32, rotated=32, page_tokens=16)
+    pages = _floats(device, 2, 5000, 1, 2, 16, 32)
+
+    def inputs(n):
+        table = torch.arange(n, dtype=torch.int32, device=device)[:, None]
+        angles = (torch.randn(n, 16, device=device) for _ in "cs")
+        return _floats(device, n, 128), table, torch.randint(6, (n,), device=device), *angles
+
+    return lambda x, *places: tm.ops.decode_layers(x, stack.weights, 2, pages, *places), inputs
 
 
 def _places(device, n):

@@ -7,6 +7,7 @@ import sys
 
 import test_recurrent
 import torch
+from layer_stacks import Stack
 from reference import MORE_SCHEMES, Layer, Scheme, random_weight
 from samples import SAMPLES
 from test_gradients import adapted, awkward_layer, gradients, random_factors, token_counts
@@ -131,6 +132,12 @@ def attention():
             paged(*steps, table, torch.tensor(starts, device=DEVICE))
 
 
+def layers():
+    for fp8, position, columns in ((False, 300, 16), (True, 700, 40)):  # two passes, and split keys
+        stack = Stack(DEVICE, attention=Scheme("int8", 128), fp8=fp8)
+        stack.assert_same_bits(*stack.inputs([position], columns))
+
+
 def wide_attention():
     for width, tokens in ((256, 700), (512, 3), (144, 40)):  # blocks of several tokens, and split keys
         paged = tm.nn.PagedAttention(50, 32, 6, 2, width, rotated=64, dtype=torch.bfloat16, device=DEVICE)
@@ -160,6 +167,7 @@ GROUPS = (
     dense,
     float_weights,
     attention,
+    layers,
     wide_attention,
     recurrent,
 )

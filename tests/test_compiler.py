@@ -10,6 +10,7 @@ import re
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple, get_type_hints
@@ -21,12 +22,14 @@ from reference import MORE_SCHEMES, SCHEMES, Layer, Scheme, random_weight
 from turns import share
 
 import torch_marlin as tm
+from torch_marlin._cuda.attention.heads import HeadSettings, PageSettings
 from torch_marlin._cuda.attention.wide import WideShape, wide_kernels
 from torch_marlin._cuda.cached_moe import CachedPlan
 from torch_marlin._cuda.gate_up import GateUpPlan
 from torch_marlin._cuda.gemm.grouped_gemm import GroupedGemm
 from torch_marlin._cuda.gemm.rms_norm import RmsNorm
 from torch_marlin._cuda.gemm.sum_routes import SumParams, SumRoutes
+from torch_marlin._cuda.layers.plan import LayersShape, layers_kernels
 from torch_marlin._cuda.quantize.per_token_group_quant import PerTokenGroupQuant
 from torch_marlin._cuda.sampling.markov_scores import MarkovScores
 from torch_marlin._cuda.screening import ScreenPlan
@@ -40,7 +43,9 @@ from torch_marlin._runtime import cache, compiler, driver, sources, target
 from torch_marlin._runtime.params import U32, Reads
 from torch_marlin._runtime.target import Target
 from torch_marlin._warm_up import common_kernels, kernels_of
+from torch_marlin._weights.layout import parse_layout
 from torch_marlin.meta.checks import HALF_DTYPES
+from torch_marlin.meta.layers import Layouts
 
 pytestmark = pytest.mark.compiler
 
@@ -184,6 +189,25 @@ def test_training_on_every_architecture(chosen):
     needed = module._training_kernels(HALF_DTYPES[index % 2], chosen)
     widest = needed[0].tile
     assert_compiles_cleanly([spec for spec in needed if getattr(spec, "tile", widest) == widest], chosen.arch)
+
+
+def one_launch_kernels(scheme, fp8=False):
+    """For Qwen3-30B's layers."""
+    layout = parse_layout(random_weight((32, 256), scheme)[0].layout)
+    sizes = ((4096, 2048), (512, 2048), (512, 2048), (2048, 4096), (1536, 2048), (2048, 768))
+    layouts = [replace(layout, rows=rows, columns=columns, gated=rows == 1536) for rows, columns in sizes]
+    heads = HeadSettings(torch.bfloat16, 128, 128, "head")
+    shape = LayersShape(Layouts(*map(str, layouts)), heads, PageSettings(32, fp8), 128, 8, "silu")
+    return layers_kernels(TARGETS[2], shape)
+
+
+def test_layers_in_one_launch():
+    """Its warps have few registers. The formats take turns."""
+    always = [*one_launch_kernels(Scheme("int4", 128)), *one_launch_kernels(Scheme("int4", 32, zeros=True), fp8=True)]
+    others = [spec for scheme in SCHEMES + MORE_SCHEMES for spec in one_launch_kernels(scheme)]
+    assert len(always) == 4 and len(others) == 50
+    assert_compiles_cleanly(always + share(others, 7, 0), "sm_90a")
+    assert "cp.async.bulk" in with_cuda_12(always[1], "sm_90a")
 
 
 def with_cuda_12(spec, arch):

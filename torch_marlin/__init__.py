@@ -23,12 +23,14 @@ from ._version import __version__ as __version__
 from ._warm_up import warm_up
 from ._weights.sketch import Sketch, sketch
 from ._weights.weight import QuantizedWeight, UnpackedWeight, pack, quantize
+from .ops._layers import LayerWeights
 
 __all__ = [
     "Comparison",
     "Drafter",
     "Eagle3Drafter",
     "GenerationStats",
+    "LayerWeights",
     "Logprobs",
     "QuantizedWeight",
     "Sketch",
@@ -55,5 +57,5 @@ __all__ = [
 ]
 
 # Pickles then name the public place, which stays.
-for _public in (Comparison, Drafter, Eagle3Drafter, Logprobs, Sketch, UnpackedWeight):
+for _public in (Comparison, Drafter, Eagle3Drafter, LayerWeights, Logprobs, Sketch, UnpackedWeight):
     _public.__module__ = __name__

@@ -34,16 +34,14 @@ TM_DEVICE void sort_keys(u32 (&keys)[kCount]) {
   else if constexpr (2 * kRun < kCount) sort_keys<2 * kRun, 2 * kRun>(keys);
 }
 
-template <int kExperts, int kTopK>
-TM_DEVICE void choose_from_narrow_logits(const Choices& out, i64 token, const float* logits) {
-  constexpr int kLaneKeys = ceil_div(kExperts, 32);
-  const int lane = lane_id();
-  u32 keys[kLaneKeys];
-#pragma unroll
-  for (int i = 0; i < kLaneKeys; ++i)
-    keys[i] = 32 * i + lane < kExperts ? key_of(logits[32 * i + lane], 32 * i + lane) : 0;
-  sort_keys(keys);
+struct TopKeys {
+  u32 best, own;  // lane i owns slot i
+};
 
+template <int kTopK, int kLaneKeys>
+TM_DEVICE TopKeys find_top_keys(u32 (&keys)[kLaneKeys]) {
+  const int lane = lane_id();
+  sort_keys(keys);
   u32 best, own = 0;
 #pragma unroll
   for (int slot = 0; slot < kTopK; ++slot) {
@@ -54,7 +52,24 @@ TM_DEVICE void choose_from_narrow_logits(const Choices& out, i64 token, const fl
     if (slot == 0) best = top;
     if (slot == lane) own = top;
   }
-  const float score = lane < kTopK ? expf(logit_of(own) - logit_of(best)) : 0.0f;
+  return {best, own};
+}
+
+template <int kTopK>
+TM_DEVICE void store_top_keys(const Choices& out, i64 token, TopKeys keys) {
+  const int lane = lane_id();
+  const float score = lane < kTopK ? expf(logit_of(keys.own) - logit_of(keys.best)) : 0.0f;
   const float total = warp_sum<kTopK <= 8 ? 8 : 32>(score);
-  if (lane < kTopK) out.store(token * kTopK + lane, expert_of(own), score / total);
+  if (lane < kTopK) out.store(token * kTopK + lane, expert_of(keys.own), score / total);
+}
+
+template <int kExperts, int kTopK>
+TM_DEVICE void choose_from_narrow_logits(const Choices& out, i64 token, const float* logits) {
+  constexpr int kLaneKeys = ceil_div(kExperts, 32);
+  const int lane = lane_id();
+  u32 keys[kLaneKeys];
+#pragma unroll
+  for (int i = 0; i < kLaneKeys; ++i)
+    keys[i] = 32 * i + lane < kExperts ? key_of(logits[32 * i + lane], 32 * i + lane) : 0;
+  store_top_keys<kTopK>(out, token, find_top_keys<kTopK>(keys));
 }

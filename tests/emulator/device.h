@@ -50,6 +50,7 @@ To bits(From value) {
 // Threads.
 
 constexpr int kMaxThreads = 1024, kStackBytes = 128 << 10, kMaxSharedBytes = 256 << 10;
+constexpr int kMaxPolls = 100;  // in a row, each of which pauses its thread
 
 struct Copy {
   void* target;
@@ -282,7 +283,7 @@ inline void run_block(int shared_bytes, bool backwards) {
   for (int i = 0; i < warp_count; ++i) warps[i].gate = {}, warps[i].running = count - 32 * i < 32 ? count % 32 : 32;
   for (unsigned i = 0; i < count; ++i)
     threads[i] = {.index = {i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y}};
-  while (running) {
+  for (int idle_rounds = 0; running;) {
     const unsigned long before_round = progress;
     for (int turn = 0; turn < warp_count; ++turn) {
       const int first = 32 * (backwards ? warp_count - 1 - turn : turn);
@@ -292,7 +293,8 @@ inline void run_block(int shared_bytes, bool backwards) {
           if (!thread().has_ended) resume();
       }
     }
-    if (progress == before_round) fail("deadlock");
+    idle_rounds = progress == before_round ? idle_rounds + 1 : 0;
+    if (idle_rounds > kMaxPolls) fail("deadlock");
   }
   for (int i = 0; i < 4096; ++i)
     if (shared[shared_bytes + i] != 0xff) fail("a write past the block's shared memory");

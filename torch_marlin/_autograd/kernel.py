@@ -17,16 +17,19 @@ from ..meta.registry import on_cpu, on_cuda
 Gradients = dict[str, Tensor]
 Formula = Callable[[Tensor, dict[str, Any], list[Tensor]], Gradients]
 
+_NO_GRADIENT = "torch.ops.marlin.{} has no gradient: detach it, or run the op under torch.no_grad()"
+
 
 @on_cpu
 @on_cuda
 def _no_gradient(out: Tensor, gradient: Tensor, like: Tensor, what: str) -> None:
-    raise RuntimeError(f"torch.ops.marlin.{what} has no gradient: detach it, or run the op under torch.no_grad()")
+    raise RuntimeError(_NO_GRADIENT.format(what))
 
 
 def autograd_kernel(overload: Any, formula: Formula | None) -> Callable[..., Any]:
     name, arguments = overload._opname, overload._schema.arguments
     names, defaults = [each.name for each in arguments], [each.default_value for each in arguments]
+    lists = [at for at, each in enumerate(arguments) if each.type == torch.ListType.ofTensors()]
 
     def below_autograd(keyset: Any, *args: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
@@ -66,6 +69,9 @@ def autograd_kernel(overload: Any, formula: Formula | None) -> Callable[..., Any
     def kernel(keyset: Any, *args: Any) -> Any:
         if forward_ad._current_level < 0 and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
             return below_autograd(keyset, *args)
+        for at in lists if torch.is_grad_enabled() else ():
+            if any(each.requires_grad for each in args[at]):  # autograd would not see them
+                raise RuntimeError(_NO_GRADIENT.format(f"{name}'s {names[at]}"))
         with enable_single_level_autograd_function():
             return function.apply(keyset, (torch.is_grad_enabled(), forward_ad._is_fwd_grad_enabled()), *args)
 

@@ -108,6 +108,11 @@ class ExpertsPlan:
         layout, format, epilogue = self._few_roles[tile.role]
         return FewTokens.of(layout, format, tile._replace(cached=self.reads_cache), epilogue)
 
+    @property
+    def one_token_kernels(self) -> tuple[FewTokens, FewTokens]:
+        """Of both products, with a residual."""
+        return self._few_up[0], self._few_down[1]
+
     def takes_few_path(self, call: FusedMoe, routing: RoutingParams) -> bool:
         tokens = len(call.topk_ids)
         if not self.has_few_path or call.batch_invariant:

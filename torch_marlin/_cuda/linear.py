@@ -125,6 +125,11 @@ class _Packed:
         kernel.launch(chain, self.target, output, Tokens(rows), weights[0], residual=residual, norm=norm, joined=joined)
 
 
+def one_token_kernel(target: Target, dtype: torch.dtype, layouts: Sequence[str], normed: bool) -> FewTokens:
+    """That of quantized weights of one format, without activation order."""
+    return _Packed(target, dtype, layouts, normed, settled=False).few[0]
+
+
 def _multiply(out: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     if bias is None:
         torch.mm(rows, weight.T, out=out.view(len(rows), len(weight)))

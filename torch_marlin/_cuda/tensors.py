@@ -26,7 +26,7 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape).copy_(tensor)
 
 
-def check_start(name: str, cache: Tensor) -> None:
-    """A cache is written in place, so no copy can stand in for it."""
-    if cache.data_ptr() % 16:
-        raise ValueError(f"{name}: must start at a multiple of 16 bytes, got address {cache.data_ptr():#x}")
+def check_start(name: str, tensor: Tensor) -> None:
+    """For what no copy can stand in for: a cache, which is written in place, or packed weights."""
+    if tensor.data_ptr() % 16:
+        raise ValueError(f"{name}: must start at a multiple of 16 bytes, got address {tensor.data_ptr():#x}")

@@ -14,6 +14,7 @@ from .blocks import Block, Build, Mixer
 from .cache import StateShape
 from .passes import Pass
 from .products import Norm, Projection, centered, norm_options, project, projection_kernels
+from .stack import Stack
 
 
 @dataclass(slots=True)
@@ -89,6 +90,8 @@ class Decoder:
         screen: Screen | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the logits of the `wanted` tokens, or of all; and the residual stream after the layers in `taps`."""
+        if not taps and wanted is None and (last := self._run_at_once(x, tokens)) is not None:
+            return self.logits(last, screen), None
         tapped = [x] if -1 in taps else []
         for index, layer in enumerate(self.layers):
             addition = additions.get(index) if additions else None
@@ -102,6 +105,15 @@ class Decoder:
             if addition is not None:
                 x = x.index_add(0, addition.tokens, addition.values)
         return self.logits(x if wanted is None else x[wanted], screen), torch.cat(tapped, 1) if tapped else None
+
+    def _stack(self, dtype: torch.dtype) -> Stack | None:
+        return Stack.of([(layer.mixer, layer.feed_forward) for layer in self.layers], dtype)
+
+    def _run_at_once(self, x: Tensor, tokens: Pass) -> Tensor | None:
+        """All layers in one launch, if they can be for this pass."""
+        is_lone_step = x.is_cuda and len(x) == 1 and tokens.steps is not None and tokens.chunks is None
+        stack = self._stack(x.dtype) if is_lone_step and tokens.unverified is None else None
+        return None if stack is None else stack.run(x, tokens)
 
     def mix_all(self, x: Tensor, tokens: Pass) -> Tensor:
         """As far as the last mixer, which is all that the cache needs."""
@@ -124,5 +136,7 @@ class Decoder:
         return logits if self.logits_divisor == 1 else logits / self.logits_divisor
 
     def kernels(self, build: Build) -> list[Spec]:
-        specs = [spec for layer in self.layers for spec in layer.kernels(build)]
+        stack = self._stack(build.dtype)
+        specs = [] if stack is None else stack.kernels(build)
+        specs += (spec for layer in self.layers for spec in layer.kernels(build))
         return specs + projection_kernels([self.head], self.norm, build.dtype, build.target)

@@ -1,6 +1,7 @@
 """A kernel's parameter struct as a NamedTuple, whose fields have the names and types of the C++ ones."""
 
 import functools
+import itertools
 import struct
 import typing
 from collections.abc import Iterator
@@ -36,15 +37,27 @@ class Field(NamedTuple):
     offset: int
 
 
-def _members(params_type: type) -> Iterator[tuple[str, str | type]]:
+class Array(NamedTuple):
+    """Annotates a field that holds so many structs, which have no structs within them."""
+
+    element: type
+    length: int
+
+
+Member = str | type | Array
+
+
+def _members(params_type: type) -> Iterator[tuple[str, Member]]:
     """Each field's name, and its kind or, for a nested struct, its type."""
     for name, hint in typing.get_type_hints(params_type, include_extras=True).items():
         yield name, hint.__metadata__[0] if hasattr(hint, "__metadata__") else _PLAIN_KINDS.get(hint, hint)
 
 
-def _alignment(member: str | type) -> int:
+def _alignment(member: Member) -> int:
     if isinstance(member, str):
         return struct.calcsize(_CODES[member])
+    if isinstance(member, Array):
+        return _alignment(member.element)
     return max(_alignment(inner) for _, inner in _members(member))
 
 
@@ -59,7 +72,8 @@ class Packing:
         self.size = struct.calcsize(self.format)
         self.pointers = [number for number, field in enumerate(self.fields) if _CODES[field.kind] == "P"]
         self.written = [number for number, field in enumerate(self.fields) if field.kind == "writes"]
-        self._values = attrgetter(*(field.path for field in self.fields))
+        self._values = attrgetter(*(field.path for field in self.fields if "[" not in field.path))
+        self._ends_in_array = "[" in self.fields[-1].path
 
     def _add(self, params_type: type, prefix: str) -> None:
         padding = "0q" if _alignment(params_type) == 8 else ""
@@ -69,6 +83,10 @@ class Packing:
             if isinstance(member, str):
                 self.format += _CODES[member]
                 self.fields.append(Field(prefix + name, member, struct.calcsize(self.format) - _alignment(member)))
+            elif isinstance(member, Array):
+                assert not prefix and name == self._structs[prefix][-1], "only the last parameter may be an array"
+                for index in range(member.length):
+                    self._add(member.element, f"{name}[{index}].")
             else:
                 self._add(member, f"{prefix}{name}.")
         self.format += padding
@@ -76,6 +94,8 @@ class Packing:
     def flatten(self, params: tuple[Any, ...]) -> list[Any]:
         """The fields' values, with addresses for tensors."""
         values = list(self._values(params))
+        if self._ends_in_array:
+            values += itertools.chain.from_iterable(params[-1])
         for number in self.pointers:
             values[number] = address(values[number])
         return values

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import cache, compiler
 from .spec import Spec
-from .target import PORTABLE_SHARED_BYTES, Target
+from .target import FULL_HOPPER_SMS, PORTABLE_SHARED_BYTES, Target
 
 # The most shared memory that a block may take, where it is more than every GPU has.
 _SHARED_BYTES = {80: 166912, 87: 166912, 90: 232448, 100: 232448, 103: 232448, 110: 232448}
@@ -25,7 +25,8 @@ def parse_targets(arch_list: str) -> list[Target]:
             raise ValueError(f"arch: entries must be like 8.0+PTX or 9.0a, from 8.0 up, got {entry!r}")
         capability = 10 * int(match[1]) + int(match[2])
         arch = "sm_90a" if capability == 90 else f"sm_{capability}"
-        targets[arch] = Target(arch, 1, _SHARED_BYTES.get(capability, PORTABLE_SHARED_BYTES))
+        # Only one kernel is built for a number of SMs, and only for these cards.
+        targets[arch] = Target(arch, FULL_HOPPER_SMS, _SHARED_BYTES.get(capability, PORTABLE_SHARED_BYTES))
         if match[3]:
             targets["compute_80"] = Target("compute_80", 1, PORTABLE_SHARED_BYTES, device_capability=89)
     return list(targets.values())

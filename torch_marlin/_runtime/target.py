@@ -13,6 +13,7 @@ from .compiler import find_compiler
 SETTING = "TORCH_MARLIN_ARCH"
 PORTABLE_SHARED_BYTES = 99 << 10  # what every supported GPU has, and so all that PTX may count on
 PORTABLE_CLUSTER = 8  # blocks
+FULL_HOPPER_SMS = 132  # of an H100 SXM or an H200
 
 
 @dataclass(frozen=True)

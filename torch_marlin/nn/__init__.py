@@ -8,6 +8,7 @@ from ._embedding import Embedding
 from ._experts import Experts
 from ._group_quant import GroupQuant
 from ._heads import CandidateSelector, ConfidenceHead, MarkovHead, PromptLookup
+from ._layers import DecoderLayers
 from ._linear import Linear
 from ._low_rank import LowRankExperts
 from ._mlp import FusedMlp, SharedExperts
@@ -23,6 +24,7 @@ __all__ = [
     "CausalConv",
     "Checksum",
     "ConfidenceHead",
+    "DecoderLayers",
     "Embedding",
     "Experts",
     "FusedLinear",

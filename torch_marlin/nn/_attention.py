@@ -22,7 +22,7 @@ from ._shared import own_copy
 _TOKEN_COUNTS = range(1, MAX_NEW_TOKENS + 1)
 
 
-def _check_page_tokens(page_tokens: int) -> None:
+def check_page_tokens(page_tokens: int) -> None:
     if page_tokens < 1 or page_tokens % PAGE_STEP:
         raise ValueError(f"page_tokens: must be a positive multiple of {PAGE_STEP}, got {page_tokens}")
 
@@ -183,7 +183,7 @@ class PagedAttention(_Attention):
     ) -> None:
         """rotated: the columns of a head that RoPE turns."""
         super().__init__()
-        _check_page_tokens(page_tokens)
+        check_page_tokens(page_tokens)
         self._set_heads(heads, key_heads, width, rotated, q_norm=q_norm, k_norm=k_norm, sinks=sinks)
         self._set_scores(eps, window, scale)
         shape = (pages, key_heads, 2, page_tokens)
@@ -288,7 +288,7 @@ class LatentAttention(torch.nn.Module):
     ) -> None:
         super().__init__()
         require_tensors(expansion=expansion, norm_weight=norm_weight)
-        _check_page_tokens(page_tokens)
+        check_page_tokens(page_tokens)
         if expansion.dim() != 2 or heads < 1 or len(expansion) % heads or len(expansion) <= heads * key_width:
             raise ValueError(
                 f"expansion: shape must be [{heads} * ({key_width} + value width), rank], got {list(expansion.shape)}"

@@ -7,6 +7,7 @@ No op waits for the device, the same call gives the same bits, and no argument c
 from .. import _library  # noqa: F401  (registers the ops)
 from ._checksum import checksum
 from ._decoder import decode_attention, fused_linear, fused_qkv, fused_router, prepare_attention, rms_norm
+from ._layers import decode_layers
 from ._mlp import fused_gate_up, shared_moe
 from ._moe import fused_moe, low_rank_moe, marlin_gemm, moe_align_block_size, moe_wna16_marlin_gemm, topk_route
 from ._pages import attend_latents, attend_pages, paged_attention, store_latents, store_pages
@@ -33,6 +34,7 @@ __all__ = [
     "checksum",
     "commit_tokens",
     "decode_attention",
+    "decode_layers",
     "fused_gate_up",
     "fused_linear",
     "fused_moe",

@@ -119,6 +119,9 @@ class FewTokens(Spec):
         fitting = (target.shared_bytes // slots - self._fp8_bytes(layout)) // self.warp_bytes
         return max(0, min(self.tile.max_warps // slots, fitting))
 
+    def warp_k_tiles(self, layout: Layout, target: Target, blocks: int, slots: int) -> int:
+        return rules.warp_k_tiles(self.tile, layout, target, blocks, slots, self.most_splits(layout, target, slots))
+
     def launch(
         self,
         chain: Chain,
@@ -147,9 +150,7 @@ class FewTokens(Spec):
             row_blocks += tile.row_blocks(other.layout)
         grid = (row_blocks, routing.routes, 1) if tile.role == "up" else (token_blocks, row_blocks, 1)
         slots = routing.top_k if tile.role == "down" else 1
-        share = rules.warp_k_tiles(
-            tile, layout, target, grid[0] * grid[1], slots, self.most_splits(layout, target, slots)
-        )
+        share = self.warp_k_tiles(layout, target, grid[0] * grid[1], slots)
         splits = ceil_div(layout.k_tiles, share)
         if up_terms.a.rank:
             up_terms = up_terms._replace(blocks=ceil_div(up_terms.a.rank, splits))

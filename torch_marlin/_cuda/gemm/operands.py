@@ -10,6 +10,7 @@ from ..._runtime.chain import Chain
 from ..._runtime.params import I64, U32, FloatType, Reads, Writes, float_type
 from ..._weights.formats import FP8_BLOCK, ceil_div
 from ..._weights.layout import TILE_K, Layout
+from ..tensors import check_start
 
 
 class FormatSettings(NamedTuple):
@@ -95,8 +96,7 @@ class Weights:
     cache = CacheParams()  # where some of the experts lie instead
 
     def __init__(self, name: str, packed: Tensor, layout: Layout, bias: Tensor | None) -> None:
-        if packed.data_ptr() % 16:
-            raise ValueError(f"{name}: must start at a multiple of 16 bytes, got address {packed.data_ptr():#x}")
+        check_start(name, packed)
         self.packed, self.layout = packed, layout
         self.bias = None if bias is None else bias.contiguous()
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ..._runtime.target import Target
+from ..._runtime.target import FULL_HOPPER_SMS, Target
 from ..._weights.formats import FP8_BLOCK, ceil_div
 from ..._weights.layout import SLAB_ROWS, Layout
 from .tables import table_for
@@ -26,6 +26,7 @@ _SUM_COLUMNS = 42  # summing an output takes an SM as long as so many of its mul
 _LEAST_SPLIT_WORK = 10**9  # multiplications
 _RESERVED_BYTES = 1024  # of an SM's shared memory, for each block
 _FLOAT_PIECE, _MAX_FLOAT_WARPS = 128, 16  # see csrc/gemm/floats/product.cuh
+_MAX_LAYER_BYTES = 96 << 20  # that a token reads: the most at which one launch was timed
 _UNSPLIT_KEYS, _LEAST_SPLIT_KEYS = 512, 64
 
 
@@ -207,6 +208,11 @@ def router_warps(target: Target, blocks: int, columns: int, registers: int, step
     if steps > 4:
         return ceil_div(columns, 32 * steps)
     return float_warps(target, blocks, columns, registers, 8 if columns <= 16 * _FLOAT_PIECE else _MAX_FLOAT_WARPS)
+
+
+def takes_layers_at_once(target: Target, layer_bytes: int) -> bool:
+    """Whether one token's layers are faster in one launch. That is known only for Hopper's largest chip."""
+    return target.has_wgmma and target.sm_count == FULL_HOPPER_SMS and layer_bytes <= _MAX_LAYER_BYTES
 
 
 def attention_stages(stage_bytes: int) -> int:

@@ -23,6 +23,11 @@ def _is_lean(layout: Layout) -> bool:
     return layout.format.name == "int4" and not layout.has_zeros and not 0 < layout.group_size < TILE_K
 
 
+def early_steps(layout: Layout) -> int:
+    """Of 16 columns, that a warp of csrc/layers/ has the registers to decode before its token is there."""
+    return 6 if _is_lean(layout) else 4
+
+
 class FewTile(NamedTuple):
     """See csrc/gemm/few/few_tokens.cu."""
 

@@ -1,0 +1,306 @@
+"""`decode_layers`: right against plain PyTorch, and in one launch the very bits of the ops in turn."""
+
+import contextlib
+import dataclasses
+
+import emulator
+import pytest
+import torch
+from generating import packed
+from layer_stacks import Stack
+from reference import MORE_SCHEMES, SCHEMES, Scheme, assert_right, poison
+from stand_in import CARDS, Card, standing_in
+from torch.nn import functional
+
+import torch_marlin as tm
+from torch_marlin._cuda.layers import plan
+from torch_marlin._cuda.tuning import rules
+from torch_marlin._decoder.stack import Stack as DecoderStack
+from torch_marlin._hf.families import describe
+from torch_marlin._hf.families.parts import Parts
+from torch_marlin._runtime import driver
+
+QWEN = {"hidden": 2048, "heads": 32, "key_heads": 4, "width": 128, "rotated": 128, "inner": 768, "top_k": 8}
+
+
+def plainly(stack, x, state):
+    """One request without a window, in float32."""
+
+    def norm(values, weight):
+        return values if weight is None else functional.rms_norm(values, weight.shape, weight, 1e-6)
+
+    def turn(heads):
+        low, high, rest = heads.tensor_split((stack.rotated // 2, stack.rotated), -1)
+        return torch.cat((low * state.cos - high * state.sin, high * state.cos + low * state.sin, rest), -1)
+
+    gain = stack.options.get("branch_scale", 1.0)
+    position = int(state.positions)
+    x = x[0].float()
+    for layer, pages in zip(stack.floats, state.pages.float(), strict=True):
+        q, k, v = ((each @ norm(x, layer.attention_norm)).view(-1, stack.width) for each in layer[1:4])
+        old = pages[state.table[0].long()].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :position]
+        keys, values = (
+            torch.cat((held, new[:, None]), 1) for held, new in zip(old, (turn(norm(k, layer.k_norm)), v), strict=True)
+        )
+        queries = turn(norm(q, layer.q_norm)).view(stack.key_heads, -1, stack.width)
+        attended = (queries @ keys.mT / stack.width**0.5).softmax(-1) @ values
+        x = x + gain * layer.out @ attended.flatten()
+        normed = norm(x, layer.experts_norm)
+        logits, experts = (layer.router @ normed).topk(stack.top_k)
+        for share, expert in zip(logits.softmax(0), experts, strict=True):
+            gate, up = (layer.gate_up[expert] @ normed).chunk(2)
+            x = x + gain * share * layer.down[expert] @ (functional.silu(gate) * up)
+    return x[None]
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def one_launch(request, monkeypatch):
+    """A device on which `decode_layers` has its kernel. The test fails unless that was launched."""
+    launched = []
+    launch = driver.Kernel.launch
+    monkeypatch.setattr(driver.Kernel, "launch", lambda self, *rest: launched.append(self.name) or launch(self, *rest))
+    context = contextlib.nullcontext()
+    if request.param == "emulated":
+        if not emulator.IS_AVAILABLE:
+            pytest.skip("needs GCC 12 or later on Linux")
+        monkeypatch.setitem(CARDS, "A100", Card("A100", 8, 0, 12, CARDS["H100"].shared_memory_per_block_optin))
+        monkeypatch.setattr(rules, "takes_layers_at_once", lambda target, layer_bytes: True)
+        context = emulator.emulated()
+    elif not rules.takes_layers_at_once(driver.target_of(0), 0):
+        pytest.skip("needs an H100 SXM or an H200")
+    plan.layers_kernels.cache_clear()
+    with context:
+        yield "cuda" if request.param == "cuda" else "cpu"
+    plan.layers_kernels.cache_clear()
+    assert "decode_layers" in launched
+
+
+def test_against_plain_pytorch_on_the_cpu():
+    stack = Stack("cpu", rotated=32, dtype=torch.float32, options={"branch_scale": 0.5})
+    x, state = stack.inputs([70])
+    want = plainly(stack, x, state)
+    assert_right(stack.at_once(x, state), want, limit=1e-4)  # float32 sums in another order
+
+
+@pytest.mark.parametrize(("position", "columns"), [(70, None), (300, 20)])
+def test_one_launch_against_plain_pytorch(one_launch, position, columns):
+    """Every expert is chosen, so that no rounding changes the choice."""
+    stack = Stack(one_launch, experts=4, top_k=4, options={"branch_scale": 0.5})
+    x, state = stack.inputs([position], columns)
+    want = plainly(stack, x, state)
+    assert_right(stack.at_once(x, state), want)
+
+
+@pytest.mark.parametrize("positions", [[5, 40, -1], [9]])
+def test_the_ops_in_turn_where_there_is_no_kernel(device, positions):
+    stack = Stack(device, dtype=torch.float16, attention=Scheme("int4", 32, orders=1), options={"window": 8})
+    stack.assert_same_bits(*stack.inputs(positions))
+
+
+@pytest.mark.parametrize("columns", [16, 40], ids=["unsplit", "split"])
+def test_the_same_bits_at_the_ends_of_tiles_stages_and_passes(one_launch, columns):
+    stack = Stack(one_launch, layers=1)
+    for position in (0, 1, 16, 128, 129, 256, 257, 32 * columns - 1):
+        poison(one_launch)
+        assert stack.assert_same_bits(*stack.inputs([position], columns)).isfinite().all()
+
+
+CASES = {
+    "eight queries a key": {"heads": 8, "key_heads": 1, "width": 128, "rotated": 128, "layers": 3},
+    "one query a key": {"heads": 2, "width": 32, "rotated": 0, "norms_heads": False, "page_tokens": 16},
+    "odd sizes": {"hidden": 352, "heads": 6, "width": 96, "rotated": 32, "inner": 80, "experts": 37, "top_k": 5},
+    "long rows": {"hidden": 2304, "inner": 32, "layers": 1},
+    "options": {"options": {"eps": 0.1, "window": 50, "scale": 0.3, "activation": "gelu_tanh", "branch_scale": 0.2}},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_same_bits_in_other_shapes(one_launch, case):
+    stack = Stack(one_launch, **{"attention": Scheme("int4", 32), "scheme": Scheme("int4", 16)} | CASES[case])
+    for position, reach in ((150, 512), (700, 1024)):
+        assert stack.assert_same_bits(*stack.inputs([position], reach // stack.page_tokens)).isfinite().all()
+
+
+# The largest tiles do not fit its rings, and it takes no activation order.
+ONE_LAUNCH_SCHEMES = [
+    scheme
+    for scheme in SCHEMES + MORE_SCHEMES
+    if not scheme.orders and (scheme.format, scheme.group_size) not in (("int8", 16), ("affine8", 16))
+]
+
+
+@pytest.mark.parametrize("index", range(len(ONE_LAUNCH_SCHEMES) // 2 + 1))
+def test_the_same_bits_in_every_format(one_launch, index):
+    stack = Stack(one_launch, inner=256, attention=ONE_LAUNCH_SCHEMES[index], scheme=ONE_LAUNCH_SCHEMES[~index])
+    assert stack.assert_same_bits(*stack.inputs([40])).isfinite().all()
+
+
+@pytest.mark.parametrize("columns", [2, 40], ids=["unsplit", "split"])
+def test_padding_lost_pages_and_any_bits_in_x(one_launch, columns):
+    """All bits set is what the blocks take for a value that has not arrived."""
+    stack = Stack(one_launch)
+    assert stack.assert_same_bits(*stack.inputs([-1], columns)).isfinite().all()
+    assert stack.assert_same_bits(*stack.inputs([32 * columns], columns)).isnan().all()
+    for column in (0, 1):
+        x, state = stack.inputs([40], columns)
+        state.table[0, column] = 99
+        assert stack.assert_same_bits(x, state).isnan().all()
+    x, state = stack.inputs([40], columns)
+    state.pages.view(torch.int16).fill_(-1)
+    assert stack.assert_same_bits(x.view(torch.int16).fill_(-1).view(x.dtype), state).isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("one_launch", ["cuda"], indirect=True)
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_same_bits_at_a_real_size(one_launch, fp8):
+    stack = Stack("cuda", **QWEN, experts=128, fp8=fp8, layers=3)
+    for position, columns in ((200, 16), (511, 16), (1000, 64), (8300, 1024), (150_000, 8192)):
+        assert stack.assert_same_bits(*stack.inputs([position], columns)).isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("one_launch", ["cuda"], indirect=True)
+def test_beside_other_work_and_on_a_part_of_the_card(one_launch):
+    stack = Stack("cuda", **QWEN, experts=16, layers=4)
+    inputs = [stack.inputs([200], 16), stack.inputs([3000], 256)]
+    want = [stack.in_turn(*each) for each in inputs]
+    large = torch.randn(8192, 8192, device="cuda").bfloat16()
+    streams = [torch.cuda.Stream() for _ in range(3)]
+    torch.cuda.synchronize()
+    results = []
+    for _ in range(100):
+        with torch.cuda.stream(streams[2]):
+            large[:2048] @ large
+        for stream, each in zip(streams, inputs, strict=False):
+            with torch.cuda.stream(stream):
+                results.append(stack.at_once(*each))
+    torch.cuda.synchronize()
+    context = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+    context.set_context()
+    try:
+        results += [stack.at_once(*each) for each in inputs]
+        torch.cuda.current_stream().synchronize()
+    finally:
+        context.pop_context()
+    assert all(torch.equal(result, want[index % 2]) for index, result in enumerate(results))
+
+
+def launches_on(card, stack, positions=(9,)):
+    inputs = stack.inputs(list(positions))
+    with standing_in(card) as stand_in:
+        stack.at_once(*inputs)
+        return [launch.spec.name for launch in stand_in.take()]
+
+
+def test_which_calls_are_one_launch():
+    stack = Stack("cpu", layers=1)
+    assert launches_on("H100", stack) == ["decode_layers"]
+    assert "decode_layers" not in launches_on("H100", stack, (9, 9)) + launches_on("B200", stack)
+    for change in ({"dtype": torch.float16}, {"heads": 18}, {"width": 48, "rotated": 48}, {"scheme": SCHEMES[7]}):
+        assert "decode_layers" not in launches_on("H100", dataclasses.replace(stack, **change))
+
+
+def module_of(stack, **options):
+    sizes = (stack.top_k, 8, stack.page_tokens, stack.width)
+    return tm.nn.DecoderLayers(stack.weights, *sizes, rotated=stack.rotated, **stack.options | options)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_module_s_prompt_and_steps_agree(device, fp8):
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    stack = Stack(device, experts=2, dtype=dtype, options={"window": 30, "branch_scale": 0.5})
+    prompted, stepped = module_of(stack, fp8=fp8), module_of(stack, fp8=fp8)
+    x, angles = torch.randn(40, stack.hidden, device=device).to(dtype), torch.randn(40, 32, device=device)
+    table, positions = torch.tensor([[5, 2]], dtype=torch.int32, device=device), torch.arange(40, device=device)
+    tokens = (x, positions, angles.cos(), angles.sin())
+    want = torch.cat(
+        [stepped(own, table, *rest) for own, *rest in zip(*(each.split(1) for each in tokens), strict=True)]
+    )
+    got = prompted.prefill(x, table, torch.zeros_like(positions), *tokens[1:])
+    assert_right(got, want.float(), limit=2e-2 if fp8 or device == "cuda" else 1e-4)  # roundings add up over the layers
+
+
+def test_a_module_is_saved_without_its_pages():
+    first, second = (module_of(Stack("cpu")) for _ in range(2))
+    assert not any("pages" in key for key in first.state_dict())
+    second.load_state_dict(first.state_dict())
+    x, state = Stack("cpu").inputs([0])
+    assert torch.equal(first(x, *state[1:5]), second(x, *state[1:5]))
+
+
+def test_bad_layers_are_refused_before_any_page_changes(device):
+    stack = Stack(device)
+    x, state = stack.inputs([9])
+    before = state.pages.clone()
+    first, second = stack.weights
+    other = Stack(device, scheme=Scheme("int8", 128)).weights[0]
+    for layers, error, message in (
+        ([], TypeError, "layers: must be a list of one or more LayerWeights"),
+        ([first], ValueError, r"pages: shape must be \[1, "),
+        ([first, other], ValueError, r"layers\[1\].gate_up: must have the first layer's layout"),
+        ([first, second._replace(q_norm=None)], TypeError, r"layers\[1\].q_norm: must be a tensor, got None"),
+        ([first, second._replace(router=second.router[:3])], ValueError, r"router\[1\]: shape must be \[6, 256\]"),
+        ([first, second._replace(k_norm=second.k_norm.double())], ValueError, r"k_norm\[1\]: dtype must be"),
+        ([each._replace(v=each.q) for each in stack.weights], ValueError, r"v: matrices must be \[128, 256\]"),
+    ):
+        with pytest.raises(error, match=message):
+            tm.ops.decode_layers(x, layers, stack.top_k, *state[:5])
+    for options, message in (({"top_k": 7}, "top_k: "), ({"top_k": 2, "activation": "relu2"}, "activation: must be")):
+        with pytest.raises(ValueError, match=message):
+            tm.ops.decode_layers(
+                x, stack.weights, pages=state.pages, page_table=state.table, positions=state.positions, **options
+            )
+    assert torch.equal(state.pages, before)
+
+
+def test_a_weight_that_needs_a_gradient_is_refused():
+    stack = Stack("cpu")
+    stack.weights[1].router.requires_grad_()
+    with pytest.raises(RuntimeError, match="decode_layers's router has no gradient"):
+        stack.at_once(*stack.inputs([9]))
+
+
+def stack_of(model):
+    layers = describe(model, Parts(torch.bfloat16)).layers
+    return DecoderStack.of([(layer.mixer, layer.feed_forward) for layer in layers], torch.bfloat16)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "mixtral"])
+def test_a_model_s_stack_computes_what_its_blocks_do(family):
+    model = packed(family, "cpu", torch.bfloat16, linears=True)
+    stack = stack_of(model)
+    assert stack.kind.branch_scale == getattr(model.config, "residual_multiplier", 1.0)
+    assert len(stack.layers) == model.config.num_hidden_layers
+    assert stack_of(packed(family, "cpu", torch.bfloat16, linears=False)) is None
+    experts = next(module for module in model.modules() if isinstance(module, tm.nn.Experts))
+    for name, value in (("batch_invariant", True), ("activation_format", "fp8"), ("activation", "gelu")):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(experts, name, value)
+            assert stack_of(model) is None
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "olmoe", "qwen2_moe", "glm4_moe"])
+def test_a_model_with_more_to_its_layers_has_no_stack(family):
+    assert stack_of(packed(family, "cpu", torch.bfloat16, linears=True)) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("one_launch", ["cuda"], indirect=True)
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+@pytest.mark.parametrize("cache_dtype", [None, "fp8"])
+def test_generate_gives_the_same_bits_either_way(one_launch, family, cache_dtype, monkeypatch):
+    """The keys are split from 512 positions on."""
+    sizes = {"hidden_size": 256, "head_dim": 64, "max_position_embeddings": 1024}
+    model = packed(family, "cuda", torch.bfloat16, linears=True, **sizes)
+    prompt = [torch.randint(1, 100, (490,)).tolist()]
+
+    def generate():
+        tm.free_caches(model)
+        return tm.generate(model, prompt, 60, stop_tokens=[], logprobs=3, cache_dtype=cache_dtype)
+
+    got = generate()
+    monkeypatch.setattr(DecoderStack, "run", lambda *arguments: None)
+    want = generate()
+    assert torch.equal(got[0], want[0])
+    assert all(map(torch.equal, got[1], want[1]))

@@ -1,0 +1,1 @@
+"""One token through many decoder layers, in one launch."""

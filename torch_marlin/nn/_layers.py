@@ -1,0 +1,164 @@
+"""`DecoderLayers`."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from .._cpu.layers import run_in_turn
+from .._cuda.attention.heads import HeadSettings, PageSettings
+from .._cuda.attention.paged_attention import paged_kernels
+from .._cuda.fused_moe import ExpertsPlan
+from .._cuda.layers.plan import LayersShape, layers_kernels
+from .._cuda.linear import LinearPlan
+from .._cuda.routing.fused_router import router_kernels
+from .._cuda.routing.topk_route import RuleParams
+from .._runtime.spec import Spec
+from .._runtime.target import Target
+from .._weights.weight import QuantizedWeight
+from ..meta.checks import check_tensor, require_tensors
+from ..meta.layers import PRODUCTS, DecodeLayers, Layouts, decode_layers
+from ..meta.pages import PagedAttention
+from ..ops._layers import LayerWeights, weight_arguments
+from ._attention import check_page_tokens
+from ._shared import own_copy
+
+
+class _Layer(torch.nn.Module):
+    def __init__(self, weights: LayerWeights) -> None:
+        super().__init__()
+        for name, value in weights._asdict().items():
+            if isinstance(value, QuantizedWeight):
+                self.add_module(name, value.with_gating(name == "gate_up"))
+            else:
+                self.register_buffer(name, own_copy(name, value))
+
+    @property
+    def weights(self) -> LayerWeights:
+        return LayerWeights(*(getattr(self, name) for name in LayerWeights._fields))
+
+
+def _attend_as_prompt(page_table: Tensor, requests: Tensor, call: PagedAttention) -> Tensor:
+    """call: with each token as a request of its own."""
+    q, k, v = (each[:, 0] for each in (call.q, call.k, call.v))
+    cos, sin = (None if table is None else table[:, 0] for table in (call.cos, call.sin))
+    places = (call.pages, page_table, requests, call.positions)
+    scales = call.page_scales
+    q, _ = ops.store_pages(
+        q, k, v, *places, cos, sin, page_scales=scales, q_norm=call.q_norm, k_norm=call.k_norm, eps=call.eps
+    )
+    return ops.attend_pages(q, *places, page_scales=scales, window=call.window, scale=call.scale)
+
+
+class DecoderLayers(torch.nn.Module):
+    """`ops.decode_layers`: frozen layers that are alike, each with `pages` pages of `page_tokens` tokens.
+
+    The options are those of the op. fp8: keeps keys and values in float8_e4m3fn, with their scales.
+    """
+
+    pages: Tensor
+    scale_bits: Tensor | None
+
+    def __init__(
+        self,
+        layers: Sequence[LayerWeights],
+        top_k: int,
+        pages: int,
+        page_tokens: int,
+        width: int,
+        *,
+        rotated: int = 0,
+        eps: float = 1e-6,
+        window: int | None = None,
+        scale: float | None = None,
+        activation: str = "silu",
+        branch_scale: float = 1.0,
+        fp8: bool = False,
+    ) -> None:
+        """width: that of a head. rotated: the columns of a head that RoPE turns."""
+        super().__init__()
+        weight_arguments(layers)
+        check_page_tokens(page_tokens)
+        router = layers[0].router
+        key_rows = layers[0].k.shape[0]
+        if width < 1 or key_rows % width:
+            raise ValueError(f"width: must divide the {key_rows} rows of k, got {width}")
+        if pages < 1:
+            raise ValueError(f"pages: must be at least 1, got {pages}")
+        if rotated % 2 or not 0 <= rotated <= width:
+            raise ValueError(f"rotated: must be even and lie in 0..{width}, got {rotated}")
+        self.layers = torch.nn.ModuleList(map(_Layer, layers))
+        self.top_k = top_k
+        self.rotated = rotated
+        self.eps = eps
+        self.window = window
+        self.scale = scale
+        self.activation = activation
+        self.branch_scale = branch_scale
+        shape = (len(layers), pages, key_rows // width, 2, page_tokens)
+        with torch.inference_mode(False):  # FP8 is held as integers, so that a change of dtype leaves it alone
+            held = router.new_empty(*shape, width, dtype=torch.uint8 if fp8 else router.dtype)
+            scale_bits = router.new_empty(shape, dtype=torch.int32) if fp8 else None
+        self.register_buffer("pages", held, persistent=False)
+        self.register_buffer("scale_bits", scale_bits, persistent=False)
+
+    def _weights(self) -> list[LayerWeights]:
+        return [layer.weights for layer in self.layers]  # type: ignore[misc]
+
+    def _call(
+        self, x: Tensor, page_table: Tensor, positions: Tensor, cos: Tensor | None, sin: Tensor | None
+    ) -> DecodeLayers:
+        if (given := 0 if cos is None else 2 * cos.shape[-1]) != self.rotated:
+            raise ValueError(f"cos: must have angles for the {self.rotated} rotated columns, got them for {given}")
+        pages = self.pages
+        scales = None
+        if self.scale_bits is not None:
+            pages = pages.view(torch.float8_e4m3fn)
+            scales = self.scale_bits.view(torch.float32)
+        state = (pages, page_table, positions, cos, sin, scales)
+        settings = (self.eps, self.window, self.scale, self.activation, self.branch_scale)
+        return DecodeLayers._make((x, *weight_arguments(self._weights()), self.top_k, *state, *settings))
+
+    def forward(
+        self, x: Tensor, page_table: Tensor, positions: Tensor, cos: Tensor | None = None, sin: Tensor | None = None
+    ) -> Tensor:
+        """Adds one token a request. x: [requests, hidden], as is the result."""
+        return torch.ops.marlin.decode_layers.default(*self._call(x, page_table, positions, cos, sin))
+
+    def prefill(
+        self,
+        x: Tensor,
+        page_table: Tensor,
+        requests: Tensor,
+        positions: Tensor,
+        cos: Tensor | None = None,
+        sin: Tensor | None = None,
+    ) -> Tensor:
+        """Adds any tokens of any requests, as `ops.store_pages` takes them. x: [tokens, hidden], as is the result."""
+        call = self._call(x, page_table, positions, cos, sin)
+        require_tensors(x=x, positions=positions)
+        check_tensor("x", x, (x.dtype,), ("tokens", "hidden"), x.device)
+        decode_layers(call._replace(page_table=x.new_empty(x.shape[0], 1, dtype=torch.int32)))  # only checks
+        return run_in_turn(call, partial(_attend_as_prompt, page_table, requests))
+
+    def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
+        first = self._weights()[0]
+        layouts = Layouts(*(getattr(first, name).layout for name in PRODUCTS))
+        heads = HeadSettings.with_norms(dtype, self.pages.shape[-1], self.rotated, first.q_norm, first.k_norm)
+        pages = PageSettings(self.pages.shape[-2], fp8=self.scale_bits is not None)
+        experts = len(first.router)
+        specs: list[Spec] = [
+            *layers_kernels(target, LayersShape(layouts, heads, pages, experts, self.top_k, self.activation))
+        ]
+        specs += ExpertsPlan(target, dtype, layouts.gate_up, layouts.down, self.activation, None, False).specs
+        for settled in (False, True):
+            specs += LinearPlan(target, dtype, layouts[:3], True, settled).specs
+            specs += LinearPlan(target, dtype, (layouts.out,), False, settled).specs
+        rule = RuleParams.of(experts, self.top_k, "softmax", True, 1, None)
+        specs += router_kernels(target, dtype, first.router, rule, normed=True)
+        return specs + paged_kernels(target, heads, first.q.shape[0] // first.k.shape[0], pages, (1,))
+
+    def extra_repr(self) -> str:
+        return f"layers={len(self.layers)}, top_k={self.top_k}, pages={list(self.pages.shape[1:])}"

@@ -1,0 +1,100 @@
+"""Whole decoder layers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._weights.weight import QuantizedWeight
+from ..meta.checks import require_tensors
+from ..meta.layers import PRODUCTS
+from ._moe import _parts
+
+
+class LayerWeights(NamedTuple):
+    """One layer of `ops.decode_layers`: attention and then experts, each after an RMS norm, with no biases.
+
+    q, k, v, out: [their heads * width, hidden], and [hidden, heads * width] for the last.
+    gate_up, down: as in `ops.fused_moe`.
+    router: [experts, hidden], in the activations' dtype, as are the norms' weights.
+    q_norm, k_norm: [width], over each head.
+    """
+
+    attention_norm: Tensor
+    q: QuantizedWeight
+    k: QuantizedWeight
+    v: QuantizedWeight
+    out: QuantizedWeight
+    experts_norm: Tensor
+    router: Tensor
+    gate_up: QuantizedWeight
+    down: QuantizedWeight
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+
+
+def _packed(layers: Sequence[LayerWeights], name: str) -> tuple[list[Tensor], str]:
+    """Each layer's bytes, and the layout that they share."""
+    _, first = _parts(f"layers[0].{name}", getattr(layers[0], name))
+    tensors = []
+    for index, layer in enumerate(layers):
+        weight = getattr(layer, name)
+        packed, layout = _parts(f"layers[{index}].{name}", weight)
+        if layout != first:
+            raise ValueError(f"layers[{index}].{name}: must have the first layer's layout {first!r}, got {layout!r}")
+        if weight._is_in_host:
+            raise ValueError(f"layers[{index}].{name}: must lie on the device, got a weight in host memory")
+        tensors.append(packed)
+    return tensors, first
+
+
+def _floats(layers: Sequence[LayerWeights], name: str) -> list[Tensor]:
+    tensors = [getattr(layer, name) for layer in layers]
+    if name in ("q_norm", "k_norm") and all(tensor is None for tensor in tensors):
+        return []
+    require_tensors(**{f"layers[{index}].{name}": tensor for index, tensor in enumerate(tensors)})
+    return tensors
+
+
+def weight_arguments(layers: Sequence[LayerWeights]) -> list[Any]:
+    """The op's, from `q` to `k_norm`."""
+    if not isinstance(layers, Sequence) or not layers or not all(isinstance(each, LayerWeights) for each in layers):
+        raise TypeError(f"layers: must be a list of one or more LayerWeights, got {layers!r:.80}")
+    products = [_packed(layers, name) for name in PRODUCTS]
+    floats = [_floats(layers, name) for name in ("attention_norm", "experts_norm", "router", "q_norm", "k_norm")]
+    return [*(tensors for tensors, _ in products), [layout for _, layout in products], *floats]
+
+
+def decode_layers(
+    x: Tensor,
+    layers: Sequence[LayerWeights],
+    top_k: int,
+    pages: Tensor,
+    page_table: Tensor,
+    positions: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    *,
+    page_scales: Tensor | None = None,
+    eps: float = 1e-6,
+    window: int | None = None,
+    scale: float | None = None,
+    activation: str = "silu",
+    branch_scale: float = 1.0,
+) -> Tensor:
+    """Takes each request's next token x [requests, hidden] through layers that are alike, and stores its keys.
+
+    It gives the bits of `fused_qkv`, `paged_attention`, `fused_linear`, `fused_router` and `fused_moe` in turn, with a
+    renormalized softmax for the router. For one request it is one launch, where the layers and the GPU allow that.
+
+    pages, page_scales: as in `paged_attention`, with a first dimension for the layers, which share the table.
+    cos, sin: float32 [requests, angles].
+    eps: that of all the norms.
+    window, scale: those of attention's scores.
+    activation: "silu", "gelu" or "gelu_tanh".
+    branch_scale: it multiplies what attention and the experts add to x.
+    """
+    state = (pages, page_table, positions, cos, sin, page_scales)
+    settings = (eps, window, scale, activation, branch_scale)
+    return torch.ops.marlin.decode_layers.default(x, *weight_arguments(layers), top_k, *state, *settings)
