@@ -148,3 +148,13 @@ def test_plain_generate_is_screened_too(refined, device):
     ids = torch.tensor(PROMPTS[:1], device=device)
     tokens = model.generate(ids, max_new_tokens=40, do_sample=False, eos_token_id=None)
     assert refined and tokens.tolist() == plain(model)
+
+
+def test_the_sketch_outlasts_a_workspace_that_is_made_anew_for_more_rows(refined, monkeypatch):
+    monkeypatch.setattr(screening.KeptSketch, "nbytes", 1 << 28)  # as in a real model, more than a short call's pages
+    model = packed("qwen3_moe", "cpu")
+    screened(model)
+    kept = kept_for(model)
+    first, sketch = kept.workspace[0], kept.head_sketch.sketch
+    ours(model, [[3 + row] for row in range(40)], 2)
+    assert kept.workspace[0] is not first and kept.head_sketch.sketch is sketch is not None

@@ -200,10 +200,11 @@ def _workspace(
     if old is not None and old.layout != layout:
         old = None
     budget = job.cache_memory
+    if budget is None and old is not None and old.sizes.covers(Sizes(0, 0, wanted)):
+        budget = old.cache_bytes
+    counts_sketch = budget is None  # its memory is then part of the budget
     if budget is None:
-        is_enough = old is not None and old.sizes.covers(Sizes(0, 0, wanted))
-        held = kept.nbytes + kept.head_sketch.nbytes
-        budget = old.cache_bytes if old is not None and is_enough else free_memory(layout.device, held)
+        budget = free_memory(layout.device, kept.nbytes + kept.head_sketch.nbytes)
     together = job.processing is not None and job.processing.needs_all_requests
     pages = fitted_pages(wanted, seats, page_bytes, limits, budget, together)
     positions = positions_bucket(max(seat.request.max_length for seat in seats) + layout.reach)
@@ -232,7 +233,7 @@ def _workspace(
         needed = needed._replace(pages=roomy)
     if job.reuses_cache:
         needed = needed._replace(positions=max(needed.positions, positions_bucket(2 * positions)))
-    if nbytes_of(needed.pages, page_bytes) + kept.head_sketch.nbytes > budget and job.cache_memory is None:
+    if counts_sketch and nbytes_of(needed.pages, page_bytes) + kept.head_sketch.nbytes > budget:
         kept.head_sketch = KeptSketch()  # the requests come first
     space = Workspace(layout, needed)
     model.buffers = space.buffers
