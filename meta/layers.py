@@ -100,8 +100,10 @@ def _check_pages(call: DecodeLayers) -> None:
 
 
 def _check_sizes(call: DecodeLayers) -> None:
-    hidden = call.x.shape[1]
     q, k, v, out, gate_up, _ = map(parse_layout, call.layouts)
+    hidden = q.columns
+    dtypes = dict.fromkeys((call.router[0].dtype, call.attention_norm[0].dtype))  # x is at fault if it has neither
+    check_tensor("x", call.x, list(dtypes), ("requests", hidden), call.x.device)
     if q.rows % call.width:
         raise ValueError(f"q: its rows must be whole heads of the pages' width {call.width}, got {q.rows}")
     key_rows = call.pages.shape[2] * call.width
@@ -125,7 +127,10 @@ def _check_layer(call: DecodeLayers, layer: int) -> None:
     experts = call.gate_up[0].shape[0] if call.gate_up[0].dim() else 0
     for name in PRODUCTS:
         count = experts if name in ("gate_up", "down") else 1
-        check_weight(f"{name}[{layer}]", getattr(call, name)[layer], getattr(layouts, name), count, x.device)
+        packed = getattr(call, name)[layer]
+        check_weight(f"{name}[{layer}]", packed, getattr(layouts, name), "matrices", x.device)
+        if packed.shape[0] != count:
+            raise ValueError(f"{name}[{layer}]: must hold {count} matrices, got {packed.shape[0]}")
     check_input(x, f"attention_norm[{layer}]", call.attention_norm[layer], call.eps)
     check_input(x, f"experts_norm[{layer}]", call.experts_norm[layer], call.eps)
     check_tensor(f"router[{layer}]", call.router[layer], (x.dtype,), (experts, x.shape[1]), x.device)
@@ -143,9 +148,13 @@ def _check_blocks(call: DecodeLayers) -> None:
     kinds = {"gate_up_layout": layouts.gate_up, "down_layout": layouts.down, "activation": call.activation}
     check_experts(SimpleNamespace(**weights, **absent, **kinds), x.device)
     check_rule(call.router[0].shape[0], call.top_k, "softmax", False, 1, None, 1.0)
-    for name, table in (("cos", call.cos), ("sin", call.sin)):
-        if table is not None:
-            check_tensor(name, table, (torch.float32,), (x.shape[0], "angles"), x.device)
+    if call.cos is not None:
+        check_tensor("cos", call.cos, (torch.float32,), (x.shape[0], "angles"), x.device)
+        if not 1 <= call.cos.shape[1] <= call.width // 2:
+            raise ValueError(f"cos: must have rows of 1..{call.width // 2} angles, got {list(call.cos.shape)}")
+    if call.sin is not None:
+        shape = (x.shape[0], "angles") if call.cos is None else call.cos.shape
+        check_tensor("sin", call.sin, (torch.float32,), shape, x.device)
     q, k = (x.new_empty(x.shape[0], parse_layout(layout).rows) for layout in layouts[:2])
     paged_attention(call.attention(0, q, k, k))
 

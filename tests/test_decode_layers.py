@@ -229,6 +229,35 @@ def test_a_module_is_saved_without_its_pages():
     assert torch.equal(first(x, *state[1:5]), second(x, *state[1:5]))
 
 
+def test_a_module_shares_no_weight():
+    stack = Stack("cpu")
+    stack.weights = stack.weights[:1] * 2
+    x, state = stack.inputs([0])
+    loaded, untouched, other = module_of(stack), module_of(stack), module_of(Stack("cpu"))
+    before = untouched(x, *state[1:5])
+    loaded.load_state_dict(other.state_dict())
+    assert torch.equal(loaded(x, *state[1:5]), other(x, *state[1:5]))
+    assert torch.equal(untouched(x, *state[1:5]), before) and torch.equal(stack.at_once(x, state), before)
+    assert "layers.*    2 x" in tm.summary(loaded)
+
+
+@pytest.mark.parametrize("option", [{"window": 0}, {"eps": -1}, {"activation": "relu2"}, {"branch_scale": torch.nan}])
+def test_a_module_checks_its_options_at_once(option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))}: must be"):
+        module_of(Stack("cpu"), **option)
+
+
+def test_a_module_s_prefill_compiles(device):
+    stack = Stack(device, rotated=0)
+    module = module_of(stack)
+    positions = torch.arange(5, device=device)
+    table = torch.tensor([[3]], dtype=torch.int32, device=device)
+    inputs = (torch.randn(5, stack.hidden, device=device).bfloat16(), table, torch.zeros_like(positions), positions)
+    got = torch.compile(module.prefill, fullgraph=True)(*inputs)
+    pages = module.pages[:, 3, :, :, :5].clone()
+    assert torch.equal(got, module.prefill(*inputs)) and torch.equal(pages, module.pages[:, 3, :, :, :5])
+
+
 def test_bad_layers_are_refused_before_any_page_changes(device):
     stack = Stack(device)
     x, state = stack.inputs([9])
@@ -238,10 +267,11 @@ def test_bad_layers_are_refused_before_any_page_changes(device):
     for layers, error, message in (
         ([], TypeError, "layers: must be a list of one or more LayerWeights"),
         ([first], ValueError, r"pages: shape must be \[1, "),
-        ([first, other], ValueError, r"layers\[1\].gate_up: must have the first layer's layout"),
+        ([first, other], ValueError, r"layers\[1\].gate_up: must be packed as the first layer's is, .*int4.*int8"),
         ([first, second._replace(q_norm=None)], TypeError, r"layers\[1\].q_norm: must be a tensor, got None"),
         ([first, second._replace(router=second.router[:3])], ValueError, r"router\[1\]: shape must be \[6, 256\]"),
         ([first, second._replace(k_norm=second.k_norm.double())], ValueError, r"k_norm\[1\]: dtype must be"),
+        ([first, second._replace(down=Stack(device, experts=5).weights[0].down)], ValueError, "must hold 6 matrices"),
         ([each._replace(v=each.q) for each in stack.weights], ValueError, r"v: matrices must be \[128, 256\]"),
     ):
         with pytest.raises(error, match=message):
@@ -251,6 +281,11 @@ def test_bad_layers_are_refused_before_any_page_changes(device):
             tm.ops.decode_layers(
                 x, stack.weights, pages=state.pages, page_table=state.table, positions=state.positions, **options
             )
+    for wrong in (x[:, :128], x.half()):
+        with pytest.raises(ValueError, match="x: (shape|dtype) must be"):
+            stack.at_once(wrong, state)
+    with pytest.raises(ValueError, match=r"cos: must have rows of 1..32 angles, got \[1, 64\]"):
+        stack.at_once(x, state._replace(cos=state.cos.repeat(1, 2)))
     assert torch.equal(state.pages, before)
 
 

@@ -124,7 +124,7 @@ def offload_experts(model: Model, gpu_memory: float, device: torch.device | str 
     check_budget(gpu_memory, torch.device("cuda", device) if isinstance(device, int) else torch.device(device))
     layers = {name: module for name, module in model.named_modules() if isinstance(module, Experts)}
     if not layers:
-        raise ValueError(f"model: must have packed experts, got a {type(model).__name__} with none")
+        raise ValueError(f"model: must have packed experts in nn.Experts, got a {type(model).__name__} with none")
     sizes = {name: packed_bytes(layer) for name, layer in layers.items()}
     rest = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers())) - sum(sizes.values())
     in_host = layers_for_the_host(gpu_memory, rest, sizes)

@@ -125,7 +125,9 @@ def shard(module: Module, mesh: Any, parallel: str = "expert") -> Module:
     share = Share.of(mesh, parallel)
     layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, Experts)}
     if not layers:
-        raise ValueError(f"module: must hold quantized experts, got a {type(module).__name__} without any")
+        raise ValueError(
+            f"module: must hold quantized experts in nn.Experts, got a {type(module).__name__} without any"
+        )
     for layer in layers.values():
         if layer.expert_map is not None or layer._sum_over is not None:
             raise ValueError("module: must hold whole layers, got experts that are split or mapped already")

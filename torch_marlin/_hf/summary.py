@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import torch
 
-from ..nn import Embedding, Experts, Linear
+from .._weights.weight import QuantizedWeight
 
 
 def leave(module: torch.nn.Module, reason: str) -> None:
@@ -18,11 +18,7 @@ def summary(model: torch.nn.Module) -> str:
     rows: dict[tuple[str, str], list[int]] = defaultdict(list)
     seen: set[int] = set()
     for name, module in model.named_modules():
-        weights = []
-        if isinstance(module, Experts):
-            weights = [module.gate_up, module.down]
-        elif isinstance(module, Linear | Embedding):
-            weights = [module.weight]
+        weights = [child for child in module.children() if isinstance(child, QuantizedWeight)]
         floats = [each for each in module.parameters(recurse=False) if each.dim() > 1 and id(each) not in seen]
         seen.update(map(id, floats))
         reason = getattr(module, "_marlin_left", None)

@@ -1,5 +1,6 @@
 """`DecoderLayers`."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial
 
@@ -27,13 +28,17 @@ from ._shared import own_copy
 
 
 class _Layer(torch.nn.Module):
+    """It copies all of its weights. With only some shared, loading one module would leave another a mixture."""
+
     def __init__(self, weights: LayerWeights) -> None:
         super().__init__()
         for name, value in weights._asdict().items():
-            if isinstance(value, QuantizedWeight):
-                self.add_module(name, value.with_gating(name == "gate_up"))
-            else:
+            if not isinstance(value, QuantizedWeight):
                 self.register_buffer(name, own_copy(name, value))
+                continue
+            with torch.inference_mode(False):
+                arranged = value.with_gating(name == "gate_up")
+                self.add_module(name, copy.deepcopy(value) if arranged is value else arranged)
 
     @property
     def weights(self) -> LayerWeights:
@@ -52,10 +57,20 @@ def _attend_as_prompt(page_table: Tensor, requests: Tensor, call: PagedAttention
     return ops.attend_pages(q, *places, page_scales=scales, window=call.window, scale=call.scale)
 
 
+def _check(call: DecodeLayers) -> None:
+    """The op's checks, but for the table's, whose rows need not be those of x."""
+    require_tensors(x=call.x, positions=call.positions)
+    check_tensor("x", call.x, (call.x.dtype,), ("tokens", "hidden"), call.x.device)
+    decode_layers(call._replace(page_table=call.x.new_empty(len(call.x), 1, dtype=torch.int32)))
+
+
 class DecoderLayers(torch.nn.Module):
     """`ops.decode_layers`: frozen layers that are alike, each with `pages` pages of `page_tokens` tokens.
 
-    The options are those of the op. fp8: keeps keys and values in float8_e4m3fn, with their scales.
+    It holds copies of the weights. The pages start with any contents, and a `state_dict` leaves them out.
+    width, rotated: the columns of a head, and those of them that RoPE turns: twice the angles of `cos`.
+    fp8: keeps keys and values as the bytes of float8_e4m3fn, with the bits of their scales in `scale_bits`.
+    The other options are those of the op.
     """
 
     pages: Tensor
@@ -77,7 +92,6 @@ class DecoderLayers(torch.nn.Module):
         branch_scale: float = 1.0,
         fp8: bool = False,
     ) -> None:
-        """width: that of a head. rotated: the columns of a head that RoPE turns."""
         super().__init__()
         weight_arguments(layers)
         check_page_tokens(page_tokens)
@@ -103,6 +117,9 @@ class DecoderLayers(torch.nn.Module):
             scale_bits = router.new_empty(shape, dtype=torch.int32) if fp8 else None
         self.register_buffer("pages", held, persistent=False)
         self.register_buffer("scale_bits", scale_bits, persistent=False)
+        angles = router.new_empty(0, rotated // 2, dtype=torch.float32) if rotated else None
+        positions = router.new_empty(0, dtype=torch.int64)
+        _check(self._call(router.new_empty(0, layers[0].q.shape[-1]), positions, positions, angles, angles))
 
     def _weights(self) -> list[LayerWeights]:
         return [layer.weights for layer in self.layers]  # type: ignore[misc]
@@ -138,9 +155,8 @@ class DecoderLayers(torch.nn.Module):
     ) -> Tensor:
         """Adds any tokens of any requests, as `ops.store_pages` takes them. x: [tokens, hidden], as is the result."""
         call = self._call(x, page_table, positions, cos, sin)
-        require_tensors(x=x, positions=positions)
-        check_tensor("x", x, (x.dtype,), ("tokens", "hidden"), x.device)
-        decode_layers(call._replace(page_table=x.new_empty(x.shape[0], 1, dtype=torch.int32)))  # only checks
+        if not torch.compiler.is_compiling():  # where the ops' own checks run before any of them does
+            _check(call)
         return run_in_turn(call, partial(_attend_as_prompt, page_table, requests))
 
     def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:

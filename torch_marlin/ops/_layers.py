@@ -18,7 +18,7 @@ class LayerWeights(NamedTuple):
     q, k, v, out: [their heads * width, hidden], and [hidden, heads * width] for the last.
     gate_up, down: as in `ops.fused_moe`.
     router: [experts, hidden], in the activations' dtype, as are the norms' weights.
-    q_norm, k_norm: [width], over each head.
+    q_norm, k_norm: [width], over each head. They may be left out.
     """
 
     attention_norm: Tensor
@@ -34,6 +34,10 @@ class LayerWeights(NamedTuple):
     k_norm: Tensor | None = None
 
 
+def _described(weight: QuantizedWeight) -> str:
+    return f"({weight.extra_repr()}, {weight._layout.scale_type.name} scales, gated={weight.gated})"
+
+
 def _packed(layers: Sequence[LayerWeights], name: str) -> tuple[list[Tensor], str]:
     """Each layer's bytes, and the layout that they share."""
     _, first = _parts(f"layers[0].{name}", getattr(layers[0], name))
@@ -42,7 +46,10 @@ def _packed(layers: Sequence[LayerWeights], name: str) -> tuple[list[Tensor], st
         weight = getattr(layer, name)
         packed, layout = _parts(f"layers[{index}].{name}", weight)
         if layout != first:
-            raise ValueError(f"layers[{index}].{name}: must have the first layer's layout {first!r}, got {layout!r}")
+            raise ValueError(
+                f"layers[{index}].{name}: must be packed as the first layer's is, "
+                f"{_described(getattr(layers[0], name))}, got {_described(weight)}"
+            )
         if weight._is_in_host:
             raise ValueError(f"layers[{index}].{name}: must lie on the device, got a weight in host memory")
         tensors.append(packed)
@@ -85,10 +92,14 @@ def decode_layers(
 ) -> Tensor:
     """Takes each request's next token x [requests, hidden] through layers that are alike, and stores its keys.
 
+    Alike means that each weight has the same shape, format, group size and kind of scales in all layers, and that all
+    have `q_norm` and `k_norm` or none does. The op takes the six products' layouts as `layouts`, in their order.
+
     It gives the bits of `fused_qkv`, `paged_attention`, `fused_linear`, `fused_router` and `fused_moe` in turn, with a
     renormalized softmax for the router. For one request it is one launch, where the layers and the GPU allow that.
 
     pages, page_scales: as in `paged_attention`, with a first dimension for the layers, which share the table.
+    page_table, positions: as there. Padding stores nothing, and its row of the result means nothing.
     cos, sin: float32 [requests, angles].
     eps: that of all the norms.
     window, scale: those of attention's scores.
