@@ -134,7 +134,7 @@ def attention():
 
 def layers():
     for fp8, position, columns in ((False, 300, 16), (True, 700, 40)):  # two passes, and split keys
-        stack = Stack(DEVICE, attention=Scheme("int8", 128), fp8=fp8)
+        stack = Stack(DEVICE, layers=3, attention=Scheme("int8", 128), fp8=fp8)
         stack.assert_same_bits(*stack.inputs([position], columns))
 
 

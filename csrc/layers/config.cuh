@@ -182,8 +182,10 @@ struct Shared {
   float2 router_sums[settings::kRouterWarps];
   float2 merged_stats[kMaxMergers];
   float merged_sums[kMaxMergers][32];
-  int experts[2][kTopK];  // the first row is the fetchers'
+  int fetched_experts[2][kTopK];  // by the layer's parity, since an idle fetcher may be a layer behind
+  int experts[kTopK];
   float gains[kTopK];
+  Barrier chosen;  // racecheck does not follow kExpertsAreChosen, but follows this
   Barrier full[kMultipliers * kRingPieces];
   Barrier empty[kMultipliers * kRingPieces];
   Layer layers[kMaxLayers];

@@ -64,7 +64,10 @@ TM_DEVICE void run_fetcher(Block& block) {
     const int fetcher = fetcher_index();
     if (!block.attends()) await_own_queries(block);
     stream.fetch<Out>(block, fetcher);
-    stream.fetch<Up>(block, fetcher, [] { sync_threads(kExpertsAreChosen, 32 + kFetcherThreads); });
+    stream.fetch<Up>(block, fetcher, [&] {
+      sync_threads(kExpertsAreChosen, 32 + kFetcherThreads);
+      block.shared.chosen.wait(block.index % 2u);  // passes at once, a whole layer before its next phase ends
+    });
     if (block.index + 1 < block.p.layer_count) prefetch_small_tensors(block, block.index + 1, fetcher);
     stream.fetch<Down>(block, fetcher);
   }
@@ -79,6 +82,7 @@ TM_DEVICE void set_up(const Params& p, Shared& shared) {
     publish_barriers_to_bulk_copies();
   }
   if (kHiddenChunks + threadIdx.x < sizeof(shared.normalized) / 16) shared.normalized[kHiddenChunks + threadIdx.x] = {};
+  if (threadIdx.x == 0) shared.chosen.init(32);
   follow_previous_kernel();
   if (threadIdx.x == 0) call_roll(*p.roll, shared);
   if (threadIdx.x == 32) shared.position = max(-1ll, min(__ldcg(p.position), 1ll << 30));

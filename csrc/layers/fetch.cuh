@@ -39,7 +39,7 @@ struct Piece {
     const Layer& layer = block.layer();
     if (P::kStage == Stage::qkv) return (&layer.q)[matrix];
     if (P::kStage == Stage::out) return layer.out;
-    const u64 expert = u32(block.shared.experts[0][k_tiles > 0 ? matrix : 0]);
+    const u64 expert = u32(block.shared.fetched_experts[block.index % 2u][k_tiles > 0 ? matrix : 0]);
     const u8* first = P::kStage == Stage::up ? layer.gate_up : layer.down;
     return first + expert * start_of(block.p, &Weights::expert_bytes);
   }

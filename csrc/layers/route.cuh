@@ -84,9 +84,10 @@ TM_DEVICE void choose(const Block& block) {
     }
   } while (least == 0);
   const TopKeys top = find_top_keys<kTopK>(keys);
-  if (lane < kTopK) shared.experts[0][lane] = expert_of(top.own);
+  if (lane < kTopK) shared.fetched_experts[block.index % 2u][lane] = expert_of(top.own);
+  shared.chosen.arrive();
   sync_threads(kExpertsAreChosen, 32 + kFetcherThreads);
-  store_top_keys<kTopK>({shared.experts[1], shared.gains, false, block.p.branch_scale}, 0, top);
+  store_top_keys<kTopK>({shared.experts, shared.gains, false, block.p.branch_scale}, 0, top);
 }
 
 // All multipliers call this. It leaves the normalized token, the experts and their gains in shared memory.
