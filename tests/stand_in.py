@@ -147,6 +147,9 @@ class StandIn:
 
 class _AsCuda(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.marlin.decode_layers.default:
+            with self:  # it may call other ops
+                return op._op_dk(torch._C.DispatchKey.CUDA, *args)
         return op._op_dk(torch._C.DispatchKey.CUDA, *args) if op.namespace == "marlin" else op(*args, **kwargs or {})
 
 
