@@ -65,8 +65,8 @@ TM_DEVICE void run_fetcher(Block& block) {
     if (!block.attends()) await_own_queries(block);
     stream.fetch<Out>(block, fetcher);
     stream.fetch<Up>(block, fetcher, [&] {
-      sync_threads(kExpertsAreChosen, 32 + kFetcherThreads);
-      block.shared.chosen.wait(block.index % 2u);  // passes at once, a whole layer before its next phase ends
+      block.shared.chosen.wait(block.index % 2u);
+      sync_threads(kExpertsAreChosen, 32 + kFetcherThreads);  // so the next phase ends only after every such wait
     });
     if (block.index + 1 < block.p.layer_count) prefetch_small_tensors(block, block.index + 1, fetcher);
     stream.fetch<Down>(block, fetcher);
