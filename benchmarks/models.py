@@ -180,7 +180,7 @@ def build(
     for name, weight in model.named_parameters():
         if name.endswith(("gate.weight", "router.weight")):  # some families start their routers at zero
             weight.data.normal_(std=0.02)
-    attention = {"self_attn": attention_format or kind.format} if kind.linears else None
+    attention = {"self_attn": attention_format or kind.format} if kind.linears and attention_format != "bf16" else None
     if not packed:
         return model
     return tm.quantize_model(model.eval(), kind.format, kind.group_size, overrides=attention, progress=False)
@@ -288,7 +288,7 @@ def main() -> None:
     parser.add_argument("--mode", choices=MODES, default="greedy")
     parser.add_argument("--points", nargs="+", default=POINTS, help="batch x prompt tokens, or `mixed`")
     parser.add_argument("--steps", type=int, default=STEPS, help="the new tokens over which a step is timed")
-    parser.add_argument("--attention", help="its format, where it is quantized; by default that of the experts")
+    parser.add_argument("--attention", help="bf16 or its format, where it is quantized; by default the experts'")
     parser.add_argument("--requests", type=int, default=512, help="of the mixed load")
     args = parser.parse_args()
     kind = MODELS[args.model]

@@ -7,7 +7,7 @@ import sys
 
 import test_recurrent
 import torch
-from layer_stacks import Stack
+from layer_stacks import LIKE_GPT_OSS, Stack
 from reference import MORE_SCHEMES, Layer, Scheme, random_weight
 from samples import SAMPLES
 from test_gradients import adapted, awkward_layer, gradients, random_factors, token_counts
@@ -134,8 +134,9 @@ def attention():
 
 def layers():
     for fp8, position, columns in ((False, 300, 16), (True, 700, 40)):  # two passes, and split keys
-        stack = Stack(DEVICE, layers=3, attention=Scheme("int8", 128), fp8=fp8)
-        stack.assert_same_bits(*stack.inputs([position], columns))
+        for kind in ({"layers": 3, "attention": Scheme("int8", 128)}, LIKE_GPT_OSS | {"hidden": 352}):
+            stack = Stack(DEVICE, fp8=fp8, **kind)
+            stack.assert_same_bits(*stack.inputs([position], columns))
 
 
 def wide_attention():

@@ -29,7 +29,7 @@ from torch_marlin._cuda.gate_up import GateUpPlan
 from torch_marlin._cuda.gemm.grouped_gemm import GroupedGemm
 from torch_marlin._cuda.gemm.rms_norm import RmsNorm
 from torch_marlin._cuda.gemm.sum_routes import SumParams, SumRoutes
-from torch_marlin._cuda.layers.plan import LayersShape, layers_kernels
+from torch_marlin._cuda.layers.plan import LayersShape, Sizes, layers_kernels
 from torch_marlin._cuda.quantize.per_token_group_quant import PerTokenGroupQuant
 from torch_marlin._cuda.sampling.markov_scores import MarkovScores
 from torch_marlin._cuda.screening import ScreenPlan
@@ -191,21 +191,30 @@ def test_training_on_every_architecture(chosen):
     assert_compiles_cleanly([spec for spec in needed if getattr(spec, "tile", widest) == widest], chosen.arch)
 
 
-def one_launch_kernels(scheme, fp8=False):
-    """For Qwen3-30B's layers."""
+def one_launch_kernels(scheme, fp8=False, quantized_attention=True, is_gpt_oss=False):
+    """For Qwen3-30B's layers, or gpt-oss-20b's."""
+    sizes = Sizes(2880, 2880, 32, 4, 8, 8) if is_gpt_oss else Sizes(2048, 768, 128, 8, 4, 8)
+    heads = (
+        HeadSettings(torch.bfloat16, 64, 64, "none") if is_gpt_oss else HeadSettings(torch.bfloat16, 128, 128, "head")
+    )
+    hidden, inner = sizes[:2]
     layout = parse_layout(random_weight((32, 256), scheme)[0].layout)
-    sizes = ((4096, 2048), (512, 2048), (512, 2048), (2048, 4096), (1536, 2048), (2048, 768))
-    layouts = [replace(layout, rows=rows, columns=columns, gated=rows == 1536) for rows, columns in sizes]
-    heads = HeadSettings(torch.bfloat16, 128, 128, "head")
-    shape = LayersShape(Layouts(*map(str, layouts)), heads, PageSettings(32, fp8), 128, 8, "silu")
-    return layers_kernels(TARGETS[2], shape)
+    shapes = ((4096, hidden), (512, hidden), (512, hidden), (hidden, 4096), (2 * inner, hidden), (hidden, inner))
+    layouts = [str(replace(layout, rows=rows, columns=columns, gated=rows == 2 * inner)) for rows, columns in shapes]
+    layouts = Layouts(*(layouts[:4] if quantized_attention else [None] * 4), *layouts[4:])
+    others = ("swiglu_oai" if is_gpt_oss else "silu", is_gpt_oss, is_gpt_oss)
+    return layers_kernels(TARGETS[2], LayersShape(layouts, sizes, heads, PageSettings(32, fp8), *others))
 
 
 def test_layers_in_one_launch():
     """Its warps have few registers. The formats take turns."""
-    always = [*one_launch_kernels(Scheme("int4", 128)), *one_launch_kernels(Scheme("int4", 32, zeros=True), fp8=True)]
+    always = [
+        *one_launch_kernels(Scheme("int4", 128)),
+        *one_launch_kernels(Scheme("int4", 32, zeros=True), fp8=True, quantized_attention=False),
+        *one_launch_kernels(Scheme("mxfp4"), quantized_attention=False, is_gpt_oss=True),
+    ]
     others = [spec for scheme in SCHEMES + MORE_SCHEMES for spec in one_launch_kernels(scheme)]
-    assert len(always) == 4 and len(others) == 50
+    assert len(always) == 6 and len(others) == 50
     assert_compiles_cleanly(always + share(others, 7, 0), "sm_90a")
     assert "cp.async.bulk" in with_cuda_12(always[1], "sm_90a")
 

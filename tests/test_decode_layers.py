@@ -7,7 +7,7 @@ import emulator
 import pytest
 import torch
 from generating import packed
-from layer_stacks import Stack
+from layer_stacks import LIKE_GPT_OSS, Stack
 from reference import MORE_SCHEMES, SCHEMES, Scheme, assert_right, poison
 from stand_in import CARDS, Card, standing_in
 from torch.nn import functional
@@ -19,12 +19,14 @@ from torch_marlin._decoder.stack import Stack as DecoderStack
 from torch_marlin._hf.families import describe
 from torch_marlin._hf.families.parts import Parts
 from torch_marlin._runtime import driver
+from torch_marlin.meta.layers import EXTRAS
 
 QWEN = {"hidden": 2048, "heads": 32, "key_heads": 4, "width": 128, "rotated": 128, "inner": 768, "top_k": 8}
+GPT_OSS = {"hidden": 2880, "heads": 64, "key_heads": 8, "inner": 2880, "top_k": 4, "norms_heads": False}
 
 
 def plainly(stack, x, state):
-    """One request without a window, in float32."""
+    """One request, in float32."""
 
     def norm(values, weight):
         return values if weight is None else functional.rms_norm(values, weight.shape, weight, 1e-6)
@@ -33,23 +35,36 @@ def plainly(stack, x, state):
         low, high, rest = heads.tensor_split((stack.rotated // 2, stack.rotated), -1)
         return torch.cat((low * state.cos - high * state.sin, high * state.cos + low * state.sin, rest), -1)
 
+    def product(layer, name, values, *expert):
+        bias = getattr(layer, f"{name}_bias")
+        return getattr(layer, name)[expert] @ values + (0 if bias is None else bias[expert])
+
+    def activate(gate, up):
+        if stack.options.get("activation") != "swiglu_oai":
+            return functional.silu(gate) * up
+        limit = stack.options["limit"]
+        gate = gate.clamp(max=limit)
+        return gate * (1.702 * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
+
     gain = stack.options.get("branch_scale", 1.0)
     position = int(state.positions)
     x = x[0].float()
-    for layer, pages in zip(stack.floats, state.pages.float(), strict=True):
-        q, k, v = ((each @ norm(x, layer.attention_norm)).view(-1, stack.width) for each in layer[1:4])
-        old = pages[state.table[0].long()].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :position]
+    for layer, (pages, table, _, window) in zip(stack.floats, stack.pools(state), strict=True):
+        q, k, v = (product(layer, name, norm(x, layer.attention_norm)).view(-1, stack.width) for name in "qkv")
+        oldest = max(0, position + 1 - window) if window else 0
+        old = pages.float()[table[0].long()].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, oldest:position]
         keys, values = (
             torch.cat((held, new[:, None]), 1) for held, new in zip(old, (turn(norm(k, layer.k_norm)), v), strict=True)
         )
         queries = turn(norm(q, layer.q_norm)).view(stack.key_heads, -1, stack.width)
-        attended = (queries @ keys.mT / stack.width**0.5).softmax(-1) @ values
-        x = x + gain * layer.out @ attended.flatten()
+        sinks = x.new_full((stack.heads,), -torch.inf) if layer.sinks is None else layer.sinks
+        scores = torch.cat((queries @ keys.mT / stack.width**0.5, sinks.view(stack.key_heads, -1, 1)), -1)
+        x = x + gain * product(layer, "out", (scores.softmax(-1)[..., :-1] @ values).flatten())
         normed = norm(x, layer.experts_norm)
-        logits, experts = (layer.router @ normed).topk(stack.top_k)
+        logits, experts = product(layer, "router", normed).topk(stack.top_k)
         for share, expert in zip(logits.softmax(0), experts, strict=True):
-            gate, up = (layer.gate_up[expert] @ normed).chunk(2)
-            x = x + gain * share * layer.down[expert] @ (functional.silu(gate) * up)
+            inner = activate(*product(layer, "gate_up", normed, expert).chunk(2))
+            x = x + gain * share * product(layer, "down", inner, expert)
     return x[None]
 
 
@@ -75,17 +90,22 @@ def one_launch(request, monkeypatch):
     assert "decode_layers" in launched
 
 
-def test_against_plain_pytorch_on_the_cpu():
-    stack = Stack("cpu", rotated=32, dtype=torch.float32, options={"branch_scale": 0.5})
+KINDS = pytest.mark.parametrize("kind", [{"options": {"branch_scale": 0.5}}, LIKE_GPT_OSS], ids=["plain", "gpt-oss"])
+
+
+@KINDS
+def test_against_plain_pytorch_on_the_cpu(kind):
+    stack = Stack("cpu", rotated=32, dtype=torch.float32, **kind)
     x, state = stack.inputs([70])
     want = plainly(stack, x, state)
     assert_right(stack.at_once(x, state), want, limit=1e-4)  # float32 sums in another order
 
 
+@KINDS
 @pytest.mark.parametrize(("position", "columns"), [(70, None), (300, 20)])
-def test_one_launch_against_plain_pytorch(one_launch, position, columns):
+def test_one_launch_against_plain_pytorch(one_launch, kind, position, columns):
     """Every expert is chosen, so that no rounding changes the choice."""
-    stack = Stack(one_launch, experts=4, top_k=4, options={"branch_scale": 0.5})
+    stack = Stack(one_launch, experts=4, top_k=4, **kind)
     x, state = stack.inputs([position], columns)
     want = plainly(stack, x, state)
     assert_right(stack.at_once(x, state), want)
@@ -110,7 +130,18 @@ CASES = {
     "one query a key": {"heads": 2, "width": 32, "rotated": 0, "norms_heads": False, "page_tokens": 16},
     "odd sizes": {"hidden": 352, "heads": 6, "width": 96, "rotated": 32, "inner": 80, "experts": 37, "top_k": 5},
     "long rows": {"hidden": 2304, "inner": 32, "layers": 1},
+    "several rounds of long down rows": {"hidden": 1024, "inner": 2592, "experts": 4, "top_k": 4, "layers": 1},
     "options": {"options": {"eps": 0.1, "window": 50, "scale": 0.3, "activation": "gelu_tanh", "branch_scale": 0.2}},
+    "gpt-oss": LIKE_GPT_OSS,
+    "two windows that both split": {"layers": 3, "options": {"window": 600, "global_layers": [0, 2]}},
+    "biases of quantized products": {
+        "extras": EXTRAS,
+        "heads": 6,
+        "options": {"activation": "swiglu_step", "limit": 1},
+    },
+    "some biases": {"unquantized": ("out",), "extras": ("k_bias", "down_bias")},
+    "unquantized odd sizes": {"attention": None, "hidden": 352, "heads": 6, "width": 96, "rotated": 32},
+    "unquantized long rows": {"unquantized": ("q", "k", "v"), "hidden": 2336, "inner": 32, "layers": 1},
 }
 
 
@@ -153,16 +184,22 @@ def test_padding_lost_pages_and_any_bits_in_x(one_launch, columns):
 @pytest.mark.gpu
 @pytest.mark.parametrize("one_launch", ["cuda"], indirect=True)
 @pytest.mark.parametrize("fp8", [False, True])
-def test_the_same_bits_at_a_real_size(one_launch, fp8):
-    stack = Stack("cuda", **QWEN, experts=128, fp8=fp8, layers=3)
+@pytest.mark.parametrize(
+    "kind",
+    [QWEN | {"experts": 128}, QWEN | {"attention": None}, GPT_OSS | LIKE_GPT_OSS],
+    ids=["qwen", "unquantized attention", "gpt-oss"],
+)
+def test_the_same_bits_at_a_real_size(one_launch, kind, fp8):
+    stack = Stack("cuda", **kind | {"fp8": fp8, "layers": 3})
     for position, columns in ((200, 16), (511, 16), (1000, 64), (8300, 1024), (150_000, 8192)):
         assert stack.assert_same_bits(*stack.inputs([position], columns)).isfinite().all()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("one_launch", ["cuda"], indirect=True)
-def test_beside_other_work_and_on_a_part_of_the_card(one_launch):
-    stack = Stack("cuda", **QWEN, experts=16, layers=4)
+@pytest.mark.parametrize("kind", [QWEN | {"experts": 16, "layers": 4}, GPT_OSS | LIKE_GPT_OSS], ids=["qwen", "gpt-oss"])
+def test_beside_other_work_and_on_a_part_of_the_card(one_launch, kind):
+    stack = Stack("cuda", **kind)
     inputs = [stack.inputs([200], 16), stack.inputs([3000], 256)]
     want = [stack.in_turn(*each) for each in inputs]
     large = torch.randn(8192, 8192, device="cuda").bfloat16()
@@ -207,9 +244,11 @@ def module_of(stack, **options):
 
 
 @pytest.mark.parametrize("fp8", [False, True])
-def test_a_module_s_prompt_and_steps_agree(device, fp8):
+@pytest.mark.parametrize("kind", [{}, LIKE_GPT_OSS], ids=["plain", "gpt-oss"])
+def test_a_module_s_prompt_and_steps_agree(device, kind, fp8):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    stack = Stack(device, experts=2, dtype=dtype, options={"window": 30, "branch_scale": 0.5})
+    stack = Stack(device, experts=2, dtype=dtype, **kind)
+    stack.options = stack.options | {"window": 30, "branch_scale": 0.5}
     prompted, stepped = module_of(stack, fp8=fp8), module_of(stack, fp8=fp8)
     x, angles = torch.randn(40, stack.hidden, device=device).to(dtype), torch.randn(40, 32, device=device)
     table, positions = torch.tensor([[5, 2]], dtype=torch.int32, device=device), torch.arange(40, device=device)
@@ -289,6 +328,46 @@ def test_bad_layers_are_refused_before_any_page_changes(device):
     assert torch.equal(state.pages, before)
 
 
+def test_bad_pools_and_extras_are_refused_before_any_page_changes(device):
+    stack = Stack(device, fp8=True, **LIKE_GPT_OSS)
+    x, state = stack.inputs([9])
+    before = state.clone()
+    options, weights = stack.options, stack.weights
+    for change, message in (
+        ({"global_layers": [1, 0]}, r"global_layers: must be some but not all of 0..2, rising, got \[1, 0\]"),
+        ({"global_layers": [0, 1, 2]}, "global_layers: must be some but not all"),
+        ({"global_layers": [-1]}, "global_layers: must be some but not all"),
+        ({"window": None}, "global_layers: needs a window for the other layers"),
+        ({"global_layers": [0, 1]}, r"pages: shape must be \[1, "),
+    ):
+        stack.options = options | change
+        with pytest.raises(ValueError, match=message):
+            stack.at_once(x, state)
+    stack.options = options
+    for change, message in (
+        ({"global_table": None}, "global_table: must be given with global_layers and page_table"),
+        ({"global_scales": None}, "global_scales: must be given with global_layers and page_scales"),
+        ({"global_table": state.table.long()}, "global_table: dtype must be"),
+        ({"global_pages": state.global_pages.bfloat16()}, "global_pages: dtype must be"),
+        ({"global_pages": state.pages[1:], "global_scales": state.scales[1:]}, "must not overlap global_pages"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            stack.at_once(x, state._replace(**change))
+    last = weights[-1]
+    for change, error, message in (
+        ({"sinks": None}, TypeError, r"layers\[2\].sinks: must be a tensor, got None"),
+        ({"down_bias": last.down_bias[0]}, ValueError, r"down_bias\[2\]: shape must be \[6, 256\]"),
+        ({"k_bias": last.k_bias.float()}, ValueError, r"k_bias\[2\]: dtype must be"),
+        ({"out": last.out[:128]}, ValueError, r"out\[2\]: shape must be \[256, 256\]"),
+        ({"q": tm.quantize(last.q)}, TypeError, r"layers\[2\].q: must be a tensor"),
+    ):
+        stack.weights = (*weights[:-1], last._replace(**change))
+        with pytest.raises(error, match=message):
+            stack.at_once(x, state)
+    for name in ("pages", "global_pages"):
+        assert torch.equal(getattr(state, name).view(torch.uint8), getattr(before, name).view(torch.uint8))
+
+
 def test_a_weight_that_needs_a_gradient_is_refused():
     stack = Stack("cpu")
     stack.weights[1].router.requires_grad_()
@@ -301,13 +380,13 @@ def stack_of(model):
     return DecoderStack.of([(layer.mixer, layer.feed_forward) for layer in layers], torch.bfloat16)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "mixtral", "gpt_oss"])
 def test_a_model_s_stack_computes_what_its_blocks_do(family):
     model = packed(family, "cpu", torch.bfloat16, linears=True)
     stack = stack_of(model)
     assert stack.kind.branch_scale == getattr(model.config, "residual_multiplier", 1.0)
     assert len(stack.layers) == model.config.num_hidden_layers
-    assert stack_of(packed(family, "cpu", torch.bfloat16, linears=False)) is None
+    assert stack_of(packed(family, "cpu", torch.bfloat16, linears=False)).kind.layouts[:4] == (None,) * 4
     experts = next(module for module in model.modules() if isinstance(module, tm.nn.Experts))
     for name, value in (("batch_invariant", True), ("activation_format", "fp8"), ("activation", "gelu")):
         with pytest.MonkeyPatch.context() as patch:
@@ -315,19 +394,19 @@ def test_a_model_s_stack_computes_what_its_blocks_do(family):
             assert stack_of(model) is None
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "olmoe", "qwen2_moe", "glm4_moe"])
+@pytest.mark.parametrize("family", ["olmoe", "qwen2_moe", "glm4_moe"])
 def test_a_model_with_more_to_its_layers_has_no_stack(family):
     assert stack_of(packed(family, "cpu", torch.bfloat16, linears=True)) is None
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("one_launch", ["cuda"], indirect=True)
-@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
-@pytest.mark.parametrize("cache_dtype", [None, "fp8"])
-def test_generate_gives_the_same_bits_either_way(one_launch, family, cache_dtype, monkeypatch):
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "gpt_oss"])
+@pytest.mark.parametrize(("linears", "cache_dtype"), [(True, None), (True, "fp8"), (False, None)])
+def test_generate_gives_the_same_bits_either_way(one_launch, family, linears, cache_dtype, monkeypatch):
     """The keys are split from 512 positions on."""
     sizes = {"hidden_size": 256, "head_dim": 64, "max_position_embeddings": 1024}
-    model = packed(family, "cuda", torch.bfloat16, linears=True, **sizes)
+    model = packed(family, "cuda", torch.bfloat16, linears=linears, **sizes)
     prompt = [torch.randint(1, 100, (490,)).tolist()]
 
     def generate():

@@ -11,26 +11,37 @@
 
 using Cache = PagesOf<settings::Pages, H, kWidth>;
 
-constexpr int kTeamThreads = 32 * kTeamWarps;
-constexpr int kStageKeys = kTeamWarps * kTile;
 constexpr int kPassTiles = kPassStages + 1;  // of a warp: the last is the new key's
 constexpr int kHeadSteps = kWidth / 16;
-constexpr int kStripSteps = ceil_div(kHeadSteps, kTeamWarps);
-constexpr int kStrips = ceil_div(kHeadSteps, kStripSteps);
 static_assert(kHeadSteps % 2 == 0 && kGroup <= 8, "queries are loaded two steps at a time, as one operand's columns");
 
+// In base 2. Rounding it here keeps the product out of a later sum, as in paged_attention.cu.
+TM_DEVICE float load_sink(const Block& block, int head) {
+  if (!settings::kHasExtras || !block.extras().sinks) return -infinity();
+  return __fmul_rn(H::to_float(__ldcg(block.extras().sinks + head), 0), kLog2E);
+}
+
 // What turns a whole head's sums into its results.
-TM_DEVICE float result_factor(Partial& whole) {
-  whole.add({-infinity(), 1.0f, {}});
+TM_DEVICE float result_factor(Partial& whole, float sink) {
+  whole.add({sink, 1.0f, {}});
   return fast_reciprocal(whole.total);
 }
 
 // A lane has two queries: 2 * (lane % 4) and the next.
+template <bool kIsSplit>
 struct Team {
+  static constexpr int kTeams = kIsSplit ? 2 : 1;
+  static constexpr int kTeamWarps = kFetchers / kTeams;
+  static constexpr int kTeamThreads = 32 * kTeamWarps;
+  static constexpr int kStageKeys = kTeamWarps * kTile;
+  static constexpr int kStripSteps = ceil_div(kHeadSteps, kTeamWarps);
+  static constexpr int kStrips = ceil_div(kHeadSteps, kStripSteps);
+  using Memory = TeamMemory<kTeamWarps>;
   using Sums = float[kTeamWarps][kStripSteps][4];  // of this warp's strip, by the warp that scored the keys
 
   const Block& block;
-  TeamMemory& memory;
+  const Pool& pool;
+  Memory& memory;
   u32 team, warp;
   int key_head, split;
   int position, oldest;
@@ -46,8 +57,8 @@ struct Team {
   TM_DEVICE int thread() const { return 32 * warp + lane_id(); }
   TM_DEVICE int tile_start(int stage) const { return begin + stage * kStageKeys + warp * kTile; }
   TM_DEVICE bool has_stage(int stage) const { return begin + stage * kStageKeys < end; }
-  TM_DEVICE bool has_split() const { return !kIsSplit || split < block.p.splits; }
-  TM_DEVICE bool takes_new_key() const { return !kIsSplit || split == block.p.splits - 1; }
+  TM_DEVICE bool has_split() const { return !kIsSplit || split < pool.splits; }
+  TM_DEVICE bool takes_new_key() const { return !kIsSplit || split == pool.splits - 1; }
   TM_DEVICE void sync() const { sync_threads(kInFirstTeam + team, kTeamThreads); }
 
   TM_DEVICE HeadTile<kWidth>& tile_of(int stage, bool is_value) const {
@@ -55,24 +66,30 @@ struct Team {
     return is_value ? tile.values : tile.keys;
   }
 
+  TM_DEVICE static Memory& memory_of(Shared& shared, u32 team) {
+    if constexpr (kIsSplit) return shared.split_teams[team];
+    else return shared.whole_team;
+  }
+
   // An item is a key head and a split. A team beyond the last one finds no keys, and posts nothing.
   TM_DEVICE Team(const Block& block, u32 fetcher, u32 item, int given_position)
       : block(block),
-        memory(block.shared.teams[fetcher / kTeamWarps]),
+        pool(block.pool()),
+        memory(memory_of(block.shared, fetcher / kTeamWarps)),
         team(fetcher / kTeamWarps),
         warp(fetcher % kTeamWarps),
         key_head(item % kKeyHeads),
         split(item / kKeyHeads),
         position(max(0, given_position)),
-        oldest(max(0, position - block.p.window + 1)),
+        oldest(max(0, position - pool.window + 1)),
         is_padding(given_position < 0),
-        pages(block.p.pages) {
-    const i64 earlier_rows = i64(block.index) * pages.pages * (kKeyHeads * 2 * Cache::kPageTokens);
+        pages(pool.pages) {
+    const i64 earlier_rows = i64(block.place_in_pool()) * pages.pages * (kKeyHeads * 2 * Cache::kPageTokens);
     pages.data += earlier_rows * Cache::kRowBytes;
     pages.scales += earlier_rows;
     const bool is_listed = position / Cache::kPageTokens < pages.columns;
     const int start = is_listed ? oldest / kTile * kTile : position;
-    const int length = ceil_div(position - start, kTile * (kIsSplit ? block.p.splits : 1)) * kTile;
+    const int length = ceil_div(position - start, kTile * (kIsSplit ? pool.splits : 1)) * kTile;
     begin = warp_uniform(has_split() ? min(start + split * length, position) : position);
     end = warp_uniform(min(begin + length, position));
     stage_page = cache().page_at(tile_start(lane_id()));
@@ -135,13 +152,15 @@ struct Team {
 
     if (exists) own.words = receive(reinterpret_cast<const uint4*>(block.mail().qkv + head * kWidth) + chunk);
     const uint4 words = own.finish(p.eps);
-    const uint4 stored = cache().store<OneHead::kLanes>(row, chunk, words);
+    const uint4 stored = cache().template store<OneHead::kLanes>(row, chunk, words);
     if (exists) target[chunk] = is_query ? words : stored;
   }
 
   TM_DEVICE void prepare_heads() const {
     for (int index = OneHead::kChunks + thread(); index < kTile * OneHead::kChunks; index += kTeamThreads)
       memory.new_values.at(index / OneHead::kChunks, index % OneHead::kChunks) = {};
+    if (settings::kHasExtras && !kIsSplit && warp == kTeamWarps - 1 && lane_id() < 8)
+      memory.sinks[lane_id()] = load_sink(block, key_head * kGroup + min(lane_id(), kGroup - 1));
     const int heads = has_split() ? kGroup + 2 * takes_new_key() : 0;
 #pragma unroll 1
     for (int first = 32 * warp / OneHead::kLanes; first < heads; first += kTeamThreads / OneHead::kLanes) {
@@ -270,7 +289,7 @@ struct Team {
   }
 
   TM_DEVICE void post_part(const Partial& whole, int query, int lane) const {
-    Part& part = block.p.parts[((key_head * kGroup + query) * kStrips + warp) * block.p.splits + split];
+    Part& part = block.p.parts[((key_head * kGroup + query) * kStrips + warp) * pool.splits + split];
 #pragma unroll
     for (int i = 0; i < 2 * kStripSteps; ++i)
       post_tagged(part.sums + 8 * i + lane / 4, (&whole.sums.x)[i], block.index);
@@ -287,7 +306,10 @@ struct Team {
         if (query < kGroup && has_split()) post_part(wholes[half], query, lane);
       }
     } else {
-      const float factors[2] = {result_factor(wholes[0]), result_factor(wholes[1])};
+      const auto sink = [&](int half) {
+        return settings::kHasExtras ? memory.sinks[lane % 4 * 2 + half] : -infinity();
+      };
+      const float factors[2] = {result_factor(wholes[0], sink(0)), result_factor(wholes[1], sink(1))};
       u16* row = block.mail().attended + (key_head * kGroup + lane / 4) * kWidth + 16 * warp + 2 * (lane % 4);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -331,11 +353,14 @@ struct Team {
 };
 
 // All fetchers of a block that attends call this.
+template <bool kIsSplit>
 TM_DEVICE void attend(const Block& block, u32 fetcher) {
+  using OwnTeam = Team<kIsSplit>;
 #pragma unroll 1
-  for (int first = block.from_last(); first < kKeyHeads * block.p.splits; first += kTeams * block.workers) {
-    const int item = first + fetcher / kTeamWarps * block.workers;
-    Team team(block, warp_uniform(fetcher), warp_uniform(item), warp_uniform(block.shared.position));
+  for (int first = block.from_last(); first < kKeyHeads * block.pool().splits;
+       first += OwnTeam::kTeams * block.workers) {
+    const int item = first + fetcher / OwnTeam::kTeamWarps * block.workers;
+    OwnTeam team(block, warp_uniform(fetcher), warp_uniform(item), warp_uniform(block.shared.position));
     if (first == block.from_last()) sync_threads(kRingsAreFree, kThreads);
     else sync_threads(kAmongFetchers, kFetcherThreads);  // every warp has read the last item's memory
     team.run();

@@ -1,32 +1,9 @@
-// The parameters of decode_layers.cu, and the sizes that follow from its settings.
+// The parameters of decode_layers.cu, and its shared memory.
 #pragma once
 
 #include "attention/cache.cuh"
-#include "attention/heads.cuh"
 #include "gemm/epilogue.cuh"
-#include "gemm/operands.cuh"
-#include "settings.cuh"
-
-using OneHead = Head<settings::Heads>;
-using H = OneHead::H;
-using Sizes = settings::Sizes;
-
-constexpr int kMultipliers = 24;  // warps
-constexpr int kFetchers = 8;
-constexpr int kMultiplierThreads = 32 * kMultipliers;
-constexpr int kFetcherThreads = 32 * kFetchers;
-constexpr int kThreads = kMultiplierThreads + kFetcherThreads;
-constexpr int kMaxLayers = 64;
-
-constexpr int kHidden = Sizes::kHidden;
-constexpr int kInner = Sizes::kInner;
-constexpr int kExperts = Sizes::kExperts;
-constexpr int kTopK = Sizes::kTopK;
-constexpr int kWidth = OneHead::kWidth;
-constexpr int kGroup = Sizes::kGroup;
-constexpr int kKeyHeads = Sizes::kKeyHeads;
-constexpr int kQueryHeads = kKeyHeads * kGroup;
-constexpr int kAllHeads = kQueryHeads + 2 * kKeyHeads;
+#include "layers/products.cuh"
 
 // The hardware barriers.
 enum Meeting { kAmongMultipliers = 1, kAmongFetchers, kExpertsAreChosen, kRingsAreFree, kHasAttended, kInFirstTeam };
@@ -34,6 +11,19 @@ enum Meeting { kAmongMultipliers = 1, kAmongFetchers, kExpertsAreChosen, kRingsA
 struct Layer {
   const u8 *q, *k, *v, *out, *gate_up, *down;
   const u16 *attention_norm, *q_norm, *k_norm, *experts_norm, *router;
+};
+
+// What few models have. Any pointer may be null.
+struct Extras {
+  const u16 *q_bias, *k_bias, *v_bias, *out_bias, *router_bias, *gate_up_bias, *down_bias, *sinks;
+  int is_global;
+  int place;  // among the layers of its pool
+};
+
+// The keys of the layers that have one window.
+struct Pool {
+  Pages pages;  // of the first such layer; the others' follow
+  int window, splits;
 };
 
 // What a layer's blocks hand to each other. See mail.cuh.
@@ -65,79 +55,14 @@ struct Params {
   Mail* mail;                                // [layers]
   Part* parts;                               // [heads, strips, splits], and eight more
   Weights q, kv, projection, gate_up, down;  // only their layouts
-  Pages pages;                               // of the first layer; the others' follow
+  Pool local_pool, global_pool;
   const i64* position;
   const float *cos, *sin;
-  int window, splits, layer_count;
-  float eps, score_scale, branch_scale;
+  int layer_count;
+  float eps, score_scale, branch_scale, alpha, limit;
   Layer layers[kMaxLayers];
+  Extras extras[kMaxLayers];
 };
-
-enum class Stage { qkv, out, up, down };
-
-constexpr int kRunTiles = 4;  // a lane takes 16 bytes of the token's columns for so many k tiles
-
-// One of a layer's four products. Its `Settings` are `ProductSettings` of _cuda/layers/plan.py.
-//
-// An item is a tile of rows times a share of K, for one slot: what a warp of few_tokens.cu takes. A round is as many
-// whole tiles as a block multiplies at once, with an item for each multiplier. An item's weights come in pieces.
-template <Stage kOwnStage, typename Settings, int kRows, int kOwnColumns>
-struct Product {
-  using F = Format<typename Settings::Format>;
-  using Lane = DecoderFor<F, false>;
-  static constexpr Stage kStage = kOwnStage;
-  static constexpr int kColumns = kOwnColumns;
-  static constexpr int kKTiles = ceil_div(kColumns, kTileK);
-  static constexpr int kMatrixTiles = kRows / kTileRows;
-  static constexpr int kTiles = kMatrixTiles * (kStage == Stage::up ? kTopK : 1);
-  static constexpr int kShareTiles = Settings::kShareTiles;
-  static constexpr int kShares = ceil_div(kKTiles, kShareTiles);
-  static constexpr int kTileItems = kShares * (kStage == Stage::down ? kTopK : 1);
-  static constexpr int kRoundTiles = Settings::kRoundTiles;
-  static constexpr int kRounds = ceil_div(kTiles, kRoundTiles);
-  static constexpr int kPieceTiles = Settings::kPieceTiles;
-  static constexpr int kPieces = ceil_div(kShareTiles, kPieceTiles);
-  static constexpr int kEarlySteps = Settings::kEarlySteps;  // of 16 columns, decoded before the token is there
-  static constexpr bool kIsRegular = kShareTiles % kRunTiles == 0 && kColumns % (kShareTiles * kTileK) == 0;
-  static_assert(kRows % 32 == 0, "tiles share their rows in pairs");
-  static_assert(kRoundTiles * kTileItems <= kMultipliers, "a multiplier takes one item of a round");
-  static_assert(kRunTiles % kPieceTiles == 0 && kPieceTiles % F::kSpanTiles == 0, "a piece holds whole groups");
-  static_assert(kEarlySteps <= 4 * kPieceTiles, "they lie in one piece");
-
-  // A piece: the codes of its k tiles, their scales and zeros, and the row scales of its pair of tiles.
-  static constexpr int kSpans = kPieceTiles / F::kSpanTiles;
-  static constexpr int kScalesStart = kPieceTiles * F::kTileCodeBytes;
-  static constexpr int kZerosStart = kScalesStart + kSpans * F::kTileScaleBytes;
-  static constexpr int kRowScalesStart = kZerosStart + kSpans * F::kTileZeroBytes;
-  static constexpr int kRowScaleBytes = 2 * kTileRows * 4;
-  static_assert(kRowScalesStart + kRowScaleBytes <= settings::kPieceBytes, "a ring has room for any piece");
-
-  struct Item {
-    int tile, slot, share;
-    bool exists;
-
-    TM_DEVICE Item(u32 round, u32 multiplier) {
-      const u32 own = round * kRoundTiles + multiplier / kTileItems;
-      exists = multiplier < kRoundTiles * kTileItems && own < kTiles;
-      tile = kStage == Stage::up ? own % kMatrixTiles : own;
-      slot = kStage == Stage::up ? own / kMatrixTiles : multiplier % kTileItems / kShares;
-      share = multiplier % kShares;
-    }
-
-    TM_DEVICE int first_k_tile(int piece) const { return share * kShareTiles + piece * kPieceTiles; }
-
-    // How many of `most` k tiles from the piece's start are the item's. Not positive beyond its end.
-    TM_DEVICE int k_tiles(int piece, int most = kPieceTiles) const {
-      if (kIsRegular) return most;
-      return min(min(most, kShareTiles - piece * kPieceTiles), kKTiles - first_k_tile(piece));
-    }
-  };
-};
-
-using Qkv = Product<Stage::qkv, settings::Qkv, kAllHeads * kWidth, kHidden>;
-using Out = Product<Stage::out, settings::Out, kHidden, kQueryHeads * kWidth>;
-using Up = Product<Stage::up, settings::Up, 2 * kInner, kHidden>;
-using Down = Product<Stage::down, settings::Down, kHidden, kInner>;
 
 constexpr int kRingPieces = 3;
 
@@ -151,12 +76,10 @@ struct Cursor {
 };
 
 // See attend.cuh.
-constexpr bool kIsSplit = settings::kSplit;
-constexpr int kTeams = kIsSplit ? 2 : 1;
-constexpr int kTeamWarps = kFetchers / kTeams;
 constexpr int kPassStages = 2;
 constexpr int kMaxMergers = 16;
 
+template <int kTeamWarps>
 struct TeamMemory {
   KeyTile<kWidth> tiles[kPassStages][kTeamWarps];
   HeadTile<kWidth> new_values;  // all rows but the first are zero
@@ -165,15 +88,19 @@ struct TeamMemory {
   uint2 weights[kPassStages + 1][kTeamWarps][32];  // of a tile's keys, as the tensor cores take them
   float2 shrinks[kPassStages + 1][kTeamWarps][4];  // of the sums before that tile
   float4 stats[kTeamWarps][4];                     // two queries' top and total
+  float sinks[8];
 };
+
+constexpr int kUnweighedChunks = Qkv::kIsPacked ? 32 * Qkv::kShares : kHidden / 8;
 
 struct Shared {
   union {
     alignas(128) u8 rings[kMultipliers * kRingPieces][settings::kPieceBytes];
-    TeamMemory teams[kTeams];
+    TeamMemory<kFetchers> whole_team;
+    TeamMemory<kFetchers / 2> split_teams[2];
   };
-  uint4 columns[kMultipliers][32];             // of the token, for a run of k tiles
-  uint4 unweighed[Qkv::kShares][32];           // the same before the norm's weight
+  uint4 columns[settings::kHeldRuns][32];      // of the token: see the items
+  uint4 unweighed[kUnweighedChunks];           // the same before the norm's weight
   uint4 mixed[kHidden / 8];                    // the token after attention
   uint4 router_row[kHidden / 8];               // times the norm's weight
   uint4 normalized[Up::kKTiles * kTileK / 8];  // zeros fill its last k tile
@@ -189,6 +116,7 @@ struct Shared {
   Barrier full[kMultipliers * kRingPieces];
   Barrier empty[kMultipliers * kRingPieces];
   Layer layers[kMaxLayers];
+  Extras extras[settings::kHasExtras ? kMaxLayers : 1];
   int worker, workers;
   int position;  // -1 for padding
 };
@@ -208,11 +136,56 @@ struct Block {
   }
 
   TM_DEVICE const Layer& layer() const { return shared.layers[index]; }
+  TM_DEVICE const Extras& extras() const { return shared.extras[index]; }
   TM_DEVICE Mail& mail() const { return p.mail[index]; }
   TM_DEVICE const u16* input() const { return index ? p.mail[index - 1].out : p.x; }
   TM_DEVICE u16* output() const { return index + 1 < p.layer_count ? mail().out : p.out; }
 
+  TM_DEVICE const Pool& pool() const {
+    return settings::kHasGlobal && warp_uniform(extras().is_global) ? p.global_pool : p.local_pool;
+  }
+  TM_DEVICE int place_in_pool() const { return settings::kHasGlobal ? extras().place : index; }
+  TM_DEVICE bool is_split() const { return kMaySplit && (!kMayNotSplit || pool().splits > 1); }
+
   // Attention is dealt from the last block on, since the products may leave those free.
   TM_DEVICE int from_last() const { return workers - 1 - worker; }
-  TM_DEVICE bool attends() const { return from_last() < kKeyHeads * p.splits; }
+  TM_DEVICE bool attends() const { return from_last() < kKeyHeads * pool().splits; }
+};
+
+// A block's rounds of the product `P`.
+template <typename P>
+struct Rounds {
+  int first, step;
+
+  // Blocks that attend would be late with unquantized output rows, since attention takes their rings. And where some
+  // blocks get one more round, neighbouring products pick different ones.
+  TM_DEVICE explicit Rounds(const Block& block) : first(block.worker), step(block.workers) {
+    constexpr bool kIsFloatOut = P::kStage == Stage::out && !P::kIsPacked;
+    if (kIsFloatOut && !block.is_split() && step > 2 * kKeyHeads) step -= kKeyHeads;
+    if (kIsFloatOut && first >= step) first = P::kRounds;
+    else if ((kIsFloatOut || P::kStage == Stage::down) && P::kRounds > step) first = step - 1 - first;
+  }
+
+  TM_DEVICE int at(u32 nth) const { return first + nth * step; }
+};
+
+// The bits of an entry of a bias, which are those of 0 if there is none.
+TM_DEVICE u32 load_bias(const u16* bias, u32 index) { return settings::kHasExtras && bias ? __ldcg(bias + index) : 0; }
+
+// The same for the entries of an even row and of the next.
+TM_DEVICE Pair load_bias_pair(const u16* bias, u32 row) {
+  return settings::kHasExtras && bias ? __ldcg(reinterpret_cast<const u32*>(bias + row)) : 0;
+}
+
+// Which of q, k and v has a row of the three together, and where.
+struct QkvRow {
+  int matrix;
+  u32 row;
+
+  TM_DEVICE explicit QkvRow(u32 joint) {
+    constexpr u32 kQueryRows = kQueryHeads * kWidth;
+    constexpr u32 kKeyRows = kKeyHeads * kWidth;
+    matrix = (joint >= kQueryRows) + (joint >= kQueryRows + kKeyRows);
+    row = matrix ? joint - kQueryRows - (matrix - 1) * kKeyRows : joint;
+  }
 };

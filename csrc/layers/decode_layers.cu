@@ -34,7 +34,7 @@ TM_DEVICE void run_multiplier(Block& block) {
     block.read_place();
     multiplier.run<Qkv>(block, warp);
     if (block.attends()) sync_threads(kRingsAreFree, kThreads);
-    if constexpr (kIsSplit) merge(block, warp);
+    if (block.is_split()) merge(block, warp);
     block.read_place();
     multiplier.run<Out>(block, warp);
     route(block, warp);
@@ -43,9 +43,9 @@ TM_DEVICE void run_multiplier(Block& block) {
   }
 }
 
-// The output projection's weights have time, and would slow the queries on their way to attention.
+// A quantized output projection's weights have time, and would slow the queries on their way to attention.
 TM_DEVICE void await_own_queries(const Block& block) {
-  const int row = first_row(block.worker * Qkv::kRoundTiles % Qkv::kTiles, 0);
+  const int row = Qkv::row_of(block.worker * Qkv::kRoundTiles % Qkv::kTiles, 0);
   receive(reinterpret_cast<const u32*>(block.mail().qkv + row));
 }
 
@@ -59,10 +59,13 @@ TM_DEVICE void run_fetcher(Block& block) {
   for (; block.index < block.p.layer_count; ++block.index) {
     block.read_place();
     stream.fetch<Qkv>(block, fetcher_index());
-    if (block.attends()) attend(block, fetcher_index());
+    if (block.attends()) {
+      if (block.is_split()) attend<true>(block, fetcher_index());
+      else attend<false>(block, fetcher_index());
+    }
     block.read_place();
     const int fetcher = fetcher_index();
-    if (!block.attends()) await_own_queries(block);
+    if (Out::kIsPacked && !block.attends()) await_own_queries(block);
     stream.fetch<Out>(block, fetcher);
     stream.fetch<Up>(block, fetcher, [&] {
       block.shared.chosen.wait(block.index % 2u);
@@ -73,9 +76,15 @@ TM_DEVICE void run_fetcher(Block& block) {
   }
 }
 
+template <typename Struct>
+TM_DEVICE void copy_structs(Struct* target, const Struct* source, int count) {
+  for (int word = threadIdx.x; word < count * int(sizeof(Struct) / 8); word += kThreads)
+    reinterpret_cast<u64*>(target)[word] = reinterpret_cast<const u64*>(source)[word];
+}
+
 TM_DEVICE void set_up(const Params& p, Shared& shared) {
-  for (int word = threadIdx.x; word < p.layer_count * int(sizeof(Layer) / 8); word += kThreads)
-    reinterpret_cast<u64*>(shared.layers)[word] = reinterpret_cast<const u64*>(p.layers)[word];
+  copy_structs(shared.layers, p.layers, p.layer_count);
+  if (settings::kHasExtras) copy_structs(shared.extras, p.extras, p.layer_count);
   if (threadIdx.x < kMultipliers * kRingPieces) {
     shared.full[threadIdx.x].init(kHasBulkCopy ? 1 : 32);
     shared.empty[threadIdx.x].init(32);

@@ -7,7 +7,8 @@
 #include "layers/multiply.cuh"
 
 constexpr int kMergeBatch = 8;
-constexpr int kStripColumns = 16 * kStripSteps;
+constexpr int kStrips = Team<true>::kStrips;
+constexpr int kStripColumns = 16 * Team<true>::kStripSteps;
 
 // The sum of the first `count` parts, or of eight.
 TM_DEVICE Partial receive_parts(const Part* parts, int count, u32 tag) {
@@ -38,7 +39,7 @@ TM_DEVICE Partial receive_parts(const Part* parts, int count, u32 tag) {
   return Partial::sum_of(batch);
 }
 
-TM_DEVICE void post_merged(const Block& block, int strip, int mergers) {
+TM_DEVICE void post_merged(const Block& block, int strip, int mergers, float sink) {
   const Shared& shared = block.shared;
   const int lane = lane_id();
   const auto merged = [&](int warp) {
@@ -54,7 +55,7 @@ TM_DEVICE void post_merged(const Block& block, int strip, int mergers) {
     }
     whole.add(Partial::sum_of(batch));
   }
-  const float factor = result_factor(whole);
+  const float factor = result_factor(whole, sink);
   const int column = strip % kStrips * kStripColumns + lane;
   u16* head = block.mail().attended + strip / kStrips * kWidth;
   if (lane < kStripColumns && column < kWidth) store_relaxed(head + column, H::to_pair(whole.sums.x * factor, 0.0f));
@@ -63,11 +64,13 @@ TM_DEVICE void post_merged(const Block& block, int strip, int mergers) {
 // All multipliers call this.
 TM_DEVICE void merge(const Block& block, int warp) {
   constexpr int kAllStrips = kQueryHeads * kStrips;
-  const int splits = block.p.splits;
+  const int splits = block.pool().splits;
   const int mergers = min(kMaxMergers, ceil_div(splits, kMergeBatch));
   if (block.attends()) sync_threads(kHasAttended, kThreads);  // asking sooner would slow this block's attention
 #pragma unroll 1
   for (int strip = block.worker; strip < kAllStrips; strip += block.workers) {
+    const bool posts = warp == kMultipliers - 1;
+    const float sink = posts ? load_sink(block, strip / kStrips) : -infinity();
     if (warp < mergers) {
       Partial whole;
 #pragma unroll 1
@@ -77,7 +80,7 @@ TM_DEVICE void merge(const Block& block, int warp) {
       block.shared.merged_sums[warp][lane_id()] = whole.sums.x;
     }
     sync_multipliers();  // every warp's sums are written
-    if (warp == kMultipliers - 1) post_merged(block, strip, mergers);
+    if (posts) post_merged(block, strip, mergers, sink);
     if (strip + block.workers < kAllStrips) sync_multipliers();  // they have been read
   }
 }

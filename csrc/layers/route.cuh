@@ -39,6 +39,7 @@ TM_DEVICE void find_logit(const Block& block, int warp, int expert) {
   const int chunk = threadIdx.x;
   const bool has_chunk = chunk < kHiddenChunks;
   const bool posts = chunk == kMultiplierThreads - 32 && expert < kExperts;
+  const u32 bias = posts ? load_bias(block.extras().router_bias, expert) : 0;
   uint4 gains = {};
   uint4 token = {};
   if (has_chunk) {
@@ -60,7 +61,7 @@ TM_DEVICE void find_logit(const Block& block, int warp, int expert) {
 #pragma unroll
   for (int i = 0; i < kRouterWarps; ++i) total = {total.x + shared.router_sums[i].x, total.y + shared.router_sums[i].y};
   const float factor = norm_factor(block.p, total.y);
-  const float logit = H::to_float(H::to_pair(fmaf(total.x, factor, 0.0f), 0.0f), 0);
+  const float logit = H::to_float(H::to_pair(fmaf(total.x, factor, H::to_float(bias, 0)), 0.0f), 0);
   if (posts) store_relaxed(block.mail().logits[expert], ~key_of(logit, expert));
   if (has_chunk) shared.normalized[chunk] = Eight<H>(token).scaled(factor, gains);
 }

@@ -68,5 +68,5 @@ def screened_linear(out: Tensor, call: ScreenedLinear) -> Work | None:
     bounds = plan.bound.launch(chain, weight, x, estimates, arithmetic_error(out.dtype, x.columns))
     rule = (call.top_k, call.cap or 0.0, call.tie)
     params = RefineBestParams(MatrixParams.of(weight, None), x, estimates, errors, bounds, *rule, out)
-    plan.refine.launch(chain, params, plan.whole.warps(plan.target, x, len(weight)))
+    plan.refine.launch(chain, params, plan.whole.warps(plan.target, x.tokens, x.columns, len(weight)))
     return chain.work()

@@ -93,20 +93,19 @@ class PagedCache:
     ) -> None:
         self._tensors: list[tuple[Window, Tensor]] = []  # each [layers, pages, ...], so that one copy serves them all
         self.windows = list(dict.fromkeys(shape.window for shape in shapes))
-        self._by_shape: list[list[Tensor]] = []
+        self._by_shape: dict[StateShape, list[Tensor]] = {}
         unused = {}
         for shape, layers in Counter(shapes).items():
             lead = (layers, counts[shape.window])
             tensors = [torch.empty(*lead, *sizes, dtype=own, device=device) for sizes, own in shape.contents(dtype)]
             self._tensors += [(shape.window, each.view(torch.uint8) if each.dtype == FP8 else each) for each in tensors]
-            self._by_shape.append(tensors)
+            self._by_shape[shape] = tensors
             unused[shape] = zip(*tensors, strict=True)
         self.layers: list[tuple[Tensor, ...]] = [next(unused[shape]) for shape in shapes]
 
-    @property
-    def stacked(self) -> LayerPages:
-        """The pages of all the layers that have the first one's shape, with a dimension for those layers."""
-        return LayerPages(*self._by_shape[0])
+    def stacked(self, shape: KeyShape) -> LayerPages:
+        """The pages of all the layers that have this shape, with a dimension for those layers."""
+        return LayerPages(*self._by_shape[shape])
 
     @property
     def nbytes(self) -> int:

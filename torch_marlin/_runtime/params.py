@@ -73,18 +73,20 @@ class Packing:
         self.pointers = [number for number, field in enumerate(self.fields) if _CODES[field.kind] == "P"]
         self.written = [number for number, field in enumerate(self.fields) if field.kind == "writes"]
         self._values = attrgetter(*(field.path for field in self.fields if "[" not in field.path))
-        self._ends_in_array = "[" in self.fields[-1].path
+        self._arrays = [at for at, (_, member) in enumerate(_members(params_type)) if isinstance(member, Array)]
 
     def _add(self, params_type: type, prefix: str) -> None:
         padding = "0q" if _alignment(params_type) == 8 else ""
         self.format += padding
         self._structs[prefix] = [name for name, _ in _members(params_type)]
         for name, member in _members(params_type):
+            is_after_array = not prefix and self.fields and "[" in self.fields[-1].path
+            assert isinstance(member, Array) or not is_after_array, "arrays come last"
             if isinstance(member, str):
                 self.format += _CODES[member]
                 self.fields.append(Field(prefix + name, member, struct.calcsize(self.format) - _alignment(member)))
             elif isinstance(member, Array):
-                assert not prefix and name == self._structs[prefix][-1], "only the last parameter may be an array"
+                assert not prefix, "no nested struct has an array"
                 for index in range(member.length):
                     self._add(member.element, f"{name}[{index}].")
             else:
@@ -94,8 +96,8 @@ class Packing:
     def flatten(self, params: tuple[Any, ...]) -> list[Any]:
         """The fields' values, with addresses for tensors."""
         values = list(self._values(params))
-        if self._ends_in_array:
-            values += itertools.chain.from_iterable(params[-1])
+        for at in self._arrays:
+            values += itertools.chain.from_iterable(params[at])
         for number in self.pointers:
             values[number] = address(values[number])
         return values

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from .. import ops
 from .._cpu.layers import run_in_turn
-from .._cuda.attention.heads import HeadSettings, PageSettings
 from .._cuda.attention.paged_attention import paged_kernels
 from .._cuda.fused_moe import ExpertsPlan
 from .._cuda.layers.plan import LayersShape, layers_kernels
@@ -20,7 +19,7 @@ from .._runtime.spec import Spec
 from .._runtime.target import Target
 from .._weights.weight import QuantizedWeight
 from ..meta.checks import check_tensor, require_tensors
-from ..meta.layers import PRODUCTS, DecodeLayers, Layouts, decode_layers
+from ..meta.layers import DecodeLayers, check_global_layers, decode_layers
 from ..meta.pages import PagedAttention
 from ..ops._layers import LayerWeights, weight_arguments
 from ._attention import check_page_tokens
@@ -45,23 +44,30 @@ class _Layer(torch.nn.Module):
         return LayerWeights(*(getattr(self, name) for name in LayerWeights._fields))
 
 
-def _attend_as_prompt(page_table: Tensor, requests: Tensor, call: PagedAttention) -> Tensor:
+def _attend_as_prompt(requests: Tensor, call: PagedAttention) -> Tensor:
     """call: with each token as a request of its own."""
     q, k, v = (each[:, 0] for each in (call.q, call.k, call.v))
     cos, sin = (None if table is None else table[:, 0] for table in (call.cos, call.sin))
-    places = (call.pages, page_table, requests, call.positions)
+    places = (call.pages, call.page_table, requests, call.positions)
     scales = call.page_scales
     q, _ = ops.store_pages(
         q, k, v, *places, cos, sin, page_scales=scales, q_norm=call.q_norm, k_norm=call.k_norm, eps=call.eps
     )
-    return ops.attend_pages(q, *places, page_scales=scales, window=call.window, scale=call.scale)
+    return ops.attend_pages(q, *places, page_scales=scales, sinks=call.sinks, window=call.window, scale=call.scale)
+
+
+def _as_the_op_takes(pages: Tensor | None, scale_bits: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    if pages is None or scale_bits is None:
+        return pages, None
+    return pages.view(torch.float8_e4m3fn), scale_bits.view(torch.float32)
 
 
 def _check(call: DecodeLayers) -> None:
     """The op's checks, but for the table's, whose rows need not be those of x."""
     require_tensors(x=call.x, positions=call.positions)
     check_tensor("x", call.x, (call.x.dtype,), ("tokens", "hidden"), call.x.device)
-    decode_layers(call._replace(page_table=call.x.new_empty(len(call.x), 1, dtype=torch.int32)))
+    table = call.x.new_empty(len(call.x), 1, dtype=torch.int32)
+    decode_layers(call._replace(page_table=table, global_table=table if call.global_layers else None))
 
 
 class DecoderLayers(torch.nn.Module):
@@ -70,11 +76,14 @@ class DecoderLayers(torch.nn.Module):
     It holds copies of the weights. The pages start with any contents, and a `state_dict` leaves them out.
     width, rotated: the columns of a head, and those of them that RoPE turns: twice the angles of `cos`.
     fp8: keeps keys and values as the bytes of float8_e4m3fn, with the bits of their scales in `scale_bits`.
+    global_layers: as in the op. Their pages are `global_pages` and `global_scale_bits`, under the same table.
     The other options are those of the op.
     """
 
     pages: Tensor
     scale_bits: Tensor | None
+    global_pages: Tensor | None
+    global_scale_bits: Tensor | None
 
     def __init__(
         self,
@@ -89,14 +98,18 @@ class DecoderLayers(torch.nn.Module):
         window: int | None = None,
         scale: float | None = None,
         activation: str = "silu",
+        alpha: float | None = None,
+        limit: float | None = None,
         branch_scale: float = 1.0,
+        global_layers: Sequence[int] = (),
         fp8: bool = False,
     ) -> None:
         super().__init__()
         weight_arguments(layers)
         check_page_tokens(page_tokens)
+        check_global_layers(global_layers, len(layers), window)
         router = layers[0].router
-        key_rows = layers[0].k.shape[0]
+        key_rows = layers[0].k.shape[0] if layers[0].k.shape else 0
         if width < 1 or key_rows % width:
             raise ValueError(f"width: must divide the {key_rows} rows of k, got {width}")
         if pages < 1:
@@ -110,16 +123,18 @@ class DecoderLayers(torch.nn.Module):
         self.window = window
         self.scale = scale
         self.activation = activation
+        self.alpha = alpha
+        self.limit = limit
         self.branch_scale = branch_scale
-        shape = (len(layers), pages, key_rows // width, 2, page_tokens)
-        with torch.inference_mode(False):  # FP8 is held as integers, so that a change of dtype leaves it alone
-            held = router.new_empty(*shape, width, dtype=torch.uint8 if fp8 else router.dtype)
-            scale_bits = router.new_empty(shape, dtype=torch.int32) if fp8 else None
-        self.register_buffer("pages", held, persistent=False)
-        self.register_buffer("scale_bits", scale_bits, persistent=False)
-        angles = router.new_empty(0, rotated // 2, dtype=torch.float32) if rotated else None
-        positions = router.new_empty(0, dtype=torch.int64)
-        _check(self._call(router.new_empty(0, layers[0].q.shape[-1]), positions, positions, angles, angles))
+        self.global_layers = tuple(global_layers)
+        for prefix, count in (("", len(layers) - len(global_layers)), ("global_", len(global_layers))):
+            shape = (count, pages, key_rows // width, 2, page_tokens)
+            with torch.inference_mode(False):  # FP8 is held as integers, so that a change of dtype leaves it alone
+                held = router.new_empty(*shape, width, dtype=torch.uint8 if fp8 else router.dtype) if count else None
+                scale_bits = router.new_empty(shape, dtype=torch.int32) if fp8 and count else None
+            self.register_buffer(f"{prefix}pages", held, persistent=False)
+            self.register_buffer(f"{prefix}scale_bits", scale_bits, persistent=False)
+        _check(self._empty_call(router.dtype))
 
     def _weights(self) -> list[LayerWeights]:
         return [layer.weights for layer in self.layers]  # type: ignore[misc]
@@ -129,14 +144,22 @@ class DecoderLayers(torch.nn.Module):
     ) -> DecodeLayers:
         if (given := 0 if cos is None else 2 * cos.shape[-1]) != self.rotated:
             raise ValueError(f"cos: must have angles for the {self.rotated} rotated columns, got them for {given}")
-        pages = self.pages
-        scales = None
-        if self.scale_bits is not None:
-            pages = pages.view(torch.float8_e4m3fn)
-            scales = self.scale_bits.view(torch.float32)
+        pages, scales = _as_the_op_takes(self.pages, self.scale_bits)
+        global_pages, global_scales = _as_the_op_takes(self.global_pages, self.global_scale_bits)
         state = (pages, page_table, positions, cos, sin, scales)
-        settings = (self.eps, self.window, self.scale, self.activation, self.branch_scale)
-        return DecodeLayers._make((x, *weight_arguments(self._weights()), self.top_k, *state, *settings))
+        settings = (self.eps, self.window, self.scale, self.activation, self.alpha, self.limit, self.branch_scale)
+        global_pool = (self.global_layers, global_pages, page_table if self.global_layers else None, global_scales)
+        return DecodeLayers._make((x, *weight_arguments(self._weights()), self.top_k, *state, *settings, *global_pool))
+
+    def _empty_call(self, dtype: torch.dtype) -> DecodeLayers:
+        """One without tokens."""
+        first = self._weights()[0]
+        empty = first.router.new_empty
+        angles = empty(0, self.rotated // 2, dtype=torch.float32) if self.rotated else None
+        table = empty(0, 1, dtype=torch.int32)
+        return self._call(
+            empty(0, first.gate_up.shape[-1], dtype=dtype), table, empty(0, dtype=torch.int64), angles, angles
+        )
 
     def forward(
         self, x: Tensor, page_table: Tensor, positions: Tensor, cos: Tensor | None = None, sin: Tensor | None = None
@@ -157,24 +180,20 @@ class DecoderLayers(torch.nn.Module):
         call = self._call(x, page_table, positions, cos, sin)
         if not torch.compiler.is_compiling():  # where the ops' own checks run before any of them does
             _check(call)
-        return run_in_turn(call, partial(_attend_as_prompt, page_table, requests))
+        return run_in_turn(call, partial(_attend_as_prompt, requests))
 
     def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
-        first = self._weights()[0]
-        layouts = Layouts(*(getattr(first, name).layout for name in PRODUCTS))
-        heads = HeadSettings.with_norms(dtype, self.pages.shape[-1], self.rotated, first.q_norm, first.k_norm)
-        pages = PageSettings(self.pages.shape[-2], fp8=self.scale_bits is not None)
-        experts = len(first.router)
-        specs: list[Spec] = [
-            *layers_kernels(target, LayersShape(layouts, heads, pages, experts, self.top_k, self.activation))
-        ]
+        call = self._empty_call(dtype)
+        shape = LayersShape.of(call)
+        layouts = shape.layouts
+        specs: list[Spec] = [*layers_kernels(target, shape)]
         specs += ExpertsPlan(target, dtype, layouts.gate_up, layouts.down, self.activation, None, False).specs
         for settled in (False, True):
             specs += LinearPlan(target, dtype, layouts[:3], True, settled).specs
             specs += LinearPlan(target, dtype, (layouts.out,), False, settled).specs
-        rule = RuleParams.of(experts, self.top_k, "softmax", True, 1, None)
-        specs += router_kernels(target, dtype, first.router, rule, normed=True)
-        return specs + paged_kernels(target, heads, first.q.shape[0] // first.k.shape[0], pages, (1,))
+        rule = RuleParams.of(shape.sizes.experts, self.top_k, "softmax", True, 1, None)
+        specs += router_kernels(target, dtype, call.router[0], rule, normed=True)
+        return specs + paged_kernels(target, shape.heads, shape.sizes.group, shape.pages, (1,))
 
     def extra_repr(self) -> str:
         return f"layers={len(self.layers)}, top_k={self.top_k}, pages={list(self.pages.shape[1:])}"

@@ -8,30 +8,40 @@ from torch import Tensor
 
 from .._weights.weight import QuantizedWeight
 from ..meta.checks import require_tensors
-from ..meta.layers import PRODUCTS
+from ..meta.layers import FLOATS, OPTIONAL, PRODUCTS, PROJECTIONS
 from ._moe import _parts
 
 
 class LayerWeights(NamedTuple):
-    """One layer of `ops.decode_layers`: attention and then experts, each after an RMS norm, with no biases.
+    """One layer of `ops.decode_layers`: attention and then experts, each after an RMS norm.
 
-    q, k, v, out: [their heads * width, hidden], and [hidden, heads * width] for the last.
-    gate_up, down: as in `ops.fused_moe`.
-    router: [experts, hidden], in the activations' dtype, as are the norms' weights.
-    q_norm, k_norm: [width], over each head. They may be left out.
+    All that is not quantized has the activations' dtype, and all from `q_norm` on may be left out.
+    q, k, v, out: [their heads * width, hidden], and [hidden, heads * width] for the last, quantized or not.
+    gate_up, down, and their biases: as in `ops.fused_moe`.
+    router: [experts, hidden].
+    q_norm, k_norm: [width], over each head.
+    sinks: [heads], as in `ops.paged_attention`.
     """
 
     attention_norm: Tensor
-    q: QuantizedWeight
-    k: QuantizedWeight
-    v: QuantizedWeight
-    out: QuantizedWeight
+    q: QuantizedWeight | Tensor
+    k: QuantizedWeight | Tensor
+    v: QuantizedWeight | Tensor
+    out: QuantizedWeight | Tensor
     experts_norm: Tensor
     router: Tensor
     gate_up: QuantizedWeight
     down: QuantizedWeight
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
+    q_bias: Tensor | None = None
+    k_bias: Tensor | None = None
+    v_bias: Tensor | None = None
+    out_bias: Tensor | None = None
+    router_bias: Tensor | None = None
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    sinks: Tensor | None = None
 
 
 def _described(weight: QuantizedWeight) -> str:
@@ -58,19 +68,25 @@ def _packed(layers: Sequence[LayerWeights], name: str) -> tuple[list[Tensor], st
 
 def _floats(layers: Sequence[LayerWeights], name: str) -> list[Tensor]:
     tensors = [getattr(layer, name) for layer in layers]
-    if name in ("q_norm", "k_norm") and all(tensor is None for tensor in tensors):
+    if name in OPTIONAL and all(tensor is None for tensor in tensors):
         return []
     require_tensors(**{f"layers[{index}].{name}": tensor for index, tensor in enumerate(tensors)})
     return tensors
 
 
+def _product(layers: Sequence[LayerWeights], name: str) -> tuple[list[Tensor], str | None]:
+    if name in PROJECTIONS and not isinstance(getattr(layers[0], name), QuantizedWeight):
+        return _floats(layers, name), None
+    return _packed(layers, name)
+
+
 def weight_arguments(layers: Sequence[LayerWeights]) -> list[Any]:
-    """The op's, from `q` to `k_norm`."""
+    """The op's, from `q` to `sinks`."""
     if not isinstance(layers, Sequence) or not layers or not all(isinstance(each, LayerWeights) for each in layers):
         raise TypeError(f"layers: must be a list of one or more LayerWeights, got {layers!r:.80}")
-    products = [_packed(layers, name) for name in PRODUCTS]
-    floats = [_floats(layers, name) for name in ("attention_norm", "experts_norm", "router", "q_norm", "k_norm")]
-    return [*(tensors for tensors, _ in products), [layout for _, layout in products], *floats]
+    products = [_product(layers, name) for name in PRODUCTS]
+    floats = [_floats(layers, name) for name in FLOATS]
+    return [*(tensors for tensors, _ in products), *(layout for _, layout in products), *floats]
 
 
 def decode_layers(
@@ -88,12 +104,18 @@ def decode_layers(
     window: int | None = None,
     scale: float | None = None,
     activation: str = "silu",
+    alpha: float | None = None,
+    limit: float | None = None,
     branch_scale: float = 1.0,
+    global_layers: Sequence[int] = (),
+    global_pages: Tensor | None = None,
+    global_table: Tensor | None = None,
+    global_scales: Tensor | None = None,
 ) -> Tensor:
     """Takes each request's next token x [requests, hidden] through layers that are alike, and stores its keys.
 
-    Alike means that each weight has the same shape, format, group size and kind of scales in all layers, and that all
-    have `q_norm` and `k_norm` or none does. The op takes the six products' layouts as `layouts`, in their order.
+    Alike means that each weight has the same shape, format, group size and kind of scales in all layers, and that what
+    may be left out is in all of them or in none.
 
     It gives the bits of `fused_qkv`, `paged_attention`, `fused_linear`, `fused_router` and `fused_moe` in turn, with a
     renormalized softmax for the router. For one request it is one launch, where the layers and the GPU allow that.
@@ -103,9 +125,12 @@ def decode_layers(
     cos, sin: float32 [requests, angles].
     eps: that of all the norms.
     window, scale: those of attention's scores.
-    activation: "silu", "gelu" or "gelu_tanh".
+    activation, alpha, limit: as in `fused_moe`, for a gated activation.
     branch_scale: it multiplies what attention and the experts add to x.
+    global_layers: the rising indices of layers that see all keys in spite of the window. Their keys are not in `pages`
+        but in `global_pages`, which `global_table` and `global_scales` go with.
     """
     state = (pages, page_table, positions, cos, sin, page_scales)
-    settings = (eps, window, scale, activation, branch_scale)
-    return torch.ops.marlin.decode_layers.default(x, *weight_arguments(layers), top_k, *state, *settings)
+    settings = (eps, window, scale, activation, alpha, limit, branch_scale)
+    global_pool = (global_layers, global_pages, global_table, global_scales)
+    return torch.ops.marlin.decode_layers.default(x, *weight_arguments(layers), top_k, *state, *settings, *global_pool)

@@ -98,10 +98,10 @@ class FewFloats(Spec):
         constants = (params.x.norm.weight, *(each.data for each in matrices), *(each.bias for each in matrices))
         return Order(early=constants if params.x.early else ())
 
-    def warps(self, target: Target, x: InputParams, *rows: int) -> int:
+    def warps(self, target: Target, tokens: int, columns: int, *rows: int) -> int:
         """For matrices of so many rows. They decide the order of a sum."""
         tiles = sum(ceil_div(count, TILE_ROWS) for count in rows)
-        return rules.float_warps(target, tiles * ceil_div(x.tokens, self.floats.max_tokens), x.columns, self.registers)
+        return rules.float_warps(target, tiles * ceil_div(tokens, self.floats.max_tokens), columns, self.registers)
 
     def launch(
         self,
@@ -115,5 +115,5 @@ class FewFloats(Spec):
         *starts, tiles = accumulate((ceil_div(matrix.rows, TILE_ROWS) for matrix in matrices), initial=0)
         first, second, third, *_ = *map(PartParams, matrices, outs, starts), PartParams(), PartParams()
         grid = (tiles, ceil_div(x.tokens, self.floats.max_tokens), 1)
-        warps = self.warps(target, x, *(matrix.rows for matrix in matrices))
+        warps = self.warps(target, x.tokens, x.columns, *(matrix.rows for matrix in matrices))
         chain.launch(self, FewFloatsParams(first, second, third, x, residual), grid, (32 * warps, 1, 1))

@@ -26,7 +26,7 @@ _SUM_COLUMNS = 42  # summing an output takes an SM as long as so many of its mul
 _LEAST_SPLIT_WORK = 10**9  # multiplications
 _RESERVED_BYTES = 1024  # of an SM's shared memory, for each block
 _FLOAT_PIECE, _MAX_FLOAT_WARPS = 128, 16  # see csrc/gemm/floats/product.cuh
-_MAX_LAYER_BYTES = 96 << 20  # that a token reads: the most at which one launch was timed
+_MAX_LAYER_BYTES = 104 << 20  # that a token reads: the most at which one launch was timed
 _UNSPLIT_KEYS, _LEAST_SPLIT_KEYS = 512, 64
 
 
