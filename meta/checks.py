@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,6 +39,14 @@ def require_tensors(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name}: must be a tensor, got {tensor if tensor is None else type(tensor).__name__}")
+
+
+def as_integer(name: str, value: Any) -> int:
+    """A plain one, also of NumPy's and of a tensor. A truth value is a mistake."""
+    plain = value.tolist() if hasattr(value, "tolist") else value
+    if type(plain) is not int:
+        raise TypeError(f"{name}: must be an integer, got {value!r}")
+    return plain
 
 
 def check_finite(name: str, value: float) -> None:

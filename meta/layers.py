@@ -179,14 +179,15 @@ def _check_pages(call: DecodeLayers) -> None:
     ):
         is_needed = bool(call.global_layers) and getattr(call, local_name) is not None
         if (getattr(call, name) is not None) != is_needed:
-            raise ValueError(
-                f"{name}: must be given with global_layers and {local_name}, and only then, "
-                f"got {'none' if is_needed else 'a tensor'}"
-            )
+            rule = "is needed beside global_layers and" if is_needed else "must be None without global_layers or"
+            raise ValueError(f"{name}: {rule} {local_name}, got {'None' if is_needed else 'a tensor'}")
     if call.global_layers:
         pool = call.pool(True)
         _check_pool(pool, "global_pages", "global_scales", len(call.global_layers), pages)
         check_tensor("global_table", pool.table, (torch.int32,), (call.page_table.shape[0], "columns"), pages.device)
+        for name, tensor in (("global_pages", pool.pages), ("global_table", pool.table)):
+            if tensor.shape[1] < 1:
+                raise ValueError(f"{name}: must have a page, got shape {list(tensor.shape)}")
 
 
 def _matrix_shapes(call: DecodeLayers) -> dict[str, tuple[int, int]]:

@@ -1,6 +1,7 @@
 """`decode_layers`: right against plain PyTorch, and in one launch the very bits of the ops in turn."""
 
 import contextlib
+import copy
 import dataclasses
 
 import emulator
@@ -268,6 +269,25 @@ def test_a_module_is_saved_without_its_pages():
     assert torch.equal(first(x, *state[1:5]), second(x, *state[1:5]))
 
 
+def test_caches_leave_the_meta_device_with_the_weights():
+    ones = torch.ones(32)
+    for module in (
+        module_of(Stack("cpu", **LIKE_GPT_OSS), fp8=True),
+        tm.nn.PagedAttention(2, 16, 1, 1, 32, q_norm=ones),
+        tm.nn.CachedAttention(1, 16, 1, 1, 32, k_norm=ones),
+        tm.nn.LatentAttention(2, 16, 1, 16, 16, torch.ones(32, 32), ones),
+        tm.nn.CausalConv(2, torch.ones(32, 4)),
+        tm.nn.GatedRecurrence(2, 16, 16, ones, ones),
+    ):
+        model = torch.nn.Sequential(module)
+        empty = copy.deepcopy(model).to("meta")
+        empty.load_state_dict(model.state_dict(), assign=True)
+        want, got = (
+            {name: (t.shape, t.dtype, t.device) for name, t in each.named_buffers()} for each in (model, empty)
+        )
+        assert got == want
+
+
 def test_a_module_shares_no_weight():
     stack = Stack("cpu")
     stack.weights = stack.weights[:1] * 2
@@ -284,6 +304,28 @@ def test_a_module_shares_no_weight():
 def test_a_module_checks_its_options_at_once(option):
     with pytest.raises(ValueError, match=f"{next(iter(option))}: must be"):
         module_of(Stack("cpu"), **option)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"window": 2.5},
+        {"window": True},
+        {"global_layers": [1.0]},
+        {"global_layers": [False, True]},
+        {"global_layers": 1},
+    ],
+)
+def test_a_module_takes_only_integers_for_its_windows(option):
+    with pytest.raises(TypeError, match=f"{next(iter(option))}.*: must be"):
+        module_of(Stack("cpu", **LIKE_GPT_OSS), **option)
+
+
+def test_a_module_keeps_plain_integers_of_a_tensor():
+    indices = torch.tensor([1, 50])
+    module = module_of(Stack("cpu", **LIKE_GPT_OSS), global_layers=indices[:1], window=indices[1])
+    indices.zero_()
+    assert repr((module.global_layers, module.window)) == "((1,), 50)"
 
 
 def test_a_module_s_prefill_compiles(device):
@@ -307,7 +349,11 @@ def test_bad_layers_are_refused_before_any_page_changes(device):
         ([], TypeError, "layers: must be a list of one or more LayerWeights"),
         ([first], ValueError, r"pages: shape must be \[1, "),
         ([first, other], ValueError, r"layers\[1\].gate_up: must be packed as the first layer's is, .*int4.*int8"),
-        ([first, second._replace(q_norm=None)], TypeError, r"layers\[1\].q_norm: must be a tensor, got None"),
+        (
+            [first, second._replace(q_norm=None)],
+            TypeError,
+            r"layers\[1\].q_norm: must be a tensor in all layers or in none",
+        ),
         ([first, second._replace(router=second.router[:3])], ValueError, r"router\[1\]: shape must be \[6, 256\]"),
         ([first, second._replace(k_norm=second.k_norm.double())], ValueError, r"k_norm\[1\]: dtype must be"),
         ([first, second._replace(down=Stack(device, experts=5).weights[0].down)], ValueError, "must hold 6 matrices"),
@@ -345,8 +391,9 @@ def test_bad_pools_and_extras_are_refused_before_any_page_changes(device):
             stack.at_once(x, state)
     stack.options = options
     for change, message in (
-        ({"global_table": None}, "global_table: must be given with global_layers and page_table"),
-        ({"global_scales": None}, "global_scales: must be given with global_layers and page_scales"),
+        ({"global_table": None}, "global_table: is needed beside global_layers and page_table, got None"),
+        ({"global_table": state.table[:, :0]}, "global_table: must have a page"),
+        ({"global_scales": None}, "global_scales: is needed beside global_layers and page_scales"),
         ({"global_table": state.table.long()}, "global_table: dtype must be"),
         ({"global_pages": state.global_pages.bfloat16()}, "global_pages: dtype must be"),
         ({"global_pages": state.pages[1:], "global_scales": state.scales[1:]}, "must not overlap global_pages"),
@@ -355,7 +402,7 @@ def test_bad_pools_and_extras_are_refused_before_any_page_changes(device):
             stack.at_once(x, state._replace(**change))
     last = weights[-1]
     for change, error, message in (
-        ({"sinks": None}, TypeError, r"layers\[2\].sinks: must be a tensor, got None"),
+        ({"sinks": None}, TypeError, r"layers\[2\].sinks: must be a tensor in all layers or in none, got None"),
         ({"down_bias": last.down_bias[0]}, ValueError, r"down_bias\[2\]: shape must be \[6, 256\]"),
         ({"k_bias": last.k_bias.float()}, ValueError, r"k_bias\[2\]: dtype must be"),
         ({"out": last.out[:128]}, ValueError, r"out\[2\]: shape must be \[256, 256\]"),

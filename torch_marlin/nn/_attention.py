@@ -15,9 +15,9 @@ from .._prompt_attention import attend_prompt
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from ..meta.attention import MAX_HEAD_WIDTH, MAX_NEW_TOKENS
-from ..meta.checks import check_tensor, require_tensors
+from ..meta.checks import as_integer, check_tensor, require_tensors
 from ..meta.pages import PAGE_STEP
-from ._shared import own_copy
+from ._shared import WithCache, own_copy
 
 _TOKEN_COUNTS = range(1, MAX_NEW_TOKENS + 1)
 
@@ -27,12 +27,18 @@ def check_page_tokens(page_tokens: int) -> None:
         raise ValueError(f"page_tokens: must be a positive multiple of {PAGE_STEP}, got {page_tokens}")
 
 
+def checked_window(window: int | None) -> int | None:
+    if window is not None and (window := as_integer("window", window)) < 1:
+        raise ValueError(f"window: must be None or at least 1, got {window}")
+    return window
+
+
 def times_each_head(heads: Tensor, matrices: Tensor) -> Tensor:
     """[tokens, heads, K] and [heads, K, N] give [tokens, heads, N]."""
     return torch.bmm(heads.transpose(0, 1), matrices).transpose(0, 1)
 
 
-class _Attention(torch.nn.Module):
+class _Attention(WithCache):
     """What a layer does to its heads, whatever its cache."""
 
     q_norm: Tensor | None
@@ -50,10 +56,8 @@ class _Attention(torch.nn.Module):
             self.register_buffer(name, own_copy(name, tensor))
 
     def _set_scores(self, eps: float, window: int | None, scale: float | None) -> None:
-        if window is not None and window < 1:
-            raise ValueError(f"window: must be None or at least 1, got {window}")
         self.eps = eps
-        self.window = window
+        self.window = checked_window(window)
         self.scale = scale
 
     def _split(
@@ -108,8 +112,8 @@ class CachedAttention(_Attention):
         super().__init__()
         self._set_heads(heads, key_heads, width, rotated, q_norm=q_norm, k_norm=k_norm, sinks=sinks)
         self._set_scores(eps, window, scale)
-        if window is not None and window < capacity:
-            capacity = window + 2 * MAX_NEW_TOKENS  # room for the new tokens, and for taking as many back
+        if self.window is not None and self.window < capacity:
+            capacity = self.window + 2 * MAX_NEW_TOKENS  # room for the new tokens, and for taking as many back
         else:
             self.window = None
         with torch.inference_mode(False):
@@ -260,7 +264,7 @@ class PagedAttention(_Attention):
         return f"heads={self.heads}, pages={list(self.pages.shape)}, rotated={self.rotated}, window={self.window}"
 
 
-class LatentAttention(torch.nn.Module):
+class LatentAttention(WithCache):
     """Latent attention over `pages` pages of `page_tokens` tokens, which hold only the compressed keys and values.
 
     expansion: [heads * (key_width + value width), rank], from a latent to each head's key and value: `kv_b_proj`.

@@ -18,12 +18,12 @@ from .._cuda.routing.topk_route import RuleParams
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from .._weights.weight import QuantizedWeight
-from ..meta.checks import check_tensor, require_tensors
+from ..meta.checks import as_integer, check_tensor, require_tensors
 from ..meta.layers import DecodeLayers, check_global_layers, decode_layers
 from ..meta.pages import PagedAttention
-from ..ops._layers import LayerWeights, weight_arguments
-from ._attention import check_page_tokens
-from ._shared import own_copy
+from ..ops._layers import LayerWeights, layer_indices, weight_arguments
+from ._attention import check_page_tokens, checked_window
+from ._shared import WithCache, own_copy
 
 
 class _Layer(torch.nn.Module):
@@ -70,13 +70,14 @@ def _check(call: DecodeLayers) -> None:
     decode_layers(call._replace(page_table=table, global_table=table if call.global_layers else None))
 
 
-class DecoderLayers(torch.nn.Module):
+class DecoderLayers(WithCache):
     """`ops.decode_layers`: frozen layers that are alike, each with `pages` pages of `page_tokens` tokens.
 
     It holds copies of the weights. The pages start with any contents, and a `state_dict` leaves them out.
     width, rotated: the columns of a head, and those of them that RoPE turns: twice the angles of `cos`.
     fp8: keeps keys and values as the bytes of float8_e4m3fn, with the bits of their scales in `scale_bits`.
-    global_layers: as in the op. Their pages are `global_pages` and `global_scale_bits`, under the same table.
+    global_layers: as in the op. Their pages are `global_pages` and `global_scale_bits`, under the same table,
+        which must therefore keep the pages that the window has passed.
     The other options are those of the op.
     """
 
@@ -107,6 +108,8 @@ class DecoderLayers(torch.nn.Module):
         super().__init__()
         weight_arguments(layers)
         check_page_tokens(page_tokens)
+        window = checked_window(window)
+        global_layers = layer_indices(global_layers)
         check_global_layers(global_layers, len(layers), window)
         router = layers[0].router
         key_rows = layers[0].k.shape[0] if layers[0].k.shape else 0
@@ -117,7 +120,7 @@ class DecoderLayers(torch.nn.Module):
         if rotated % 2 or not 0 <= rotated <= width:
             raise ValueError(f"rotated: must be even and lie in 0..{width}, got {rotated}")
         self.layers = torch.nn.ModuleList(map(_Layer, layers))
-        self.top_k = top_k
+        self.top_k = as_integer("top_k", top_k)
         self.rotated = rotated
         self.eps = eps
         self.window = window
@@ -196,4 +199,6 @@ class DecoderLayers(torch.nn.Module):
         return specs + paged_kernels(target, shape.heads, shape.sizes.group, shape.pages, (1,))
 
     def extra_repr(self) -> str:
-        return f"layers={len(self.layers)}, top_k={self.top_k}, pages={list(self.pages.shape[1:])}"
+        return (
+            f"layers={len(self.layers)}, top_k={self.top_k}, window={self.window}, pages={list(self.pages.shape[1:])}"
+        )

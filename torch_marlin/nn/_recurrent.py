@@ -11,7 +11,7 @@ from .._runtime.spec import Spec
 from .._runtime.target import Target
 from ..meta.checks import require_tensors
 from ..meta.recurrent import log_rows, log_width
-from ._shared import own_copy
+from ._shared import WithCache, own_copy
 
 
 def _check_counts(**counts: int) -> None:
@@ -20,7 +20,7 @@ def _check_counts(**counts: int) -> None:
             raise ValueError(f"{name}: must be at least 1, got {count}")
 
 
-class CausalConv(torch.nn.Module):
+class CausalConv(WithCache):
     """`ops.causal_conv` for `slots` requests. step_tokens: the most tokens of a run that a later one can take back."""
 
     weight: Tensor
@@ -53,7 +53,7 @@ class CausalConv(torch.nn.Module):
         return f"inputs={list(self.inputs.shape)}, taps={self.weight.shape[1]}, silu={self.silu}"
 
 
-class GatedRecurrence(torch.nn.Module):
+class GatedRecurrence(WithCache):
     """`ops.gated_recurrence` for `slots` requests: the gated delta rule, or with `delta=False` Mamba-2's scan.
 
     step_tokens: the most tokens of a run that a later one can take back.

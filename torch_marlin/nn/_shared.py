@@ -19,6 +19,20 @@ def own_copy(name: str, tensor: Tensor | None) -> Tensor | None:
         return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
+class WithCache(torch.nn.Module):
+    """A `state_dict` leaves its cache out. So a cache on the meta device follows the tensors that are assigned."""
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
+        loaded = next((value for key, value in state_dict.items() if key.startswith(prefix)), None)
+        if not isinstance(loaded, Tensor) or not metadata.get("assign_to_params_buffers"):
+            return
+        for name, held in self.named_buffers(recurse=False):
+            if held.is_meta and name in self._non_persistent_buffers_set:
+                with torch.inference_mode(False):
+                    setattr(self, name, torch.zeros_like(held, device=loaded.device))
+
+
 def needs_autograd(*tensors: Tensor | None) -> bool:
     """What is not a tensor is left for the op to refuse by name."""
     for tensor in tensors:  # `any` over a generator would add up to a microsecond to each eager call

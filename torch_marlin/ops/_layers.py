@@ -1,13 +1,13 @@
 """Whole decoder layers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._weights.weight import QuantizedWeight
-from ..meta.checks import require_tensors
+from ..meta.checks import as_integer
 from ..meta.layers import FLOATS, OPTIONAL, PRODUCTS, PROJECTIONS
 from ._moe import _parts
 
@@ -20,6 +20,7 @@ class LayerWeights(NamedTuple):
     gate_up, down, and their biases: as in `ops.fused_moe`.
     router: [experts, hidden].
     q_norm, k_norm: [width], over each head.
+    q_bias, k_bias, v_bias, out_bias, router_bias: [rows].
     sinks: [heads], as in `ops.paged_attention`.
     """
 
@@ -70,7 +71,10 @@ def _floats(layers: Sequence[LayerWeights], name: str) -> list[Tensor]:
     tensors = [getattr(layer, name) for layer in layers]
     if name in OPTIONAL and all(tensor is None for tensor in tensors):
         return []
-    require_tensors(**{f"layers[{index}].{name}": tensor for index, tensor in enumerate(tensors)})
+    for index, tensor in enumerate(tensors):
+        if not isinstance(tensor, Tensor):
+            rule = " in all layers or in none" if name in (*OPTIONAL, *PROJECTIONS) else ""
+            raise TypeError(f"layers[{index}].{name}: must be a tensor{rule}, got {type(tensor).__name__}")
     return tensors
 
 
@@ -87,6 +91,12 @@ def weight_arguments(layers: Sequence[LayerWeights]) -> list[Any]:
     products = [_product(layers, name) for name in PRODUCTS]
     floats = [_floats(layers, name) for name in FLOATS]
     return [*(tensors for tensors, _ in products), *(layout for _, layout in products), *floats]
+
+
+def layer_indices(global_layers: Iterable[int]) -> list[int]:
+    if not isinstance(global_layers, Iterable):
+        raise TypeError(f"global_layers: must be a list of indices, got {global_layers!r}")
+    return [as_integer(f"global_layers[{place}]", index) for place, index in enumerate(global_layers)]
 
 
 def decode_layers(
@@ -127,10 +137,11 @@ def decode_layers(
     window, scale: those of attention's scores.
     activation, alpha, limit: as in `fused_moe`, for a gated activation.
     branch_scale: it multiplies what attention and the experts add to x.
-    global_layers: the rising indices of layers that see all keys in spite of the window. Their keys are not in `pages`
-        but in `global_pages`, which `global_table` and `global_scales` go with.
+    global_layers: the rising indices of some, but not all, layers that see all keys in spite of the window. `pages`
+        leaves them out. They have `global_pages`, `global_table` and `global_scales`, with pages of the same kind in
+        any number. So `page_table` may drop the pages that the window has passed.
     """
     state = (pages, page_table, positions, cos, sin, page_scales)
     settings = (eps, window, scale, activation, alpha, limit, branch_scale)
-    global_pool = (global_layers, global_pages, global_table, global_scales)
+    global_pool = (layer_indices(global_layers), global_pages, global_table, global_scales)
     return torch.ops.marlin.decode_layers.default(x, *weight_arguments(layers), top_k, *state, *settings, *global_pool)

@@ -107,7 +107,7 @@ def fused_moe(
     down: [E, H, I].
     activation: "silu", "gelu", "gelu_tanh", "relu2", "swiglu_clamp" or "swiglu_step" (these need `limit`),
         or gpt-oss's "swiglu_oai" (`alpha` 1.702 and `limit` 7 unless given).
-    gate_up_bias, down_bias: [E, 2I] and [E, H]. The down bias is added before the routing weight.
+    gate_up_bias, down_bias: [E, 2I], gate first, and [E, H]. The down bias is added before the routing weight.
     expert_map: integers [global experts]: the local index of each id, or -1.
     batch_invariant: a token gets the same bits alone and in any batch; a few tokens run slower.
     activation_format: "fp8" quantizes both projections' inputs per token and group of 128, and
