@@ -43,7 +43,7 @@ def require_tensors(**tensors: Tensor) -> None:
 
 def as_integer(name: str, value: Any) -> int:
     """A plain one, also of NumPy's and of a tensor. A truth value is a mistake."""
-    plain = value.tolist() if hasattr(value, "tolist") else value
+    plain = value.tolist() if not isinstance(value, int) and hasattr(value, "tolist") else value
     if type(plain) is not int:
         raise TypeError(f"{name}: must be an integer, got {value!r}")
     return plain

@@ -328,6 +328,17 @@ def test_a_module_keeps_plain_integers_of_a_tensor():
     assert repr((module.global_layers, module.window)) == "((1,), 50)"
 
 
+def test_the_op_compiles_with_dynamic_global_layers():
+    stack = Stack("cpu", **LIKE_GPT_OSS)
+    x, state = stack.inputs([70])
+    pool = {"global_pages": state.global_pages, "global_table": state.global_table}
+
+    def step(window, indices):
+        return tm.ops.decode_layers(x, stack.weights, 2, *state[:5], window=window, global_layers=indices, **pool)
+
+    assert torch.equal(torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")(50, [2]), step(50, [2]))
+
+
 def test_a_module_s_prefill_compiles(device):
     stack = Stack(device, rotated=0)
     module = module_of(stack)
