@@ -187,7 +187,7 @@ def test_padding_lost_pages_and_any_bits_in_x(one_launch, columns):
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize(
     "kind",
-    [QWEN | {"experts": 128}, QWEN | {"attention": None}, GPT_OSS | LIKE_GPT_OSS],
+    [QWEN | {"experts": 128}, QWEN | {"experts": 16, "attention": None}, GPT_OSS | LIKE_GPT_OSS],
     ids=["qwen", "unquantized attention", "gpt-oss"],
 )
 def test_the_same_bits_at_a_real_size(one_launch, kind, fp8):
