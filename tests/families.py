@@ -257,7 +257,7 @@ def render(results):
             f"A tiny random model of each MoE family of transformers {transformers.__version__}, on the CPU,",
             "with int4 experts and linear layers. Its logits must match those of a float model with the same values.",
             "The sweep finds them: each `model_type` that gives logits for text and has experts by default.",
-            "[checkpoints.md](checkpoints.md#saving) explains the saves that transformers refuses by name.",
+            "[checkpoints.md](checkpoints.md#who-reads-a-save) explains the saves that transformers refuses by name.",
             "Where it raises, its own loading report lists packed layers that it cannot convert.",
             "The last column names [the path](generation.md#the-three-paths), whose tokens must be transformers'.",
             '"Static on CUDA" is the growing path on a CPU, and "no decoder" marks a model that does not generate '

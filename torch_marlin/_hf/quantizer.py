@@ -264,7 +264,9 @@ class MarlinQuantizer(HfQuantizer):
             for name, module in model.named_modules()
             if _PLACE in module._buffers
         }
-        bar = tqdm(desc="Packing", total=len(plan.packings), unit="module", disable=not found.progress)
+        bar = tqdm(
+            desc="Packing", total=len(plan.packings), unit="module", disable=not (found.progress and plan.packings)
+        )
         with torch.no_grad(), bar:
             plan.run(devices, found.calibration, bar.update, budget.take if budget else None)
         if budget:
