@@ -41,7 +41,7 @@ SHAPES = {
     "qwen3-30b-fp8": QWEN._replace(attention_format={"format": "fp8"}, experts_format={"format": "fp8"}),
     "qwen3-30b-bf16-attention": QWEN._replace(attention_format=None),
     "gpt-oss-20b": GPT_OSS,
-    "gpt-oss-20b-int8-attention": GPT_OSS._replace(attention_format={"format": "int8"}),
+    "gpt-oss-20b-int8-attention": GPT_OSS._replace(attention_format={"format": "int8", "group_size": 64}),
     "granite-1b": Shape(1024, 16, 8, 64, 32, 8, 512),
     "granite-3b": Shape(1536, 24, 8, 64, 40, 8, 512),
     "largest": Shape(4096, 32, 8, 128, 16, 8, 1536),

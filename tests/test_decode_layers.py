@@ -16,10 +16,12 @@ from torch.nn import functional
 import torch_marlin as tm
 from torch_marlin._cuda.layers import plan
 from torch_marlin._cuda.tuning import rules
+from torch_marlin._decoder.decoder import Decoder
 from torch_marlin._decoder.stack import Stack as DecoderStack
 from torch_marlin._hf.families import describe
 from torch_marlin._hf.families.parts import Parts
 from torch_marlin._runtime import driver
+from torch_marlin._runtime.chain import Chain
 from torch_marlin.meta.layers import EXTRAS
 
 QWEN = {"hidden": 2048, "heads": 32, "key_heads": 4, "width": 128, "rotated": 128, "inner": 768, "top_k": 8}
@@ -151,6 +153,21 @@ def test_the_same_bits_in_other_shapes(one_launch, case):
     stack = Stack(one_launch, **{"attention": Scheme("int4", 32), "scheme": Scheme("int4", 16)} | CASES[case])
     for position, reach in ((150, 512), (700, 1024)):
         assert stack.assert_same_bits(*stack.inputs([position], reach // stack.page_tokens)).isfinite().all()
+
+
+@pytest.mark.parametrize("blocks", [1, 5])
+def test_the_same_bits_from_fewer_blocks_than_were_planned(one_launch, blocks, monkeypatch):
+    """As beside a busy stream."""
+    launch = Chain.launch
+
+    def launch_fewer(chain, spec, params, grid, *rest, **options):
+        grid = (blocks, 1, 1) if spec.name == "decode_layers" else grid
+        return launch(chain, spec, params, grid, *rest, **options)
+
+    monkeypatch.setattr(Chain, "launch", launch_fewer)
+    stack = Stack(one_launch, **LIKE_GPT_OSS)
+    for position, columns in ((150, 16), (700, 32)):
+        assert stack.assert_same_bits(*stack.inputs([position], columns)).isfinite().all()
 
 
 # The largest tiles do not fit its rings, and it takes no activation order.
@@ -455,6 +472,31 @@ def test_a_model_s_stack_computes_what_its_blocks_do(family):
 @pytest.mark.parametrize("family", ["olmoe", "qwen2_moe", "glm4_moe"])
 def test_a_model_with_more_to_its_layers_has_no_stack(family):
     assert stack_of(packed(family, "cpu", torch.bfloat16, linears=True)) is None
+
+
+@pytest.mark.parametrize("cache_dtype", [None, "fp8"])
+def test_a_model_s_stack_finds_each_layer_s_pages(cache_dtype, monkeypatch):
+    """On the CPU, where `generate` would not use it. The window has passed the first pages."""
+    model = packed("gpt_oss", "cpu", torch.bfloat16, linears=False, num_hidden_layers=4, sliding_window=20)
+    prompt = [torch.randint(1, 100, (90,)).tolist()]
+    results = []
+
+    def run_at_once(decoder, x, tokens):
+        if tokens.chunks is None:
+            results.append(decoder._stack(x.dtype).run(x, tokens))
+            return results[-1]
+
+    def generate():
+        tm.free_caches(model)
+        return tm.generate(model, prompt, 12, stop_tokens=[], logprobs=3, cache_dtype=cache_dtype)
+
+    want = generate()
+    monkeypatch.setattr(Decoder, "_run_at_once", run_at_once)
+    monkeypatch.setattr("torch_marlin._decoder.stack.target_of", lambda index: None)
+    monkeypatch.setattr("torch_marlin._decoder.stack.layers_kernels", lambda target, shape: True)
+    got = generate()
+    assert results and all(each is not None for each in results)  # later steps replay the first
+    assert torch.equal(got[0], want[0]) and all(map(torch.equal, got[1], want[1]))
 
 
 @pytest.mark.gpu
