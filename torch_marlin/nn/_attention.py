@@ -33,6 +33,18 @@ def checked_window(window: int | None) -> int | None:
     return window
 
 
+def check_angles(cos: Tensor | None, rotated: int) -> None:
+    if (given := 0 if cos is None else 2 * cos.shape[-1]) != rotated:
+        raise ValueError(f"cos: must have angles for the {rotated} rotated columns, got them for {given}")
+
+
+def pages_and_scales(pages: Tensor, scale_bits: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """A module's buffers, as the ops take them."""
+    if scale_bits is None:
+        return pages, None
+    return pages.view(torch.float8_e4m3fn), scale_bits.view(torch.float32)
+
+
 def times_each_head(heads: Tensor, matrices: Tensor) -> Tensor:
     """[tokens, heads, K] and [heads, K, N] give [tokens, heads, N]."""
     return torch.bmm(heads.transpose(0, 1), matrices).transpose(0, 1)
@@ -70,8 +82,7 @@ class _Attention(WithCache):
         return q, k, v
 
     def _before_scores(self, cos: Tensor | None, sin: Tensor | None) -> dict[str, Any]:
-        if (given := 0 if cos is None else 2 * cos.shape[-1]) != self.rotated:
-            raise ValueError(f"cos: must have angles for the {self.rotated} rotated columns, got them for {given}")
+        check_angles(cos, self.rotated)
         return {"cos": cos, "sin": sin, "q_norm": self.q_norm, "k_norm": self.k_norm, "eps": self.eps}
 
     def _scores(self) -> dict[str, Any]:
@@ -197,11 +208,6 @@ class PagedAttention(_Attention):
         self.register_buffer("pages", held, persistent=False)
         self.register_buffer("scale_bits", scale_bits, persistent=False)
 
-    def _cache(self) -> tuple[Tensor, Tensor | None]:
-        if self.scale_bits is None:
-            return self.pages, None
-        return self.pages.view(torch.float8_e4m3fn), self.scale_bits.view(torch.float32)
-
     def forward(
         self,
         q: Tensor,
@@ -216,7 +222,7 @@ class PagedAttention(_Attention):
         heads = self._split((q, k, v), ("requests", "tokens"), q)
         if self.width > MAX_HEAD_WIDTH:
             return self._as_prompts(q, k, v, page_table, positions, cos, sin)
-        pages, scales = self._cache()
+        pages, scales = pages_and_scales(self.pages, self.scale_bits)
         options = self._before_scores(cos, sin) | self._scores()
         return ops.paged_attention(*heads, pages, page_table, positions, page_scales=scales, **options).flatten(2)
 
@@ -249,7 +255,7 @@ class PagedAttention(_Attention):
         distance_bias: as in `ops.attend_pages`.
         """
         heads = self._split((q, k, v), ("tokens",), q)
-        pages, scales = self._cache()
+        pages, scales = pages_and_scales(self.pages, self.scale_bits)
         places = (pages, page_table, requests, positions)
         q, _ = ops.store_pages(*heads, *places, page_scales=scales, **self._before_scores(cos, sin))
         return ops.attend_pages(q, *places, page_scales=scales, distance_bias=distance_bias, **self._scores()).flatten(

@@ -22,7 +22,7 @@ from ..meta.checks import as_integer, check_tensor, require_tensors
 from ..meta.layers import DecodeLayers, check_global_layers, decode_layers
 from ..meta.pages import PagedAttention
 from ..ops._layers import LayerWeights, layer_indices, weight_arguments
-from ._attention import check_page_tokens, checked_window
+from ._attention import check_angles, check_page_tokens, checked_window, pages_and_scales
 from ._shared import WithCache, own_copy
 
 
@@ -54,12 +54,6 @@ def _attend_as_prompt(requests: Tensor, call: PagedAttention) -> Tensor:
         q, k, v, *places, cos, sin, page_scales=scales, q_norm=call.q_norm, k_norm=call.k_norm, eps=call.eps
     )
     return ops.attend_pages(q, *places, page_scales=scales, sinks=call.sinks, window=call.window, scale=call.scale)
-
-
-def _as_the_op_takes(pages: Tensor | None, scale_bits: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    if pages is None or scale_bits is None:
-        return pages, None
-    return pages.view(torch.float8_e4m3fn), scale_bits.view(torch.float32)
 
 
 def _check(call: DecodeLayers) -> None:
@@ -145,14 +139,16 @@ class DecoderLayers(WithCache):
     def _call(
         self, x: Tensor, page_table: Tensor, positions: Tensor, cos: Tensor | None, sin: Tensor | None
     ) -> DecodeLayers:
-        if (given := 0 if cos is None else 2 * cos.shape[-1]) != self.rotated:
-            raise ValueError(f"cos: must have angles for the {self.rotated} rotated columns, got them for {given}")
-        pages, scales = _as_the_op_takes(self.pages, self.scale_bits)
-        global_pages, global_scales = _as_the_op_takes(self.global_pages, self.global_scale_bits)
+        check_angles(cos, self.rotated)
+        pages, scales = pages_and_scales(self.pages, self.scale_bits)
         state = (pages, page_table, positions, cos, sin, scales)
         settings = (self.eps, self.window, self.scale, self.activation, self.alpha, self.limit, self.branch_scale)
-        global_pool = (self.global_layers, global_pages, page_table if self.global_layers else None, global_scales)
-        return DecodeLayers._make((x, *weight_arguments(self._weights()), self.top_k, *state, *settings, *global_pool))
+        global_pool: tuple[Tensor | None, ...] = (None, None, None)
+        if self.global_pages is not None:
+            global_pages, global_scales = pages_and_scales(self.global_pages, self.global_scale_bits)
+            global_pool = (global_pages, page_table, global_scales)
+        weights = weight_arguments(self._weights())
+        return DecodeLayers._make((x, *weights, self.top_k, *state, *settings, self.global_layers, *global_pool))
 
     def _empty_call(self, dtype: torch.dtype) -> DecodeLayers:
         """One without tokens."""
