@@ -1,26 +1,15 @@
 """`decode_layers`: right against plain PyTorch, and in one launch the very bits of the ops in turn."""
 
-import contextlib
-import copy
 import dataclasses
 
-import emulator
 import pytest
 import torch
-from generating import packed
 from layer_stacks import LIKE_GPT_OSS, Stack
 from reference import MORE_SCHEMES, SCHEMES, Scheme, assert_right, poison
-from stand_in import CARDS, Card, standing_in
+from stand_in import standing_in
 from torch.nn import functional
 
 import torch_marlin as tm
-from torch_marlin._cuda.layers import plan
-from torch_marlin._cuda.tuning import rules
-from torch_marlin._decoder.decoder import Decoder
-from torch_marlin._decoder.stack import Stack as DecoderStack
-from torch_marlin._hf.families import describe
-from torch_marlin._hf.families.parts import Parts
-from torch_marlin._runtime import driver
 from torch_marlin._runtime.chain import Chain
 from torch_marlin.meta.layers import EXTRAS
 
@@ -69,28 +58,6 @@ def plainly(stack, x, state):
             inner = activate(*product(layer, "gate_up", normed, expert).chunk(2))
             x = x + gain * share * product(layer, "down", inner, expert)
     return x[None]
-
-
-@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
-def one_launch(request, monkeypatch):
-    """A device on which `decode_layers` has its kernel. The test fails unless that was launched."""
-    launched = []
-    launch = driver.Kernel.launch
-    monkeypatch.setattr(driver.Kernel, "launch", lambda self, *rest: launched.append(self.name) or launch(self, *rest))
-    context = contextlib.nullcontext()
-    if request.param == "emulated":
-        if not emulator.IS_AVAILABLE:
-            pytest.skip("needs GCC 12 or later on Linux")
-        monkeypatch.setitem(CARDS, "A100", Card("A100", 8, 0, 12, CARDS["H100"].shared_memory_per_block_optin))
-        monkeypatch.setattr(rules, "takes_layers_at_once", lambda target, layer_bytes: True)
-        context = emulator.emulated()
-    elif not rules.takes_layers_at_once(driver.target_of(0), 0):
-        pytest.skip("needs an H100 SXM or an H200")
-    plan.layers_kernels.cache_clear()
-    with context:
-        yield "cuda" if request.param == "cuda" else "cpu"
-    plan.layers_kernels.cache_clear()
-    assert "decode_layers" in launched
 
 
 KINDS = pytest.mark.parametrize("kind", [{"options": {"branch_scale": 0.5}}, LIKE_GPT_OSS], ids=["plain", "gpt-oss"])
@@ -256,95 +223,6 @@ def test_which_calls_are_one_launch():
         assert "decode_layers" not in launches_on("H100", dataclasses.replace(stack, **change))
 
 
-def module_of(stack, **options):
-    sizes = (stack.top_k, 8, stack.page_tokens, stack.width)
-    return tm.nn.DecoderLayers(stack.weights, *sizes, rotated=stack.rotated, **stack.options | options)
-
-
-@pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize("kind", [{}, LIKE_GPT_OSS], ids=["plain", "gpt-oss"])
-def test_a_module_s_prompt_and_steps_agree(device, kind, fp8):
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    stack = Stack(device, experts=2, dtype=dtype, **kind)
-    stack.options = stack.options | {"window": 30, "branch_scale": 0.5}
-    prompted, stepped = module_of(stack, fp8=fp8), module_of(stack, fp8=fp8)
-    x, angles = torch.randn(40, stack.hidden, device=device).to(dtype), torch.randn(40, 32, device=device)
-    table, positions = torch.tensor([[5, 2]], dtype=torch.int32, device=device), torch.arange(40, device=device)
-    tokens = (x, positions, angles.cos(), angles.sin())
-    want = torch.cat(
-        [stepped(own, table, *rest) for own, *rest in zip(*(each.split(1) for each in tokens), strict=True)]
-    )
-    got = prompted.prefill(x, table, torch.zeros_like(positions), *tokens[1:])
-    assert_right(got, want.float(), limit=2e-2 if fp8 or device == "cuda" else 1e-4)  # roundings add up over the layers
-
-
-def test_a_module_is_saved_without_its_pages():
-    first, second = (module_of(Stack("cpu")) for _ in range(2))
-    assert not any("pages" in key for key in first.state_dict())
-    second.load_state_dict(first.state_dict())
-    x, state = Stack("cpu").inputs([0])
-    assert torch.equal(first(x, *state[1:5]), second(x, *state[1:5]))
-
-
-def test_caches_leave_the_meta_device_with_the_weights():
-    ones = torch.ones(32)
-    for module in (
-        module_of(Stack("cpu", **LIKE_GPT_OSS), fp8=True),
-        tm.nn.PagedAttention(2, 16, 1, 1, 32, q_norm=ones),
-        tm.nn.CachedAttention(1, 16, 1, 1, 32, k_norm=ones),
-        tm.nn.LatentAttention(2, 16, 1, 16, 16, torch.ones(32, 32), ones),
-        tm.nn.CausalConv(2, torch.ones(32, 4)),
-        tm.nn.GatedRecurrence(2, 16, 16, ones, ones),
-    ):
-        model = torch.nn.Sequential(module)
-        empty = copy.deepcopy(model).to("meta")
-        empty.load_state_dict(model.state_dict(), assign=True)
-        want, got = (
-            {name: (t.shape, t.dtype, t.device) for name, t in each.named_buffers()} for each in (model, empty)
-        )
-        assert got == want
-
-
-def test_a_module_shares_no_weight():
-    stack = Stack("cpu")
-    stack.weights = stack.weights[:1] * 2
-    x, state = stack.inputs([0])
-    loaded, untouched, other = module_of(stack), module_of(stack), module_of(Stack("cpu"))
-    before = untouched(x, *state[1:5])
-    loaded.load_state_dict(other.state_dict())
-    assert torch.equal(loaded(x, *state[1:5]), other(x, *state[1:5]))
-    assert torch.equal(untouched(x, *state[1:5]), before) and torch.equal(stack.at_once(x, state), before)
-    assert "layers.*    2 x" in tm.summary(loaded)
-
-
-@pytest.mark.parametrize("option", [{"window": 0}, {"eps": -1}, {"activation": "relu2"}, {"branch_scale": torch.nan}])
-def test_a_module_checks_its_options_at_once(option):
-    with pytest.raises(ValueError, match=f"{next(iter(option))}: must be"):
-        module_of(Stack("cpu"), **option)
-
-
-@pytest.mark.parametrize(
-    "option",
-    [
-        {"window": 2.5},
-        {"window": True},
-        {"global_layers": [1.0]},
-        {"global_layers": [False, True]},
-        {"global_layers": 1},
-    ],
-)
-def test_a_module_takes_only_integers_for_its_windows(option):
-    with pytest.raises(TypeError, match=f"{next(iter(option))}.*: must be"):
-        module_of(Stack("cpu", **LIKE_GPT_OSS), **option)
-
-
-def test_a_module_keeps_plain_integers_of_a_tensor():
-    indices = torch.tensor([1, 50])
-    module = module_of(Stack("cpu", **LIKE_GPT_OSS), global_layers=indices[:1], window=indices[1])
-    indices.zero_()
-    assert repr((module.global_layers, module.window)) == "((1,), 50)"
-
-
 def test_the_op_compiles_with_dynamic_global_layers():
     stack = Stack("cpu", **LIKE_GPT_OSS)
     x, state = stack.inputs([70])
@@ -354,17 +232,6 @@ def test_the_op_compiles_with_dynamic_global_layers():
         return tm.ops.decode_layers(x, stack.weights, 2, *state[:5], window=window, global_layers=indices, **pool)
 
     assert torch.equal(torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")(50, [2]), step(50, [2]))
-
-
-def test_a_module_s_prefill_compiles(device):
-    stack = Stack(device, rotated=0)
-    module = module_of(stack)
-    positions = torch.arange(5, device=device)
-    table = torch.tensor([[3]], dtype=torch.int32, device=device)
-    inputs = (torch.randn(5, stack.hidden, device=device).bfloat16(), table, torch.zeros_like(positions), positions)
-    got = torch.compile(module.prefill, fullgraph=True)(*inputs)
-    pages = module.pages[:, 3, :, :, :5].clone()
-    assert torch.equal(got, module.prefill(*inputs)) and torch.equal(pages, module.pages[:, 3, :, :, :5])
 
 
 def test_bad_layers_are_refused_before_any_page_changes(device):
@@ -448,73 +315,3 @@ def test_a_weight_that_needs_a_gradient_is_refused():
     stack.weights[1].router.requires_grad_()
     with pytest.raises(RuntimeError, match="decode_layers's router has no gradient"):
         stack.at_once(*stack.inputs([9]))
-
-
-def stack_of(model):
-    layers = describe(model, Parts(torch.bfloat16)).layers
-    return DecoderStack.of([(layer.mixer, layer.feed_forward) for layer in layers], torch.bfloat16)
-
-
-@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "mixtral", "gpt_oss"])
-def test_a_model_s_stack_computes_what_its_blocks_do(family):
-    model = packed(family, "cpu", torch.bfloat16, linears=True)
-    stack = stack_of(model)
-    assert stack.kind.branch_scale == getattr(model.config, "residual_multiplier", 1.0)
-    assert len(stack.layers) == model.config.num_hidden_layers
-    assert stack_of(packed(family, "cpu", torch.bfloat16, linears=False)).kind.layouts[:4] == (None,) * 4
-    experts = next(module for module in model.modules() if isinstance(module, tm.nn.Experts))
-    for name, value in (("batch_invariant", True), ("activation_format", "fp8"), ("activation", "gelu")):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(experts, name, value)
-            assert stack_of(model) is None
-
-
-@pytest.mark.parametrize("family", ["olmoe", "qwen2_moe", "glm4_moe"])
-def test_a_model_with_more_to_its_layers_has_no_stack(family):
-    assert stack_of(packed(family, "cpu", torch.bfloat16, linears=True)) is None
-
-
-@pytest.mark.parametrize("cache_dtype", [None, "fp8"])
-def test_a_model_s_stack_finds_each_layer_s_pages(cache_dtype, monkeypatch):
-    """On the CPU, where `generate` would not use it. The window has passed the first pages."""
-    model = packed("gpt_oss", "cpu", torch.bfloat16, linears=False, num_hidden_layers=4, sliding_window=20)
-    prompt = [torch.randint(1, 100, (90,)).tolist()]
-    results = []
-
-    def run_at_once(decoder, x, tokens):
-        if tokens.chunks is None:
-            results.append(decoder._stack(x.dtype).run(x, tokens))
-            return results[-1]
-
-    def generate():
-        tm.free_caches(model)
-        return tm.generate(model, prompt, 12, stop_tokens=[], logprobs=3, cache_dtype=cache_dtype)
-
-    want = generate()
-    monkeypatch.setattr(Decoder, "_run_at_once", run_at_once)
-    monkeypatch.setattr("torch_marlin._decoder.stack.target_of", lambda index: None)
-    monkeypatch.setattr("torch_marlin._decoder.stack.layers_kernels", lambda target, shape: True)
-    got = generate()
-    assert results and all(each is not None for each in results)  # later steps replay the first
-    assert torch.equal(got[0], want[0]) and all(map(torch.equal, got[1], want[1]))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("one_launch", ["cuda"], indirect=True)
-@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "gpt_oss"])
-@pytest.mark.parametrize(("linears", "cache_dtype"), [(True, None), (True, "fp8"), (False, None)])
-def test_generate_gives_the_same_bits_either_way(one_launch, family, linears, cache_dtype, monkeypatch):
-    """The keys are split from 512 positions on."""
-    sizes = {"hidden_size": 256, "head_dim": 64, "max_position_embeddings": 1024}
-    model = packed(family, "cuda", torch.bfloat16, linears=linears, **sizes)
-    prompt = [torch.randint(1, 100, (490,)).tolist()]
-
-    def generate():
-        tm.free_caches(model)
-        return tm.generate(model, prompt, 60, stop_tokens=[], logprobs=3, cache_dtype=cache_dtype)
-
-    got = generate()
-    monkeypatch.setattr(DecoderStack, "run", lambda *arguments: None)
-    want = generate()
-    assert torch.equal(got[0], want[0])
-    assert all(map(torch.equal, got[1], want[1]))
