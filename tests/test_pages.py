@@ -98,6 +98,27 @@ def test_one_token_of_one_request(device, shape, length, start):
     filled(shape, starts, length - starts[0], torch.bfloat16, device).check_steps(starts, 1)
 
 
+@pytest.mark.parametrize("width", [48, 128])
+def test_a_token_is_stored_alike_in_a_call_of_any_length(kernels_on, width):
+    """The fewer the tokens, the more blocks share a token's heads."""
+    paged = Paged(Heads(20, 4, width, 32), 1, 1100, torch.bfloat16, kernels_on)
+    positions = torch.arange(1100, device=kernels_on)
+
+    def stored(*ends):
+        pages = paged.pages.clone()
+        parts = []
+        for own in positions.tensor_split(ends):
+            new = (each[0, own] for each in (paged.q, paged.k, paged.v))
+            places = (pages, paged.table, 0 * own, own, *(table[own] for table in paged.tables))
+            poison(kernels_on)
+            parts.append(tm.ops.store_pages(*new, *places, **paged.norms))
+        return *map(torch.cat, zip(*parts, strict=True)), pages.view(torch.uint8)
+
+    whole = stored()
+    assert_right(whole[0].flatten(1), paged.prepared(paged.q[0], "q_norm").flatten(1))
+    assert all(map(torch.equal, stored(0, 1, 100, 500), whole))
+
+
 def test_requests_share_the_pages_that_one_pass_writes(device):
     paged = Paged(Heads(), 2, 100, torch.bfloat16, device)
     for each in (paged.q, paged.k, paged.v):

@@ -1,5 +1,5 @@
 // Normalizes and rotates the queries and keys of any requests' tokens, and writes their keys and values to pages.
-// Grid (tokens). A block takes all the heads of a token.
+// Grid (tokens, any). The blocks of a token take its heads in turns.
 #include "attention/cache.cuh"
 #include "attention/heads.cuh"
 #include "settings.cuh"
@@ -22,7 +22,8 @@ extern "C" __global__ void __launch_bounds__(256) store_pages(const __grid_const
   const int position = in.position_or_padding(token), page = pages.page_at(position);
 
   const int first_key = in.queries.heads, first_value = first_key + in.keys.heads, heads = first_value + in.keys.heads;
-  for (int first = 0; first < heads; first += blockDim.x / OneHead::kLanes) {
+  const int at_once = blockDim.x / OneHead::kLanes;
+  for (int first = blockIdx.y * at_once; first < heads; first += gridDim.y * at_once) {
     const int item = first + threadIdx.x / OneHead::kLanes;
     const bool is_query = item < first_key, is_value = item >= first_value;
     const Projected& from = is_query ? in.queries : is_value ? in.values : in.keys;

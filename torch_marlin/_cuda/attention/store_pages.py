@@ -9,11 +9,15 @@ from ..._runtime.chain import Chain
 from ..._runtime.params import Reads, Writes
 from ..._runtime.repeats import Work
 from ..._runtime.spec import Spec
+from ..._runtime.target import target_of
 from ..._weights.formats import ceil_div
 from ...meta.attention import MAX_HEAD_WIDTH
 from ...meta.pages import StorePages, as_requests_of_one
 from ...meta.registry import on_cuda_repeating
+from ..tuning import rules
 from .heads import HeadSettings, NewTokensParams, PageSettings, PagesParams
+
+_THREADS = 128
 
 
 class StoreParams(NamedTuple):
@@ -47,9 +51,13 @@ def store_pages(out: tuple[Tensor, Tensor], call: StorePages) -> Work:
     fresh = NewTokensParams.of(as_requests_of_one(call))
     params = StoreParams(fresh, PagesParams.of(call), call.requests.contiguous(), queries=out[0], keys=out[1])
     tokens, heads, width = call.q.shape
-    kind = StoreWide if width > MAX_HEAD_WIDTH else StoreKernel
-    head_blocks = ceil_div(heads + 2 * call.k.shape[1], 4) if kind is StoreWide else 1
-    kernel = kind(HeadSettings.of(call), PageSettings.of(call))
+    heads += 2 * call.k.shape[1]
     chain = Chain(call.q.get_device())
-    chain.launch(kernel, params, (tokens, head_blocks, 1), (128, 1, 1))
+    kind = StoreWide if width > MAX_HEAD_WIDTH else StoreKernel
+    head_blocks = ceil_div(heads, _THREADS // 32)
+    if kind is StoreKernel:
+        turns = ceil_div(heads * width // 8, _THREADS)
+        head_blocks = rules.store_blocks(turns, tokens, target_of(chain.device_index))
+    kernel = kind(HeadSettings.of(call), PageSettings.of(call))
+    chain.launch(kernel, params, (tokens, head_blocks, 1), (_THREADS, 1, 1))
     return chain.work()

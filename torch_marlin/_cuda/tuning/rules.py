@@ -230,3 +230,10 @@ def key_splits(target: Target, blocks: int, keys: int, blocks_per_sm: int = 2) -
     if keys <= _UNSPLIT_KEYS or not blocks:
         return 1
     return max(1, min(blocks_per_sm * target.sm_count // blocks, keys // _LEAST_SPLIT_KEYS))
+
+
+def store_blocks(turns: int, tokens: int, target: Target) -> int:
+    """The blocks that share a token's turns, which would each wait for memory. The more turns, the more blocks pay."""
+    if turns < 4:
+        return turns if tokens <= 2 * target.sm_count else 1
+    return min(turns, ceil_div(min(8, 2 * (turns - 1)) * target.sm_count, tokens or 1))
