@@ -78,6 +78,8 @@ def test_layer_errors():
         lambda: tm.nn.Experts(gate_up, down, "mish"),
         lambda: tm.nn.Experts(gate_up, down, "swiglu_clamp"),
         lambda: tm.nn.Experts(gate_up, down, limit=7.0),
+        lambda: tm.nn.Experts(gate_up, down, "swiglu_clamp", limit="7"),
+        lambda: tm.nn.Experts(gate_up, down, "swiglu_oai", alpha="1"),
         lambda: tm.nn.Experts(gate_up, down, down_bias=torch.ones(0)),
         lambda: tm.nn.Experts(gate_up, down, expert_map=torch.ones(4)),
         lambda: tm.nn.MoE(tm.nn.Router(torch.ones(5, 256), 2), experts),
@@ -99,6 +101,8 @@ down: matrices must be [256, 128] to follow gate_up's [256, 256] and 'silu', got
 activation: must be one of ['silu', 'gelu', 'gelu_tanh', 'swiglu_clamp', 'swiglu_oai', 'swiglu_step', 'relu2'], got 'mish'
 limit: 'swiglu_clamp' needs a positive one, got None
 limit: only the 'swiglu_' activations take one, got 7.0 with 'silu'
+limit: 'swiglu_clamp' needs a positive one, got '7'
+alpha: must be finite, got '1'
 down_bias: shape must be [4, 256], got [0]
 expert_map: dtype must be torch.int32 or torch.int64 on cpu, got torch.float32
 router: its weight must be [4, 256] for these experts, got [5, 256]

@@ -19,12 +19,12 @@ def resolve(activation: str, alpha: float | None, limit: float | None) -> tuple[
         raise ValueError(f"alpha: only 'swiglu_oai' takes one, got {alpha} with {activation!r}")
     if limit is not None and not activation.startswith("swiglu"):
         raise ValueError(f"limit: only the 'swiglu_' activations take one, got {limit} with {activation!r}")
-    if alpha is not None and not math.isfinite(alpha):
-        raise ValueError(f"alpha: must be finite, got {alpha}")
+    if alpha is not None and not (hasattr(alpha, "__float__") and math.isfinite(alpha)):
+        raise ValueError(f"alpha: must be finite, got {alpha!r}")
     if activation == "swiglu_oai":
         alpha, limit = _OAI_ALPHA if alpha is None else alpha, _OAI_LIMIT if limit is None else limit
-    if activation.startswith("swiglu") and not (limit is not None and limit > 0):
-        raise ValueError(f"limit: {activation!r} needs a positive one, got {limit}")
+    if activation.startswith("swiglu") and not (limit is not None and hasattr(limit, "__float__") and limit > 0):
+        raise ValueError(f"limit: {activation!r} needs a positive one, got {limit!r}")
     return 1.0 if alpha is None else alpha, math.inf if limit is None else limit
 
 
