@@ -37,21 +37,36 @@ _ALL = Unset(1.0)
 
 @dataclass(frozen=True)
 class GenerationStats:
-    steps: int  # passes of the target after the prompt's, summed over the requests that were still running
-    acceptance_length: float  # the mean of a step's accepted drafts plus one; NaN if there was no step
-    path: str | None = None  # "fused", or the model's own code on a "static" or a "growing" cache
-    cuda_graph: bool = False  # whether the steps were replayed as one
-    reason: str | None = None  # why the step is not fused, or on CUDA not a graph
-    reused_tokens: int = 0  # of the prompts, that another request or an earlier call had run
-    drafts: int = 0  # that were proposed, summed over the steps
+    """What a call did.
+
+    steps: passes of the target after the prompt's, summed over the requests that were still running.
+    acceptance_length: the mean of a step's accepted drafts plus one; NaN if there was no step.
+    path: "fused", or the model's own code on a "static" or a "growing" cache.
+    cuda_graph: whether the steps were replayed as one.
+    reason: why the step is not fused, or on CUDA not a graph.
+    reused_tokens: those of the prompts that another request or an earlier call had run.
+    drafts: those that were proposed, summed over the steps.
+    """
+
+    steps: int
+    acceptance_length: float
+    path: str | None = None
+    cuda_graph: bool = False
+    reason: str | None = None
+    reused_tokens: int = 0
+    drafts: int = 0
 
 
 class Logprobs(NamedTuple):
-    """The model's own log-probabilities, before penalties, temperature and filters. Past a request's end they are 0."""
+    """The model's own log-probabilities, before penalties, temperature and filters. Past a request's end they are 0.
 
-    chosen: Tensor  # float32 [B, new tokens]
-    top: Tensor  # float32 [B, new tokens, n], of the likeliest tokens, the best first
-    top_ids: Tensor  # int64 [B, new tokens, n]
+    chosen: float32 [B, new tokens].
+    top, top_ids: float32 and int64 [B, new tokens, n], of the likeliest tokens, the best first.
+    """
+
+    chosen: Tensor
+    top: Tensor
+    top_ids: Tensor
 
 
 def generate(
