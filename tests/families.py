@@ -3,10 +3,10 @@
 python tests/families.py [FAMILY ...] prints the results. With --write it regenerates docs/families.md from them.
 """
 
+import argparse
 import copy
 import os
 import re
-import sys
 import tempfile
 import warnings
 from functools import cache, cached_property
@@ -274,13 +274,17 @@ def render(results):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*")
+    parser.add_argument("--write", action="store_true")
+    args = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     steps = os.environ.get("STEPS", ",".join(STEPS)).split(",")
     results = {}
-    for name in [each for each in sys.argv[1:] if each != "--write"] or find_families():
+    for name in args.families or find_families():
         results[name] = sweep(name, steps)
         print(f"{name:24} {results[name]}", flush=True)
-    if "--write" in sys.argv:
+    if args.write:
         PAGE.write_text(render(results))

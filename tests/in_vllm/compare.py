@@ -5,9 +5,9 @@ python tests/in_vllm/compare.py int4|mxfp4
 Rounding is measured by how far stock vLLM lies from float32 arithmetic on the same weights.
 """
 
+import argparse
 import multiprocessing
 import os
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
@@ -80,4 +80,6 @@ def main(format):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("format", choices=MODELS)
+    main(parser.parse_args().format)
