@@ -18,8 +18,8 @@ from .gemm.few_tokens import FewTokens, UpTermsParams
 from .gemm.fusion import ResidualParams
 from .gemm.operands import EpilogueSettings, FormatSettings, Tokens, Weights
 from .layer import Layer, pieces_of
+from .low_rank import MAX_RANK
 from .low_rank.activate_low_rank import ActivateLowRank, factors_of
-from .low_rank.few import MAX_RANK
 from .low_rank.updates import Update
 from .routing.routing import RoutingParams
 from .tensors import aligned

@@ -13,8 +13,8 @@ from ..gemm.few_tokens import DownTermsParams
 from ..gemm.operands import EpilogueSettings, OutputParams, WeightsParams
 from ..layer import Layer
 from ..routing.routing import RoutingParams
+from . import COLUMNS, MAX_RANK, REGISTERS, THREADS
 from .factor import FactorParams, describe
-from .few import COLUMNS, MAX_RANK, REGISTERS, THREADS
 from .updates import Update
 
 

@@ -18,7 +18,7 @@ from ..gemm.fusion import NO_NORM, NormParams, takes_norm
 from ..gemm.rms_norm import normalize
 from ..tensors import aligned
 from ..tuning import rules
-from .few import COLUMNS, MAX_RANK, REGISTERS, THREADS
+from . import COLUMNS, MAX_RANK, REGISTERS, THREADS
 
 TOKENS = 8  # these three as in csrc/low_rank/terms.cuh
 TERMS_BYTES = 4 * TOKENS * (8 * 17 + MAX_RANK)
