@@ -38,6 +38,15 @@ def check_angles(cos: Tensor | None, rotated: int) -> None:
         raise ValueError(f"cos: must have angles for the {rotated} rotated columns, got them for {given}")
 
 
+def empty_pages(
+    shape: tuple[int, ...], fp8: bool, dtype: torch.dtype | None, device: torch.device | str | None
+) -> tuple[Tensor, Tensor | None]:
+    """With their scales' bits. FP8 is held as integers, so that a change of dtype leaves it alone."""
+    with torch.inference_mode(False):
+        pages = torch.empty(shape, dtype=torch.uint8 if fp8 else dtype, device=device)
+        return pages, torch.empty(shape[:-1], dtype=torch.int32, device=device) if fp8 else None
+
+
 def pages_and_scales(pages: Tensor, scale_bits: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """A module's buffers, as the ops take them."""
     if scale_bits is None:
@@ -201,10 +210,7 @@ class PagedAttention(_Attention):
         check_page_tokens(page_tokens)
         self._set_heads(heads, key_heads, width, rotated, q_norm=q_norm, k_norm=k_norm, sinks=sinks)
         self._set_scores(eps, window, scale)
-        shape = (pages, key_heads, 2, page_tokens)
-        with torch.inference_mode(False):  # FP8 is held as integers, so that a change of dtype leaves it alone
-            held = torch.empty(*shape, width, dtype=torch.uint8 if fp8 else dtype, device=device)
-            scale_bits = torch.empty(shape, dtype=torch.int32, device=device) if fp8 else None
+        held, scale_bits = empty_pages((pages, key_heads, 2, page_tokens, width), fp8, dtype, device)
         self.register_buffer("pages", held, persistent=False)
         self.register_buffer("scale_bits", scale_bits, persistent=False)
 

@@ -22,8 +22,8 @@ from ..meta.checks import as_integer, check_tensor, require_tensors
 from ..meta.layers import DecodeLayers, check_global_layers, decode_layers
 from ..meta.pages import PagedAttention
 from ..ops._layers import LayerWeights, layer_indices, weight_arguments
-from ._attention import check_angles, check_page_tokens, checked_window, pages_and_scales
-from ._shared import WithCache, own_copy
+from ._attention import check_angles, check_page_tokens, checked_window, empty_pages, pages_and_scales
+from ._shared import WithCache, check_counts, own_copy
 
 
 class _Layer(torch.nn.Module):
@@ -109,8 +109,7 @@ class DecoderLayers(WithCache):
         key_rows = layers[0].k.shape[0] if layers[0].k.shape else 0
         if width < 1 or key_rows % width:
             raise ValueError(f"width: must divide the {key_rows} rows of k, got {width}")
-        if pages < 1:
-            raise ValueError(f"pages: must be at least 1, got {pages}")
+        check_counts(pages=pages)
         if rotated % 2 or not 0 <= rotated <= width:
             raise ValueError(f"rotated: must be even and lie in 0..{width}, got {rotated}")
         self.layers = torch.nn.ModuleList(map(_Layer, layers))
@@ -125,10 +124,8 @@ class DecoderLayers(WithCache):
         self.branch_scale = branch_scale
         self.global_layers = tuple(global_layers)
         for prefix, count in (("", len(layers) - len(global_layers)), ("global_", len(global_layers))):
-            shape = (count, pages, key_rows // width, 2, page_tokens)
-            with torch.inference_mode(False):  # FP8 is held as integers, so that a change of dtype leaves it alone
-                held = router.new_empty(*shape, width, dtype=torch.uint8 if fp8 else router.dtype) if count else None
-                scale_bits = router.new_empty(shape, dtype=torch.int32) if fp8 and count else None
+            shape = (count, pages, key_rows // width, 2, page_tokens, width)
+            held, scale_bits = empty_pages(shape, fp8, router.dtype, router.device) if count else (None, None)
             self.register_buffer(f"{prefix}pages", held, persistent=False)
             self.register_buffer(f"{prefix}scale_bits", scale_bits, persistent=False)
         _check(self._empty_call(router.dtype))

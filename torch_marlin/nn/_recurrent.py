@@ -11,13 +11,7 @@ from .._runtime.spec import Spec
 from .._runtime.target import Target
 from ..meta.checks import require_tensors
 from ..meta.recurrent import log_rows, log_width
-from ._shared import WithCache, own_copy
-
-
-def _check_counts(**counts: int) -> None:
-    for name, count in counts.items():
-        if count < 1:
-            raise ValueError(f"{name}: must be at least 1, got {count}")
+from ._shared import WithCache, check_counts, own_copy
 
 
 class CausalConv(WithCache):
@@ -32,7 +26,7 @@ class CausalConv(WithCache):
     ) -> None:
         super().__init__()
         require_tensors(weight=weight)
-        _check_counts(slots=slots, step_tokens=step_tokens)
+        check_counts(slots=slots, step_tokens=step_tokens)
         if weight.dim() != 2:
             raise ValueError(f"weight: shape must be [channels, taps], got {list(weight.shape)}")
         self.silu = silu
@@ -80,7 +74,7 @@ class GatedRecurrence(WithCache):
     ) -> None:
         super().__init__()
         require_tensors(a_log=a_log, dt_bias=dt_bias)
-        _check_counts(slots=slots, key_width=key_width, value_width=value_width, step_tokens=step_tokens)
+        check_counts(slots=slots, key_width=key_width, value_width=value_width, step_tokens=step_tokens)
         self.delta = delta
         for name, tensor in (("a_log", a_log), ("dt_bias", dt_bias), ("skip", skip)):
             self.register_buffer(name, own_copy(name, tensor))

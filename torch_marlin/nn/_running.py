@@ -8,6 +8,7 @@ from .._cuda.sampling.commit_tokens import CommitTokens
 from .._runtime.spec import Spec
 from .._runtime.target import Target
 from ..meta.checks import require_tensors
+from ._shared import check_counts
 
 
 class RunningRequests(torch.nn.Module):
@@ -22,8 +23,7 @@ class RunningRequests(torch.nn.Module):
 
     def __init__(self, max_requests: int, device: torch.device | str | None = None) -> None:
         super().__init__()
-        if max_requests < 1:
-            raise ValueError(f"max_requests: must be at least 1, got {max_requests}")
+        check_counts(max_requests=max_requests)
         with torch.inference_mode(False):
             for name in ("anchors", "positions"):
                 zeros = torch.zeros(max_requests, dtype=torch.int64, device=device)

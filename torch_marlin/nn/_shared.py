@@ -46,6 +46,12 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
+def check_counts(**counts: int) -> None:
+    for name, count in counts.items():
+        if count < 1:
+            raise ValueError(f"{name}: must be at least 1, got {count}")
+
+
 def check_quantized(name: str, weight: QuantizedWeight, dims: tuple[str, ...]) -> None:
     if not isinstance(weight, QuantizedWeight):
         raise TypeError(f"{name}: must be a QuantizedWeight (from_float takes floats), got {type(weight).__name__}")

@@ -54,8 +54,9 @@ def store_pages(out: tuple[Tensor, Tensor], call: StorePages) -> Work:
     heads += 2 * call.k.shape[1]
     chain = Chain(call.q.get_device())
     kind = StoreWide if width > MAX_HEAD_WIDTH else StoreKernel
-    head_blocks = ceil_div(heads, _THREADS // 32)
-    if kind is StoreKernel:
+    if kind is StoreWide:
+        head_blocks = ceil_div(heads, _THREADS // 32)
+    else:
         turns = ceil_div(heads * width // 8, _THREADS)
         head_blocks = rules.store_blocks(turns, tokens, target_of(chain.device_index))
     kernel = kind(HeadSettings.of(call), PageSettings.of(call))
