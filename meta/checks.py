@@ -50,8 +50,8 @@ def as_integer(name: str, value: Any) -> int:
 
 
 def check_finite(name: str, value: float) -> None:
-    if not -math.inf < value < math.inf:
-        raise ValueError(f"{name}: must be finite, got {value}")
+    if not (hasattr(value, "__float__") and -math.inf < value < math.inf):
+        raise ValueError(f"{name}: must be finite, got {value!r}")
 
 
 def activation_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:

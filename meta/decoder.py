@@ -92,8 +92,8 @@ class FusedRouter(NamedTuple):
 
 
 def check_eps(eps: float) -> None:
-    if not 0 <= eps < math.inf:
-        raise ValueError(f"eps: must be finite and not negative, got {eps}")
+    if not (hasattr(eps, "__float__") and 0 <= eps < math.inf):
+        raise ValueError(f"eps: must be finite and not negative, got {eps!r}")
 
 
 def check_input(x: Tensor, norm_name: str, norm_weight: Tensor | None, eps: float) -> None:

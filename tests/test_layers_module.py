@@ -71,7 +71,17 @@ def test_a_module_shares_no_weight():
     assert "layers.*    2 x" in tm.summary(loaded)
 
 
-@pytest.mark.parametrize("option", [{"window": 0}, {"eps": -1}, {"activation": "relu2"}, {"branch_scale": torch.nan}])
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"window": 0},
+        {"eps": -1},
+        {"eps": "1"},
+        {"activation": "relu2"},
+        {"branch_scale": torch.nan},
+        {"branch_scale": None},
+    ],
+)
 def test_a_module_checks_its_options_at_once(option):
     with pytest.raises(ValueError, match=f"{next(iter(option))}: must be"):
         module_of(Stack("cpu"), **option)
@@ -90,6 +100,24 @@ def test_a_module_checks_its_options_at_once(option):
 def test_a_module_takes_only_integers_for_its_windows(option):
     with pytest.raises(TypeError, match=f"{next(iter(option))}.*: must be"):
         module_of(Stack("cpu", **LIKE_GPT_OSS), **option)
+
+
+@pytest.mark.parametrize("kind", ["DecoderLayers", "PagedAttention", "CachedAttention", "LatentAttention"])
+def test_attention_names_a_size_that_is_no_integer(kind):
+    pool, heads = {"pages": 2, "page_tokens": 16}, {"heads": 1, "key_heads": 1, "width": 32}
+    sizes, others = {
+        "DecoderLayers": (pool | {"width": 64}, {"layers": Stack("cpu").weights, "top_k": 2}),
+        "PagedAttention": (pool | heads, {}),
+        "CachedAttention": (heads | {"requests": 1, "capacity": 16}, {}),
+        "LatentAttention": (
+            pool | {"heads": 1, "key_width": 16},
+            {"expansion": torch.ones(32, 32), "norm_weight": torch.ones(32)},
+        ),
+    }[kind]
+    sizes |= {"rotated": 16}
+    for name, size in sizes.items():
+        with pytest.raises(TypeError, match=f"{name}: must be an integer, got {size}.0"):
+            getattr(tm.nn, kind)(**sizes | {name: float(size)}, **others)
 
 
 def test_a_module_keeps_plain_integers_of_a_tensor():

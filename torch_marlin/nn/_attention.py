@@ -17,13 +17,14 @@ from .._runtime.target import Target
 from ..meta.attention import MAX_HEAD_WIDTH, MAX_NEW_TOKENS
 from ..meta.checks import as_integer, check_tensor, require_tensors
 from ..meta.pages import PAGE_STEP
-from ._shared import WithCache, own_copy
+from ._shared import WithCache, check_counts, own_copy
 
 _TOKEN_COUNTS = range(1, MAX_NEW_TOKENS + 1)
 
 
-def check_page_tokens(page_tokens: int) -> None:
-    if page_tokens < 1 or page_tokens % PAGE_STEP:
+def check_pages(pages: int, page_tokens: int) -> None:
+    check_counts(pages=pages)
+    if as_integer("page_tokens", page_tokens) < 1 or page_tokens % PAGE_STEP:
         raise ValueError(f"page_tokens: must be a positive multiple of {PAGE_STEP}, got {page_tokens}")
 
 
@@ -67,12 +68,13 @@ class _Attention(WithCache):
     sinks: Tensor | None
 
     def _set_heads(self, heads: int, key_heads: int, width: int, rotated: int, **tensors: Tensor | None) -> None:
-        if key_heads < 1 or heads % key_heads:
+        check_counts(heads=heads, key_heads=key_heads, width=width)
+        if heads % key_heads:
             raise ValueError(f"key_heads: must divide the {heads} heads, got {key_heads}")
         self.heads = heads
         self.key_heads = key_heads
         self.width = width
-        self.rotated = rotated
+        self.rotated = as_integer("rotated", rotated)
         for name, tensor in tensors.items():
             self.register_buffer(name, own_copy(name, tensor))
 
@@ -132,6 +134,7 @@ class CachedAttention(_Attention):
         super().__init__()
         self._set_heads(heads, key_heads, width, rotated, q_norm=q_norm, k_norm=k_norm, sinks=sinks)
         self._set_scores(eps, window, scale)
+        check_counts(requests=requests, capacity=capacity)
         if self.window is not None and self.window < capacity:
             capacity = self.window + 2 * MAX_NEW_TOKENS  # room for the new tokens, and for taking as many back
         else:
@@ -207,7 +210,7 @@ class PagedAttention(_Attention):
     ) -> None:
         """rotated: the columns of a head that RoPE turns."""
         super().__init__()
-        check_page_tokens(page_tokens)
+        check_pages(pages, page_tokens)
         self._set_heads(heads, key_heads, width, rotated, q_norm=q_norm, k_norm=k_norm, sinks=sinks)
         self._set_scores(eps, window, scale)
         held, scale_bits = empty_pages((pages, key_heads, 2, page_tokens, width), fp8, dtype, device)
@@ -304,14 +307,15 @@ class LatentAttention(WithCache):
     ) -> None:
         super().__init__()
         require_tensors(expansion=expansion, norm_weight=norm_weight)
-        check_page_tokens(page_tokens)
-        if expansion.dim() != 2 or heads < 1 or len(expansion) % heads or len(expansion) <= heads * key_width:
+        check_pages(pages, page_tokens)
+        check_counts(heads=heads, key_width=key_width)
+        if expansion.dim() != 2 or len(expansion) % heads or len(expansion) <= heads * key_width:
             raise ValueError(
                 f"expansion: shape must be [{heads} * ({key_width} + value width), rank], got {list(expansion.shape)}"
             )
         self.heads = heads
         self.key_width = key_width
-        self.rotated = rotated
+        self.rotated = as_integer("rotated", rotated)
         self.eps = eps
         self.scale = (key_width + rotated) ** -0.5 if scale is None else scale
         self.interleaved = interleaved

@@ -22,7 +22,7 @@ from ..meta.checks import as_integer, check_tensor, require_tensors
 from ..meta.layers import DecodeLayers, check_global_layers, decode_layers
 from ..meta.pages import PagedAttention
 from ..ops._layers import LayerWeights, layer_indices, weight_arguments
-from ._attention import check_angles, check_page_tokens, checked_window, empty_pages, pages_and_scales
+from ._attention import check_angles, check_pages, checked_window, empty_pages, pages_and_scales
 from ._shared import WithCache, check_counts, own_copy
 
 
@@ -101,16 +101,16 @@ class DecoderLayers(WithCache):
     ) -> None:
         super().__init__()
         weight_arguments(layers)
-        check_page_tokens(page_tokens)
+        check_pages(pages, page_tokens)
         window = checked_window(window)
         global_layers = layer_indices(global_layers)
         check_global_layers(global_layers, len(layers), window)
         router = layers[0].router
         key_rows = layers[0].k.shape[0] if layers[0].k.shape else 0
-        if width < 1 or key_rows % width:
+        check_counts(width=width)
+        if key_rows % width:
             raise ValueError(f"width: must divide the {key_rows} rows of k, got {width}")
-        check_counts(pages=pages)
-        if rotated % 2 or not 0 <= rotated <= width:
+        if as_integer("rotated", rotated) % 2 or not 0 <= rotated <= width:
             raise ValueError(f"rotated: must be even and lie in 0..{width}, got {rotated}")
         self.layers = torch.nn.ModuleList(map(_Layer, layers))
         self.top_k = as_integer("top_k", top_k)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._weights.weight import QuantizedWeight
+from ..meta.checks import as_integer
 
 
 def own_copy(name: str, tensor: Tensor | None) -> Tensor | None:
@@ -48,7 +49,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 def check_counts(**counts: int) -> None:
     for name, count in counts.items():
-        if count < 1:
+        if as_integer(name, count) < 1:
             raise ValueError(f"{name}: must be at least 1, got {count}")
 
 
