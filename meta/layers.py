@@ -183,6 +183,7 @@ def _check_pages(call: DecodeLayers) -> None:
             raise ValueError(f"{name}: {rule} {local_name}, got {'None' if is_needed else 'a tensor'}")
     if call.global_layers:
         pool = call.pool(True)
+        check_tensor("page_table", call.page_table, (torch.int32,), ("requests", "columns"), pages.device)
         _check_pool(pool, "global_pages", "global_scales", len(call.global_layers), pages)
         check_tensor("global_table", pool.table, (torch.int32,), (call.page_table.shape[0], "columns"), pages.device)
         for name, tensor in (("global_pages", pool.pages), ("global_table", pool.table)):

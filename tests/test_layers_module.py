@@ -40,7 +40,8 @@ def test_a_module_is_saved_without_its_pages():
     assert torch.equal(first(x, *state[1:5]), second(x, *state[1:5]))
 
 
-def test_caches_leave_the_meta_device_with_the_weights():
+@pytest.mark.parametrize("before", [("meta",), ("meta", torch.float16), (torch.float16,)], ids=str)
+def test_caches_follow_the_weights_that_are_assigned(before):
     ones = torch.ones(32)
     for module in (
         module_of(Stack("cpu", **LIKE_GPT_OSS), fp8=True),
@@ -51,7 +52,7 @@ def test_caches_leave_the_meta_device_with_the_weights():
         tm.nn.GatedRecurrence(2, 16, 16, ones, ones),
     ):
         model = torch.nn.Sequential(module)
-        empty = copy.deepcopy(model).to("meta")
+        empty = copy.deepcopy(model).to(*before)
         empty.load_state_dict(model.state_dict(), assign=True)
         want, got = (
             {name: (t.shape, t.dtype, t.device) for name, t in each.named_buffers()} for each in (model, empty)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from reference import poison
 from stand_in import standing_in
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 import torch_marlin as tm
 from torch_marlin._cuda.tuning import rules
@@ -154,63 +155,86 @@ def pickled(module):
 
 
 def loaded(module, **options):
-    module.load_state_dict({"weight": module.weight.flip(0)}, **options)
+    module.load_state_dict({"weight": -module.state_dict()["weight"]}, **options)
     return module
 
 
-def refreshed(module):
-    module.weight.data.neg_()
-    module.refresh()
+def through_buffers(module):
+    """As DistributedDataParallel and moving averages do."""
+    for own, other in zip(module.buffers(), loaded(copy.deepcopy(module)).buffers(), strict=True):
+        own.data.copy_(other)
     return module
 
 
-def written(module):
-    module.weight.neg_()
-    return module
-
-
-def replaced(module):
-    module._buffers["weight"] = -module.weight  # as accelerate does
+def through_state(module):
+    state = module.state_dict()
+    module.load_state_dict(state, assign=True)
+    state["weight"].neg_()
+    module.state_dict()["weight"].mul_(2)
     return module
 
 
 def from_meta(module):
-    state = module.state_dict()
-    empty = copy.deepcopy(module).to("meta").to_empty(device=module.weight.device)
-    empty.load_state_dict(state)
+    empty = copy.deepcopy(module).to("meta").to_empty(device=module._weight.device)
+    empty.load_state_dict(module.state_dict())
     return empty
 
 
+def onto_meta(module):
+    empty = copy.deepcopy(module).to("meta", torch.float32)
+    empty.load_state_dict(module.state_dict(), assign=True)
+    return empty
+
+
+@pytest.mark.parametrize("inference", [False, True])
 @pytest.mark.parametrize(
-    "change",
+    ("change", "sign"),
     [
-        copy.deepcopy,
-        pickled,
-        loaded,
-        lambda module: loaded(module, assign=True),
-        refreshed,
-        written,
-        replaced,
-        from_meta,
+        (copy.deepcopy, 1),
+        (pickled, 1),
+        (loaded, -1),
+        (lambda module: loaded(module, assign=True), -1),
+        (through_buffers, -1),
+        (through_state, 1),
+        (from_meta, 1),
+        (onto_meta, 1),
     ],
 )
-def test_the_modules_sketch_follows_its_weight(device, change):
-    module = change(tm.nn.ScreenedLinear(head(1000, 128, torch.float32), 5).to(device, torch.bfloat16))
-    x = torch.randn(3, 128).to(module.weight)
-    assert list(module.state_dict()) == ["weight"]
-    assert torch.equal(module(x), tm.ops.screened_linear(x, module.weight, tm.sketch(module.weight), 5))
+def test_the_modules_sketch_follows_its_weight(device, change, sign, inference):
+    weight = head(1000, 128, torch.float32)
+    with torch.inference_mode(inference):
+        module = change(tm.nn.ScreenedLinear(weight, 5).to(device, torch.bfloat16))
+    weight = sign * weight.to(device, torch.bfloat16)
+    x = torch.randn(3, 128).to(weight)
+    assert list(module.state_dict()) == ["weight"] and torch.equal(module.state_dict()["weight"], weight)
+    assert torch.equal(module(x), tm.ops.screened_linear(x, weight, tm.sketch(weight), 5))
 
 
-def test_tools_that_bring_another_weight():
-    module, other = (tm.nn.ScreenedLinear(head(1000, 128)) for _ in range(2))
-    x = torch.randn(1, 128).bfloat16()
+def test_the_modules_weight_can_only_be_loaded():
+    weight = head(1000, 128)
+    module = tm.nn.ScreenedLinear(weight)
+    assert module.weight is None
+    for other in (weight, torch.nn.Parameter(weight)):
+        with pytest.raises((AttributeError, KeyError), match="weight"):
+            module.weight = other
+    with pytest.raises(ValueError, match=r"weight: shape must be \[1000, 128\], got \[1, 128\]"):
+        module.load_state_dict({"weight": weight[:1]})
+    assert module.load_state_dict({"bias": weight}, strict=False) == (["weight"], ["bias"])
+    assert torch.equal(module.state_dict()["weight"], weight)
+
+
+def test_tools_that_bring_another_weight(device):
+    module, other = (tm.nn.ScreenedLinear(head(1000, 128)).to(device) for _ in range(2))
+    x = torch.randn(1, 128, device=device).bfloat16()
     want = module(x)
     assert torch.equal(torch.func.functional_call(module, dict(other.named_buffers()), (x,)), other(x))
-    assert torch.equal(module(x), want)
-    assert torch.equal(torch.compile(module, fullgraph=True, backend="aot_eager")(x), want)
-    exported = torch.export.export(module, (x,)).module()
-    exported.load_state_dict(other.state_dict())
-    assert torch.equal(exported(x), tm.ops.fused_linear(x, other.weight))
+    assert torch.equal(torch.export.export(module, (x,)).module()(x), want)
+    compiled = torch.compile(module, fullgraph=True)
+    assert torch.equal(compiled(x), want)
+    assert not torch.equal(loaded(module, assign=True)(x), want) and torch.equal(compiled(x), module(x))
+    addresses = [each.data_ptr() for each in module.buffers()]
+    set_model_state_dict(module, get_model_state_dict(other))
+    assert torch.equal(compiled(x), other(x)) and addresses == [each.data_ptr() for each in module.buffers()]
 
 
 def test_the_module_checks_its_arguments_at_once():

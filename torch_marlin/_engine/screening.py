@@ -16,7 +16,7 @@ from .._decoder.decoder import Decoder, Screen
 from .._decoder.products import norm_options, plain_floats
 from .._runtime import host
 from .._runtime.spec import Spec
-from .._weights.sketch import Sketch, overwrite, sketch, sketch_layout
+from .._weights.sketch import Sketch, sketch, sketch_layout
 from ..meta.screening import MAX_SCREENED_TOKENS
 from .batch import BatchKind
 from .request import Request
@@ -51,7 +51,8 @@ class KeptSketch:
         if self.sketch is None:
             self.sketch = new
         else:
-            overwrite(self.sketch, new)
+            self.sketch.weight.packed.copy_(new.weight.packed)
+            self.sketch.errors.copy_(new.errors)
         self.checksum = int(ops.checksum(weight))
         self._parameter = weakref.ref(weight) if isinstance(weight, torch.nn.Parameter) else None
 

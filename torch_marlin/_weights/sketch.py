@@ -26,12 +26,6 @@ class Sketch(NamedTuple):
     errors: Tensor  # float32 [N]: the most by which a row's two products differ, for a token of length 1
 
 
-def overwrite(old: Sketch, new: Sketch) -> None:
-    """In place, so that a captured graph sees the new values."""
-    old.weight.packed.copy_(new.weight.packed)
-    old.errors.copy_(new.errors)
-
-
 def arithmetic_error(dtype: torch.dtype, columns: int) -> float:
     """A bound on what the kernels of both products add together, over the lengths of the row and the token.
 

@@ -5,33 +5,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import ops
 from .._cuda.screening import ScreenPlan
 from .._runtime.spec import Spec
 from .._runtime.target import Target
-from .._weights.sketch import Sketch, overwrite, sketch
+from .._weights.sketch import sketch
 from ..meta.checks import FLOAT_DTYPES, check_tensor, require_tensors
 from ..meta.screening import check_choice
-from ..ops._moe import is_exporting
 from ._shared import own_copy
-
-
-def _writes(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 class ScreenedLinear(torch.nn.Module):
     """`ops.screened_linear`, with a frozen copy of the weight and its sketch. The keywords mean what they do there.
 
     weight: [out_features, in_features], in the activations' dtype.
-    format: of the sketch, which is not saved. It follows `load_state_dict` and a change of dtype, and an eager call
-        notices another weight or a write to it. Call `refresh` after a write through `.data`, and after any write
-        if compiled or captured code runs next.
+    format: of the sketch, which is not saved.
 
-    Under `torch.export` it takes the whole product, since such a program can be given another weight but no new sketch.
+    The copy is private, since a write would leave the sketch out of date. `state_dict` gives it as `weight`, and
+    `load_state_dict` replaces it.
     """
 
-    weight: Tensor
+    _bytes: Tensor
+    _codes: Tensor
+    _errors: Tensor
     norm_weight: Tensor | None
 
     def __init__(
@@ -54,48 +49,67 @@ class ScreenedLinear(torch.nn.Module):
         self.valid_rows = valid_rows
         self.eps = eps
         self.cap = cap
-        self.register_buffer("weight", own_copy("weight", weight))
         self.register_buffer("norm_weight", own_copy("norm_weight", norm_weight))
-        self._sketch: Sketch = sketch(self.weight, format)  # no child, so that it is neither saved nor cast
-        self._sketched = (self.weight, _writes(self.weight))
+        self._hold(weight)
         check_choice(self.out_features, top_k, valid_rows, cap)
 
-    def refresh(self) -> None:
-        """Makes the sketch anew. That is in place where it can be, so that a captured graph sees the new values."""
-        old = self._sketch
-        new = sketch(self.weight, self.format)
-        is_alike = new.weight.layout == old.weight.layout and new.weight.shape == old.weight.shape
-        if is_alike and new.errors.device == old.errors.device:
-            overwrite(old, new)
-        else:
-            self._sketch = new
-        self._sketched = (self.weight, _writes(self.weight))
+    def _hold(self, weight: Tensor, in_place: bool = False) -> None:
+        """All are buffers of bytes, so that a tool which copies buffers takes them together, and none casts them."""
+        made = sketch(weight, self.format)
+        self._dtype = weight.dtype
+        self._layout = made.weight.layout
+        for name, tensor in (("_bytes", weight), ("_codes", made.weight.packed), ("_errors", made.errors)):
+            data = tensor.detach().contiguous().view(torch.uint8)
+            if in_place:  # so that a captured graph sees the new values
+                getattr(self, name).copy_(data)
+            else:
+                self.register_buffer(name, own_copy(name, data), persistent=False)
 
-    def _follow_weight(self) -> None:
-        source, writes = self._sketched
-        if source is not self.weight or writes != _writes(source):
-            self.refresh()
+    @property
+    def _weight(self) -> Tensor:
+        return self._bytes.view(self._dtype)
+
+    @property
+    def weight(self) -> None:
+        """Always None. torch.distributed.checkpoint looks up each key of a state dict as an attribute."""
 
     def forward(self, x: Tensor) -> Tensor:
         """x: [..., in_features]."""
-        if is_exporting():
-            return ops.fused_linear(x, self.weight, norm_weight=self.norm_weight, eps=self.eps)
-        if not torch.compiler.is_compiling():
-            self._follow_weight()
-        options = {name: getattr(self, name) for name in ("valid_rows", "norm_weight", "eps", "cap")}
-        return ops.screened_linear(x, self.weight, self._sketch, self.top_k, **options)
+        parts = (self._weight, self._codes, self._layout, self._errors.view(torch.float32))
+        return torch.ops.marlin.screened_linear.default(
+            x, *parts, self.top_k, self.valid_rows, self.norm_weight, self.eps, self.cap
+        )
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        super()._apply(*args, **kwargs)
-        self._follow_weight()
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        dtype = fn(self._weight.new_empty(0)).dtype
+        super()._apply(fn, recurse)
+        if dtype != self._dtype:
+            self._hold(self._weight.to(dtype))
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self.refresh()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._hold(self._weight)  # the sketch's layout is private to a release
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination[prefix + "weight"] = self._weight.clone()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing_keys: list[str], *args: Any
+    ) -> None:
+        others = dict(state_dict)
+        weight = others.pop(key := prefix + "weight", None)
+        if weight is None:
+            missing_keys.append(key)
+        else:
+            check_tensor(key, weight, FLOAT_DTYPES, self._weight.shape, weight.device)
+            in_place = not metadata.get("assign_to_params_buffers")
+            self._hold(weight.to(self._weight) if in_place else weight, in_place)
+        super()._load_from_state_dict(others, prefix, metadata, strict, missing_keys, *args)
 
     def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
-        return ScreenPlan(target, dtype, self._sketch.weight.layout, self.norm_weight is not None, settled=False).specs
+        return ScreenPlan(target, dtype, self._layout, self.norm_weight is not None, settled=False).specs
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -21,17 +21,19 @@ def own_copy(name: str, tensor: Tensor | None) -> Tensor | None:
 
 
 class WithCache(torch.nn.Module):
-    """A `state_dict` leaves its cache out. So a cache on the meta device follows the tensors that are assigned."""
+    """A `state_dict` leaves its cache out. So the cache follows the device and dtype of tensors that are assigned."""
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+        pairs = ((old, state_dict.get(prefix + name)) for name, old in self.named_buffers())
+        old, new = next((pair for pair in pairs if isinstance(pair[1], Tensor)), (None, None))
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
-        loaded = next((value for key, value in state_dict.items() if key.startswith(prefix)), None)
-        if not isinstance(loaded, Tensor) or not metadata.get("assign_to_params_buffers"):
+        if old is None or new is None or not metadata.get("assign_to_params_buffers"):
             return
         for name, held in self.named_buffers(recurse=False):
-            if held.is_meta and name in self._non_persistent_buffers_set:
+            if name in self._non_persistent_buffers_set:
                 with torch.inference_mode(False):
-                    setattr(self, name, torch.zeros_like(held, device=loaded.device))
+                    values = torch.zeros_like(held, device=new.device) if held.is_meta else held
+                    setattr(self, name, values.to(new.device, new.dtype if held.dtype == old.dtype else held.dtype))
 
 
 def needs_autograd(*tensors: Tensor | None) -> bool:

@@ -27,7 +27,7 @@ def screened_linear(
     weight: [N, K] in x's dtype.
     sketch: `torch_marlin.sketch` of the weight's present values. The op cannot tell if it is out of date.
     top_k: at most 64.
-    valid_rows: only the first so many compete, where a vocabulary is padded.
+    valid_rows: only the first so many compete, where a vocabulary is padded. Slice the others off the result.
     cap: for logits that will become cap * tanh(logits / cap), which makes more of them tie. The op does not apply it.
     norm_weight, eps, settled: as in `fused_linear`.
     """
