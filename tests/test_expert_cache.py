@@ -49,7 +49,7 @@ def call_with(cache, weights, ids):
 
 @pytest.mark.parametrize(("experts", "slots", "width"), [(12, 0, 32), (12, 5, 48), (12, 12, 16), (70, 40, 16 * 1500)])
 def test_the_kernels_follow_the_policy(kernels_on, monkeypatch, experts, slots, width):
-    monkeypatch.setattr("torch_marlin._cuda.host.fetch_experts._BLOCKS", 4)
+    monkeypatch.setattr("torch_marlin._cuda.fetch_experts._BLOCKS", 4)
     cache, weights = empty_cache(experts, slots, kernels_on, width)
     model = Slots(*(each.cpu().clone() for each in cache))
     expert_map = torch.cat((torch.randperm(experts), torch.tensor([-1, experts])))
@@ -97,7 +97,7 @@ def test_hits_on_real_routes(slots, needed):
     "scheme", [Scheme(), Scheme("int8", 32, zeros=True, orders=1), Scheme("fp8", -1)], ids=["int4", "ordered", "fp8"]
 )
 def test_the_same_bits(kernels_on, monkeypatch, scheme):
-    monkeypatch.setattr("torch_marlin._cuda.host.fetch_experts._BLOCKS", 2)
+    monkeypatch.setattr("torch_marlin._cuda.fetch_experts._BLOCKS", 2)
     expert_map = torch.tensor([2, -1, 0, 1, *range(3, 24)], device=kernels_on)
     layer = Layer(kernels_on, 24, 128, 64, scheme, bias=torch.float32, expert_map=expert_map)
     away = cached(layer.module, 5)
@@ -112,7 +112,7 @@ def test_the_same_bits(kernels_on, monkeypatch, scheme):
 
 @pytest.mark.parametrize("tokens", [1, 30])
 def test_held_experts_are_not_read_from_the_host(kernels_on, monkeypatch, tokens):
-    monkeypatch.setattr("torch_marlin._cuda.host.fetch_experts._BLOCKS", 2)
+    monkeypatch.setattr("torch_marlin._cuda.fetch_experts._BLOCKS", 2)
     layer = Layer(kernels_on, 24, 128, 64)
     away = cached(layer.module, 5)
     inputs = layer.inputs(tokens)
@@ -151,7 +151,7 @@ def test_the_launches(card):
 def test_a_call_that_fails_leaves_the_cache_empty_and_free(kernels_on, monkeypatch, request):
     if request.node.callspec.id == "cpu":
         pytest.skip("only the kernels fill a slot after they have claimed it")
-    monkeypatch.setattr("torch_marlin._cuda.host.fetch_experts._BLOCKS", 2)
+    monkeypatch.setattr("torch_marlin._cuda.fetch_experts._BLOCKS", 2)
     layer = Layer(kernels_on, 24, 128, 64)
     away = cached(layer.module, 5)
 

@@ -18,9 +18,9 @@ from .._runtime.target import Target
 from ..meta.expert_cache import CachedMoe
 from ..meta.registry import on_cuda_repeating
 from ..meta.training import AdaptedMoe, Kept
+from .fetch_experts import FETCH_KERNELS, Fetcher
 from .fused_moe import ExpertsPlan, fill_without_experts, roundings_of, run_pieces, with_aligned_inputs
 from .gemm.operands import CacheParams
-from .host.fetch_experts import FETCH_KERNELS, Fetcher
 from .layer import Beside, Layer, pieces_of
 
 _COPYING_SMS = 16  # twice what nearly fills an H100's link

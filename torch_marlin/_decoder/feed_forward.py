@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import _activations, ops
+from .._cuda.fetch_experts import FETCH_KERNELS
 from .._cuda.gate_up import GateUpPlan
-from .._cuda.host.fetch_experts import FETCH_KERNELS
 from .._cuda.routing.fused_router import router_kernels
 from .._cuda.routing.topk_route import RuleParams
 from .._runtime.spec import Spec

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import _activations, ops
+from .._cuda.fetch_experts import FETCH_KERNELS
 from .._cuda.gate_up import GateUpPlan
-from .._cuda.host.fetch_experts import FETCH_KERNELS
 from .._cuda.shared_moe import SharedPlan
 from .._runtime.spec import Spec
 from .._runtime.target import Target

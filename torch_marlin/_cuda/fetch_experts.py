@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._runtime import driver
-from ..._runtime.chain import Chain
-from ..._runtime.params import I64, Reads, Writes
-from ..._runtime.repeats import Work
-from ..._runtime.spec import Order, Spec
-from ..._weights.formats import ceil_div
-from ...meta.expert_cache import Fetch
-from ...meta.registry import on_cuda_repeating
-from ..routing.routing import RoutingParams, check_route_count
+from .._runtime import driver
+from .._runtime.chain import Chain
+from .._runtime.params import I64, Reads, Writes
+from .._runtime.repeats import Work
+from .._runtime.spec import Order, Spec
+from .._weights.formats import ceil_div
+from ..meta.expert_cache import Fetch
+from ..meta.registry import on_cuda_repeating
+from .routing.routing import RoutingParams, check_route_count
 
 _BLOCKS = 64  # on an H100, eight nearly fill the link
 _THREADS = 1024

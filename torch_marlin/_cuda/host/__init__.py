@@ -1,1 +1,0 @@
-"""Experts in host memory."""
