@@ -8,6 +8,7 @@ import torch
 from reference import poison
 from stand_in import standing_in
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import torch_marlin as tm
 from torch_marlin._cuda.tuning import rules
@@ -166,6 +167,24 @@ def through_buffers(module):
     return module
 
 
+def averaged(module):
+    average = AveragedModel(module, multi_avg_fn=get_ema_multi_avg_fn(0.75), use_buffers=True)
+    average.update_parameters(module)
+    average.update_parameters(loaded(module))
+    return average.module
+
+
+def hooked(module):
+    module.register_load_state_dict_pre_hook(lambda _, state, *rest: state.update(weight=-state.pop("old")))
+    module.load_state_dict({"old": module.state_dict()["weight"]})
+    return module
+
+
+def beside_a_shallow_copy(module):
+    copy.copy(module).half()
+    return module
+
+
 def through_state(module):
     state = module.state_dict()
     module.load_state_dict(state, assign=True)
@@ -188,7 +207,7 @@ def onto_meta(module):
 
 @pytest.mark.parametrize("inference", [False, True])
 @pytest.mark.parametrize(
-    ("change", "sign"),
+    ("change", "factor"),
     [
         (copy.deepcopy, 1),
         (pickled, 1),
@@ -196,15 +215,19 @@ def onto_meta(module):
         (lambda module: loaded(module, assign=True), -1),
         (through_buffers, -1),
         (through_state, 1),
+        (averaged, 0.5),
+        (hooked, -1),
+        (beside_a_shallow_copy, 1),
+        (lambda module: module.type(torch.bfloat16), 1),
         (from_meta, 1),
         (onto_meta, 1),
     ],
 )
-def test_the_modules_sketch_follows_its_weight(device, change, sign, inference):
+def test_the_modules_sketch_follows_its_weight(device, change, factor, inference):
     weight = head(1000, 128, torch.float32)
     with torch.inference_mode(inference):
         module = change(tm.nn.ScreenedLinear(weight, 5).to(device, torch.bfloat16))
-    weight = sign * weight.to(device, torch.bfloat16)
+    weight = factor * weight.to(device, torch.bfloat16)
     x = torch.randn(3, 128).to(weight)
     assert list(module.state_dict()) == ["weight"] and torch.equal(module.state_dict()["weight"], weight)
     assert torch.equal(module(x), tm.ops.screened_linear(x, weight, tm.sketch(weight), 5))
@@ -228,6 +251,9 @@ def test_tools_that_bring_another_weight(device):
     x = torch.randn(1, 128, device=device).bfloat16()
     want = module(x)
     assert torch.equal(torch.func.functional_call(module, dict(other.named_buffers()), (x,)), other(x))
+    half = copy.deepcopy(other).half()
+    assert torch.equal(torch.func.functional_call(module, dict(half.named_buffers()), (x.half(),)), half(x.half()))
+    assert torch.equal(module(x), want)
     assert torch.equal(torch.export.export(module, (x,)).module()(x), want)
     compiled = torch.compile(module, fullgraph=True)
     assert torch.equal(compiled(x), want)

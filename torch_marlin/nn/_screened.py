@@ -14,6 +14,10 @@ from ..meta.screening import check_choice
 from ._shared import own_copy
 
 
+def _writes(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 class ScreenedLinear(torch.nn.Module):
     """`ops.screened_linear`, with a frozen copy of the weight and its sketch. The keywords mean what they do there.
 
@@ -24,7 +28,7 @@ class ScreenedLinear(torch.nn.Module):
     `load_state_dict` replaces it.
     """
 
-    _bytes: Tensor
+    _weight: Tensor
     _codes: Tensor
     _errors: Tensor
     norm_weight: Tensor | None
@@ -54,41 +58,41 @@ class ScreenedLinear(torch.nn.Module):
         check_choice(self.out_features, top_k, valid_rows, cap)
 
     def _hold(self, weight: Tensor, in_place: bool = False) -> None:
-        """All are buffers of bytes, so that a tool which copies buffers takes them together, and none casts them."""
+        """The sketch lies in buffers too, so that a tool which copies buffers takes it along."""
         made = sketch(weight, self.format)
+        errors = made.errors.view(torch.int32)  # which no cast rounds
+        for name, tensor in (("_weight", weight), ("_codes", made.weight.packed), ("_errors", errors)):
+            if in_place:  # so that a captured graph sees the new values
+                getattr(self, name).copy_(tensor.detach())
+            else:
+                self.register_buffer(name, own_copy(name, tensor), persistent=False)
         self._dtype = weight.dtype
         self._layout = made.weight.layout
-        for name, tensor in (("_bytes", weight), ("_codes", made.weight.packed), ("_errors", made.errors)):
-            data = tensor.detach().contiguous().view(torch.uint8)
-            if in_place:  # so that a captured graph sees the new values
-                getattr(self, name).copy_(data)
-            else:
-                self.register_buffer(name, own_copy(name, data), persistent=False)
-
-    @property
-    def _weight(self) -> Tensor:
-        return self._bytes.view(self._dtype)
+        self._writes = _writes(self._weight)
 
     @property
     def weight(self) -> None:
-        """Always None. torch.distributed.checkpoint looks up each key of a state dict as an attribute."""
+        """None. torch.distributed.checkpoint looks up each key of a state dict as an attribute."""
 
     def forward(self, x: Tensor) -> Tensor:
         """x: [..., in_features]."""
+        is_alike = self._weight.dtype == self._dtype
+        if not is_alike or (not torch.compiler.is_compiling() and _writes(self._weight) != self._writes):
+            self._hold(self._weight, is_alike)
         parts = (self._weight, self._codes, self._layout, self._errors.view(torch.float32))
         return torch.ops.marlin.screened_linear.default(
             x, *parts, self.top_k, self.valid_rows, self.norm_weight, self.eps, self.cap
         )
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        dtype = fn(self._weight.new_empty(0)).dtype
-        super()._apply(fn, recurse)
-        if dtype != self._dtype:
-            self._hold(self._weight.to(dtype))
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        weight = self._weight
+        super()._apply(*args, **kwargs)
+        if self._weight is not weight or self._codes.is_floating_point():
+            self._hold(self._weight)
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state | {"_buffers": dict(state["_buffers"])})
         self._hold(self._weight)  # the sketch's layout is private to a release
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -96,17 +100,18 @@ class ScreenedLinear(torch.nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing_keys: list[str], *args: Any
+        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, *lists: Any
     ) -> None:
-        others = dict(state_dict)
-        weight = others.pop(key := prefix + "weight", None)
-        if weight is None:
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, *lists)
+        missing_keys, unexpected_keys, _ = lists
+        if (key := prefix + "weight") not in state_dict:
             missing_keys.append(key)
-        else:
-            check_tensor(key, weight, FLOAT_DTYPES, self._weight.shape, weight.device)
-            in_place = not metadata.get("assign_to_params_buffers")
-            self._hold(weight.to(self._weight) if in_place else weight, in_place)
-        super()._load_from_state_dict(others, prefix, metadata, strict, missing_keys, *args)
+            return
+        unexpected_keys[:] = [each for each in unexpected_keys if each != key]
+        weight = state_dict[key]
+        check_tensor(key, weight, FLOAT_DTYPES, self._weight.shape, weight.device)
+        in_place = not metadata.get("assign_to_params_buffers")
+        self._hold(weight.to(self._weight) if in_place else weight, in_place)
 
     def _cuda_kernels(self, dtype: torch.dtype, target: Target) -> list[Spec]:
         return ScreenPlan(target, dtype, self._layout, self.norm_weight is not None, settled=False).specs
