@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .meta.checks import check_finite
+
 GATED = ("silu", "gelu", "gelu_tanh", "swiglu_clamp", "swiglu_oai", "swiglu_step")
 NAMES = (*GATED, "relu2")
 _OAI_ALPHA, _OAI_LIMIT = 1.702, 7.0
@@ -19,8 +21,8 @@ def resolve(activation: str, alpha: float | None, limit: float | None) -> tuple[
         raise ValueError(f"alpha: only 'swiglu_oai' takes one, got {alpha} with {activation!r}")
     if limit is not None and not activation.startswith("swiglu"):
         raise ValueError(f"limit: only the 'swiglu_' activations take one, got {limit} with {activation!r}")
-    if alpha is not None and not (hasattr(alpha, "__float__") and math.isfinite(alpha)):
-        raise ValueError(f"alpha: must be finite, got {alpha!r}")
+    if alpha is not None:
+        check_finite("alpha", alpha)
     if activation == "swiglu_oai":
         alpha, limit = _OAI_ALPHA if alpha is None else alpha, _OAI_LIMIT if limit is None else limit
     if activation.startswith("swiglu") and not (limit is not None and hasattr(limit, "__float__") and limit > 0):
